@@ -51,11 +51,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(arguments: argparse.Namespace) -> int:
     from ..shards import TokenfeedError, UsageError
+    from ..shards.advice import set_command_line
     from .terminal import printable
 
     def tell(text: str) -> None:
         print(printable(text, keep="\n"), file=sys.stderr)
 
+    set_command_line(True)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: tell(f"Warning: {message}")
@@ -71,4 +73,6 @@ def _run(arguments: argparse.Namespace) -> int:
         # The reader, such as `head`, has seen enough. Python flushes stdout once more on exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    finally:
+        set_command_line(False)
     return 0

@@ -260,7 +260,7 @@ def test_a_wrong_offset_names_its_line_or_is_skipped(tmp_path):
     shifted = record("bad", "Kraków") | {"context": " " + CONTEXT}
     path = tmp_path / "translated.jsonl"
     path.write_text("\n".join(map(json.dumps, [RECORDS[0], shifted, RECORDS[1]])))
-    with pytest.raises(DataError, match=r"translated.jsonl line 2: the answer 'Kraków'.*--on-error skip"):
+    with pytest.raises(DataError, match=r"translated.jsonl line 2: the answer 'Kraków'.*on_error=.skip."):
         make_corpus(tmp_path / "out", path)
     with pytest.warns(UserWarning, match="skipped"):
         kept = build(

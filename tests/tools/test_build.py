@@ -70,7 +70,7 @@ def test_a_bad_record_is_named_and_skipping_lists_every_one(tmp_path, build, nam
     lines = as_jsonl(TEXTS).splitlines()
     data = b"\n".join([b'{"text": ""}', *(bad.get(at, line) for at, line in enumerate(lines[1:], 2))])
     path = save(tmp_path / name, COMPRESSORS["zst"](data) if name.endswith("zst") else data)
-    with pytest.raises(DataError, match=rf'{name} line 500: "text" is null\..*--on-error skip.*is kept'):
+    with pytest.raises(DataError, match=rf'{name} line 500: "text" is null\..*on_error=.skip..*is kept'):
         build(path, tmp_path / "out")
     with pytest.raises(DataError, match="is not a corpus"):
         Corpus(tmp_path / "out")
@@ -96,7 +96,7 @@ def test_a_bad_record_is_named_and_skipping_lists_every_one(tmp_path, build, nam
 @pytest.mark.filterwarnings("ignore:Some records")
 def test_a_record_that_is_too_large_is_refused_or_skipped(tmp_path, build, name, data):
     path = save(tmp_path / name, data)
-    with pytest.raises(DataError, match=r"line 2: the record has more than 100 bytes.*--on-error skip"):
+    with pytest.raises(DataError, match=r"line 2: the record has more than 100 bytes.*on_error=.skip."):
         build(path, tmp_path / "out", max_record_bytes=100)
     assert texts_of(build(path, tmp_path / "out", max_record_bytes=100, on_error="skip")) == ["a", "b"]
     assert listed(tmp_path / "out") == [(name, 2, "too large")]

@@ -8,6 +8,7 @@ import numpy as np
 import xxhash
 
 from ...shards import DataError
+from ...shards.advice import option
 from ...shards.arrays import Ints
 from ...shards.documents import Documents
 from ..inputs import Problem, Records
@@ -20,7 +21,8 @@ HELD_OUT = "held out"
 
 
 def bad_record(place: str, message: str, skippable: bool = True) -> DataError:
-    advice = " To go on without such records, run again with --on-error skip: the work done so far is kept."
+    skip = option("on_error", "skip")
+    advice = f" To go on without such records, run again with {skip}: the work done so far is kept."
     return DataError(f"{place}: {message.rstrip('.')}.{advice if skippable else ''}")
 
 

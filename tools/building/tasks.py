@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import xxhash
 
 from ...shards import DataError
+from ...shards.advice import is_command_line, set_command_line
 from ...shards.store import Store
 from ...shards.writer import Schema, ShardWriter
 from ..inputs import Chunk, File, Reading, RejectedError, UnreadableError
@@ -32,6 +33,8 @@ class Recipe:
     stores: tuple[Store, ...]
     min_tokens: int
     holdout: float | None
+    #: Whether the caller is the `tokenfeed` command, so that a worker's errors advise flags.
+    command_line: bool = dataclasses.field(default_factory=is_command_line)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,6 +117,7 @@ def _hash(chunks: list[tuple[int, Chunk]], last: bool) -> str:
 
 def run_job(recipe: Recipe, job: Job, key: str, finished: Collection[int]) -> dict[int, Done]:
     """Read a job here, and run those of its tasks whose numbers are not in `finished`."""
+    set_command_line(recipe.command_line)
     results: dict[int, Done] = {}
     for task in cut_tasks(job, key, recipe.reading, lazily=True):
         if task.number not in finished:
@@ -127,6 +131,7 @@ def run_task(recipe: Recipe, task: Task) -> dict[int, Done]:
     def place(source: int, line: int, noun: str) -> str:
         return f"{task.labels[source]} {noun} {line + (task.section.lines_before() if task.section else 0):,}"
 
+    set_command_line(recipe.command_line)
     writers = [ShardWriter(store, recipe.schema) for store in recipe.stores]
     listing = Listing()
     sorter = Sorter(
