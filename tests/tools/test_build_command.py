@@ -5,7 +5,7 @@ import io
 import json
 import subprocess
 import sys
-import typing
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,7 +15,7 @@ from support.building import COMPRESSORS, as_jsonl, as_lines, command, make_text
 from support.vocabularies import HUB, loaded
 from tokenfeed.shards import Corpus
 from tokenfeed.tools.building import progress
-from tokenfeed.tools.building.options import Keywords, Options
+from tokenfeed.tools.building.options import OPTIONS, Options
 from tokenfeed.tools.cli import main
 from tokenfeed.tools.commands import build as build_command
 from tokenfeed.tools.tokenizing.fast import FAST_ENGINES
@@ -43,8 +43,14 @@ def test_each_flag_is_a_python_argument_of_the_same_name():
     parser = argparse.ArgumentParser()
     build_command.add_arguments(parser)
     flags = {action.dest for action in parser._actions} - {"help", "json", "inputs", "out", "tokenizer"}
-    options = set(Options.__dataclass_fields__)
-    assert options == flags | {"executor", "storage_options"} == {*typing.get_type_hints(Keywords), "part"}
+    assert set(OPTIONS) == flags | {"executor", "storage_options"}
+
+
+def test_options_at_their_defaults_are_recorded_as_the_release_recorded_them():
+    released = json.loads((Path(__file__).parents[1] / "fixtures/version-1/chat/manifest.json").read_text())
+    assert list(Options.of({"kind": "chat"}).content().items()) == list(
+        released["provenance"]["options"].items()
+    )
 
 
 def test_the_summary_accounts_for_every_record(run, tmp_path):

@@ -5,7 +5,7 @@ import dataclasses
 import warnings
 from collections.abc import Sequence
 from importlib.metadata import version
-from typing import Any, Unpack, overload
+from typing import Any, overload
 
 import msgspec
 
@@ -15,7 +15,6 @@ from ...shards.store import Location, Store, open_store
 from ...shards.writer import Schema, publish
 from ..inputs import Source, find_sources
 from ..inputs.finding import some_of
-from ..records import make_encoder
 from ..tokenizing import EngineMismatchError, ResolvedTokenizer, resolve_tokenizer
 from ..tokenizing.reference import REFERENCE
 from . import finishing
@@ -24,7 +23,7 @@ from .destination import Destination
 from .executors import Workers, open_workers
 from .jobs import Job, plan_jobs
 from .journal import FOLDER, PUBLISHING, Command, Journal, Publishing, in_order
-from .options import Keywords, Options, Part
+from .options import Options, Part
 from .pool import Pool
 from .progress import show_progress
 from .running import Runner, Work
@@ -35,16 +34,12 @@ _LARGE_BYTES = 32 << 20
 
 
 @overload
-def build(
-    inputs: Any, out: Location, *, tokenizer: Any, part: None = None, **options: Unpack[Keywords]
-) -> Corpus: ...
+def build(inputs: Any, out: Location, *, tokenizer: Any, part: None = None, **options: Any) -> Corpus: ...
 @overload
 def build(
-    inputs: Any, out: Location, *, tokenizer: Any, part: str | tuple[int, int], **options: Unpack[Keywords]
+    inputs: Any, out: Location, *, tokenizer: Any, part: str | tuple[int, int], **options: Any
 ) -> None: ...
-def build(
-    inputs: Any, out: Location, *, tokenizer: Any, part: Any = None, **options: Unpack[Keywords]
-) -> Corpus | None:
+def build(inputs: Any, out: Location, *, tokenizer: Any, part: Any = None, **options: Any) -> Corpus | None:
     """Tokenize `inputs` into a corpus at `out`, a folder or URL, and return it.
 
     `inputs` is a path, folder, pattern or URL, a list of those, an iterable of texts or dicts, or a Hugging
@@ -100,14 +95,7 @@ class _Build:
             raise UsageError(f"--part cannot share out {some_of(unshared)}. Save it to a file first.")
         self.destinations = [Destination(store) for store in stores]
         self.journal = Journal(stores[0])
-        encoder = make_encoder(
-            tokenizer,
-            kind=options.kind,
-            field=options.field,
-            eos=options.eos,
-            special_tokens=options.special_tokens,
-            loss_on=options.loss_on,
-        )
+        encoder = options.encoder(tokenizer)
         self.recipe = Recipe(
             reading=options.reading(() if options.kind == "text" else encoder.fields),
             encoder=encoder,

@@ -100,7 +100,8 @@ def appended(store: Store, base: Manifest, new: Content) -> Content:
     ]
     old, added = base.provenance, new.provenance
     options = dict(old.options)
-    if other := {name: value for name, value in added.options.items() if old.options.get(name) != value}:
+    given = {name: None for name in options if name != "appended"} | added.options
+    if other := {name: value for name, value in given.items() if options.get(name) != value}:
         options["appended"] = [*options.get("appended", []), {"first_input": len(old.inputs), **other}]
     counts = Counts(
         read=old.counts.read + added.counts.read,

@@ -82,9 +82,9 @@ class Command(msgspec.Struct, frozen=True):
 
     def changes_since(self, old: "Command") -> list[str]:
         changes = [
-            describe_change(name, old.settings.get(name), value)
-            for name, value in self.settings.items()
-            if old.settings.get(name) != value
+            describe_change(name, old.settings.get(name), self.settings.get(name))
+            for name in self.settings | old.settings
+            if old.settings.get(name) != self.settings.get(name)
         ]
         before, now = dict(old.inputs), dict(self.inputs)
         for names, what in (

@@ -4,51 +4,23 @@ import difflib
 import re
 from collections.abc import Mapping
 from concurrent.futures import Executor
-from dataclasses import dataclass, fields
-from typing import Any, Literal, NamedTuple, TypedDict
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from ...shards import UsageError
 from ...shards.store import Location
+from ..declaring import Option, declare, declared, flag
 from ..inputs import FORMATS, Reading
-from ..inputs.reading import MAX_RECORD_BYTES, STEP_BYTES, UNITS
-from ..records import KINDS
+from ..inputs.reading import STEP_BYTES
+from ..records import KINDS, Encoder, make_encoder
+from ..tokenizing import ResolvedTokenizer
 
-CHOICES: dict[str, tuple[str, ...]] = {
-    "format": tuple(FORMATS),
-    "unit": UNITS,
-    "on_error": ("fail", "skip"),
-    "kind": KINDS,
-}
-#: The options that decide what is stored, given inputs without a bad record.
-_CONTENT = (
+# Every manifest has these, in this order. Any other option is recorded only when it is not at its default, so
+# that adding an option changes nothing for a corpus or an unfinished build that was made without it.
+_ALWAYS_RECORDED = (
     *("format", "field", "unit", "separator", "encoding"),
     *("kind", "eos", "special_tokens", "loss_on", "min_tokens", "holdout"),
 )
-
-
-class Keywords(TypedDict, total=False):
-    """`Options` as the keyword arguments of `build`."""
-
-    format: str | None
-    field: str
-    unit: Literal["line", "paragraph", "file"]
-    separator: str | None
-    encoding: str | None
-    on_error: Literal["fail", "skip"]
-    max_record_bytes: int
-    kind: str
-    eos: bool
-    special_tokens: Literal["text", "parse"] | None
-    loss_on: str | None
-    min_tokens: int
-    holdout: float | None
-    holdout_out: Location | None
-    overwrite: bool
-    append: bool
-    workers: int | None
-    executor: Executor | None
-    scheduler: str | None
-    storage_options: Mapping[str, Any] | None
 
 
 class Part(NamedTuple):
@@ -75,48 +47,48 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    format: str | None = None
-    field: str = "text"
-    unit: str = "line"
-    separator: str | None = None
-    encoding: str | None = None
-    on_error: str = "fail"
-    max_record_bytes: int = MAX_RECORD_BYTES
-    kind: str = "text"
-    eos: bool = True
-    special_tokens: str | None = None
-    loss_on: str | None = None
-    min_tokens: int = 0
-    holdout: float | None = None
-    holdout_out: Location | None = None
-    overwrite: bool = False
-    append: bool = False
-    workers: int | None = None
-    executor: Executor | None = None
-    scheduler: str | None = None
-    storage_options: Mapping[str, Any] | None = None
-    part: str | tuple[int, int] | None = None
+    """A build's own options. `Reading` declares those about inputs, and each kind of record its own."""
+
+    kind: str = declare("text", "what a record is (default: text)", choices=KINDS)
+    on_error: str = declare(
+        "fail", "what a bad record does (default: fail)", choices=("fail", "skip"), content=False
+    )
+    min_tokens: int = declare(0, "skip documents with fewer tokens", "N", parse=int, least=0)
+    holdout: float | None = declare(
+        None, "the share of documents to set aside, as 0.001", "SHARE", parse=float
+    )
+    holdout_out: Location | None = declare(None, "where the documents set aside go", "DIR", content=False)
+    overwrite: bool = declare(
+        False, "replace an existing corpus, once the new one is complete", content=False
+    )
+    append: bool = declare(False, "add the inputs to an existing corpus", content=False)
+    storage_options: Mapping[str, Any] | None = declare(None, content=False)
+    workers: int | None = declare(
+        None, "processes on this machine (default: one for each core)", "N", parse=int, least=1, content=False
+    )
+    executor: Executor | None = declare(None, content=False)
+    scheduler: str | None = declare(None, "run on this Dask cluster", "ADDRESS", content=False)
+    part: str | tuple[int, int] | None = declare(
+        None, "do one of N shares; afterwards, run the command without --part", "I/N", content=False
+    )
+    #: The value of every option, whichever class declares it.
+    values: Mapping[str, Any]
 
     @staticmethod
     def of(keywords: Mapping[str, Any]) -> "Options":
-        names = [field.name for field in fields(Options)]
-        for name in keywords.keys() - set(names):
-            close = difflib.get_close_matches(name, names, n=1, cutoff=0.5)
-            advice = f"Did you mean {close[0]}?" if close else f"Its options are {', '.join(names)}."
-            raise UsageError(f"build() has no option {name}. {advice}")
-        return Options(**keywords)
+        """The options of a call. Raises a `UsageError` if it cannot work."""
+        for name, value in keywords.items():
+            if name not in OPTIONS:
+                close = difflib.get_close_matches(name, OPTIONS, n=1, cutoff=0.5)
+                advice = f"Did you mean {close[0]}?" if close else f"Its options are {', '.join(OPTIONS)}."
+                raise UsageError(f"build() has no option {name}. {advice}")
+            OPTIONS[name].check(name, value)
+        values = {name: keywords.get(name, each.default) for name, each in OPTIONS.items()}
+        return Options(values=values, **{name: values[name] for name in declared(Options)})
 
     def __post_init__(self) -> None:
-        for name, choices in CHOICES.items():
-            value = getattr(self, name)
-            if value not in choices and (name, value) != ("format", None):
-                raise UsageError(f"{flag(name)} cannot be {value!r}. Choose one of: {', '.join(choices)}.")
-        for name, least in (("max_record_bytes", 1), ("min_tokens", 0), ("workers", 1)):
-            value = getattr(self, name)
-            if (type(value) is not int or value < least) and (name, value) != ("workers", None):
-                raise UsageError(
-                    f"{flag(name)} cannot be {value!r}. Give a whole number of at least {least}."
-                )
+        # The formats import `Reading`, so its declaration cannot list them.
+        Option(None, choices=FORMATS).check("format", self.values["format"])
         if self.holdout is not None and not (isinstance(self.holdout, float) and 0 < self.holdout < 1):
             raise UsageError(f"--holdout cannot be {self.holdout!r}. Give a share between 0 and 1, as 0.001.")
         if (self.holdout is None) != (self.holdout_out is None):
@@ -131,25 +103,29 @@ class Options:
         self.reading()
 
     def reading(self, keys: tuple[str, ...] = ()) -> Reading:
-        return Reading(
-            format=self.format,
-            field=self.field,
-            keys=keys,
-            unit=self.unit,
-            separator=self.separator,
-            encoding=self.encoding,
-            max_record_bytes=self.max_record_bytes,
-            strict=self.on_error == "fail",
-            step=STEP_BYTES,
+        """How to read the inputs. With `keys`, a record is a dict of them."""
+        return Reading(**self._of(Reading), keys=keys, strict=self.on_error == "fail", step=STEP_BYTES)
+
+    def encoder(self, tokenizer: ResolvedTokenizer) -> Encoder:
+        """What turns this kind of record into documents."""
+        return make_encoder(
+            tokenizer, kind=self.kind, field=self.values["field"], **self._of(*KINDS.values())
         )
 
     def content(self) -> dict[str, Any]:
         """What the manifest records."""
-        return {name: getattr(self, name) for name in _CONTENT}
+        chosen = [
+            name for name, each in OPTIONS.items() if each.content and self.values[name] != each.default
+        ]
+        return {name: self.values[name] for name in (*_ALWAYS_RECORDED, *chosen)}
+
+    def _of(self, *groups: type) -> dict[str, Any]:
+        return {name: self.values[name] for name in declared(*groups)}
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+#: The sections of `tokenfeed build --help`.
+GROUPS = {"reading": declared(Reading), "records": declared(*KINDS.values()), "building": declared(Options)}
+OPTIONS = {name: each for group in GROUPS.values() for name, each in group.items()}
 
 
 def describe_change(name: str, old: Any, new: Any) -> str:

@@ -1,26 +1,56 @@
 """The options that say how inputs become records."""
 
+import argparse
 import codecs
+import re
 from dataclasses import dataclass
 
 from ...shards import UsageError
+from ..declaring import declare
 
 UNITS = ("line", "paragraph", "file")
 MAX_RECORD_BYTES = 256 << 20
 #: How much is read at once, and so about the size of a chunk.
 STEP_BYTES = 1 << 20
 
+_ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "f": "\f", "0": "\0", "\\": "\\"}
+_SIZES = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
+
+
+def _unescaped(text: str) -> str:
+    return re.sub(r"\\([nrtf0\\])", lambda found: _ESCAPES[found[1]], text)
+
+
+def _size(text: str) -> int:
+    found = re.fullmatch(r"(\d[\d_]*) ?([kmg]?)i?b?", text.lower())
+    if not found:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 1000000 or 512MB")
+    return int(found[1].replace("_", "")) * _SIZES[found[2]]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Reading:
-    format: str | None = None
-    field: str = "text"
+    """Each field made by `declare` is a keyword of `build` and a flag of the command."""
+
+    format: str | None = declare(
+        None, "text, jsonl, json, csv, parquet, arrow or webdataset (default: by name and content)"
+    )
+    field: str = declare("text", "the key, column or nested.path that holds the text or ids (default: text)")
+    unit: str = declare("line", "what a document is in plain text (default: line)", choices=UNITS)
+    separator: str | None = declare(
+        None, r"what stands between documents; \n is a newline", "STR", parse=_unescaped
+    )
+    encoding: str | None = declare(None, "of text files without a byte order mark (default: UTF-8)")
+    max_record_bytes: int = declare(
+        MAX_RECORD_BYTES,
+        "a larger record is bad (default: 256MB)",
+        "SIZE",
+        parse=_size,
+        least=1,
+        content=False,
+    )
     #: When there are any, a record is passed on as a dict with these keys, and `field` plays no part.
     keys: tuple[str, ...] = ()
-    unit: str = "line"
-    separator: str | None = None
-    encoding: str | None = None
-    max_record_bytes: int = MAX_RECORD_BYTES
     #: Whether a bad record ends the build. A reader then need not look for the end of one that is too large.
     strict: bool = True
     step: int = STEP_BYTES

@@ -12,6 +12,7 @@ import numpy as np
 
 from ...shards.arrays import Array, starts_of
 from ...shards.manifest import LOSS_MASK
+from ..declaring import declare
 from .encoder import EMPTY, SPELLS_SPECIAL, BadRecordError
 from .messages import Message, read_messages, read_tools
 from .structured import Document, StructuredEncoder, missing, require_unicode, text_at
@@ -29,15 +30,16 @@ _HIDDEN_SPELLING = re.compile(f"{_HIDDEN}([0-9a-f]+)x")
 class ChatEncoder(StructuredEncoder):
     """A token is a label if any of its characters is in a labelled turn."""
 
-    #: The path of the messages, or None to look in the usual places.
-    field: str | None
-    loss_on: str
+    loss_on: str | None = declare(
+        None, "the turns of a chat to learn (default: assistant)", choices=("assistant", "last", "all")
+    )
 
     columns = (LOSS_MASK,)
+    telling_keys = ({"messages"}, {"conversations"}, {"prompt", "completion"})
 
     @property
     def fields(self) -> tuple[str, ...]:
-        if self.field:
+        if self.field != "text":
             return (*dict.fromkeys([self.field.partition(".")[0], self.field]), "tools")
         return (*_CONVERSATION_KEYS, "prompt", "completion", "tools")
 
@@ -53,14 +55,14 @@ class ChatEncoder(StructuredEncoder):
         """Whether the record is a prompt and a completion as text, which go through no template."""
         return (
             isinstance(record, dict)
-            and not self.field
+            and self.field == "text"
             and all(record.get(key) is None for key in _CONVERSATION_KEYS)
             and isinstance(record.get("prompt"), str)
         )
 
     def _messages(self, record: dict[str, Any]) -> tuple[list[Message], int]:
         """The conversation, and how many of its messages are a prompt."""
-        if self.field:
+        if self.field != "text":
             value = record.get(self.field)
             if value is None:
                 value = functools.reduce(_step, self.field.split("."), record)

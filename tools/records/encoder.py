@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Self
 from ...shards import UsageError
 from ...shards.documents import Documents
 from ...shards.manifest import Column
+from ..declaring import declare
 from ..tokenizing import ResolvedTokenizer
 from ..tokenizing.guard import Guarded, load_engine, missing_engines
 from ..tokenizing.reference import REFERENCE
@@ -49,14 +50,23 @@ class Encoded:
 
 @dataclass(frozen=True, kw_only=True)
 class Encoder(ABC):
-    """Turns records into documents. It is cheap to pickle: each process loads the engine when it needs it."""
+    """Turns one kind of record into documents. Each field made by `declare` is an option of the build.
+
+    It is cheap to pickle: each process loads the engine when it needs it.
+    """
 
     tokenizer: ResolvedTokenizer
-    eos: bool
-    special_tokens: str | None
+    #: The reading option of this name. It is "text" when the caller gave none.
+    field: str = "text"
+    eos: bool = declare(True, "add no EOS to documents")
+    special_tokens: str | None = declare(
+        None, "what text that spells a special token becomes", choices=("text", "parse")
+    )
     fast: bool = True
 
     columns: ClassVar[tuple[Column, ...]] = ()
+    #: A record with all the keys of one of these is probably of this kind, which an error then suggests.
+    telling_keys: ClassVar[tuple[set[str], ...]] = ()
 
     @property
     @abstractmethod

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ...shards import columns
+from ...shards import UsageError, columns
 from .encoder import EMPTY, BadRecordError
 from .structured import WRONG_SHAPE, Document, StructuredEncoder, missing, require_unicode, text_at
 
@@ -21,6 +21,11 @@ class QAEncoder(StructuredEncoder):
     """A document is the tokenizer's pair of question and context. All before the context is its prefix."""
 
     columns = columns.QA_COLUMNS
+    telling_keys = ({"question", "context"}, {"data", "version"}, {"paragraphs"})
+
+    def __post_init__(self) -> None:
+        if self.field != "text":
+            raise UsageError('--kind qa reads "question", "context" and "answers". Leave out --field.')
 
     @property
     def fields(self) -> tuple[str, ...]:

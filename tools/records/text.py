@@ -20,8 +20,6 @@ from .ready_ids import checked_ids
 class TextEncoder(Encoder):
     """A text gets the tokenizer's wrapping, and an EOS if that has no end. Ready ids get nothing."""
 
-    field: str
-
     @property
     def fields(self) -> tuple[str, ...]:
         # A column may have a dot in its name.

@@ -1,0 +1,49 @@
+"""Declaring an option of the build, once, as a field of the dataclass that uses it."""
+
+import dataclasses
+from collections.abc import Callable, Collection
+from typing import Any
+
+from ..shards import UsageError
+
+
+@dataclasses.dataclass(frozen=True)
+class Option:
+    """A keyword of `build`, which is also a flag of `tokenfeed build` if it has `help`."""
+
+    default: Any
+    help: str | None = None
+    metavar: str | None = None
+    #: Turns the flag's text into the value. An option whose default is a bool is a switch, and needs none.
+    parse: Callable[[str], Any] = str
+    choices: Collection[str] = ()
+    #: Where it is given, the value must be a whole number of at least this.
+    least: int | None = None
+    #: Whether the option decides what is stored, given inputs without a bad record. The manifest records it.
+    content: bool = True
+
+    def check(self, name: str, value: Any) -> None:
+        """Raise a `UsageError` unless the value is allowed."""
+        if value is None and self.default is None:
+            return
+        if self.choices and value not in tuple(self.choices):
+            raise UsageError(f"{flag(name)} cannot be {value!r}. Choose one of: {', '.join(self.choices)}.")
+        if self.least is not None and (type(value) is not int or value < self.least):
+            raise UsageError(
+                f"{flag(name)} cannot be {value!r}. Give a whole number of at least {self.least}."
+            )
+
+
+def declare(default: Any, help: str | None = None, metavar: str | None = None, **rest: Any) -> Any:
+    """A dataclass field that is an option. The arguments are the fields of `Option`."""
+    return dataclasses.field(default=default, metadata={Option: Option(default, help, metavar, **rest)})
+
+
+def declared(*groups: Any) -> dict[str, Option]:
+    """The options of some dataclasses, by name."""
+    fields = [field for group in groups for field in dataclasses.fields(group)]
+    return {field.name: field.metadata[Option] for field in fields if field.metadata}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
