@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from ..shards import UsageError
+from ..shards.advice import option
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,10 +28,10 @@ class Option:
         if value is None and self.default is None:
             return
         if self.choices and value not in tuple(self.choices):
-            raise UsageError(f"{flag(name)} cannot be {value!r}. Choose one of: {', '.join(self.choices)}.")
+            raise UsageError(f"{option(name)} cannot be {value!r}. Choose one of: {', '.join(self.choices)}.")
         if self.least is not None and (type(value) is not int or value < self.least):
             raise UsageError(
-                f"{flag(name)} cannot be {value!r}. Give a whole number of at least {self.least}."
+                f"{option(name)} cannot be {value!r}. Give a whole number of at least {self.least}."
             )
 
 
@@ -43,7 +44,3 @@ def declared(*groups: Any) -> dict[str, Option]:
     """The options of some dataclasses, by name."""
     fields = [field for group in groups for field in dataclasses.fields(group)]
     return {field.name: field.metadata[Option] for field in fields if field.metadata}
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")

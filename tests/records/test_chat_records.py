@@ -181,7 +181,7 @@ def test_a_plain_prompt_gets_one_bos_and_one_eos():
     assert one(tokenizer, {"prompt": "a", "completion": " b"}) == expected
     by_hand = {"prompt": "<|begin_of_text|>a", "completion": " b<|eot_id|>"}
     assert one(tokenizer, by_hand, special_tokens="parse") == expected
-    with pytest.raises(UsageError, match="--special-tokens"):
+    with pytest.raises(UsageError, match="special_tokens="):
         make_encoder(resolved("llama"), kind="chat").refuse_templated([by_hand])
 
 

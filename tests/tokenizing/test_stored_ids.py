@@ -123,7 +123,7 @@ def test_parsed_special_tokens_become_ids_and_are_not_doubled(family):
 
 def test_templated_text_stops_the_build_until_the_user_chooses():
     templated = ["<|im_start|>user\nhi<|im_end|>"] * 3
-    with pytest.raises(UsageError, match=r"3 of the first 5 .*'<\|im_start\|>'.*--special-tokens parse"):
+    with pytest.raises(UsageError, match=r"3 of the first 5 .*'<\|im_start\|>'.*special_tokens=.parse"):
         make_encoder(resolved("smollm2")).refuse_templated([*templated, "a", "b", "", [1]])
     make_encoder(resolved("smollm2")).refuse_templated([*templated, "a", "b", "c"])
     for choice in ("text", "parse"):
@@ -173,7 +173,7 @@ def test_calls_with_nothing_for_the_fast_engine(family, records):
 
 def test_a_tokenizer_without_eos_needs_no_eos():
     tokenizer = resolve_tokenizer(train_byte_level(specials=()))
-    with pytest.raises(UsageError, match="--no-eos"):
+    with pytest.raises(UsageError, match="eos=False"):
         make_encoder(tokenizer).encode(["a"])
     assert make_encoder(tokenizer, eos=False).encode(["a"]).documents.lengths.tolist() == [1]
 
@@ -197,7 +197,7 @@ def test_an_encoder_pickles_without_its_engine():
     ],
 )
 def test_an_option_that_cannot_work_is_named(options):
-    with pytest.raises(UsageError, match="--" + list(options)[-1].replace("_", "-")):
+    with pytest.raises(UsageError, match=f"`{list(options)[-1]}`"):
         make_encoder(resolved("trained"), **options)
 
 

@@ -121,7 +121,7 @@ def test_min_tokens_and_no_eos(tmp_path, build, tokenizer_file):
 
 def test_templated_text_stops_the_build_until_the_user_chooses(tmp_path, build):
     texts = [f"{text}<|endoftext|>" for text in TEXTS[:9]]
-    with pytest.raises(UsageError, match="--special-tokens"):
+    with pytest.raises(UsageError, match="special_tokens="):
         build(texts, tmp_path / "out")
     assert texts_of(build(texts, tmp_path / "out", special_tokens="parse")) == TEXTS[:9]
     assert texts_of(build(texts, tmp_path / "out", special_tokens="text", overwrite=True)) == texts
@@ -227,7 +227,7 @@ def test_append_adds_shards_and_leaves_an_open_reader_alone(tmp_path, build):
     for inputs, options, message in [
         (second, {}, r"already holds .*b\.txt"),
         (TEXTS, {"tokenizer": resolved("llama")}, "was built with the tokenizer"),
-        (TEXTS, {"eos": False}, "--no-eos was not given"),
+        (TEXTS, {"eos": False}, "eos=False was not given"),
     ]:
         with pytest.raises(UsageError, match=message):
             build(inputs, out, append=True, **options)

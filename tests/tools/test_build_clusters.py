@@ -114,9 +114,9 @@ def test_parts_run_side_by_side_and_the_last_step_names_those_that_are_missing(t
     with pytest.raises(DataError, match=r"lacks the work of --part 2/4, 4/4 \(also called 0\)\. "):
         run()
     run("0/4")
-    with pytest.warns(UserWarning, match="--min-tokens"):
+    with pytest.warns(UserWarning, match="min_tokens"):
         run("2/4", min_tokens=5)
-    with pytest.warns(UserWarning, match="--min-tokens"), pytest.raises(DataError, match=r"--part 2/4\. "):
+    with pytest.warns(UserWarning, match="min_tokens"), pytest.raises(DataError, match=r"--part 2/4\. "):
         run()
     with pytest.raises(DataError, match="is not a corpus"):
         Corpus(tmp_path / "out")

@@ -142,8 +142,8 @@ def test_a_changed_input_is_named_and_only_its_work_is_redone(tmp_path, build, e
 @pytest.mark.parametrize(
     ("inputs", "options", "message"),
     [
-        (TEXTS, {"min_tokens": 30}, "--min-tokens was 0 and is now 30"),
-        (TEXTS, {"eos": False}, "--no-eos was not given"),
+        (TEXTS, {"min_tokens": 30}, "`min_tokens` was 0 and is now 30"),
+        (TEXTS, {"eos": False}, "eos=False was not given"),
         ([*TEXTS[:200], "other", *TEXTS[201:]], {}, "<iterable> has changed"),
         (TEXTS[:50], {}, "<iterable> has changed"),
     ],

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ...shards import UsageError
+from ...shards.advice import option
 from ...shards.store import Location
-from ..declaring import Option, declare, declared, flag
+from ..declaring import Option, declare, declared
 from ..inputs import FORMATS, Reading
 from ..inputs.reading import STEP_BYTES
 from ..records import KINDS, Encoder, make_encoder
@@ -40,7 +41,10 @@ class Part(NamedTuple):
         text = "/".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
         found = re.fullmatch(r"(\d+)/([1-9]\d*)", text)
         if not found or int(found[1]) > int(found[2]):
-            raise UsageError(f"--part cannot be {text!r}. Write I/N with I from 1 to N, as in --part 3/8.")
+            raise UsageError(
+                f"{option('part')} cannot be {text!r}. Write I/N with I from 1 to N, "
+                f"as in {option('part', '3/8')}."
+            )
         # Job arrays count from 0 or from 1, so part 0 is another name for part N.
         return Part(int(found[1]) or int(found[2]), int(found[2]))
 
@@ -69,7 +73,7 @@ class Options:
     executor: Executor | None = declare(None, content=False)
     scheduler: str | None = declare(None, "run on this Dask cluster", "ADDRESS", content=False)
     part: str | tuple[int, int] | None = declare(
-        None, "do one of N shares; afterwards, run the command without --part", "I/N", content=False
+        None, "do one of N shares; afterwards, run the command without it", "I/N", content=False
     )
     #: The value of every option, whichever class declares it.
     values: Mapping[str, Any]
@@ -90,14 +94,22 @@ class Options:
         # The formats import `Reading`, so its declaration cannot list them.
         Option(None, choices=FORMATS).check("format", self.values["format"])
         if self.holdout is not None and not (isinstance(self.holdout, float) and 0 < self.holdout < 1):
-            raise UsageError(f"--holdout cannot be {self.holdout!r}. Give a share between 0 and 1, as 0.001.")
+            raise UsageError(
+                f"{option('holdout')} cannot be {self.holdout!r}. Give a share between 0 and 1, as 0.001."
+            )
         if (self.holdout is None) != (self.holdout_out is None):
-            raise UsageError("--holdout and --holdout-out go together: the share, and where to write it.")
+            raise UsageError(
+                f"{option('holdout')} and {option('holdout_out')} go together: a share, and its place."
+            )
         if self.overwrite and self.append:
-            raise UsageError("--overwrite replaces a corpus and --append adds to it. Give one.")
+            raise UsageError(
+                f"{option('overwrite')} replaces a corpus and {option('append')} adds to it. Give one."
+            )
         places = [name for name in ("workers", "executor", "scheduler") if getattr(self, name) is not None]
         if len(places) > 1:
-            raise UsageError(f"{places[0]} and {places[1]} both say where the work runs. Give one.")
+            raise UsageError(
+                f"{option(places[0])} and {option(places[1])} both say where the work runs. Give one."
+            )
         if self.part is not None:
             Part.parse(self.part)
         self.reading()
@@ -130,6 +142,6 @@ OPTIONS = {name: each for group in GROUPS.values() for name, each in group.items
 
 def describe_change(name: str, old: Any, new: Any) -> str:
     if name == "eos":
-        return f"--no-eos was {'not given' if old else 'given'}"
+        return f"{option('eos', False)} was {'not given' if old else 'given'}"
     was, now = ("not given" if value is None else repr(value) for value in (old, new))
-    return f"{flag(name)} was {was} and is now {now}"
+    return f"{option(name)} was {was} and is now {now}"

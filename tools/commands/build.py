@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from ..building.options import GROUPS, OPTIONS, Options
-from ..declaring import Option, flag
+from ..declaring import Option
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,8 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         group = parser.add_argument_group(title, argument_default=argparse.SUPPRESS)
         for name, option in options.items():
             if option.help:
-                spelling = flag(f"no_{name}" if option.default is True else name)
-                group.add_argument(spelling, dest=name, help=option.help, **_value_of(option))
+                flag = ("--no-" if option.default is True else "--") + name.replace("_", "-")
+                group.add_argument(flag, dest=name, help=option.help, **_value_of(option))
 
 
 def _value_of(option: Option) -> dict[str, Any]:

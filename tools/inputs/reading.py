@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 
 from ...shards import UsageError
+from ...shards.advice import option
 from ..declaring import declare
 
 UNITS = ("line", "paragraph", "file")
@@ -57,17 +58,22 @@ class Reading:
 
     def __post_init__(self) -> None:
         if not self.field:
-            raise UsageError("--field is empty. Name the key or column that holds the text.")
+            raise UsageError(f"{option('field')} is empty. Name the key or column that holds the text.")
         if self.separator == "":
-            raise UsageError("--separator is empty. Give the text that stands between two documents.")
+            raise UsageError(
+                f"{option('separator')} is empty. Give the text that stands between two documents."
+            )
         if self.separator is not None and self.unit != "line":
-            raise UsageError(f"--separator and --unit {self.unit} both say where documents end. Give one.")
+            raise UsageError(
+                f"{option('separator')} and {option('unit', self.unit)} both say where documents end. "
+                "Give one."
+            )
         if self.encoding is not None:
             try:
                 "".encode(self.encoding)
                 codecs.getincrementaldecoder(self.encoding)
             except LookupError:
                 raise UsageError(
-                    f"--encoding {self.encoding} is not a known text encoding. "
+                    f"{option('encoding', self.encoding)} is not a known text encoding. "
                     "Use one of Python's names, such as cp1252, latin-1 or shift_jis."
                 ) from None

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from ...shards import UsageError
-from ..declaring import Option, declared, flag
+from ...shards.advice import option
+from ..declaring import Option, declared
 from ..tokenizing import ResolvedTokenizer
 from .chat import ChatEncoder
 from .encoder import Encoded, Encoder
@@ -26,13 +27,15 @@ def make_encoder(
     for name, value in options.items():
         known[name].check(name, value)
         if name not in own and value != known[name].default:
-            kinds = " or ".join(f"--kind {each}" for each in KINDS if name in declared(KINDS[each]))
-            raise UsageError(f"{flag(name)} has no use with --kind {kind}. Pass {kinds}, or leave it out.")
+            kinds = " or ".join(option("kind", each) for each in KINDS if name in declared(KINDS[each]))
+            raise UsageError(
+                f"{option(name)} has no use with {option('kind', kind)}. Pass {kinds}, or leave it out."
+            )
     chosen = {name: value for name, value in options.items() if name in own}
     return KINDS[kind](tokenizer=tokenizer, field=field, **chosen)
 
 
 def suggest_kind(keys: Iterable[str]) -> str | None:
-    """The `--kind` that a record with these keys probably needs."""
+    """The kind that a record with these keys probably needs."""
     present = set(keys)
     return next((kind for kind in KINDS if any(map(present.issuperset, KINDS[kind].telling_keys))), None)

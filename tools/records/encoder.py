@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 from ...shards import UsageError
+from ...shards.advice import option
 from ...shards.documents import Documents
 from ...shards.manifest import Column
 from ..declaring import declare
@@ -95,8 +96,9 @@ class Encoder(ABC):
         if self.special_tokens is None and 2 * len(found) > len(texts):
             raise UsageError(
                 f"{len(found):,} of the first {len(texts):,} records spell a special token, such as "
-                f"{found[0]!r}, so the text was probably templated already. Pass --special-tokens parse to "
-                "store those as special tokens, or --special-tokens text to keep them as text."
+                f"{found[0]!r}, so the text was probably templated already. "
+                f"Pass {option('special_tokens', 'parse')} to store those as special tokens, "
+                f"or {option('special_tokens', 'text')} to keep them as text."
             )
 
     def with_reference(self) -> Self:
@@ -132,6 +134,6 @@ class Encoder(ABC):
         if info.eos_id is None:
             raise UsageError(
                 f"The tokenizer {info.name!r} has no EOS token to end documents with. "
-                "Give it one, or pass --no-eos to store documents without a terminator."
+                f"Give it one, or pass {option('eos', False)} to store documents without a terminator."
             )
         return (info.eos_id,)

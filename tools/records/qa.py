@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 
 from ...shards import UsageError, columns
+from ...shards.advice import option
 from .encoder import EMPTY, BadRecordError
 from .structured import WRONG_SHAPE, Document, StructuredEncoder, missing, require_unicode, text_at
 
@@ -25,7 +26,10 @@ class QAEncoder(StructuredEncoder):
 
     def __post_init__(self) -> None:
         if self.field != "text":
-            raise UsageError('--kind qa reads "question", "context" and "answers". Leave out --field.')
+            raise UsageError(
+                f'{option("kind", "qa")} reads "question", "context" and "answers". '
+                f"Leave out {option('field')}."
+            )
 
     @property
     def fields(self) -> tuple[str, ...]:
