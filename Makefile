@@ -4,7 +4,7 @@ READY := .venv/.installed
 
 PEERS := .venv-peers/.installed
 
-.PHONY: demo test lint bench bench-peers bench-scale
+.PHONY: demo test test-heavy lint bench bench-peers bench-scale
 
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -17,7 +17,10 @@ demo: $(READY)
 	$(BIN)/python examples/demo.py $${INPUT:+"$$INPUT"}
 
 test: $(READY)
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal -m "not heavy"
+
+test-heavy: $(READY)
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal -m heavy
 
 # mypy needs the three folders under one `tokenfeed` parent, as they are when installed.
 lint: $(READY)

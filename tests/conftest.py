@@ -15,3 +15,11 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True, scope="session")
 def private_plan_cache(tmp_path_factory):
     os.environ["TOKENFEED_CACHE"] = str(tmp_path_factory.mktemp("plans"))
+
+
+@pytest.fixture(scope="session")
+def production(tmp_path_factory):
+    """The folder of the corpora with production blocks: long, short, chat and qa."""
+    from support.production import write_corpora
+
+    return write_corpora(tmp_path_factory.mktemp("production"))

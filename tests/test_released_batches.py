@@ -1,0 +1,18 @@
+"""A release's batches at production block and buffer sizes, from the start and from a saved state."""
+
+import json
+
+import pytest
+
+from support.production import LAST_OF_THREE, STREAMS, batches_from
+from support.released import FIXTURES
+
+PINS = {path.parent.name: json.loads(path.read_text()) for path in FIXTURES.glob("*/production.json")}
+
+
+@pytest.mark.parametrize("release", sorted(PINS))
+@pytest.mark.parametrize("name", STREAMS)
+def test_a_released_run_has_the_same_batches(production, release, name):
+    pinned = PINS[release][name]
+    assert batches_from(name, production, pinned["start"]) == pinned["whole"]
+    assert batches_from(name, production, pinned["middle"], **LAST_OF_THREE) == pinned["rest"]
