@@ -2,56 +2,24 @@
 
 import asyncio
 import itertools
-import os
 import posixpath
-import time
 import uuid
-from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
-import fsspec.asyn
-import fsspec.config
-import fsspec.core
+import tenacity
 
 from . import retry
-from .errors import DataError, TokenfeedError, UsageError
-from .store import DeniedError, MissingFileError, Range, Store
-from .urls import has_login, is_http, scrub, without_credentials
+from .errors import DataError, UsageError
+from .server import PastTheEndError, Server, wait_for
+from .store import MissingFileError, Range, Store
+from .urls import is_http
 
-#: Requests in flight from one process. At 50 ms each, these carry 40M tokens a second.
-IN_FLIGHT = 64
-_THREADS = 16
 _JOINED_BYTES = 1 << 20
-_REREADS = 3
-_SILENCE_SECONDS = 20
-_S3 = ("s3", "s3a")
-_EXTRAS = {"s3": "s3", "s3a": "s3", "http": "http", "https": "http"}
+_WHOLE_READS = 4
 
 _T = TypeVar("_T")
-
-
-class _Process:
-    """What the stores of one process share. Nothing in it works after `fork`."""
-
-    def __init__(self) -> None:
-        self.slots = asyncio.Semaphore(IN_FLIGHT)
-        self.threads = ThreadPoolExecutor(_THREADS, "tokenfeed-store")
-        self.filesystems: dict[int, Any] = {}
-
-
-# A forked child keeps its parent's entry, and never uses it. If the parent's file systems were collected in
-# the child, they would close connections that the parent is reading from.
-_processes: dict[int, _Process] = {}
-
-
-def _process() -> _Process:
-    return _processes.get(os.getpid()) or _processes.setdefault(os.getpid(), _Process())
-
-
-class _PastTheEndError(DataError):
-    """A range starts after the file's last byte."""
 
 
 class RemoteStore(Store):
@@ -60,28 +28,30 @@ class RemoteStore(Store):
     remote = True
 
     def __init__(self, url: str, storage_options: Mapping[str, Any] | None) -> None:
-        self.url = without_credentials(url).rstrip("/")
         self._given = url
         self._options = dict(storage_options or {})
-        self._protocol = url.partition(":")[0].lower()
-        self._reached = False
-        if self._protocol in _S3 and has_login(url):
-            raise UsageError(
-                f"{self.url} was given with a user or key, which an S3 URL cannot carry. Set "
-                "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or `key` and `secret` in storage_options."
-            )
+        self.url = self._server.url.rstrip("/")
+
+    @cached_property
+    def _server(self) -> Server:
+        """Made on demand, since a store that an earlier release pickled has only the URL and the options."""
+        return Server(self._given, self._options)
 
     def read(self, name: str) -> bytes:
         data: bytes = self._request("read", name, lambda fs, path: self._call(fs, "cat_file", path))
         return data
 
     def read_intact(self, name: str, is_intact: Callable[[bytes], bool], finding: str) -> bytes:
-        # A reply can be short and yet well formed. Only the content shows that.
-        for failures in range(1, _REREADS + 1):
-            if is_intact(data := self.read(name)):
-                return data
-            time.sleep(retry.pause(failures))
-        return super().read_intact(name, is_intact, finding)
+        def give_up(_: tenacity.RetryCallState) -> None:
+            raise self.damaged(name, finding)
+
+        # A reply can be short and yet well formed, so a file that fails the check is read again.
+        return tenacity.Retrying(
+            retry=tenacity.retry_if_result(lambda data: not is_intact(data)),
+            stop=tenacity.stop_after_attempt(_WHOLE_READS),
+            wait=retry.pause,
+            retry_error_callback=give_up,
+        )(self.read, name)
 
     def read_ranges(self, ranges: Sequence[Range]) -> list[bytes]:
         runs = _join_neighbours(ranges)
@@ -90,10 +60,10 @@ class RemoteStore(Store):
         async def read_run(run: list[Range]) -> list[bytes]:
             bounds = [0, *itertools.accumulate(wanted.size for wanted in run)]
             whole = run[0]._replace(size=bounds[-1])
-            attempt = partial(self._read_range, fs, self._place(root, whole.name), whole)
+            attempt = partial(self._read_range, path=self._place(root, whole.name), wanted=whole)
             try:
-                data = await self._retried("read", whole.name, attempt) if whole.size else b""
-            except _PastTheEndError:
+                data = await self._retried(fs, "read", whole.name, attempt) if whole.size else b""
+            except PastTheEndError:
                 raise self.cut_short(whole) from None
             return [data[start:stop] for start, stop in itertools.pairwise(bounds)]
 
@@ -105,7 +75,7 @@ class RemoteStore(Store):
                 for task in tasks:
                     task.cancel()
 
-        return _wait(read_all())
+        return wait_for(read_all())
 
     async def _read_range(self, fs: Any, path: str, wanted: Range) -> bytes:
         end = wanted.start + wanted.size
@@ -118,7 +88,7 @@ class RemoteStore(Store):
         if len(data) < wanted.size:
             # Is the reply short, or the file? Asked for a byte past the end, a server answers 416.
             if not await self._call(fs, "cat_file", path, start=end - 1, end=end) and not fs.async_impl:
-                raise _PastTheEndError
+                raise PastTheEndError
             raise ConnectionError(f"the reply held {len(data):,} of {wanted.size:,} bytes")
         return data
 
@@ -142,7 +112,7 @@ class RemoteStore(Store):
             self._request("read", name, lambda fs, path: self._call(fs, "cat_file", path, start=0, end=1))
         except MissingFileError:
             return False
-        except _PastTheEndError:
+        except PastTheEndError:
             pass
         return True
 
@@ -176,23 +146,7 @@ class RemoteStore(Store):
             )
 
     def _open(self) -> tuple[Any, str]:
-        """This process's file system, and the root as it spells it. fsspec shares it between stores."""
-        try:
-            fs, root = fsspec.core.url_to_fs(self._given, **_with_defaults(self._protocol, self._options))
-        except ImportError as error:
-            extra = _EXTRAS.get(self._protocol)
-            step = f"Run `pip install 'tokenfeed[{extra}]'`" if extra else self._describe(error)
-            raise UsageError(f"{self.url} needs a package that is not installed. {step}.") from None
-        except (TypeError, ValueError) as error:
-            raise self._bad_call(error) from None
-        except Exception as error:
-            raise DataError(
-                f"{self.url} cannot be opened: {self._describe(error)}. Check the URL and storage_options."
-            ) from None
-        if self._protocol in _S3:
-            fs.retries = 1
-        _process().filesystems[id(fs)] = fs
-        return fs, root
+        return self._server.request("opened", self._server.open)
 
     def _place(self, root: str, name: str) -> str:
         # A web address keeps its query, which may be a signature, after the file's name.
@@ -205,84 +159,17 @@ class RemoteStore(Store):
         if "start" in kwargs:
             # Otherwise a file object reads megabytes ahead of the range.
             kwargs["cache_type"] = "none"
-        # Such a file system may not be thread-safe, and fsspec gives each thread its own.
-        return await asyncio.get_running_loop().run_in_executor(
-            _process().threads, lambda: getattr(self._open()[0], method)(*args, **kwargs)
-        )
+        return await self._server.in_thread(method, *args, **kwargs)
 
     def _request(self, action: str, name: str, attempt: Callable[[Any, str], Awaitable[_T]]) -> _T:
         fs, root = self._open()
-        return _wait(self._retried(action, name, partial(attempt, fs, self._place(root, name))))
+        return wait_for(self._retried(fs, action, name, lambda fs: attempt(fs, self._place(root, name))))
 
-    async def _retried(self, action: str, name: str, attempt: Callable[[], Awaitable[_T]]) -> _T:
-        tries = 0
-        while True:
-            tries += 1
-            try:
-                async with _process().slots:
-                    result = await attempt()
-            except TokenfeedError:
-                raise
-            except Exception as error:
-                self._reached |= retry.reply_of(error)[0] is not None or isinstance(error, FileNotFoundError)
-                allowed = len(retry.PAUSES) + 1 if self._reached else retry.TRIES_WHILE_UNREACHED
-                if tries >= allowed or not retry.may_pass(error):
-                    failure = self._explain(action, name, error, tries)
-                    break
-            else:
-                self._reached = True
-                return result
-            await asyncio.sleep(retry.pause(tries))
-        # Raised out here, it has no link to the library's own error, which may hold credentials.
-        raise failure
-
-    def _explain(self, action: str, name: str, error: Exception, tries: int) -> TokenfeedError:
-        status = retry.reply_of(error)[0]
-        failed = f"{self.path(name)} cannot be {action}: {self._describe(error)}"
-        if status == 416:
-            return _PastTheEndError(f"{failed}.")
-        if status == 404 or isinstance(error, FileNotFoundError | IsADirectoryError):
-            if action == "written":
-                return DataError(f"{failed}. Check that the bucket exists.")
-            return self.missing(name)
-        if status in (401, 403) or isinstance(error, PermissionError) or "Credential" in type(error).__name__:
-            public = " For a public bucket, set `anon` in storage_options." if self._protocol in _S3 else ""
-            return DeniedError(f"{failed}. Check the credentials and what they allow.{public}")
-        if status is None and not retry.may_pass(error) and isinstance(error, TypeError | ValueError):
-            return self._bad_call(error)
-        if tries > 1:
-            failed += f", after {tries} tries"
-        return DataError(f"{failed}. Check the address, the network and the server, then run again.")
-
-    def _bad_call(self, error: Exception) -> UsageError:
-        return UsageError(
-            f"{self.url} cannot be opened: {self._describe(error)}. Check the URL and storage_options."
-        )
-
-    def _describe(self, error: Exception) -> str:
-        status, code = retry.reply_of(error)
-        if status is not None:
-            return f"the server answered {status} {code}".rstrip()
-        text = scrub(str(error), self._given, self._options)
-        return " ".join(text.split()).rstrip(".") or type(error).__name__
-
-
-def _with_defaults(protocol: str, options: Mapping[str, Any]) -> dict[str, Any]:
-    """The user's options, over settings for many small reads that are retried here and nowhere else."""
-    given = {**fsspec.config.conf.get(protocol, {}), **options}
-    if protocol in _S3:
-        config = {"max_pool_connections": IN_FLIGHT, "retries": {"total_max_attempts": 1}}
-        # With more concurrency, s3fs asks for a file's size before each whole read.
-        return {"max_concurrency": 1, **given, "config_kwargs": config | (given.get("config_kwargs") or {})}
-    if protocol in ("http", "https"):
-        import aiohttp
-
-        timeout = aiohttp.ClientTimeout(sock_connect=_SILENCE_SECONDS, sock_read=_SILENCE_SECONDS)
-        client = {"timeout": timeout, "trust_env": True} | (given.get("client_kwargs") or {})
-        # A range counts the bytes of the file, so the server must not compress it again.
-        headers = {"Accept-Encoding": "identity"} | (given.get("headers") or {})
-        return {**given, "client_kwargs": client, "headers": headers}
-    return given
+    async def _retried(self, fs: Any, action: str, name: str, attempt: Callable[[Any], Awaitable[_T]]) -> _T:
+        try:
+            return await self._server.request_async(fs, self.path(name), action, attempt)
+        except MissingFileError:
+            raise self.missing(name) from None
 
 
 def _join_neighbours(ranges: Sequence[Range]) -> list[list[Range]]:
@@ -297,12 +184,3 @@ def _join_neighbours(ranges: Sequence[Range]) -> list[list[Range]]:
                 continue
         runs.append([wanted])
     return runs
-
-
-def _wait(work: Coroutine[Any, Any, _T]) -> _T:
-    """Run on fsspec's event loop. An interrupt cancels the requests."""
-    future = asyncio.run_coroutine_threadsafe(work, fsspec.asyn.get_loop())
-    try:
-        return future.result()
-    finally:
-        future.cancel()

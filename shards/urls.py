@@ -21,6 +21,11 @@ def is_url(location: str) -> bool:
     return _URL.match(location) is not None
 
 
+def protocols(url: str) -> list[str]:
+    """The protocol of each link of a URL such as `zip://a::https://b`."""
+    return [link.partition(":")[0].lower() for link in _NEXT_IN_CHAIN.split(url)]
+
+
 def is_http(url: str) -> bool:
     return url.lower().startswith(("http://", "https://"))
 

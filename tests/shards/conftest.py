@@ -1,4 +1,5 @@
 import pytest
+import tenacity
 
 from support.servers import new_bucket, s3_endpoint, s3_environment
 from tokenfeed.shards import retry
@@ -15,5 +16,14 @@ def bucket(monkeypatch):
 @pytest.fixture
 def quick_retries(monkeypatch):
     """Six tries, without the minute of waiting."""
-    monkeypatch.setattr(retry, "PAUSES", (0.001,) * 5)
+    monkeypatch.setattr(retry, "TRIES", 6)
+    monkeypatch.setattr(retry, "BACKOFF", tenacity.wait_fixed(0.001))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """The seconds that each retry would have waited. None of them waits."""
+    asked, real = [], retry.pause
+    monkeypatch.setattr(retry, "pause", lambda state: asked.append(real(state)) or 0)
+    return asked

@@ -5,6 +5,7 @@ import socket
 import threading
 import traceback
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import aiohttp
 import pytest
@@ -13,6 +14,7 @@ from support.corpora import make_documents, write_corpus
 from support.proxy import Proxy
 from support.servers import KEY, SECRET, s3_endpoint, serve_folder
 from tokenfeed.shards import Corpus, DataError, TokenfeedError, retry
+from tokenfeed.shards.server import Server
 from tokenfeed.shards.store import DeniedError, MissingFileError, Range, open_store
 from tokenfeed.shards.urls import scrub, without_credentials
 
@@ -21,6 +23,7 @@ pytestmark = pytest.mark.usefixtures("quick_retries")
 DATA = bytes(number * 7 % 251 for number in range(5003))
 WANTED = [Range("shard.tar", 100, 1000)]
 TRIES = 6
+REAL_TRIES, REAL_BACKOFF = retry.TRIES, retry.BACKOFF
 
 
 @pytest.fixture(params=["s3", "web"])
@@ -150,12 +153,14 @@ def test_a_web_address_that_never_answered_fails_sooner():
             Corpus(f"http://127.0.0.1:{deaf.getsockname()[1]}/corpus")
 
 
-def test_pauses_grow_and_leave_the_seeded_generator_alone(monkeypatch):
-    monkeypatch.undo()
+def test_pauses_grow_and_leave_the_seeded_generator_alone(monkeypatch, pauses):
+    monkeypatch.setattr(retry, "TRIES", REAL_TRIES)
+    monkeypatch.setattr(retry, "BACKOFF", REAL_BACKOFF)
     before = random.getstate()
-    pauses = [retry.pause(failures) for failures in range(1, len(retry.PAUSES) + 1)]
-    assert pauses[0] <= 0.1 < 1 <= pauses[5] <= pauses[-1]
-    assert 40 < sum(pauses) < 90
+    with pytest.raises(DataError, match="reset by peer, after 11 tries"):
+        Server("memory://a", None, reached=True).request("read", Mock(side_effect=OSError("reset by peer")))
+    assert pauses[0] <= 0.1 < 1 <= pauses[5] <= pauses[9]
+    assert 40 < sum(pauses[:10]) < 90
     assert random.getstate() == before
 
 

@@ -33,19 +33,22 @@ class Proxy(ThreadingHTTPServer):
         self.faults = []
         self.lock = threading.Lock()
 
-    def inject(self, fault, times=1, on=".tar"):
-        """Spoil the next `times` requests whose path holds `on`. A fault is one of:
+    def inject(self, fault, times=1, on=".tar", method=None):
+        """Spoil the next `times` requests whose path holds `on`, of one method or of any. A fault is one of:
 
         a number     answer with that status
+        a tuple      answer with that status, dict of headers and body
         "reset"      reset the connection
         "silence"    send nothing until the client hangs up
         "cut"        promise the whole body, send half and hang up
+        "stall"      promise the whole body, send half and wait until the client hangs up
         "short"      send half the body as if that were all of it
         "no-range"   ignore the Range header
         a function   call it, then answer properly
+        None         answer properly, which lets a later fault hit a later request
         """
         with self.lock:
-            self.faults += [(on, fault)] * times
+            self.faults += [(on, method, fault)] * times
 
     def count(self, on=".tar"):
         return sum(on in path for _, path, _ in self.requests)
@@ -53,8 +56,10 @@ class Proxy(ThreadingHTTPServer):
     def arrive(self, method, path, wanted):
         with self.lock:
             self.requests.append((method, path, wanted))
-            due = next((place for place, (on, _) in enumerate(self.faults) if on in path), None)
-            return None if due is None else self.faults.pop(due)[1]
+            for number, (on, only, _) in enumerate(self.faults):
+                if on in path and only in (None, method):
+                    return self.faults.pop(number)[2]
+        return None
 
     def handle_error(self, request, client_address):
         # Clients hang up at any moment: some tests kill them.
@@ -82,6 +87,9 @@ class _Handler(BaseHTTPRequestHandler):
             fault()
         if isinstance(fault, int):
             self.answer(fault, [], b"", 0)
+        elif isinstance(fault, tuple):
+            status, headers, content = fault
+            self.answer(status, headers.items(), b"" if self.command == "HEAD" else content, len(content))
         elif fault == "reset":
             self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             self.connection.close()
@@ -102,12 +110,14 @@ class _Handler(BaseHTTPRequestHandler):
             reply = upstream.getresponse()
             content = reply.read()
         promised = int(reply.headers.get("Content-Length", len(content)))
-        if fault in ("cut", "short"):
+        if fault in ("cut", "stall", "short"):
             content = content[: len(content) // 2]
         if fault == "short":
             promised = len(content)
-        self.close_connection |= fault == "cut"
+        self.close_connection |= fault in ("cut", "stall")
         self.answer(reply.status, reply.getheaders(), content, promised)
+        if fault == "stall":
+            self.rfile.read()
 
     def answer(self, status, headers, content, promised):
         self.send_response_only(status)

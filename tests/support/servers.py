@@ -88,21 +88,27 @@ def copy_corpus(source, target):
         target.write(name, source.read(name))
 
 
-@contextlib.contextmanager
 def serve_folder(folder, allow=lambda request: True):
-    """Yield the address of a web server for a folder. It answers 403 unless `allow` accepts the request."""
-    from werkzeug import Request, Response
-    from werkzeug.serving import make_server
+    """`serve_app` for the files of a folder. It answers 403 unless `allow` accepts the request."""
+    from werkzeug import Response
     from werkzeug.utils import send_from_directory
 
-    @Request.application
-    def app(request):
+    def answer(request):
         if not allow(request):
             return Response(status=403)
         return send_from_directory(Path(folder), request.path.lstrip("/"), request.environ)
 
+    return serve_app(answer)
+
+
+@contextlib.contextmanager
+def serve_app(answer):
+    """Yield the address of a web server, where `answer` turns each werkzeug request into a response."""
+    from werkzeug import Request
+    from werkzeug.serving import make_server
+
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
-    server = make_server("127.0.0.1", 0, app, threaded=True)
+    server = make_server("127.0.0.1", 0, Request.application(answer), threaded=True)
     threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
     try:
         yield f"http://127.0.0.1:{server.port}"

@@ -1,0 +1,216 @@
+"""Requests to whatever is behind a URL: opening its file system, retrying, and explaining a failure."""
+
+import asyncio
+import os
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import fsspec.asyn
+import fsspec.config
+import fsspec.core
+import tenacity
+
+from . import retry
+from .errors import DataError, TokenfeedError, UsageError
+from .store import DeniedError, MissingFileError
+from .urls import has_login, protocols, scrub, without_credentials
+
+#: Requests in flight from one process. At 50 ms each, these carry 40M tokens a second.
+IN_FLIGHT = 64
+#: A server that sends nothing for this long is asked again. A transfer that moves has no time limit.
+SILENCE_SECONDS = 20
+#: A new S3 client is costly, so the requests that meet an expired token within this time share one.
+RENEWAL_SECONDS = 5
+_THREADS = 16
+_S3 = ("s3", "s3a")
+_EXTRAS = {"s3": "s3", "s3a": "s3", "http": "http", "https": "http"}
+
+_T = TypeVar("_T")
+
+
+class _Process:
+    """What all requests of one process share. Nothing in it works after `fork`."""
+
+    def __init__(self) -> None:
+        self.slots = asyncio.Semaphore(IN_FLIGHT)
+        self.threads = ThreadPoolExecutor(_THREADS, "tokenfeed-store")
+        self.filesystems: dict[int, Any] = {}
+        self.next_renewal = 0.0
+
+
+# By process id. A forked child keeps its parent's entry without using it: if the child's garbage collector
+# took the parent's file systems, they would close connections that the parent is reading from.
+_processes: dict[int, _Process] = {}
+
+
+def _process() -> _Process:
+    return _processes.get(os.getpid()) or _processes.setdefault(os.getpid(), _Process())
+
+
+class PastTheEndError(DataError):
+    """A range starts after the file's last byte."""
+
+
+class Server:
+    """The storage behind one URL. It holds no connection, so it can be pickled and used after `fork`.
+
+    Args:
+        url: Any fsspec URL. It may hold credentials.
+        storage_options: Settings for the fsspec back end.
+        reached: Whether the address is known to be right, which earns it all tries from the start.
+
+    Raises:
+        UsageError: An S3 URL holds a key.
+    """
+
+    def __init__(self, url: str, storage_options: Mapping[str, Any] | None, reached: bool = False) -> None:
+        self.url = without_credentials(url)
+        self._given = url
+        self._options = dict(storage_options or {})
+        self._protocol = protocols(url)[0]
+        self._reached = reached
+        if self._protocol in _S3 and has_login(url):
+            raise UsageError(
+                f"{self.url} was given with a user or key, which an S3 URL cannot carry. Set "
+                "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or `key` and `secret` in storage_options."
+            )
+
+    def open(self) -> tuple[Any, str]:
+        """The fsspec file system for this process and thread, and the URL's path as it spells it."""
+        try:
+            options = _with_defaults(self._protocol, self._options)
+            # In a chain such as `zip://a::https://b`, each later link has its options under its protocol.
+            for later in set(protocols(self._given)) - {self._protocol}:
+                options[later] = _with_defaults(later, options.get(later, {}))
+            fs, path = fsspec.core.url_to_fs(self._given, **options)
+        except ImportError as error:
+            extra = _EXTRAS.get(self._protocol)
+            step = f"Run `pip install 'tokenfeed[{extra}]'`" if extra else self._describe(error)
+            raise UsageError(f"{self.url} needs a package that is not installed. {step}.") from None
+        if self._protocol in _S3:
+            fs.retries = 1
+        if fs.cachable:
+            _process().filesystems[id(fs)] = fs
+        return fs, path
+
+    def request(self, action: str, attempt: Callable[[], _T]) -> _T:
+        """Call `attempt` until it succeeds. A failure reads "<url> cannot be <action>: <cause>"."""
+        return self._checked(tenacity.Retrying(**self._policy())(attempt), self.url, action)
+
+    async def request_async(
+        self, fs: Any, url: str, action: str, attempt: Callable[[Any], Awaitable[_T]]
+    ) -> _T:
+        """Like `request`, for `attempt(fs)` on the file at `url`, with at most `IN_FLIGHT` under way."""
+        renewal = _process().next_renewal
+
+        async def in_a_slot() -> _T:
+            async with _process().slots:
+                renewed = self._protocol in _S3 and renewal != _process().next_renewal
+                return await attempt(self.open()[0] if renewed else fs)
+
+        result: _T = self._checked(await tenacity.AsyncRetrying(**self._policy())(in_a_slot), url, action)
+        self._reached = True
+        return result
+
+    async def in_thread(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        """Call a method of a file system that blocks. It may not be thread-safe, so each thread opens one."""
+        return await asyncio.get_running_loop().run_in_executor(
+            _process().threads, lambda: getattr(self.open()[0], method)(*args, **kwargs)
+        )
+
+    def _policy(self) -> dict[str, Any]:
+        """Settings for tenacity. On giving up it returns its state, which `_checked` makes an error of."""
+        return {
+            "retry": tenacity.retry_if_exception(lambda error: isinstance(error, Exception)),
+            "stop": self._gives_up,
+            "wait": retry.pause,
+            "retry_error_callback": lambda state: state,
+        }
+
+    def _gives_up(self, state: tenacity.RetryCallState) -> bool:
+        error = _error_of(state)
+        refusal = retry.refusal_behind(error)
+        self._reached |= refusal is not None or isinstance(error, FileNotFoundError)
+        if refusal and refusal.expired and time.monotonic() >= _process().next_renewal:
+            # The next `open` then makes a new client, which looks the credentials up again.
+            _process().next_renewal = time.monotonic() + RENEWAL_SECONDS
+            fsspec.get_filesystem_class("s3").clear_instance_cache()
+        tries = retry.TRIES if self._reached else retry.TRIES_WHILE_UNREACHED
+        return state.attempt_number >= tries or isinstance(error, TokenfeedError) or not retry.may_pass(error)
+
+    def _checked(self, result: _T, url: str, action: str) -> _T:
+        if isinstance(result, tenacity.RetryCallState):
+            # It is raised with no link to the library's own error, which may hold credentials.
+            raise self._explain(url, action, _error_of(result), result.attempt_number) from None
+        return result
+
+    def _explain(self, url: str, action: str, error: BaseException, tries: int) -> BaseException:
+        if isinstance(error, TokenfeedError | MemoryError):
+            return error
+        refusal = retry.refusal_behind(error) or retry.Refusal(0)
+        failed = f"{url} cannot be {action}: {self._describe(error)}"
+        if tries > 1:
+            failed += f", after {tries} tries"
+        if refusal.status == 416:
+            return PastTheEndError(f"{failed}.")
+        if refusal.status == 404 or isinstance(error, FileNotFoundError | IsADirectoryError):
+            if action == "written":
+                return DataError(f"{failed}. Check that the bucket exists.")
+            return MissingFileError(f"{url} does not exist. Check the path.")
+        if refusal.expired:
+            return DataError(f"{failed}. Renew the credentials if they have expired, then run again.")
+        if refusal.status == 429:
+            return DataError(f"{failed}. The server limits its rate of requests: copy the files to a disk.")
+        if not retry.may_pass(error):
+            denied = isinstance(error, PermissionError) or "Credential" in type(error).__name__
+            if denied or refusal.status in (401, 403):
+                public = " For a public bucket, set `anon` in storage_options." * (self._protocol in _S3)
+                return DeniedError(f"{failed}. Check the credentials and what they allow.{public}")
+            if not refusal.status and isinstance(error, TypeError | ValueError):
+                return UsageError(f"{failed}. Check the URL and storage_options.")
+        return DataError(f"{failed}. Check the address, the network and the server, then run again.")
+
+    def _describe(self, error: BaseException) -> str:
+        if refusal := retry.refusal_behind(error):
+            return f"the server answered {refusal.status} {refusal.code}".rstrip()
+        text = scrub(str(error), self._given, self._options)
+        return " ".join(text.split()).rstrip(".") or type(error).__name__
+
+
+def _error_of(state: tenacity.RetryCallState) -> BaseException:
+    error = state.outcome.exception() if state.outcome else None
+    assert error is not None
+    # When fsspec looks up a web address, it reports any failure as a missing file. The cause has the truth.
+    disguised = isinstance(error, FileNotFoundError) and str(error).lower().startswith(("http:", "https:"))
+    return (error.__cause__ or error) if disguised else error
+
+
+def _with_defaults(protocol: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The user's options, over settings for many small reads that `Server` retries."""
+    given = {**fsspec.config.conf.get(protocol, {}), **options}
+    if protocol in _S3:
+        config = {"max_pool_connections": IN_FLIGHT, "retries": {"total_max_attempts": 1}}
+        # With more concurrency, s3fs asks for a file's size before each whole read.
+        return {"max_concurrency": 1, **given, "config_kwargs": config | (given.get("config_kwargs") or {})}
+    if protocol not in ("http", "https", "gs", "gcs"):
+        return given
+    import aiohttp
+
+    timeout = aiohttp.ClientTimeout(sock_connect=SILENCE_SECONDS, sock_read=SILENCE_SECONDS)
+    if protocol in ("gs", "gcs"):
+        return {"requests_timeout": (given.get("session_kwargs") or {}).get("timeout", timeout), **given}
+    client = {"timeout": timeout, "trust_env": True} | (given.get("client_kwargs") or {})
+    # A range counts the bytes of the file, so the server must not compress it again.
+    headers = {"Accept-Encoding": "identity"} | (given.get("headers") or {})
+    return {**given, "client_kwargs": client, "headers": headers}
+
+
+def wait_for(work: Coroutine[Any, Any, _T]) -> _T:
+    """Run on fsspec's event loop. Unlike `fsspec.asyn.sync`, an interrupt cancels the requests."""
+    future = asyncio.run_coroutine_threadsafe(work, fsspec.asyn.get_loop())
+    try:
+        return future.result()
+    finally:
+        future.cancel()
