@@ -150,7 +150,8 @@ class Server:
         if isinstance(error, TokenfeedError | MemoryError):
             return error
         refusal = retry.refusal_behind(error) or retry.Refusal(0)
-        failed = f"{url} cannot be {action}: {self._describe(error)}"
+        cause = self._describe(error)
+        failed = f"{url} cannot be {action}: {cause}"
         if tries > 1:
             failed += f", after {tries} tries"
         if refusal.status == 416:
@@ -169,7 +170,7 @@ class Server:
                 public = " For a public bucket, set `anon` in storage_options." * (self._protocol in _S3)
                 return DeniedError(f"{failed}. Check the credentials and what they allow.{public}")
             if not refusal.status and isinstance(error, TypeError | ValueError):
-                return UsageError(f"{failed}. Check the URL and storage_options.")
+                return UsageError(f"{self.url} cannot be opened: {cause}. Check the URL and storage_options.")
         return DataError(f"{failed}. Check the address, the network and the server, then run again.")
 
     def _describe(self, error: BaseException) -> str:
