@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import IO, Any
 
-from ...shards.urls import is_http, scrub
+from ...shards.urls import is_http
 from .buffered import HEAD_BYTES, Buffered
 from .chunks import Chunk, UnreadableError
 from .compression import is_compressed, named_compressed
@@ -120,7 +120,9 @@ class File:
                 if os.path.isabs(self.location):
                     file = stack.enter_context(open(self.location, "rb"))
                 else:
-                    file = stack.enter_context(_open_url(self.location, self.storage_options))
+                    from ...shards.download import open_remote
+
+                    file = stack.enter_context(open_remote(self.location, self.storage_options, self.stamp))
             yield file
 
     def _parts(self, file: IO[bytes], step: int, count: int | None = None) -> Iterator[bytes]:
@@ -167,31 +169,12 @@ class File:
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
-        """Remote file systems raise exceptions of their own."""
+        """Names the cause when a local file cannot be read. A remote file's errors already do."""
         try:
             yield
-        except MemoryError:
-            raise
-        except Exception as error:
-            reason = reason_of(error, self.location, self.storage_options)
+        except OSError as error:
+            reason = error.strerror or error
             raise UnreadableError(f"cannot be read: {reason}. Fix that, then run the build again") from None
-
-
-def reason_of(error: BaseException, location: str, storage_options: Mapping[str, Any] | None) -> str:
-    """What went wrong, without credentials."""
-    text = getattr(error, "strerror", None) or str(error) or type(error).__name__
-    return " ".join(scrub(text, location, storage_options or {}).split()).rstrip(".")
-
-
-@contextlib.contextmanager
-def _open_url(url: str, storage_options: Mapping[str, Any] | None) -> Iterator[Any]:
-    """It holds on to the file system, since that of an archive closes when it is dropped."""
-    import fsspec
-
-    system, path = fsspec.core.url_to_fs(url, **(storage_options or {}))
-    # Not every web server answers requests for ranges, so a download is one stream.
-    with system.open(path, "rb", block_size=0 if is_http(url) else 8 << 20) as file:
-        yield file
 
 
 def stamp_of(status: os.stat_result) -> str:

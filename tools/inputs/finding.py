@@ -10,11 +10,11 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ...shards import DataError, TokenfeedError, UsageError
+from ...shards import DataError, UsageError
 from ...shards.manifest import MANIFEST
-from ...shards.urls import is_http, is_url, without_credentials
+from ...shards.urls import is_url, without_credentials
 from .compression import named_compressed
-from .files import STDIN, File, reason_of, stamp_of
+from .files import STDIN, File, stamp_of
 from .formats import format_named
 from .objects import Objects, is_dataset
 from .reading import Reading
@@ -22,7 +22,6 @@ from .text import by_line
 
 Source = File | Objects
 
-_VERSION_KEYS = ("ETag", "etag", "generation", "sha256", "blob_id", "LastModified", "last_modified", "mtime")
 # What `datasets` saves beside its Arrow files.
 _DATASET_NOTES = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 _SAMPLED = 100
@@ -217,37 +216,14 @@ def _local_file(path: str) -> File:
 def _remote(
     url: str, reading: Reading, options: Mapping[str, Any] | None, outputs: Sequence[str]
 ) -> list[File]:
-    import fsspec
+    from ...shards.listing import list_remote
 
+    if url.lower().startswith("file://"):
+        return _local(os.path.abspath(os.path.expanduser(url[len("file://") :])), reading, outputs)
     label = without_credentials(url)
-    try:
-        system, path = fsspec.core.url_to_fs(url, **(options or {}))
-        if url.lower().startswith("file://"):
-            return _local(path, reading, outputs)
-        system.invalidate_cache()
-        if is_http(url):
-            return [_remote_file(url, system.info(path), options)]
-        if glob.has_magic(path) and not system.isfile(path):
-            found = system.glob(path, detail=True)
-        else:
-            info = system.info(path)
-            if info["type"] != "directory":
-                return [_remote_file(url, info, options)]
-            found = system.find(path, detail=True)
-    except TokenfeedError:
-        raise
-    except (ImportError, ValueError) as error:
-        raise UsageError(f"{label} cannot be opened: {reason_of(error, url, options)}.") from None
-    except FileNotFoundError as error:
-        if error.__cause__ is not None and is_http(url) and "404" not in str(error.__cause__):
-            raise DataError(
-                f"{label} cannot be reached: {reason_of(error.__cause__, url, options)}. Check the URL."
-            ) from None
-        raise _not_found(label, is_pattern=False) from None
-    except Exception as error:
-        raise DataError(
-            f"{label} cannot be listed: {reason_of(error, url, options)}. Check the URL and access."
-        ) from None
+    path, file, found = list_remote(url, options)
+    if file is not None:
+        return [_remote_file(url, file, options)]
 
     # The file system's own paths lack the protocol and the host.
     inner, chained, outer = url.partition("::")
@@ -265,12 +241,11 @@ def _remote(
 
 
 def _remote_file(url: str, info: Mapping[str, Any], options: Mapping[str, Any] | None) -> File:
-    size = info.get("size")
-    version = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), None)
-    # Without a version, only the content can show a change. `memory://` exists in this process alone.
-    known = size is not None and version is not None and "memory://" not in url
-    label = without_credentials(url)
-    stamp = f"{size} {version}" if known else None
+    from ...shards.listing import remote_stamp
+
+    # Without a stamp, only the content can show a change. `memory://` exists in this process alone.
+    stamp = None if "memory://" in url else remote_stamp(info)
+    label, size = without_credentials(url), info.get("size")
     return File(location=url, label=label, name=label, size=size, stamp=stamp, storage_options=options)
 
 
