@@ -12,9 +12,10 @@ from .arrays import Array, owner_of
 from .block import Blocks, parse_blocks
 from .errors import UsageError
 from .manifest import read_manifest
+from .opening import open_store
 from .reader import ShardReader, decompress
 from .scan import scan
-from .store import Location, open_store
+from .store import Location
 from .verify import verify_corpus
 
 if TYPE_CHECKING:

@@ -3,16 +3,14 @@
 import itertools
 import operator
 import os
-import re
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
-from .errors import DataError, UsageError
-from .urls import is_url
+from .errors import DataError
 
 Location = str | os.PathLike[str]
 
@@ -173,20 +171,3 @@ class LocalStore(Store):
             raise DataError(
                 f"{self.path(name)} cannot be deleted: {error.strerror}. Remove it by hand."
             ) from None
-
-
-def open_store(location: Location, storage_options: Mapping[str, Any] | None = None) -> Store:
-    """The store at a path or URL. Nothing is read yet."""
-    text = os.fspath(location)
-    if text.startswith(("file://", "local://")):
-        return LocalStore(text.partition("://")[2])
-    if is_url(text):
-        from .remote import RemoteStore
-
-        return RemoteStore(text, storage_options)
-    if flattened := re.match(r"(s3a?|gc?s|az|abfss?|hf|https?):/", text):
-        raise UsageError(
-            f"The location starts with {flattened[0]} and not {flattened[0]}/, as a URL does once it has "
-            "been through `pathlib.Path`. Pass the URL as a string."
-        )
-    return LocalStore(text)

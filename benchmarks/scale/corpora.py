@@ -13,8 +13,8 @@ from tokenfeed.shards.block import BLOCK_TOKENS
 from tokenfeed.shards.corpus import reader_of
 from tokenfeed.shards.documents import Documents
 from tokenfeed.shards.manifest import MANIFEST, Counts, Input, Provenance
+from tokenfeed.shards.opening import open_store
 from tokenfeed.shards.scan import scan
-from tokenfeed.shards.store import open_store
 from tokenfeed.shards.writer import SHARD_BLOCKS, Schema, ShardWriter, WrittenShard, publish
 from tokenfeed.stream import Pack
 

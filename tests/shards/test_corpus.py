@@ -19,8 +19,9 @@ from tokenfeed.shards.block import BLOCK_TOKENS, label, parse_blocks
 from tokenfeed.shards.corpus import reader_of
 from tokenfeed.shards.index import IndexPart
 from tokenfeed.shards.manifest import LOSS_MASK, Column, Counts, Input, Provenance, digest, write_manifest
+from tokenfeed.shards.opening import open_store
 from tokenfeed.shards.reader import decompress
-from tokenfeed.shards.store import LocalStore, open_store
+from tokenfeed.shards.store import LocalStore
 from tokenfeed.shards.tokenizer import choose_pad_id
 from tokenfeed.shards.writer import ShardWriter, publish
 

@@ -10,8 +10,9 @@ from support.corpora import make_documents, varied_lengths, write_corpus
 from tokenfeed.shards import Corpus, DataError, writer
 from tokenfeed.shards.corpus import reader_of
 from tokenfeed.shards.manifest import write_manifest
+from tokenfeed.shards.opening import open_store
 from tokenfeed.shards.reader import Member, decompress
-from tokenfeed.shards.store import LocalStore, open_store
+from tokenfeed.shards.store import LocalStore
 from tokenfeed.shards.tar import wrap_member
 
 DOCUMENTS = make_documents(varied_lengths(40, 90))

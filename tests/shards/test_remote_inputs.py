@@ -18,7 +18,7 @@ from support.servers import s3_endpoint, serve_app, serve_folder
 from tokenfeed.shards import DataError, download, server
 from tokenfeed.shards.download import open_remote
 from tokenfeed.shards.listing import list_remote, remote_stamp
-from tokenfeed.shards.store import open_store
+from tokenfeed.shards.opening import open_store
 from tokenfeed.tools import build
 
 pytestmark = pytest.mark.usefixtures("quick_retries")

@@ -14,7 +14,8 @@ import pytest
 from support.corpora import make_documents, varied_lengths, write_corpus
 from support.servers import KEY, SECRET, s3_endpoint, serve_folder
 from tokenfeed.shards import Corpus, DataError, UsageError
-from tokenfeed.shards.store import MissingFileError, Range, open_store
+from tokenfeed.shards.opening import open_store
+from tokenfeed.shards.store import MissingFileError, Range
 
 DATA = bytes(number * 7 % 251 for number in range(5003))
 DOCUMENTS = make_documents([*varied_lengths(23, 90), 200])

@@ -10,7 +10,7 @@ from tokenfeed.shards import Corpus
 from tokenfeed.shards.corpus import reader_of
 from tokenfeed.shards.documents import Documents
 from tokenfeed.shards.manifest import Column, Counts, Input, Provenance, digest
-from tokenfeed.shards.store import open_store
+from tokenfeed.shards.opening import open_store
 from tokenfeed.shards.tokenizer import TokenizerInfo
 from tokenfeed.shards.writer import Schema, ShardWriter, WrittenShard, publish
 

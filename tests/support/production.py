@@ -19,7 +19,7 @@ from tokenfeed.shards import Corpus
 from tokenfeed.shards.columns import ANSWER_START, ANSWER_STOP
 from tokenfeed.shards.documents import Documents
 from tokenfeed.shards.manifest import LOSS_MASK, Counts, Input, Provenance
-from tokenfeed.shards.store import open_store
+from tokenfeed.shards.opening import open_store
 from tokenfeed.shards.writer import ShardWriter, publish
 from tokenfeed.stream import Bucket, CausalLM, Concat, ExtractiveQA, MaskedLM, Mix, Pack, Pad, TokenStream
 

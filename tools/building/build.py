@@ -11,7 +11,8 @@ import msgspec
 
 from ...shards import Corpus, DataError, UsageError
 from ...shards.manifest import Manifest, digest
-from ...shards.store import Location, Store, open_store
+from ...shards.opening import open_store
+from ...shards.store import Location, Store
 from ...shards.writer import Schema, publish
 from ..inputs import Source, find_sources
 from ..inputs.finding import some_of

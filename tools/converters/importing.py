@@ -15,7 +15,8 @@ from ...shards import Corpus, DataError, UsageError
 from ...shards.arrays import owner_of, starts_of
 from ...shards.documents import Documents
 from ...shards.manifest import Counts, Input, Provenance
-from ...shards.store import Location, open_store
+from ...shards.opening import open_store
+from ...shards.store import Location
 from ...shards.tokenizer import TokenizerInfo
 from ...shards.writer import Schema, ShardWriter, publish
 from ..building.destination import Destination
