@@ -31,6 +31,8 @@ class Proxy(ThreadingHTTPServer):
         self.delay = delay
         self.requests = []
         self.faults = []
+        #: Given the headers of each request that has no fault, it may return one.
+        self.judge = lambda headers: None
         self.lock = threading.Lock()
 
     def inject(self, fault, times=1, on=".tar", method=None):
@@ -82,6 +84,7 @@ class _Handler(BaseHTTPRequestHandler):
     def relay(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         fault = self.server.arrive(self.command, self.path, self.headers.get("Range"))
+        fault = fault or self.server.judge(self.headers)
         time.sleep(self.server.delay)
         if callable(fault):
             fault()
