@@ -1,7 +1,8 @@
 """What a corpus records about its tokenizer."""
 
-from collections.abc import Mapping
-from typing import Annotated, Literal
+import reprlib
+from collections.abc import Callable, Iterable, Mapping
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -48,3 +49,38 @@ def choose_pad_id(own_pad_id: int | None, added_tokens: Mapping[str, int], eos_i
     reserved = sorted(id_ for token, id_ in added_tokens.items() if "reserved" in token.lower())
     choices = [own_pad_id, added_tokens.get("<|finetune_right_pad_id|>"), *reserved, eos_id]
     return next((id_ for id_ in choices if id_ is not None), 0)
+
+
+def tokenizer_difference(
+    first: TokenizerInfo, second: TokenizerInfo, files: Callable[[], Iterable[bytes]], *, rules: bool = True
+) -> str | None:
+    """One difference between two tokenizers, as a clause that calls them the first and the second, or None.
+
+    Their names do not count. `files` gives their two tokenizer.json files, and is called only if those
+    differ. Without `rules`, only what the ids mean counts, and not how a text is split into them.
+    """
+    configs = list(map(msgspec.json.decode, files())) if first.digest != second.digest else [None, None]
+    ours, theirs = map(_vocabulary, configs)
+    if unequal := sorted(ours.items() ^ theirs.items(), key=lambda entry: entry[::-1]):
+        token = unequal[0][0]
+        return f"the id of {token!r} is {_each(ours.get(token), theirs.get(token))}"
+    for name in (name for name in first.__struct_fields__ if name not in ("name", "digest")):
+        if getattr(first, name) != getattr(second, name):
+            return f"{name} is {_each(getattr(first, name), getattr(second, name))}"
+    one, other = configs
+    keys = [key for key in one | other if one.get(key) != other.get(key)] if rules and one else []
+    return f'their tokenizer.json files differ under "{keys[0]}"' if keys else None
+
+
+def _vocabulary(config: Any) -> dict[str, int]:
+    if config is None:
+        return {}
+    vocabulary = config["model"]["vocab"]
+    if isinstance(vocabulary, list):  # Unigram lists its tokens in the order of their ids, with their scores.
+        vocabulary = {token: id_ for id_, (token, _) in enumerate(vocabulary)}
+    return {**vocabulary, **{token["content"]: token["id"] for token in config["added_tokens"]}}
+
+
+def _each(first: object, second: object) -> str:
+    first, second = ("missing" if value is None else reprlib.repr(value) for value in (first, second))
+    return f"{first} in the first and {second} in the second"

@@ -61,7 +61,11 @@ def test_a_corpus_is_replaced_only_when_told_and_only_by_a_whole_one(tokenizer, 
     np.save("bad.npy", [5, 0, 1000, 0])
     old = import_tokens("train.bin", out, tokenizer=tokenizer, dtype="uint16")
     open_store(out).write("notes.txt", b"the user's")
-    with pytest.raises(UsageError, match=r"already holds a corpus\. Pass --overwrite"):
+    assert import_tokens("train.bin", out, tokenizer=tokenizer, dtype="uint16").fingerprint == old.fingerprint
+    np.fromfile("train.bin", "<u2")[::-1].tofile("train.bin")
+    with pytest.raises(UsageError, match="already holds a corpus"):
+        import_tokens("train.bin", out, tokenizer=tokenizer, dtype="uint16")
+    with pytest.raises(UsageError, match=r"already holds a corpus\. Pass overwrite=True"):
         import_tokens("good.npy", out, tokenizer=tokenizer)
     with pytest.raises(DataError, match=r"bad\.npy document 2"):
         import_tokens(["good.npy", "bad.npy"], out, tokenizer=tokenizer, overwrite=True)

@@ -95,7 +95,7 @@ def test_eos_id_moves_the_boundaries(tmp_path, imported):
 
 def test_a_huge_file_without_eos_is_refused_before_it_fills_memory(tmp_path, imported, monkeypatch):
     monkeypatch.setattr(flat, "LONGEST_DOCUMENT", 50)
-    with pytest.raises(DataError, match=r"no EOS \(id 0\) in the 50 tokens from token 2\. .*--eos-id"):
+    with pytest.raises(DataError, match=r"no EOS \(id 0\) in the 50 tokens from token 2\. .*`eos_id`"):
         imported(npy(tmp_path / "a.npy", [1, 0] + [1] * 100))
 
 
@@ -120,15 +120,15 @@ def test_a_file_with_a_header_that_is_cut_anywhere_is_refused(tmp_path, imported
     ("data", "options", "kind", "message"),
     [
         (IDS.astype("<u2").tobytes()[:-1], {"dtype": "uint16"}, DataError, "ends inside a uint16 id"),
-        (IDS.astype("<u4").tobytes(), {"dtype": "uint16"}, DataError, "every second one is 0.*wider --dtype"),
-        (IDS.astype("<i8").tobytes(), {"dtype": "int32"}, DataError, "wider --dtype"),
-        (IDS[:40].astype("<u2").tobytes(), {"dtype": "uint32"}, DataError, "is not in .*--dtype"),
+        (IDS.astype("<u4").tobytes(), {"dtype": "uint16"}, DataError, "every second one is 0.*wider `dtype`"),
+        (IDS.astype("<i8").tobytes(), {"dtype": "int32"}, DataError, "wider `dtype`"),
+        (IDS[:40].astype("<u2").tobytes(), {"dtype": "uint32"}, DataError, "is not in .*`dtype`"),
         (b"Some text, not ids", {"dtype": "uint16"}, DataError, "is not in"),
         (b"", {"dtype": "uint16"}, DataError, "no tokens"),
-        (bytes(4), {}, UsageError, r"Pass --dtype .* put a\.idx beside it"),
-        (bytes(4), {"dtype": "float32"}, UsageError, "--dtype must be one of uint16"),
-        (bytes(4), {"dtype": "nonsense"}, UsageError, "--dtype must be one of uint16"),
-        (bytes(4), {"dtype": "uint16", "eos_id": 1000}, UsageError, "--eos-id must be from 0 to 999"),
+        (bytes(4), {}, UsageError, r"Pass `dtype` .* put a\.idx beside it"),
+        (bytes(4), {"dtype": "float32"}, UsageError, "`dtype` must be one of uint16"),
+        (bytes(4), {"dtype": "nonsense"}, UsageError, "`dtype` must be one of uint16"),
+        (bytes(4), {"dtype": "uint16", "eos_id": 1000}, UsageError, "`eos_id` must be from 0 to 999"),
         (llm_c(20240520, 1, "<u2"), {"dtype": "uint32"}, UsageError, "ids are uint16, not uint32"),
     ],
     ids=range(11),

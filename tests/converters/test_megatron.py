@@ -167,7 +167,7 @@ def test_export_replaces_files_only_when_told_and_only_with_whole_ones(tmp_path)
     export_megatron(write_corpus(tmp_path / "old", [[1, 0]]), out)
     before = {path: path.read_bytes() for path in out.parent.iterdir()}
     new = write_corpus(tmp_path / "new", DOCUMENTS)
-    with pytest.raises(UsageError, match=r"web\.bin exists already\. Pass --overwrite"):
+    with pytest.raises(UsageError, match=r"web\.bin exists already\. Pass overwrite=True"):
         export_megatron(new, out)
     last = tmp_path / "new" / reader_of(new).manifest.shards[-1].file
     last.rename(tmp_path / "aside")

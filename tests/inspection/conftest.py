@@ -59,7 +59,7 @@ def texts(tmp_path_factory):
         for name, value in SMALL_TASKS.items():
             patch.setattr(name, value)
         small = functools.partial(Schema, block_tokens=256, shard_blocks=16)
-        patch.setattr("tokenfeed.tools.building.build.Schema", small)
+        patch.setattr("tokenfeed.tools.building.builder.Schema", small)
         for name, paths in inputs.items():
             with pytest.warns(UserWarning, match="skipped"):
                 build(paths, folder / name, tokenizer=resolved("trained"), on_error="skip", workers=1)

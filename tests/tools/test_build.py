@@ -189,7 +189,7 @@ def test_an_empty_corpus_is_an_error(tmp_path, build, data, message):
 def test_a_corpus_is_replaced_only_on_request_and_survives_a_failed_rebuild(tmp_path, build):
     out = tmp_path / "out"
     build(TEXTS[:400], out)
-    with pytest.raises(UsageError, match="--overwrite"):
+    with pytest.raises(UsageError, match="overwrite=True"):
         build(TEXTS[400:], out)
     with pytest.raises(DataError, match="record 501"):
         build([*TEXTS[400:], None], out, overwrite=True)
@@ -225,7 +225,6 @@ def test_append_adds_shards_and_leaves_an_open_reader_alone(tmp_path, build):
 
     whole = snapshot(out)
     for inputs, options, message in [
-        (second, {}, r"already holds .*b\.txt"),
         (TEXTS, {"tokenizer": resolved("llama")}, "was built with the tokenizer"),
         (TEXTS, {"eos": False}, "eos=False was not given"),
     ]:
@@ -253,7 +252,7 @@ def test_an_engine_that_goes_wrong_late_has_all_its_work_redone(tmp_path, build,
     monkeypatch.setattr(guard, "_loaded", {})
     with pytest.warns(UserWarning, match="wrong gave other ids"):
         build(texts, tmp_path / "list")
-    with pytest.raises(DataError, match="Run the same command again"):
+    with pytest.raises(DataError, match="Run the same build again"):
         build(iter(texts), tmp_path / "once")
     build(iter(texts), tmp_path / "once")
     assert snapshot(tmp_path / "list") == snapshot(tmp_path / "once") == snapshot(tmp_path / "clean")
@@ -270,13 +269,13 @@ def test_an_engine_that_goes_wrong_late_has_all_its_work_redone(tmp_path, build,
         ({"on_error": "ignore"}, "fail, skip"),
         ({"holdout": 0.1}, "go together"),
         ({"holdout": 10, "holdout_out": "v"}, "between 0 and 1"),
-        ({"holdout": 0.1, "holdout_out": "out/"}, "same place"),
+        ({"holdout": 0.1, "holdout_out": "out/"}, "same folder"),
         ({"overwrite": True, "append": True}, "Give one"),
         ({"workers": 0}, "at least 1"),
         ({"min_tokens": "3"}, "whole number"),
         ({"scheduler": "tcp://127.0.0.1:1"}, "Give one"),
         ({"part": "3/2"}, "I/N"),
-        ({"part": (1, 2)}, "cannot share out <iterable>"),
+        ({"part": (1, 2)}, "cannot divide <iterable>"),
     ],
 )
 def test_a_call_that_cannot_work_is_refused_before_anything_is_written(

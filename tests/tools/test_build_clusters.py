@@ -73,7 +73,7 @@ def test_progress_moves_while_workers_are_each_inside_a_long_file(tmp_path, buil
     monkeypatch.setattr(tasks, "run_task", end_after_progress)
     monkeypatch.setattr(running, "_LOOK_SECONDS", 0.01)
     monkeypatch.setattr(
-        "tokenfeed.tools.building.build.show_progress", lambda *_: contextlib.nullcontext(advance)
+        "tokenfeed.tools.building.builder.show_progress", lambda *_: contextlib.nullcontext(advance)
     )
     with ThreadPoolExecutor(2) as executor:
         build(paths, tmp_path / "out", workers=None, executor=executor)
@@ -111,12 +111,12 @@ def test_parts_run_side_by_side_and_the_last_step_names_those_that_are_missing(t
 
     with ThreadPoolExecutor(2) as threads:
         assert list(threads.map(run, ["3/4", (1, 4)])) == [None, None]
-    with pytest.raises(DataError, match=r"lacks the work of --part 2/4, 4/4 \(also called 0\)\. "):
+    with pytest.raises(DataError, match=r"lacks the work of part 2/4, 4/4 \(also called 0\)\. "):
         run()
     run("0/4")
     with pytest.warns(UserWarning, match="min_tokens"):
         run("2/4", min_tokens=5)
-    with pytest.warns(UserWarning, match="min_tokens"), pytest.raises(DataError, match=r"--part 2/4\. "):
+    with pytest.warns(UserWarning, match="min_tokens"), pytest.raises(DataError, match=r"part 2/4\. "):
         run()
     with pytest.raises(DataError, match="is not a corpus"):
         Corpus(tmp_path / "out")

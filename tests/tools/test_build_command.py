@@ -115,7 +115,7 @@ def test_fast_engines_that_do_not_load_cost_only_speed_and_a_large_build_says_so
     for name in FAST_ENGINES:
         save(tmp_path / f"{name}.py", b"raise ImportError('built for another machine')")
     words = ["build", tmp_path / "a.txt", "--out", "slow", "--tokenizer", tokenizer_file, "--workers", 2]
-    large = "sys.modules['tokenfeed.tools.building.build']._LARGE_BYTES = 1000"
+    large = "sys.modules['tokenfeed.tools.building.builder']._LARGE_BYTES = 1000"
     done = subprocess.run(command(*words, before=large), capture_output=True, text=True, check=True)
     advice = "Tokenizing is much slower without the fast engines: pip install 'tokenfeed[fast]'."
     assert (done.stderr, done.stdout.splitlines()[-1]) == (f"Warning: {advice}\n", advice)

@@ -1,44 +1,50 @@
 """What may be added to a corpus."""
 
+import os
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
-import msgspec
-
 from ...shards import UsageError
+from ...shards.advice import option
 from ...shards.manifest import Manifest
+from ...shards.store import Store
 from ...shards.writer import Schema
 from ..inputs import Source
 from ..inputs.finding import some_of
+from ..tokenizing import ResolvedTokenizer
 from .options import describe_change
+from .repeating import option_changes, tokenizer_change
 
 
 def schema_for_append(
-    url: str, base: Manifest, schema: Schema, options: dict[str, Any], sources: Sequence[Source]
+    store: Store, base: Manifest, schema: Schema, tokenizer: ResolvedTokenizer, options: dict[str, Any]
 ) -> Schema:
-    """The schema that continues `base`. Raises a `UsageError` if these inputs do not belong there."""
-    old, new = base.tokenizer, schema.tokenizer
-    if msgspec.structs.replace(new, name=old.name) != old:
-        other = new.name if new.name != old.name else "the version of it that was given"
-        raise UsageError(
-            f"{url} was built with the tokenizer {old.name}, and {other} is not the same. "
-            "Append with the tokenizer that built it, or build a new corpus."
-        )
-    made = base.provenance.options
+    """The schema that continues `base`. Raises a `UsageError` if this build does not belong there."""
+    url, made = store.url, base.provenance.options
+    if change := tokenizer_change(store, base, tokenizer):
+        raise UsageError(f"{url} {change}. Append with the tokenizer that built it, or build a new corpus.")
     for name in ("kind", "eos"):
         if made.get(name, options[name]) != options[name]:
             change = describe_change(name, made[name], options[name])
             raise UsageError(f"{url} was built with other options: {change}. Append with the same ones.")
     if tuple(base.columns) != schema.columns:
-        raise UsageError(f"{url} holds another kind of record. Append with the --kind that built it.")
+        raise UsageError(
+            f"{url} holds another kind of record. Append with the {option('kind')} that built it."
+        )
     if made.get("holdout") != options["holdout"]:
         change = describe_change("holdout", made.get("holdout"), options["holdout"])
         warnings.warn(f"{change}, so a text may now be in both {url} and its holdout.", stacklevel=2)
-    held = {(each.name, each.size) for each in base.provenance.inputs if each.size}
-    if again := [source.label for source in sources if (source.name, source.size) in held]:
-        raise UsageError(
-            f"{url} already holds {some_of(again)}, going by name and size. "
-            "Leave out what it holds. If the content is new, give the file a new name."
+    return Schema(base.tokenizer, schema.columns, base.block_tokens, schema.shard_blocks)
+
+
+def warn_of_lookalikes(url: str, base: Manifest, options: dict[str, Any], sources: Sequence[Source]) -> None:
+    """Under other options the same file gives other documents, so it cannot be recognised by them."""
+    known = {(os.path.basename(each.name), each.size) for each in base.provenance.inputs if each.size}
+    alike = [each.label for each in sources if (os.path.basename(each.name), each.size) in known]
+    if alike and (changes := option_changes(base, options)):
+        warnings.warn(
+            f"{url} was built from a file with the name and size of {some_of(alike)}, under other options "
+            f"({'; '.join(changes)}). If that is the same file, its records may now be stored twice.",
+            stacklevel=2,
         )
-    return Schema(old, schema.columns, base.block_tokens, schema.shard_blocks)

@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Collection, Iterable, Iterator
 
 from ...shards import DataError, UsageError
+from ...shards.advice import option
 from ...shards.manifest import MANIFEST, Manifest, Shard, read_manifest
 from ...shards.store import LocalStore, MissingFileError, Store
 from .journal import FOLDER, PUBLISHING
@@ -45,10 +46,11 @@ class Destination:
     def has_corpus(self) -> bool:
         return self._manifest is not None
 
-    def refuse_existing(self, advice: str = "--overwrite to replace it") -> None:
+    def refuse_existing(self) -> None:
         if self.has_corpus:
             raise UsageError(
-                f"{self.store.url} already holds a corpus. Pass {advice}, or choose another place."
+                f"{self.store.url} already holds a corpus. Pass {option('overwrite', True)} to replace it, "
+                "or choose another folder."
             )
 
     def begin(self) -> None:
@@ -60,7 +62,7 @@ class Destination:
         if self._read(_OWNER) != self._token or self._read(MANIFEST) != self._manifest:
             raise DataError(
                 f"Another build has started to write {self.store.url}, so this one published nothing. "
-                "Let that one finish, or give each build its own --out."
+                f"Let that one finish, or give each build its own {option('out')}."
             )
 
     def require(self, shards: Iterable[Shard]) -> None:
@@ -73,12 +75,12 @@ class Destination:
                     "Every worker must see the same storage there, and nothing else may delete from it."
                 )
 
-    def sweep(self, manifest: Manifest, *, appended: bool = False, keep: Collection[str] = ()) -> None:
+    def sweep(self, manifest: Manifest | None, *, appended: bool = False, keep: Collection[str] = ()) -> None:
         """Delete what the published corpus does not need. After an append, readers need old tables."""
         kept: tuple[str, ...] = ("tables/", "plans/", "skipped/") if appended else ()
-        if self._manifest is not None and manifest.fingerprint.encode() in self._manifest:
+        if self._manifest and manifest and manifest.fingerprint.encode() in self._manifest:
             kept += ("plans/",)
-        needed = {*manifest.files(), *keep, PUBLISHING}
+        needed = {*(manifest.files() if manifest else ()), *keep, PUBLISHING}
         for name in {name: None for folder in _FOLDERS for name in self.store.names(folder)}:
             spared = name in needed or (name.startswith(kept) and not name.endswith(".partial"))
             if not spared and _OURS.fullmatch(name):
@@ -122,7 +124,7 @@ def _locked(folder: str, shared: bool) -> Iterator[None]:
             fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
         except BlockingIOError:
             raise DataError(
-                f"Another build is writing {folder}. Wait for it, or give each build its own --out."
+                f"Another build is writing {folder}. Wait for it, or give each build its own {option('out')}."
             ) from None
         except OSError:  # The file system has no locks, which leaves the check in `confirm`.
             pass

@@ -7,6 +7,7 @@ from concurrent.futures import Executor
 from typing import Any, NamedTuple
 
 from ...shards import DataError, UsageError
+from ...shards.advice import option
 from ...shards.urls import without_credentials
 from .options import Options
 from .pool import Pool, usable_cores
@@ -47,13 +48,13 @@ def _dask_client(address: str) -> Iterator[Any]:
     try:
         from distributed import Client
     except ImportError:
-        raise UsageError("--scheduler needs Dask: pip install 'tokenfeed[dask]'") from None
+        raise UsageError(f"{option('scheduler')} needs Dask: pip install 'tokenfeed[dask]'") from None
     shown = without_credentials(address)
     connect: Any = Client
     try:
         client = connect(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except ValueError:
-        raise UsageError(f"--scheduler cannot be {shown!r}. Write it as tcp://HOST:PORT.") from None
+        raise UsageError(f"{option('scheduler')} cannot be {shown!r}. Write it as tcp://HOST:PORT.") from None
     except OSError:
         raise DataError(
             f"No Dask scheduler answers at {shown}. Check the address, and that it runs."

@@ -14,6 +14,7 @@ from ...shards.writer import WrittenShard
 from ..inputs import Source
 from .journal import Done, Journal, in_order
 from .running import Work
+from .tally import Tally
 
 _LISTED_A_FILE = 200_000
 
@@ -63,6 +64,16 @@ def count(tasks: Sequence[Placed], corpus: int = 0) -> Counts:
     return counts
 
 
+def tally(tasks: Sequence[Placed], inputs: int) -> list[list[Tally]]:
+    """For the corpus and any holdout, the tally of each input."""
+    totals = [[Tally()] * inputs for _ in tasks[0].done.tallies]
+    for task in tasks:
+        for total, tallies in zip(totals, task.done.tallies, strict=True):
+            for source, each in tallies.items():
+                total[task.input_base + source] += each
+    return totals
+
+
 def _total(counts: Sequence[dict[str, int]]) -> dict[str, int]:
     total: Counter[str] = Counter()
     for each in counts:
@@ -101,8 +112,8 @@ def appended(store: Store, base: Manifest, new: Content) -> Content:
     old, added = base.provenance, new.provenance
     options = dict(old.options)
     given = {name: None for name in options if name != "appended"} | added.options
-    if other := {name: value for name, value in given.items() if options.get(name) != value}:
-        options["appended"] = [*options.get("appended", []), {"first_input": len(old.inputs), **other}]
+    other = {name: value for name, value in given.items() if options.get(name) != value}
+    options["appended"] = [*options.get("appended", []), {"first_input": len(old.inputs), **other}]
     counts = Counts(
         read=old.counts.read + added.counts.read,
         stored=old.counts.stored + added.counts.stored,

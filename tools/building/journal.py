@@ -14,6 +14,7 @@ from ...shards.writer import WrittenShard
 from ..inputs import Reading
 from ..inputs.finding import some_of
 from .options import Part, describe_change
+from .tally import Tally
 
 FOLDER = "unfinished"
 _COMMAND = f"{FOLDER}/command.json"
@@ -42,6 +43,8 @@ class Done(msgspec.Struct, frozen=True, kw_only=True):
     engine: str | None
     strict: bool
     max_record_bytes: int
+    #: For the corpus and any holdout, the tally of each input by its number in the job, if asked for.
+    tallies: list[dict[int, Tally]] = []
 
     def holds_for(self, reading: Reading) -> bool:
         """The options about bad records may change, as long as this task would come out the same."""

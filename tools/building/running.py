@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...shards import DataError
+from ...shards.advice import option
 from ..tokenizing import EngineMismatchError
 from ..tokenizing.reference import REFERENCE
 from .executors import Workers
@@ -25,7 +26,7 @@ _JOBS_AHEAD = 1024
 _FED_BY_ONE = 6
 # How often the journal is asked how far the long jobs have got.
 _LOOK_SECONDS = 2.0
-_AGAIN = "Run the same command again: the work done so far is kept."
+_AGAIN = "Run the same build again: the work done so far is kept."
 
 
 @dataclass
@@ -181,7 +182,8 @@ class Runner:
 
 def _explained(error: BaseException) -> BaseException:
     if isinstance(error, MemoryError):
-        return DataError(f"The build ran out of memory. Lower --workers or --max-record-bytes. {_AGAIN}")
+        limits = f"{option('workers')} or {option('max_record_bytes')}"
+        return DataError(f"The build ran out of memory. Lower {limits}. {_AGAIN}")
     if isinstance(error, BrokenExecutor) or type(error).__name__ == "KilledWorker":
         cause = str(error).partition(". ")[0].rstrip(".")
         return DataError(f"A worker died ({cause}). If memory ran out, use fewer workers. {_AGAIN}")

@@ -2,6 +2,8 @@
 
 import msgspec
 
+from ...shards.advice import option
+
 
 class Summary(msgspec.Struct, kw_only=True):
     """The numbers are those of this build's inputs. After an append, the corpus holds `documents`."""
@@ -24,6 +26,10 @@ class Summary(msgspec.Struct, kw_only=True):
     documents: int | None = None
     holdout_out: str | None = None
     skipped_files: list[str] = []
+    #: The inputs that were not stored again, because the corpus held their documents already.
+    already_held: list[str] = []
+    #: Whether that was all of them, so that nothing was written.
+    unchanged: bool = False
 
     def lines(self) -> list[str]:
         rows = [
@@ -37,9 +43,11 @@ class Summary(msgspec.Struct, kw_only=True):
             ("engine", self.engine or "-"),
         ]
         names, values = (max(len(row[side]) for row in rows) for side in (0, 1))
+        if self.unchanged:
+            return [f"{self.out} holds these inputs already. Nothing was written."]
         if self.part:
             title = (
-                f"Finished part {self.part} of {self.out}. After all parts, run the command without --part."
+                f"Finished part {self.part} of {self.out}. After all parts, run it without {option('part')}."
             )
         elif self.documents != self.stored:
             title = f"Appended to {self.out}, which now has {self.documents:,} documents."

@@ -17,6 +17,7 @@ from ..records import Encoder
 from .jobs import Job
 from .journal import Done, Journal, Listing
 from .sorting import Group, Sorter, bad_record
+from .tally import Tallies
 
 # The engines are fastest on about this much text a call.
 _GROUP_BYTES = 1 << 19
@@ -33,6 +34,10 @@ class Recipe:
     stores: tuple[Store, ...]
     min_tokens: int
     holdout: float | None
+    #: Whether tasks report a tally of each input's documents, to compare them with a corpus.
+    tally: bool = False
+    #: Whether tasks store their documents, and a record in the journal.
+    write: bool = True
     #: Whether the caller is the `tokenfeed` command, so that a worker's errors advise flags.
     command_line: bool = dataclasses.field(default_factory=is_command_line)
 
@@ -132,7 +137,8 @@ def run_task(recipe: Recipe, task: Task) -> dict[int, Done]:
         return f"{task.labels[source]} {noun} {line + (task.section.lines_before() if task.section else 0):,}"
 
     set_command_line(recipe.command_line)
-    writers = [ShardWriter(store, recipe.schema) for store in recipe.stores]
+    writers = [ShardWriter(store, recipe.schema) for store in recipe.stores if recipe.write]
+    tallies = [Tallies() for _ in recipe.stores if recipe.tally]
     listing = Listing()
     sorter = Sorter(
         recipe.encoder, recipe.min_tokens, recipe.holdout, place if recipe.reading.strict else None
@@ -144,8 +150,9 @@ def run_task(recipe: Recipe, task: Task) -> dict[int, Done]:
             recipe.encoder.refuse_templated(group.values)
         stored, listed = sorter.sort(group)
         listing.add(listed)
-        for writer, documents in zip(writers, stored, strict=True):
-            writer.add(documents)
+        for receivers in (writers, tallies):
+            for receiver, documents in zip(receivers, stored, strict=False):
+                receiver.add(documents)
     done = Done(
         last=task.last,
         content=task.content,
@@ -160,8 +167,10 @@ def run_task(recipe: Recipe, task: Task) -> dict[int, Done]:
         engine=sorter.engine,
         strict=recipe.reading.strict,
         max_record_bytes=recipe.reading.max_record_bytes,
+        tallies=list(map(dict, tallies)),
     )
-    Journal(recipe.stores[0]).record(task.job_key, task.number, done, listing)
+    if recipe.write:
+        Journal(recipe.stores[0]).record(task.job_key, task.number, done, listing)
     return {task.number: done}
 
 

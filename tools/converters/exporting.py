@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...shards import Corpus, UsageError
+from ...shards.advice import option
 from ...shards.corpus import reader_of
 from ...shards.scan import scan
 from ...shards.store import Location, whole_file
@@ -33,7 +34,8 @@ def export_megatron(
     data_path, index_path = Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
     for path in (data_path, index_path):
         if os.path.isdir(path) or (os.path.lexists(path) and not overwrite):
-            step = "Give --out another prefix" if os.path.isdir(path) else "Pass --overwrite to replace it"
+            step = f"Pass {option('overwrite', True)} to replace it"
+            step = f"Give {option('out')} another prefix" if os.path.isdir(path) else step
             raise UsageError(f"{path} exists already. {step}.")
     if not isinstance(corpus, Corpus):
         corpus = Corpus(corpus, storage_options=storage_options)
@@ -65,6 +67,7 @@ def _prefix(out: str) -> Path:
     if is_url(out):
         raise UsageError(f"{without_credentials(out)} is a URL. Export to a local path, then copy the files.")
     if os.path.basename(out) in ("", ".", ".."):
-        raise UsageError(f"--out is the prefix of two files, not a folder. Pass {os.path.join(out, 'NAME')}.")
+        example = os.path.join(out, "NAME")
+        raise UsageError(f"{option('out')} is the prefix of two files, not a folder. Pass {example}.")
     path = Path(os.path.expanduser(out))
     return path.with_suffix("") if path.suffix in (".bin", ".idx") else path

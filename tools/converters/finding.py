@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ...shards import DataError, UsageError
+from ...shards.advice import option
 from ...shards.store import Location
 from ...shards.urls import is_url, without_credentials
 from .flat import FlatFile
@@ -58,9 +59,11 @@ def open_token_file(path: Path, dtype: str | None, eos_id: int | None, vocabular
     if path.suffix == ".bin" and os.path.lexists(index):
         file = MegatronFile(path, index)
     elif eos_id is None:
-        raise UsageError(f"{path} is split at each EOS, and the tokenizer has none. Pass --eos-id.")
+        raise UsageError(f"{path} is split at each EOS, and the tokenizer has none. Pass {option('eos_id')}.")
     else:
         file = FlatFile(path, dtype, eos_id, vocabulary)
     if dtype not in (None, file.dtype.name):
-        raise UsageError(f"{path} says that its ids are {file.dtype.name}, not {dtype}. Leave out --dtype.")
+        raise UsageError(
+            f"{path} says that its ids are {file.dtype.name}, not {dtype}. Leave out {option('dtype')}."
+        )
     return file

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ...shards import DataError, UsageError
+from ...shards.advice import option
 from ...shards.arrays import Array
 from ..tokenizing.tokens import Tokens
 from .token_file import STEP, TokenFile, broken
@@ -39,15 +40,17 @@ class FlatFile(TokenFile):
             super().__init__(path, np.dtype(_LLM_C_TYPES[head[:8]]), _LLM_C_HEADER, count, "its header")
         elif dtype is None:
             raise UsageError(
-                f"{path} does not say what type its ids have. Pass --dtype (nanoGPT writes uint16), or, if "
-                f"it is Megatron's, put {path.stem}.idx beside it."
+                f"{path} does not say what type its ids have. Pass {option('dtype')} (nanoGPT writes "
+                f"uint16), or, if it is Megatron's, put {path.stem}.idx beside it."
             )
         else:
             stored = np.dtype(dtype).newbyteorder("<")
             count, rest = divmod(path.stat().st_size, stored.itemsize)
             if rest:
-                raise DataError(f"{path} ends inside a {dtype} id. Check --dtype, or copy it again.")
-            super().__init__(path, stored, 0, count, "--dtype")
+                raise DataError(
+                    f"{path} ends inside a {dtype} id. Check {option('dtype')}, or copy it again."
+                )
+            super().__init__(path, stored, 0, count, option("dtype"))
             self._refuse_wider_ids(vocabulary)
 
     def _refuse_wider_ids(self, vocabulary: int) -> None:
@@ -57,7 +60,7 @@ class FlatFile(TokenFile):
         if len(ids) >= _FEWEST_PROBED_IDS and ids[1::2].max() <= largest_half < ids[::2].max():
             raise DataError(
                 f"{self.path} does not hold {self.dtype.name} ids: read as those, every second one is "
-                f"{' or '.join(map(str, np.unique(ids[1::2])[:3]))}. Pass a wider --dtype."
+                f"{' or '.join(map(str, np.unique(ids[1::2])[:3]))}. Pass a wider {option('dtype')}."
             )
 
     def documents(self) -> Iterator[Tokens]:
@@ -73,7 +76,7 @@ class FlatFile(TokenFile):
             elif first + len(ids) - done > LONGEST_DOCUMENT:
                 raise DataError(
                     f"{self.path} has no EOS (id {self._eos_id}) in the {LONGEST_DOCUMENT:,} tokens from "
-                    f"token {done:,}. Pass the id that ends its documents as --eos-id."
+                    f"token {done:,}. Pass the id that ends its documents as {option('eos_id')}."
                 )
             else:
                 begun.append(ids)
@@ -83,7 +86,7 @@ class FlatFile(TokenFile):
             if not done:
                 warnings.warn(
                     f"{self.path} has no EOS (id {self._eos_id}), so it becomes one document. If another id "
-                    "ends its documents, pass that as --eos-id.",
+                    f"ends its documents, pass that as {option('eos_id')}.",
                     stacklevel=2,
                 )
 

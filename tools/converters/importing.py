@@ -12,15 +12,18 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ...shards import Corpus, DataError, UsageError
+from ...shards.advice import option
 from ...shards.arrays import owner_of, starts_of
 from ...shards.documents import Documents
-from ...shards.manifest import Counts, Input, Provenance
+from ...shards.manifest import MANIFEST, Counts, Input, Provenance, read_manifest
 from ...shards.opening import open_store
-from ...shards.store import Location
+from ...shards.store import Location, Store
 from ...shards.tokenizer import TokenizerInfo
 from ...shards.writer import Schema, ShardWriter, publish
 from ..building.destination import Destination
 from ..building.progress import show_progress
+from ..building.repeating import changed_inputs, tokenizer_change
+from ..building.tally import Tallies
 from ..records.encoder import EMPTY
 from ..tokenizing import ResolvedTokenizer, resolve_tokenizer
 from ..tokenizing.tokens import Tokens
@@ -56,6 +59,8 @@ def import_tokens(
         raise DataError(f"There are no tokens in {paths[0]} or any other input. Check the inputs.")
 
     schema, destination = Schema(resolved.info), Destination(store)
+    if not overwrite and store.exists(MANIFEST) and _holds(store, files, resolved):
+        return Corpus(out, storage_options=storage_options)
     with destination.claim():
         if not overwrite:
             destination.refuse_existing()
@@ -71,6 +76,16 @@ def import_tokens(
     return Corpus(out, storage_options=storage_options)
 
 
+def _holds(store: Store, files: Sequence[TokenFile], tokenizer: ResolvedTokenizer) -> bool:
+    """Whether the corpus in `store` is the one that these files would make."""
+    manifest, tallies = read_manifest(store), Tallies()
+    sizes = [each.size for each in manifest.provenance.inputs]
+    if sizes != [file.size for file in files] or tokenizer_change(store, manifest, tokenizer):
+        return False
+    _store_documents(files, tokenizer, tallies)
+    return not changed_inputs(store, manifest, [tallies[at] for at in range(len(files))])
+
+
 def _type_name(dtype: DTypeLike | None) -> str | None:
     if dtype is None:
         return None
@@ -78,14 +93,14 @@ def _type_name(dtype: DTypeLike | None) -> str | None:
         # A big-endian type has no plain name, so it is refused and not read the wrong way round.
         if (name := str(np.dtype(dtype))) in DTYPES:
             return name
-    raise UsageError(f"--dtype must be one of {', '.join(DTYPES)}, not {dtype!r}.")
+    raise UsageError(f"{option('dtype')} must be one of {', '.join(DTYPES)}, not {dtype!r}.")
 
 
 def _checked_eos_id(eos_id: int | None, tokenizer: TokenizerInfo) -> int | None:
     if eos_id is None:
         return tokenizer.eos_id
     if not isinstance(eos_id, int | np.integer) or not 0 <= eos_id < tokenizer.size:
-        raise UsageError(f"--eos-id must be from 0 to {tokenizer.size - 1:,}, not {eos_id!r}.")
+        raise UsageError(f"{option('eos_id')} must be from 0 to {tokenizer.size - 1:,}, not {eos_id!r}.")
     return operator.index(eos_id)
 
 
@@ -100,7 +115,9 @@ def _reading() -> Iterator[None]:
         raise DataError(f"{name} cannot be read: {error.strerror or error}. Check the file.") from None
 
 
-def _store_documents(files: Sequence[TokenFile], tokenizer: ResolvedTokenizer, writer: ShardWriter) -> Counts:
+def _store_documents(
+    files: Sequence[TokenFile], tokenizer: ResolvedTokenizer, writer: ShardWriter | Tallies
+) -> Counts:
     read = stored = 0
     noted: Counter[str] = Counter()
     total = sum(file.count * file.dtype.itemsize for file in files)
@@ -127,7 +144,8 @@ def _refuse_unknown_ids(path: Path, tokens: Tokens, before: int, tokenizer: Toke
         document = before + 1 + int(owner_of(starts_of(tokens.lengths), place))
         raise DataError(
             f"{path} document {document:,}: the id {ids[place]} is not in {tokenizer.name}, whose ids are "
-            f"0 to {tokenizer.size - 1:,}. Give the tokenizer that made the ids, and check any --dtype."
+            f"0 to {tokenizer.size - 1:,}. Give the tokenizer that made the ids, and check any "
+            f"{option('dtype')}."
         )
 
 

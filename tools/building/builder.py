@@ -1,0 +1,336 @@
+"""The steps of one build, from checking what its folder holds to publishing the corpus."""
+
+import dataclasses
+import warnings
+from collections.abc import Sequence
+from importlib.metadata import version
+
+import msgspec
+
+from ...shards import DataError, UsageError
+from ...shards.advice import option
+from ...shards.manifest import MANIFEST, Counts, Manifest, Shard, digest, read_manifest
+from ...shards.store import Store
+from ...shards.writer import Schema, publish
+from ..inputs import Source
+from ..inputs.finding import some_of
+from ..tokenizing import EngineMismatchError, ResolvedTokenizer
+from ..tokenizing.reference import REFERENCE
+from . import finishing
+from .appending import schema_for_append, warn_of_lookalikes
+from .destination import Destination
+from .executors import Workers
+from .jobs import Job, plan_jobs
+from .journal import FOLDER, PUBLISHING, Command, Journal, Publishing, in_order
+from .options import Options, Part
+from .progress import show_progress
+from .repeating import Manifests, Receipts, changed_inputs, evident_change, held_inputs, tokenizer_change
+from .running import Runner, Work
+from .summary import Summary
+from .tasks import Recipe
+
+_LARGE_BYTES = 32 << 20
+
+
+class Builder:
+    """Call `repeat`. If there is work to do, claim the `destinations` and call `run`."""
+
+    def __init__(
+        self,
+        options: Options,
+        sources: Sequence[Source],
+        jobs: Sequence[Job],
+        tokenizer: ResolvedTokenizer,
+        stores: tuple[Store, ...],
+    ) -> None:
+        self.options, self.sources, self.jobs, self.tokenizer = options, sources, jobs, tokenizer
+        self.part = None if options.part is None else Part.parse(options.part)
+        if self.part and (unshared := [job.sources[0].label for job in jobs if job.local]):
+            raise UsageError(f"{option('part')} cannot divide {some_of(unshared)}. Save it to a file first.")
+        self.destinations = [Destination(store) for store in stores]
+        self.journal = Journal(stores[0])
+        encoder = options.encoder(tokenizer)
+        self.recipe = Recipe(
+            reading=options.reading(() if options.kind == "text" else encoder.fields),
+            encoder=encoder,
+            schema=Schema(tokenizer.info, encoder.columns),
+            stores=stores,
+            min_tokens=options.min_tokens,
+            holdout=options.holdout,
+        )
+        facts = digest(msgspec.json.encode([tokenizer.info, tokenizer.chat_template, version("tokenfeed")]))
+        settings = {**options.content(), "tokenizer": f"{tokenizer.info.name} {facts[:12]}"}
+        self.command = Command(settings, [(source.name, source.stamp) for source in sources])
+        self.receipts = Receipts(settings, self.recipe.reading)
+        #: The inputs that were taken out of `sources`, because the corpus holds their documents.
+        self.held: list[Source] = []
+
+    def run(self, workers: Workers) -> Summary:
+        bases = self._find_bases()
+        if any(bases) and not self.part and not self.journal.parts():
+            receipts = self.receipts.load(bases)
+            self._leave_out(
+                {at for at, each in enumerate(self.sources) if self.receipts.of(each) in receipts}
+            )
+            if not self.sources:
+                return self._append_nothing(bases)
+        parts = self._begin()
+        tasks, reused = self._work(workers, parts)
+        if any(bases) and not self.part and tasks:
+            tallies = finishing.tally(tasks, len(self.sources))
+            if held := held_inputs(self.recipe.stores, bases, tallies):
+                # Small files share shards, so the tasks are planned again without the inputs that are held.
+                self._leave_out(held)
+                if self.sources and (parts or not all(each.rereadable for each in self.sources)):
+                    raise UsageError(f"{self._holds_already()}. Append the other inputs without these.")
+                tasks, reused = self._work(workers, None)
+        if self.held and not any(shards for task in tasks for shards in task.done.shards):
+            for destination in reversed(self.destinations):
+                destination.confirm()
+                destination.sweep(destination.existing(), appended=True)
+            return self._append_nothing(bases)
+        shards = [written.shard for task in tasks for written in task.done.shards[0]]
+        summary = self._summarize(finishing.count(tasks), shards, tasks, reused)
+        if self.part is None:
+            self._publish(tasks, bases, summary)
+        return summary
+
+    def repeat(self, workers: Workers) -> Summary | None:
+        """The summary, if this very build has made the corpus before. None if there is work to do.
+
+        It writes nothing to the corpus and takes no lock, so all ranks of a training job may call it at once.
+        """
+        stores, publishing = self.recipe.stores, self.journal.publishing()
+        if self.options.overwrite or self.options.append or not stores[0].exists(MANIFEST):
+            return None
+        if publishing and publishing.command == self.command:
+            return None
+        try:
+            manifests = list(map(read_manifest, stores))
+            for destination, manifest in zip(self.destinations, manifests, strict=True):
+                destination.require(manifest.shards)
+        except DataError:
+            change = evident_change(read_manifest(stores[0]), self.options.content(), self.sources)
+            raise self._occupied(change or "it lacks some of its files, or its holdout does") from None
+        if change := self._change_since(manifests, workers):
+            raise self._occupied(change)
+        if later := [each.name for each in manifests[0].provenance.inputs[len(self.sources) :]]:
+            warnings.warn(f"{stores[0].url} also holds {some_of(later)}, appended later.", stacklevel=4)
+        self.held = list(self.sources)
+        return self._summarize(manifests[0].provenance.counts, manifests[0].shards)
+
+    def _change_since(self, manifests: Sequence[Manifest], workers: Workers) -> str | None:
+        """How this build differs from the one that began these corpora."""
+        stores = self.recipe.stores
+        if change := tokenizer_change(stores[0], manifests[0], self.tokenizer):
+            return f"it {change}"
+        if change := evident_change(manifests[0], self.options.content(), self.sources):
+            return change
+        receipt = self.receipts.of_build(self.sources)
+        # A part sees only some of the documents, so it leaves the rest to the build's last step.
+        if self.part or receipt in self.receipts.load(manifests):
+            return None
+        self.recipe = dataclasses.replace(self.recipe, tally=True, write=False)
+        tasks, _ = self._work(workers, None)
+        for store, manifest, tallies in zip(
+            stores, manifests, finishing.tally(tasks, len(self.sources)), strict=True
+        ):
+            if changed := changed_inputs(store, manifest, tallies):
+                return f"it has other documents than {some_of([self.sources[at].label for at in changed])}"
+        self.receipts.save(manifests, [receipt, *map(self.receipts.of, self.sources)])
+        return None
+
+    def _occupied(self, change: str) -> UsageError:
+        return UsageError(
+            f"{self.journal.store.url} already holds a corpus from another build ({change}). "
+            f"Pass {option('overwrite', True)} to replace it or {option('append', True)} to add to it, "
+            "or choose another folder."
+        )
+
+    def _leave_out(self, held: set[int]) -> None:
+        """Go on without these inputs of an append, whose documents the corpus holds already."""
+        if held:
+            self.held += [self.sources[at] for at in sorted(held)]
+            self.sources = [each for at, each in enumerate(self.sources) if at not in held]
+            self.jobs = plan_jobs(self.sources, self.options.reading())
+
+    def _holds_already(self) -> str:
+        labels = some_of([each.label for each in self.held])
+        return f"{self.journal.store.url} already holds the documents of {labels}"
+
+    def _append_nothing(self, bases: Manifests) -> Summary:
+        warnings.warn(f"{self._holds_already()}, so nothing is added.", stacklevel=2)
+        self.receipts.save(bases, map(self.receipts.of, self.held))
+        summary = self._summarize(Counts(read=0, stored=0), [])
+        summary.documents = bases[0].provenance.counts.stored if bases[0] else 0
+        return summary
+
+    def _find_bases(self) -> list[Manifest | None]:
+        """The corpora to add to. This is where an existing corpus is protected."""
+        publishing = self.journal.publishing()
+        if publishing and publishing.command == self.command:
+            bases = publishing.bases
+        else:
+            if not (self.options.overwrite or self.options.append):
+                for destination in self.destinations:
+                    destination.refuse_existing()
+            bases = [each.existing() if self.options.append else None for each in self.destinations]
+        for store, base in reversed(list(zip(self.recipe.stores, bases, strict=True))):
+            if base is not None:
+                schema = schema_for_append(
+                    store, base, self.recipe.schema, self.tokenizer, self.options.content()
+                )
+                self.recipe = dataclasses.replace(self.recipe, schema=schema, tally=True)
+        if publishing and publishing.command != self.command:
+            self.journal.store.delete(PUBLISHING)
+        return bases
+
+    def _begin(self) -> int | None:
+        """Note the command. Returns the number of parts, if this is the last step of a build in parts."""
+        earlier = self.journal.command()
+        if earlier and (changes := self.command.changes_since(earlier)) and self.journal.has_work():
+            warnings.warn(
+                f"The unfinished build in {self.journal.store.url} was different ({'; '.join(changes)}). "
+                "The work that this affects has to be done again.",
+                stacklevel=2,
+            )
+        if earlier != self.command:
+            self.journal.begin(self.command)
+        if self.part:
+            self.journal.begin_part(self.part)
+            return None
+        for destination in self.destinations:
+            destination.begin()
+        return None if self.journal.publishing() else self.journal.parts()
+
+    def _work(self, workers: Workers, parts: int | None) -> tuple[list[finishing.Placed], int]:
+        """The finished tasks, and how many of them an earlier run had finished."""
+        try:
+            works, reused = self._run_jobs(workers, parts)
+        except EngineMismatchError as error:
+            self.recipe = dataclasses.replace(self.recipe, encoder=self.recipe.encoder.with_reference())
+            if self.recipe.write:
+                self.journal.distrust(self.tokenizer.info.digest)
+            if not all(source.rereadable for source in self.sources):
+                if not self.recipe.write:
+                    raise self._occupied("these inputs cannot be read twice, to compare them") from None
+                raise DataError(f"{error} Run the same build again: it will use the reference.") from None
+            again = " The other parts must be run again too." if self.part else ""
+            warnings.warn(f"{error} Its work is being done again with the reference.{again}", stacklevel=2)
+            works, reused = self._run_jobs(workers, None)
+        return finishing.place_tasks(works), reused
+
+    def _run_jobs(self, workers: Workers, parts: int | None) -> tuple[list[Work], int]:
+        recipe = self.recipe
+        if self.journal.distrusts(self.tokenizer.info.digest):
+            recipe = dataclasses.replace(recipe, encoder=recipe.encoder.with_reference())
+        self.recipe = recipe
+        facts = [self.command.settings, recipe.encoder.fast, recipe.schema]
+        settings = digest(msgspec.json.encode(facts + ["tally"] * recipe.tally))
+        jobs = [job for number, job in enumerate(self.jobs) if self.part is None or self.part.has(number)]
+        keys = [job.key(settings) for job in jobs]
+        works = list(map(Work, jobs, keys, self.journal.finished(keys, recipe.reading, recipe.stores)))
+        if parts:
+            self._refuse_missing_parts(works, parts)
+        self._warn_if_slow(jobs)
+        known = all(source.size is not None for source in self.sources)
+        title = "Tokenizing" if recipe.write else "Comparing with the corpus"
+        with show_progress(title, sum(job.stored_bytes for job in jobs) if known else None) as advance:
+            runner = Runner(recipe, workers, advance)
+            runner.run(works)
+        return works, runner.reused
+
+    def _warn_if_slow(self, jobs: Sequence[Job]) -> None:
+        """The summary says so too, but after hours that is too late."""
+        encoder = self.recipe.encoder
+        large = sum(job.text_bytes for job in jobs) > _LARGE_BYTES
+        if large and (advice := encoder.advice(REFERENCE)) and encoder.engine == REFERENCE:
+            warnings.warn(advice, stacklevel=2)
+
+    def _refuse_missing_parts(self, works: Sequence[Work], total: int) -> None:
+        missing = sorted({at % total + 1 for at, work in enumerate(works) if in_order(work.done) is None})
+        if missing:
+            names = ", ".join(
+                f"{number}/{total}" + " (also called 0)" * (number == total) for number in missing
+            )
+            raise DataError(
+                f"{self.journal.store.url} lacks the work of part {names}. Run what is missing with the "
+                "same inputs and options, then this step again. To start afresh, delete "
+                f"{self.journal.store.path(FOLDER)}."
+            )
+
+    def _summarize(
+        self,
+        counts: Counts,
+        shards: Sequence[Shard],
+        tasks: Sequence[finishing.Placed] = (),
+        reused: int = 0,
+    ) -> Summary:
+        tokens, size = sum(shard.tokens for shard in shards), sum(shard.size for shard in shards)
+        engines = sorted({task.done.engine for task in tasks if task.done.engine})
+        return Summary(
+            out=self.journal.store.url,
+            **msgspec.structs.asdict(counts),
+            tokens=tokens,
+            bytes=size,
+            bytes_per_token=size / tokens if tokens else None,
+            engine=", ".join(engines) or None,
+            advice=self.recipe.encoder.advice(engines[-1]) if engines else None,
+            tasks=len(tasks),
+            reused_tasks=reused,
+            part=str(self.part) if self.part else None,
+            already_held=[source.label for source in self.held],
+            unchanged=bool(self.held) and not tasks,
+            documents=None if self.part else counts.stored,
+        )
+
+    def _publish(
+        self, tasks: Sequence[finishing.Placed], bases: list[Manifest | None], summary: Summary
+    ) -> None:
+        stores = self.recipe.stores
+        contents = []
+        for corpus, base in enumerate(bases):
+            content = finishing.content_of(tasks, corpus, self.sources, self.options.content())
+            if not content.shards and (corpus == 0 or base is None):
+                raise self._nothing_stored(tasks, corpus, summary)
+            contents.append(finishing.appended(stores[corpus], base, content) if base else content)
+        for destination, content in zip(self.destinations, contents, strict=True):
+            destination.confirm()
+            destination.require(written.shard for written in content.shards)
+        self.journal.begin_publishing(Publishing(self.command, bases))
+        skipped = finishing.skipped_records(self.journal, tasks, self.sources)
+        listed = finishing.write_skipped(
+            stores[0], skipped, len(bases[0].provenance.inputs) if bases[0] else 0
+        )
+        # The holdout goes first, so a finished corpus always has its holdout.
+        backwards = range(len(stores))[::-1]
+        manifests = {
+            at: publish(stores[at], self.recipe.schema, self.tokenizer.json, *contents[at])
+            for at in backwards
+        }
+        for at in backwards:
+            self.destinations[at].sweep(manifests[at], appended=bool(bases[at]), keep=() if at else listed)
+        receipts = [*map(self.receipts.of, [*self.sources, *self.held])]
+        receipts += self.receipts.load(bases) if any(bases) else [self.receipts.of_build(self.sources)]
+        self.receipts.save([manifests[at] for at in range(len(stores))], receipts)
+        if self.held:
+            warnings.warn(f"{self._holds_already()}, so they are not added again.", stacklevel=2)
+        if bases[0]:
+            warn_of_lookalikes(stores[0].url, bases[0], self.options.content(), self.sources)
+        summary.documents = manifests[0].provenance.counts.stored
+        summary.holdout_out = stores[1].url if stores[1:] else None
+        summary.skipped_files = [stores[0].path(name) for name in listed]
+
+    def _nothing_stored(self, tasks: Sequence[finishing.Placed], corpus: int, summary: Summary) -> DataError:
+        if corpus:
+            return DataError(
+                f"{option('holdout', self.options.holdout)} chose none of the {summary.stored:,} documents, "
+                "and a corpus cannot be empty. Give a larger fraction."
+            )
+        labels = some_of([source.label for source in self.sources])
+        if not summary.read:
+            return DataError(f"There are no records in {labels}, so there is no corpus. Check the inputs.")
+        reasons = ", ".join(f"{count:,} {reason}" for reason, count in summary.skipped.items())
+        first = next(finishing.skipped_records(self.journal, tasks, self.sources), None)
+        advice = "First, {input} line {line:,}: {message}.".format(**first) if first else "Check the inputs."
+        return DataError(f"Every record in {labels} was skipped ({reasons}), so there is no corpus. {advice}")
