@@ -1,7 +1,11 @@
-"""The default executor: worker processes on this machine.
+"""The default executor: worker processes on this machine. `pickle` frames the messages on their pipes.
 
-`ProcessPoolExecutor` will not do. It either forks, which hangs once a tokenizer has started threads, or runs
-the user's script again, which fails without a `__main__` guard. And its workers outlive a killed parent.
+The processes are started here because each ready-made pool fails a build in some way:
+
+- `ProcessPoolExecutor` either forks, which hangs once a tokenizer has started threads, or runs the user's
+  script again, which fails without a `__main__` guard.
+- `loky` starts a process for every core at once, even for two tasks, and two more to track semaphores.
+- The workers of both outlive a killed parent, and get the terminal's Ctrl-C.
 """
 
 import contextlib
@@ -18,7 +22,6 @@ from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecu
 from typing import IO, Any
 
 _START = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
-_SIZE_BYTES = 8
 
 
 def usable_cores() -> int:
@@ -68,8 +71,8 @@ class Pool(Executor):
         assert process.stdin is not None and process.stdout is not None
         try:
             _send(process.stdin, request.pop())
-            worked, result = pickle.loads(_receive(process.stdout))
-        except (EOFError, BrokenPipeError):
+            worked, result = pickle.loads(pickle.load(process.stdout))
+        except (EOFError, pickle.UnpicklingError, BrokenPipeError):
             status = process.wait()
             cause = f"signal {-status}, {signal.strsignal(-status)}" if status < 0 else f"status {status}"
             raise BrokenExecutor(cause) from None
@@ -89,17 +92,9 @@ class Pool(Executor):
 
 
 def _send(pipe: IO[bytes], message: bytes) -> None:
-    pipe.write(len(message).to_bytes(_SIZE_BYTES))
-    pipe.write(message)
+    # The message is a pickle already. It travels as bytes, so one that fails to load leaves the pipe usable.
+    pickle.dump(message, pipe, protocol=5)
     pipe.flush()
-
-
-def _receive(pipe: IO[bytes]) -> bytes:
-    size = int.from_bytes(pipe.read(_SIZE_BYTES))
-    message = pipe.read(size)
-    if not size or len(message) < size:
-        raise EOFError
-    return message
 
 
 def serve() -> None:
@@ -111,7 +106,7 @@ def serve() -> None:
     def listen() -> None:
         try:
             while True:
-                requests.put(_receive(sys.stdin.buffer))
+                requests.put(pickle.load(sys.stdin.buffer))
         finally:
             os._exit(0)
 
