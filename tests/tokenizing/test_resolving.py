@@ -1,6 +1,7 @@
 """Every source of a tokenizer, and the facts that a corpus keeps about it."""
 
 import json
+import re
 import subprocess
 import sys
 import types
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import zstandard
-from tokenizers import ByteLevelBPETokenizer, Tokenizer, models
+from tokenizers import ByteLevelBPETokenizer, Tokenizer, models, processors
 
 from support.vocabularies import (
     CODE,
@@ -117,9 +118,27 @@ def test_vocab_and_merges_load_whole_and_do_not_grow(tmp_path, name, specials, h
     trained.save_model(str(tmp_path))
     tokenizer = resolve_tokenizer(tmp_path / name)
     assert (tokenizer.info.size, tokenizer.info.first_position) == (500, first_position)
-    assert resolve_tokenizer(trained).info.size == 500
     rows = rows_of(make_encoder(tokenizer).encode([CODE]).documents)
     assert rows == [head + trained.encode(CODE).ids + tail]
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_tokenizer_that_was_just_trained_says_how_to_agree_with_its_folder(tmp_path):
+    trained = ByteLevelBPETokenizer()
+    trained.train_from_iterator([CODE], vocab_size=500, special_tokens=ROBERTA_SPECIALS, show_progress=False)
+    trained.save_model(str(tmp_path))
+    trained.save(str(tmp_path / "saved.json"))
+    folder = resolve_tokenizer(tmp_path)
+    for bare in (trained, tmp_path / "saved.json"):
+        with pytest.warns(UserWarning, match="has <s> but does not add it") as told:
+            assert resolve_tokenizer(bare).wrapping.prefix == ()
+    advice = re.search(r"set (tokenizer.post_processor = .*\))\. To do", str(told[0].message))[1]
+    exec(f"import tokenizers; {advice}", {"tokenizer": trained})
+    mended = resolve_tokenizer(trained)
+    assert (mended.wrapping, facts(mended.info)) == (folder.wrapping, facts(folder.info))
+    trained.post_processor = processors.TemplateProcessing("$A")
+    assert resolve_tokenizer(trained).wrapping.prefix == ()
+    assert resolve_tokenizer(train_byte_level()).wrapping.prefix == ()
 
 
 def test_truncation_padding_and_dropout_are_dropped_from_a_copy():

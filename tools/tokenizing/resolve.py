@@ -1,5 +1,6 @@
 """Everything that a build needs to know about its tokenizer, found once."""
 
+import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -63,6 +64,8 @@ def resolve_tokenizer(spec: Any) -> ResolvedTokenizer:
         )
     ids = vocabulary | added
     wrapping = wrapping_of(config["post_processor"])
+    if description.named is None:
+        _warn_if_unwrapped(name, config["post_processor"], added)
     named = _roles(description, ids, added)
     roles = {role.removesuffix("_token"): ids[token] for role, token in named.items()}
     specials = {token["content"]: token["id"] for token in config["added_tokens"] if token["special"]}
@@ -97,6 +100,21 @@ def resolve_tokenizer(spec: Any) -> ResolvedTokenizer:
         chat_template=description.chat_template,
         packed=zstandard.ZstdCompressor(level=1).compress(json),
     )
+
+
+def _warn_if_unwrapped(name: str, post_processor: Any, added: dict[str, int]) -> None:
+    """Training gives a tokenizer its special tokens, but no post-processor that puts them round a text."""
+    if post_processor is not None and post_processor["type"] != "ByteLevel":
+        return
+    for first, last, kind in (("<s>", "</s>", "RobertaProcessing"), ("[CLS]", "[SEP]", "BertProcessing")):
+        if first in added and last in added:
+            warnings.warn(
+                f"The tokenizer {name} has {first} but does not add it, so no document will start with it. "
+                "transformers does add it when it loads the folder that save_model() writes. To agree with "
+                f"that, set tokenizer.post_processor = tokenizers.processors.{kind}({last, added[last]}, "
+                f'{first, added[first]}). To do without {first}, set it to TemplateProcessing("$A").',
+                stacklevel=2,
+            )
 
 
 def _roles(description: Description, ids: dict[str, int], added: dict[str, int]) -> dict[str, str]:
