@@ -134,7 +134,7 @@ def test_records_of_other_kinds_reach_their_encoder_whole(tmp_path, build):
         path = save(tmp_path / "squad.json", json.dumps(nested, indent=indent).encode())
         corpus = build(path, tmp_path / "qa", kind="qa", tokenizer=resolved("bert"), overwrite=True)
         assert (len(corpus), counts_of(corpus).read) == (3, 3)
-    with pytest.raises(DataError, match="Pass --kind qa"):
+    with pytest.raises(DataError, match='Pass kind="qa"'):
         build(path, tmp_path / "text")
     table = save(tmp_path / "a.csv", b"Prompt;Completion;n\nSay a.;a;1\n")
     corpus = build(table, tmp_path / "chat", kind="chat", tokenizer=resolved("llama"))
@@ -177,7 +177,7 @@ def test_a_holdout_takes_its_share_and_duplicates_never_straddle(tmp_path, build
     [
         (b"", r"no records in .*a\.jsonl"),
         (b'{"text": ""}', r"was skipped \(1 empty\)"),
-        (b'{"body": "a"}', r"1 missing field.*a\.jsonl line 1.*--field body"),
+        (b'{"body": "a"}', r"1 missing field.*a\.jsonl line 1.*field=.body"),
     ],
 )
 def test_an_empty_corpus_is_an_error(tmp_path, build, data, message):

@@ -55,7 +55,7 @@ def test_a_folder_gives_its_data_files_and_names_the_rest(data):
 
 def test_a_unit_that_does_not_apply_to_a_file_is_not_ignored_silently(tmp_path):
     paths = [save(tmp_path / "a.py", b"pass\n"), save(tmp_path / "b.json", b'{"text": "b"}')]
-    with pytest.warns(UserWarning, match=r"--unit is for plain text, so it does not apply to \S+b\.json\. "):
+    with pytest.warns(UserWarning, match=r"`unit` is for plain text, so it has no effect on \S+b\.json\. "):
         assert values(paths, unit="file") == ["pass\n", "b"]
     assert values(paths, unit="file", format="text") == ["pass\n", '{"text": "b"}']
 
@@ -106,14 +106,12 @@ def test_datasets_in_memory_streamed_and_saved(tmp_path, build):
         assert texts_of(build(inputs, tmp_path / "out", field="meta.body", overwrite=True)) == texts
     assert values(dataset.select([5, 2]), field="meta.body") == [texts[5], texts[2]]
     assert values(dataset.with_transform(lambda rows: {"text": list(map(str, rows["id"]))}))[7] == "7"
-    with pytest.warns(UserWarning, match="dataset_info.json"):
-        assert values(tmp_path / "saved", field="meta.body") == texts
+    assert values(tmp_path / "saved", field="meta.body") == texts
     with pytest.raises(DataError, match='<dataset>: no "text" column'):
         values(dataset)
     with pytest.raises(UsageError, match="Pass one entry"):
         values(datasets.DatasetDict(train=dataset))
-    with pytest.raises(UsageError, match="Pass the column"):
-        values(dataset.to_pandas())
+    assert values(dataset.to_pandas(), field="meta.body") == texts
 
 
 def test_a_named_pipe_is_read_once(tmp_path, build):

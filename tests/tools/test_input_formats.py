@@ -112,17 +112,17 @@ def test_another_encoding_is_named_and_never_garbled(tmp_path, name):
     path = save(tmp_path / name, data.encode("cp1252"))
     (_, first), (_, problem), *_ = read(path)
     assert (first, problem.reason) == (texts[0], "invalid bytes")
-    assert "0xe9" in problem.message and "--encoding" in problem.message
+    assert "0xe9" in problem.message and "encoding=" in problem.message
     assert values(path, encoding="cp1252") == texts
 
     save(path, data.encode("utf-16-be"))
-    with pytest.raises(DataError, match=r"line 1 looks like UTF-16-BE.*--encoding utf-16-be"):
+    with pytest.raises(DataError, match=r"line 1 looks like UTF-16-BE.*encoding=.utf-16-be"):
         read(path)
     assert values(path, encoding="utf-16-be") == values(path, encoding="UTF16") == texts
 
 
 def test_an_encoding_is_not_forced_on_a_file_that_is_utf8(tmp_path):
-    with pytest.raises(DataError, match="is UTF-8, which --encoding latin-1 would garble"):
+    with pytest.raises(DataError, match=r"is UTF-8, which encoding=.latin-1. would garble"):
         read(save(tmp_path / "a.txt", "déjà vu\n".encode() * 5), encoding="latin-1")
     assert values(save(tmp_path / "a.txt", "é\n".encode("utf-8-sig")), encoding="latin-1") == ["é"]
 
@@ -163,8 +163,8 @@ def test_text_that_only_starts_like_json_stays_text(tmp_path):
 def test_a_named_field_is_not_ignored_in_a_file_that_may_have_fields(tmp_path):
     assert values(save(tmp_path / "a.txt", b'{"body": "a"}\n'), field="body") == ["a"]
     assert values(save(tmp_path / "a.txt", b"prose\n"), field="body") == ["prose"]
-    with pytest.raises(UsageError, match="name its --format"):
-        read(save(tmp_path / "export.dat", b"id,body\n1,a\n"), field="body")
+    with pytest.raises(UsageError, match="name its `format`"):
+        read(save(tmp_path / "export.dat", b"1 a\n"), field="body")
 
 
 def test_a_generator_may_reuse_its_list():
@@ -223,11 +223,11 @@ def test_a_missing_field_lists_the_others_and_says_what_to_pass(tmp_path):
 
     assert (
         message({"url": "", "content": ""})
-        == 'no "text" field (it has "url", "content"). Pass --field content'
+        == 'no "text" field (it has "url", "content"). Pass field="content"'
     )
-    assert message({"meta": {"text": ""}}).endswith("Pass --field meta.text")
-    assert message({"messages": []}).endswith("Pass --kind chat")
-    assert message({"a; rm x": 1}).endswith("with --field")
+    assert message({"meta": {"text": ""}}).endswith('Pass field="meta.text"')
+    assert message({"messages": []}).endswith('Pass kind="chat"')
+    assert message({"a; rm x": 1}).endswith("with `field`")
 
 
 def test_a_field_may_be_nested_or_have_any_name(tmp_path):
@@ -311,7 +311,7 @@ def test_a_table_without_the_column_is_refused_even_when_skipping(tmp_path):
     table = pa.table({"id": [1], "content": ["a"]})
     for name, data in {"a.csv": b"id,content\n1,a\n", "a.parquet": as_arrow(table, "parquet")}.items():
         with pytest.raises(
-            DataError, match=r'no "text" column \(it has "id", "content"\). Pass --field content\.$'
+            DataError, match=r'no "text" column \(it has "id", "content"\). Pass field="content"\.$'
         ):
             read(save(tmp_path / name, data), strict=False)
     with pytest.raises(DataError, match='2 columns are named "text"'):

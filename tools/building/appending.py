@@ -11,7 +11,7 @@ from ...shards.manifest import Manifest
 from ...shards.store import Store
 from ...shards.writer import Schema
 from ..inputs import Source
-from ..inputs.finding import some_of
+from ..inputs.folders import some_of
 from ..tokenizing import ResolvedTokenizer
 from .options import describe_change
 from .repeating import option_changes, tokenizer_change

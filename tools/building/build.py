@@ -9,7 +9,7 @@ from ...shards.advice import option
 from ...shards.opening import open_store
 from ...shards.store import Location
 from ..inputs import find_sources
-from ..inputs.finding import some_of
+from ..inputs.folders import some_of
 from ..tokenizing import resolve_tokenizer
 from .builder import Builder
 from .executors import open_workers

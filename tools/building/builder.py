@@ -13,7 +13,7 @@ from ...shards.manifest import MANIFEST, Counts, Manifest, Shard, digest, read_m
 from ...shards.store import Store
 from ...shards.writer import Schema, publish
 from ..inputs import Source
-from ..inputs.finding import some_of
+from ..inputs.folders import some_of
 from ..tokenizing import EngineMismatchError, ResolvedTokenizer
 from ..tokenizing.reference import REFERENCE
 from . import finishing

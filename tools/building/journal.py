@@ -12,7 +12,7 @@ from ...shards.manifest import Manifest
 from ...shards.store import MissingFileError, Store
 from ...shards.writer import WrittenShard
 from ..inputs import Reading
-from ..inputs.finding import some_of
+from ..inputs.folders import some_of
 from .options import Part, describe_change
 from .tally import Tally
 

@@ -18,6 +18,7 @@ from .journal import Listed
 
 TOO_SHORT = "too short"
 HELD_OUT = "held out"
+_WRONG_FIELD = ("missing field", "not text", "wrong shape")
 
 
 def bad_record(place: str, message: str, skippable: bool = True) -> DataError:
@@ -90,7 +91,9 @@ class Sorter:
         )
         for source, line, problem in rejected:
             if problem.bad and self.place:
-                raise bad_record(self.place(source, line, group.nouns[source]), problem.message)
+                # Where no record of an input has the field, skipping them would leave nothing of it.
+                has_field = problem.reason not in _WRONG_FIELD or source in sources[encoded.documents.lines]
+                raise bad_record(self.place(source, line, group.nouns[source]), problem.message, has_field)
             self.bad += problem.bad
             self.skipped[problem.reason] += 1
 

@@ -1,5 +1,6 @@
 """Reading inputs: finding them, undoing compression and encodings, and cutting them into records."""
 
+from .arguments import Places
 from .chunks import Chunk, Problem, Records, RejectedError, UnreadableError
 from .files import File
 from .finding import Source, find_sources
@@ -10,6 +11,7 @@ __all__ = [
     "FORMATS",
     "Chunk",
     "File",
+    "Places",
     "Problem",
     "Reading",
     "Records",

@@ -1,11 +1,12 @@
 """Parquet, and Arrow in its file and stream forms. Only the columns that are needed are read."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import IO, Any
 
 from ...shards import UsageError
-from .chunks import Chunk, Problem, RejectedError, UnreadableError
-from .fields import gather, missing_field, pick
+from .chunks import Chunk, Problem, UnreadableError
+from .columnar import restorer
+from .fields import gather, pick, wanted_columns
 from .reading import Reading
 
 PARQUET_MAGIC = b"PAR1"
@@ -23,13 +24,10 @@ def read_arrow(file: IO[bytes], reading: Reading) -> Iterator[Chunk]:
     return gather(enumerate(_values(_arrow_batches(file, reading), "Arrow", reading), 1), reading, "row")
 
 
-def _columns(names: Sequence[str], reading: Reading) -> list[str]:
-    wanted = reading.keys or (reading.field, reading.field.partition(".")[0])
-    found = [name for name in names if name in wanted]
-    if not found:
-        problem = missing_field(", ".join(reading.keys) or reading.field, names, "column")
-        raise RejectedError(0, problem, skippable=False)
-    return found
+def table_values(table: Any, reading: Reading) -> Iterator[Any]:
+    """What `pick` gives for each row of a pyarrow table."""
+    selected = table.select(wanted_columns(table.schema.names, reading))
+    yield from _values(iter(selected.to_batches(_MOST_ROWS)), "Arrow", reading)
 
 
 def _parquet_batches(file: IO[bytes], reading: Reading) -> Iterator[Any]:
@@ -38,7 +36,7 @@ def _parquet_batches(file: IO[bytes], reading: Reading) -> Iterator[Any]:
     table = pyarrow.parquet.ParquetFile(
         file, buffer_size=reading.step, pre_buffer=False, page_checksum_verification=True
     )
-    columns = _columns(table.schema_arrow.names, reading)
+    columns = wanted_columns(table.schema_arrow.names, reading)
     for number in range(table.num_row_groups):
         group = table.metadata.row_group(number)
         rows = max(1, min(_MOST_ROWS, group.num_rows * reading.step // max(1, group.total_byte_size)))
@@ -51,7 +49,7 @@ def _arrow_batches(file: IO[bytes], reading: Reading) -> Iterator[Any]:
     is_file = file.read(len(ARROW_FILE_MAGIC)) == ARROW_FILE_MAGIC
     file.seek(0)
     reader = pyarrow.ipc.open_file(file) if is_file else pyarrow.ipc.open_stream(file)
-    columns = _columns(reader.schema.names, reading)
+    columns = wanted_columns(reader.schema.names, reading)
     for batch in map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader:
         selected = batch.select(columns)
         selected.validate()
@@ -81,9 +79,14 @@ def _values(batches: Iterator[Any], format_name: str, reading: Reading) -> Itera
 
 
 def _picked(batch: Any, reading: Reading) -> list[Any]:
-    if not reading.keys and batch.schema.names == [reading.field]:
+    import pyarrow
+
+    kinds = batch.schema.types
+    if not reading.keys and batch.schema.names == [reading.field] and not restorer(kinds[0]):
         return list(batch.column(0).to_pylist())
-    return [pick(row, reading) for row in batch.to_pylist()]
+    restore = restorer(pyarrow.struct(batch.schema)) or dict
+    # A row keeps its own nulls, so that a null text is counted as that and not as a missing field.
+    return [pick(row | restore(row), reading) for row in batch.to_pylist()]
 
 
 def _one_row(batch: Any, reading: Reading) -> Any:

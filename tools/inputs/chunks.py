@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ...shards.advice import option
 from .reading import Reading
 
 EMPTY = "empty"
@@ -17,13 +18,19 @@ class Problem(NamedTuple):
     bad: bool = True
 
 
+class Several(list[Any]):
+    """The values of a record that holds a list of records, as the field `data.text` finds them."""
+
+
 class Rejected(NamedTuple):
+    """A record that gave no value."""
+
     line: int
     problem: Problem
 
 
 class RejectedError(Exception):
-    """A reader stopped at a line, or at 0 for none. `skippable`: `--on-error skip` would get past it."""
+    """A reader stopped at a line, or at 0 for none. `skippable`: skipping bad records would get past it."""
 
     def __init__(self, line: int, problem: Problem, *, skippable: bool = True) -> None:
         super().__init__(line, problem)
@@ -50,7 +57,13 @@ class Records:
         """From values among which some are a `Problem`."""
         kept, kept_lines, rejected, empty = [], [], [], 0
         for value, line in zip(values, lines, strict=True):
-            if type(value) is not Problem:
+            if type(value) is Several:
+                inner = Records.sort(value, [line] * len(value))
+                kept += inner.values
+                kept_lines += inner.lines
+                rejected += inner.rejected
+                empty += inner.empty
+            elif type(value) is not Problem:
                 kept.append(value)
                 kept_lines.append(line)
             elif value.reason == EMPTY:
@@ -84,7 +97,8 @@ def too_large(reading: Reading) -> Problem:
     return Problem(
         "too large",
         f"the record has more than {reading.max_record_bytes:,} bytes. If the file should have more records, "
-        "check --format, --unit and --separator. Otherwise raise --max-record-bytes",
+        f"check {option('format')}, {option('unit')} and {option('separator')}. "
+        f"Otherwise raise {option('max_record_bytes')}",
     )
 
 

@@ -1,72 +1,68 @@
-"""Undoing compression, in bounded memory and to the very last byte.
-
-The file objects of `zstandard`, `bz2` and `lzma` each end quietly at some kinds of damage, which would give a
-short corpus. So this drives their decompressors directly.
-"""
+"""Undoing compression, in bounded memory and to the very last byte."""
 
 import bz2
+import gzip
 import lzma
 import re
+import sys
 import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import zstandard
-
-from .buffered import Buffered
 from .chunks import UnreadableError
+from .streams import HEAD_BYTES, Stream, steps_of, stream_of
 
-_READ_BYTES = 1 << 16
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
 _OUTPUT_BYTES = 1 << 20
-# zstandard cannot limit the output of a call. Four bytes can stand for 128 KB, so this allows 64 MB.
-_ZSTD_FEED = 2048
 _MOST_LAYERS = 4
+# `zstd --long=31` writes a window of 2 GB, which the decompressor refuses by default.
+_ZSTD_OPTIONS: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
 
 
-def _take(stream: Buffered, size: int = _READ_BYTES) -> bytes:
-    data = stream.read(size)
-    if not data:
-        raise EOFError
-    return data
+def _members(new_decompressor: Callable[[], Any], stream: Stream) -> Iterator[bytes]:
+    """The content of compressed members that follow each other, as `cat`, `pbzip2` and `pzstd` write them.
 
-
-def _gzip_member(stream: Buffered) -> Iterator[bytes]:
-    member = zlib.decompressobj(wbits=31)
-    while not member.eof:
-        yield member.decompress(member.unconsumed_tail or _take(stream), _OUTPUT_BYTES)
-    stream.unread(member.unused_data)
-
-
-def _member(
-    new: Callable[[], bz2.BZ2Decompressor | lzma.LZMADecompressor], stream: Buffered
-) -> Iterator[bytes]:
-    member = new()
-    while not member.eof:
-        yield member.decompress(_take(stream) if member.needs_input else b"", _OUTPUT_BYTES)
-    stream.unread(member.unused_data)
-
-
-def _zstd_frame(stream: Buffered) -> Iterator[bytes]:
-    frame = zstandard.ZstdDecompressor(max_window_size=1 << 31).decompressobj()
-    while not frame.eof:
-        yield frame.decompress(_take(stream, _ZSTD_FEED))
-    stream.unread(frame.unused_data)
+    `bz2.open` and `lzma.open` take a damaged later member for the end of the file, which would give a short
+    corpus. `zstd.open` refuses the zeros that tar programs pad with.
+    """
+    data = b""
+    while data := data or stream.read(HEAD_BYTES):
+        if data := data.lstrip(b"\0"):
+            member = new_decompressor()
+            yield member.decompress(data, _OUTPUT_BYTES)
+            while not member.eof:
+                data = stream.read(HEAD_BYTES) if member.needs_input else b""
+                if member.needs_input and not data:
+                    raise EOFError
+                yield member.decompress(data, _OUTPUT_BYTES)
+            data = member.unused_data
 
 
 class _Codec(NamedTuple):
     name: str
     extensions: tuple[str, ...]
     magic: bytes
-    member: Callable[[Buffered], Iterator[bytes]]
+    content: Callable[[Stream], Iterator[bytes]]
 
 
 _CODECS = (
-    _Codec("gzip", (".gz", ".gzip", ".tgz"), rb"\x1f\x8b", _gzip_member),
-    # The second form is a skippable frame, which pzstd writes first.
-    _Codec("zstd", (".zst", ".zstd"), rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", _zstd_frame),
-    _Codec("bzip2", (".bz2",), rb"BZh[1-9](1AY&SY|\x17rE8P\x90)", partial(_member, bz2.BZ2Decompressor)),
-    _Codec("xz", (".xz",), rb"\xfd7zXZ\x00", partial(_member, lzma.LZMADecompressor)),
+    _Codec(
+        "gzip", (".gz", ".gzip", ".tgz"), rb"\x1f\x8b", lambda file: steps_of(gzip.GzipFile(fileobj=file))
+    ),
+    _Codec(
+        "zstd",
+        (".zst", ".zstd"),
+        # The second form is a skippable frame, which pzstd writes first.
+        rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
+        partial(_members, partial(zstd.ZstdDecompressor, options=_ZSTD_OPTIONS)),
+    ),
+    _Codec("bzip2", (".bz2",), rb"BZh[1-9](1AY&SY|\x17rE8P\x90)", partial(_members, bz2.BZ2Decompressor)),
+    _Codec("xz", (".xz",), rb"\xfd7zXZ\x00", partial(_members, lzma.LZMADecompressor)),
 )
 _EXTENSIONS = tuple(extension for codec in _CODECS for extension in codec.extensions)
 
@@ -91,32 +87,24 @@ def is_compressed(head: bytes) -> bool:
     return _codec_of(head) is not None
 
 
-def decompressed(stream: Buffered) -> Buffered:
+def decompressed(stream: Stream) -> Stream:
     """The content of a stream. It is the same object if the stream is not compressed."""
     for _ in range(_MOST_LAYERS):
-        codec = _codec_of(stream.head())
+        codec = _codec_of(stream.peek())
         if codec is None:
             break
-        stream = Buffered(_members(codec, stream))
+        stream = stream_of(_checked(codec, stream))
     return stream
 
 
-def _members(codec: _Codec, stream: Buffered) -> Iterator[bytes]:
-    while ahead := stream.read(_ZSTD_FEED):
-        # Tapes and xz pad with zeros.
-        if rest := ahead.lstrip(b"\0"):
-            stream.unread(rest)
-            yield from _checked(codec, stream)
-
-
-def _checked(codec: _Codec, stream: Buffered) -> Iterator[bytes]:
+def _checked(codec: _Codec, stream: Stream) -> Iterator[bytes]:
     try:
-        yield from filter(None, codec.member(stream))
+        yield from codec.content(stream)
     except EOFError:
         raise UnreadableError(
             f"is cut short: its {codec.name} data ends in the middle. Download or copy it again"
         ) from None
-    except (zlib.error, lzma.LZMAError, zstandard.ZstdError, OSError) as error:
+    except (zlib.error, lzma.LZMAError, zstd.ZstdError, OSError) as error:
         raise UnreadableError(
             f"is corrupt: its {codec.name} data does not decompress ({error}). Download or copy it again"
         ) from None

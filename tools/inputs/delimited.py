@@ -1,251 +1,234 @@
-"""CSV and TSV. Every cell is text: nothing is read as a number or as missing."""
+"""CSV and TSV, parsed by the `csv` module. Every cell is text: nothing is read as a number or as missing."""
 
 import csv
 import dataclasses
-import itertools
+import io
 import re
 from collections import deque
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from operator import methodcaller
+from typing import Any
 
-from .buffered import Buffered
+from ...shards.advice import option
 from .chunks import Chunk, Problem, RejectedError, reject, too_large
 from .encoding import decode
-from .fields import gather, missing_field
-from .reading import Reading
+from .fields import gather
+from .headers import DELIMITERS, Row, columns_of, find_header, key
+from .quoting import OPENING_QUOTE, in_doubt, quoting_shown
+from .reading import STEP_BYTES, Reading
 from .splitting import line_ends, split
+from .streams import Stream, steps_of
 
-_DELIMITERS = ",;\t|"
 # For a file of one column, where a comma can only be text. No decoded file holds this character.
 _NO_DELIMITER = "\ud800"
-_HEADER_WITHIN = 20
 # Up to here the end of a row that is too large is still looked for, so that it can be skipped.
 _FOLLOW_BYTES = 16 << 20
+_SPACED_WITHIN = 20
+_QUOTINGS = {None: None, "csv": csv.QUOTE_MINIMAL, "none": csv.QUOTE_NONE}
 _UNDECODED = re.compile("[\udc80-\udcff]")
+_AS_TEXT = methodcaller("decode", "utf-8", "surrogateescape")
 _ABOVE_HEADER = Problem("above the header", "it stands above the header", bad=False)
 _REPEATED_HEADER = Problem("repeated header", "it repeats the header", bad=False)
+_CODE_FENCE = Problem("code fence", "it closes the code fence around the table", bad=False)
 
 
-class _Header(NamedTuple):
-    at: int
-    delimiter: str
-    names: list[str]
+def read_csv(stream: Stream, reading: Reading) -> Iterator[Chunk]:
+    return gather(_values(_Blocks(stream, reading), reading, is_tsv=False), reading, "line")
 
 
-def read_delimited(stream: Buffered, reading: Reading) -> Iterator[Chunk]:
-    return gather(_values(_Lines(stream, reading), reading), reading, "line")
+def read_tsv(stream: Stream, reading: Reading) -> Iterator[Chunk]:
+    """Like `read_csv`, but a file of one column counts as parted by tabs, and so may have no quoting."""
+    return gather(_values(_Blocks(stream, reading), reading, is_tsv=True), reading, "line")
 
 
-class _Lines:
-    """Feeds the `csv` module. It knows the lines of the current row, and can give them out again."""
+def is_table(head: bytes, reading: Reading) -> bool:
+    """Whether a file that is named as plain text starts with a header that has the wanted column."""
+    # Most text is ruled out here, which keeps a build of many small files quick.
+    if not (reading.wants_fields or reading.delimiter or b"\t" in head.lstrip().partition(b"\n")[0]):
+        return False
+    top = list(map(_AS_TEXT, io.BytesIO(head)))
+    try:
+        header = find_header(top or [""], reading)
+    except RejectedError:
+        return False
+    if reading.delimiter or reading.header_line:
+        return True
+    is_first = not "".join(top[: header.start]).strip()
+    if len(header.cells) == 1:
+        return is_first and reading.wants_fields and header.cells[0] in reading.columns
+    if header.delimiter == "\t":
+        return reading.wants_fields or (is_first and header.has_only_names)
+    # A sentence can hold the name between two commas, but then with a space.
+    return reading.wants_fields and is_first and f"{header.delimiter} " not in top[header.start]
 
-    def __init__(self, stream: Buffered, reading: Reading) -> None:
+
+class _Blocks:
+    """A file as blocks of whole lines. Lines stay bytes until they are parsed, to save memory."""
+
+    def __init__(self, stream: Stream, reading: Reading) -> None:
         self._reading = reading
-        self.limit = (
-            reading.max_record_bytes if reading.strict else max(reading.max_record_bytes, _FOLLOW_BYTES)
-        )
+        self.limit = max(reading.max_record_bytes, 0 if reading.strict else _FOLLOW_BYTES)
         bounded = dataclasses.replace(reading, max_record_bytes=self.limit, strict=True)
-        self._chunks = split(stream.steps(reading.step), line_ends, reject, bounded)
-        self._ahead: deque[str] = deque()
-        self._untried = False
-        #: The current row: the number of its first line, its lines, and their characters.
-        self.number = 1
-        self.row: list[str] = []
-        self._size = 0
+        self._chunks = split(steps_of(stream, reading.step), line_ends, reject, bounded)
+        self._ahead: deque[bytes] = deque()
 
-    def __iter__(self) -> "_Lines":
-        return self
-
-    def __next__(self) -> str:
-        if not self._ahead:
-            try:
-                content = next(self._chunks).data[0]
-            except RejectedError:
-                raise self._too_large() from None
-            self._untried = True
-            self._ahead += content.decode("utf-8", "surrogateescape").removesuffix("\n").split("\n")
-        line = self._ahead.popleft()
-        self.row.append(line)
-        self._size += len(line) + 1
-        if self._size > self.limit + 1:
-            raise self._too_large()
-        return line + "\n"
-
-    def _too_large(self) -> RejectedError:
-        skippable = self.limit < _FOLLOW_BYTES
-        return RejectedError(self.number, too_large(self._reading), skippable=skippable)
-
-    def end_row(self, keep: int | None = None) -> None:
-        """The row is over after `keep` of its lines. The rest are read again."""
-        keep = len(self.row) if keep is None else keep
-        self._ahead.extendleft(reversed(self.row[keep:]))
-        self.number += keep
-        self.row, self._size = [], 0
-
-    def single_line_rows(self, dialect: Any) -> list[list[str]]:
-        """The fast path, tried once a chunk: all the rows ahead, if each is one line and none is broken."""
-        untried, self._untried, lines = self._untried, False, self._ahead
-        if not untried or any(line.count('"') % 2 for line in lines) or sum(map(len, lines)) > self.limit:
-            return []
+    def take(self) -> bytes:
+        """The next block, which is empty at the end of the file."""
+        if self._ahead:
+            return self._ahead.popleft()
         try:
-            rows = list(csv.reader(lines, dialect))
-        except csv.Error:
-            return []
-        if len(rows) < len(lines):
-            return []
-        self.number += len(rows)
-        lines.clear()
-        return rows
+            chunk = next(self._chunks, None)
+        except RejectedError as error:
+            raise self.too_large(error.rejected.line) from None
+        return chunk.data[0] if chunk else b""
 
-    def first(self, count: int) -> list[str]:
-        found: list[str] = []
-        while len(found) < count and next(self, None) is not None:
-            found.append(self.row.pop())
-            self._size = 0
-        self._ahead.extendleft(reversed(found))
-        return found
+    def put_back(self, *blocks: bytes) -> None:
+        self._ahead.extendleft(filter(None, reversed(blocks)))
 
+    def look_ahead(self) -> tuple[list[str], bool]:
+        """The lines of about the next megabyte, which stay unread, and whether they are the last."""
+        blocks, size = [], 0
+        while size <= STEP_BYTES and (block := self.take()):
+            blocks.append(block)
+            size += len(block)
+        self.put_back(*blocks)
+        lines = io.BytesIO(b"".join(blocks)).readlines(STEP_BYTES)
+        return list(map(_AS_TEXT, lines)), size <= STEP_BYTES
 
-def _key(name: str) -> str:
-    return name.strip(" \t\xa0\ufeff").casefold()
+    def drop_lines(self, count: int) -> None:
+        while count and (block := self.take()):
+            parts = block.split(b"\n", count)
+            count -= len(parts) - 1
+            self.put_back(b"" if count else parts[-1])
 
+    def up_to_closing_quote(self, opened: bytes, line: int, delimiter: str) -> bytes | None:
+        """A row that ends in an open quote, with the blocks up to the one that closes it. None if none does.
 
-def _cells(line: str, delimiters: str) -> tuple[str, list[str]]:
-    """The delimiter that gives a line the most cells, and those cells."""
-    ways = [
-        (mark, next(csv.reader([line], delimiter=mark, skipinitialspace=True), [])) for mark in delimiters
-    ]
-    return max(ways, key=lambda way: len(way[1]))
-
-
-def _find_header(top: Sequence[str], reading: Reading) -> _Header:
-    wanted = {_key(name) for name in reading.keys or [reading.field]}
-    declared = re.fullmatch(r'"?sep=(.)"?[,;\t]*', top[0], re.IGNORECASE)
-    rows = [
-        _Header(at, *_cells(line, declared[1] if declared else _DELIMITERS))
-        for at, line in enumerate(top)
-        if line.strip() and not (declared and at == 0)
-    ]
-    named = [row for row in rows if wanted & set(map(_key, row.names))]
-    if named:
-        # A title may be the very name of the column.
-        below = rows[rows.index(named[0]) + 1 :][:1]
-        titled = below == named[1:2] != [] and _filled(named[0]) == 1 < _filled(named[1])
-        header = named[1] if titled else named[0]
-        return header if len(header.names) > 1 else header._replace(delimiter=_NO_DELIMITER)
-    likely = next((row for row in rows if _filled(row) > 1), rows[0] if rows else _Header(0, ",", []))
-    problem = _undecoded(top[likely.at], reading)
-    problem = problem or missing_field(", ".join(reading.keys) or reading.field, likely.names, "column")
-    raise RejectedError(likely.at + 1, problem, skippable=False)
-
-
-def _filled(row: _Header) -> int:
-    return sum(bool(name.strip()) for name in row.names)
-
-
-def _columns(header: _Header, reading: Reading) -> dict[str, int]:
-    columns = {}
-    for name in reading.keys or [reading.field]:
-        places = [at for at, found in enumerate(header.names) if found == name]
-        places = places or [at for at, found in enumerate(header.names) if _key(found) == _key(name)]
-        if len(places) > 1:
-            problem = Problem(
-                "missing field", f'{len(places)} columns are named "{name}". Rename all but one'
-            )
-            raise RejectedError(header.at + 1, problem, skippable=False)
-        if places:
-            columns[name] = places[0]
-    return columns
-
-
-def _undecoded(text: str, reading: Reading) -> Problem | None:
-    if text.isascii() or not _UNDECODED.search(text):
+        The `csv` module would take four bytes for each character that it passes on its way.
+        """
+        blocks, size = [], len(opened)
+        while block := self.take():
+            blocks.append(block)
+            rest, closed, after = block.replace(b'""', b"__").partition(b'"')
+            size += len(rest)
+            if size > self.limit:
+                raise self.too_large(line, "A quote that opens here may never be closed. ")
+            if closed:
+                if after[:1] in b"\n" or after.startswith(delimiter.encode("utf-8", "surrogatepass")):
+                    return b"".join([opened, *blocks])
+                break
+        self.put_back(*blocks)
         return None
-    found = decode(text.encode("utf-8", "surrogateescape"), reading.encoding)
-    return found if isinstance(found, Problem) else None
+
+    def too_large(self, line: int, finding: str = "") -> RejectedError:
+        problem = too_large(self._reading)
+        problem = problem._replace(message=problem.message.replace(". ", f". {finding}", 1))
+        return RejectedError(line, problem, skippable=self.limit < _FOLLOW_BYTES)
 
 
-def _is_spaced(top: Sequence[str], header: _Header) -> bool:
+def _rows(blocks: _Blocks, line: int, dialect: dict[str, Any], width: int) -> Iterator[tuple[int, Any]]:
+    """The line and cells of each row, or a `Problem`. A quoting of None is taken from the file."""
+    quoting, removed_quotes = dialect["quoting"], False
+    while block := blocks.take():
+        if quoting is None and b'"' in block and OPENING_QUOTE.search(block):
+            blocks.put_back(block)
+            lines, to_the_end = blocks.look_ahead()
+            quoting = _QUOTINGS[quoting_shown(lines, line, width, to_the_end=to_the_end)]
+            if quoting == csv.QUOTE_NONE and removed_quotes:
+                raise in_doubt(line, "from here on, quotes do not follow the rules of CSV, as those above do")
+            block, removed_quotes = blocks.take(), True
+        text, done = io.BytesIO(block), 0
+        while done < len(block):
+            text.seek(done)
+            reader = csv.reader(map(_AS_TEXT, text), **{**dialect, "quoting": quoting or csv.QUOTE_MINIMAL})
+            first = line
+            try:
+                for cells in reader:
+                    start, done = done, text.tell()
+                    if done - start > blocks.limit + 1:
+                        raise blocks.too_large(line)
+                    yield line, cells
+                    line = first + reader.line_num
+            except csv.Error as error:
+                if "field limit" in str(error):
+                    raise blocks.too_large(line) from None
+                is_open = "end of data" in str(error)
+                if is_open and (more := blocks.up_to_closing_quote(block[done:], line, dialect["delimiter"])):
+                    block, text, done = more, io.BytesIO(more), 0
+                    continue
+                # Only the first line is given up. The quote may have swallowed whole rows.
+                text.seek(done)
+                yield line, _broken_quote(text.readline())
+                line, done = line + 1, text.tell()
+
+
+def _broken_quote(line: bytes) -> Problem:
+    finding = "a quote is not closed at the end of its cell"
+    if b'\\"' in line:
+        advice = 'Write a quote as "", not as \\". Spark does so with .option("escape", \'"\')'
+    else:
+        plain = option("quoting", "none")
+        advice = f'Inside a quoted cell, write a quote as "". If quotes are only text, pass {plain}'
+    return Problem("broken CSV", f"{finding}. {advice}")
+
+
+def _is_spaced(top: Sequence[str], header: Row) -> bool:
     """Whether the delimiter comes with a space, as in `id, text`, in the header and in the rows below."""
 
-    def spaced(text: str) -> bool:
-        unquoted = re.sub(r'"[^"]*"?', '"', text)
+    def spaced(lines: Sequence[str]) -> bool:
+        unquoted = re.sub(r'"[^"]*"?', '"', "".join(lines))
         return set(re.findall(f"{re.escape(header.delimiter)}(?=(.))", unquoted)) - {'"'} == {" "}
 
-    return spaced(top[header.at]) and spaced("\n".join(top[header.at + 1 :]))
+    below = top[header.stop : max(_SPACED_WITHIN, header.stop + 1)]
+    return spaced(top[header.start : header.stop]) and spaced(below)
 
 
-def _rows(lines: _Lines, header: _Header, spaced: bool) -> Iterator[tuple[int, list[str] | Problem]]:
-    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=spaced, strict=True)
-    while True:
-        number = lines.number
-        if rows := lines.single_line_rows(reader.dialect):
-            yield from enumerate(rows, number)
-            continue
-        try:
-            row = next(reader)
-        except StopIteration:
-            return
-        except csv.Error as error:
-            # Most TSV is written without quoting, so there a quote that makes no sense is just text.
-            literal = lines.row[0].split(header.delimiter)
-            plain = header.delimiter == "\t" and len(literal) == len(header.names)
-            finding = (
-                "a quote is never closed" if "end of data" in str(error) else "text follows a closing quote"
-            )
-            lines.end_row(keep=1)
-            advice = 'Inside a quoted cell, write a quote as ""'
-            yield number, literal if plain else Problem("broken CSV", f"{finding}. {advice}")
-        else:
-            joined = len(lines.row) > 1 and all(_is_tsv_row(line, header) for line in lines.row)
-            row = lines.row[0].split("\t") if joined else row
-            lines.end_row(keep=1 if joined else None)
-            yield number, row
-
-
-def _is_tsv_row(line: str, header: _Header) -> bool:
-    """Between two stray quotes, such lines would pass for one cell. Code indented with a tab is not one."""
-    return header.delimiter == "\t" and line.count("\t") == len(header.names) - 1 and line[0] != "\t"
-
-
-def _values(lines: _Lines, reading: Reading) -> Iterator[tuple[int, Any]]:
-    # The limit is global to the process, so it is only ever raised. `_Lines` applies ours.
-    csv.field_size_limit(max(csv.field_size_limit(), min(lines.limit + 2, 2**31 - 1)))
-    top = lines.first(_HEADER_WITHIN)
+def _values(blocks: _Blocks, reading: Reading, *, is_tsv: bool) -> Iterator[tuple[int, Any]]:
+    # The limit is global to the process, so it is only ever raised. `_rows` applies ours.
+    csv.field_size_limit(max(csv.field_size_limit(), min(blocks.limit + 2, 2**31 - 1)))
+    top, _ = blocks.look_ahead()
     if not "".join(top).strip():
         return
-    header = _find_header(top, reading)
-    columns = _columns(header, reading)
-    for number, line in enumerate(itertools.islice(lines, header.at + 1), 1):
-        lines.end_row()
-        if number <= header.at and line.strip(_DELIMITERS + " \n") and "sep=" not in line[:5].lower():
+    header = find_header(top, reading)
+    names, columns = header.cells, columns_of(header, reading)
+    width, at = len(names), columns.get(reading.field, 0)
+    for number, line in enumerate(top[: header.start], 1):
+        if line.strip(DELIMITERS + ' "\n') and "sep=" not in line[:5].lower():
             yield number, _ABOVE_HEADER
-    width, at = len(header.names), columns.get(reading.field, 0)
-    for number, row in _rows(lines, header, _is_spaced(top, header)):
-        if isinstance(row, Problem):
+    blocks.drop_lines(header.stop)
+
+    # A writer that quotes the header quotes the rows too.
+    tabbed = header.delimiter == "\t" or (is_tsv and width == 1)
+    may_be_plain = tabbed and not top[header.start].startswith('"')
+    if width == 1:
+        header = header._replace(delimiter=_NO_DELIMITER)
+    dialect = {
+        "delimiter": header.delimiter,
+        "quoting": _QUOTINGS[reading.quoting or (None if may_be_plain else "csv")],
+        "skipinitialspace": _is_spaced(top, header),
+        "strict": True,
+    }
+    fence = ["```"] if header.start and top[0].startswith("```") else None
+    for number, row in _rows(blocks, header.stop + 1, dialect, width):
+        if type(row) is Problem:
             yield number, row
-        elif len(row) == width > 1 and row[at].isascii() and row[-1] != header.names[-1] and not reading.keys:
+        elif len(row) == width > 1 and row[at].isascii() and row[-1] != names[-1] and not reading.keys:
             yield number, row[at]
         elif len(row) > 1 or "".join(row).strip(" \t") or row == [""]:
-            yield number, _value(row, header, columns, reading)
+            yield number, _CODE_FENCE if row == fence else _value(row, names, columns, reading)
 
 
-def _value(row: list[str], header: _Header, columns: dict[str, int], reading: Reading) -> Any:
-    width = len(header.names)
-    if (
-        width > 1
-        and len(row) == width
-        and _key(row[0]) == _key(header.names[0])
-        and row[1:] == header.names[1:]
-    ):
+def _value(row: list[str], names: list[str], columns: dict[str, int], reading: Reading) -> Any:
+    width = len(names)
+    if width > 1 and len(row) == width and key(row[0]) == key(names[0]) and row[1:] == names[1:]:
         return _REPEATED_HEADER
     # Half of a row, as an unquoted line end leaves it, has another column's value where the text should be.
-    is_short = "".join(header.names[len(row) :]).strip() and "".join(row).strip()
+    is_short = "".join(names[len(row) :]).strip() and "".join(row).strip()
     if any(row[width:]) or is_short:
         advice = "Quote each cell that holds the delimiter or a line end"
         return Problem("broken CSV", f"the header has {width} cells, and the row has {len(row)}. {advice}")
     cells = {name: row[at] if at < len(row) else "" for name, at in columns.items()}
     for cell in cells.values():
-        if problem := _undecoded(cell, reading):
-            return problem
+        if not cell.isascii() and _UNDECODED.search(cell):
+            return decode(cell.encode("utf-8", "surrogateescape"), reading.encoding)
     return cells if reading.keys else cells[reading.field]

@@ -1,23 +1,21 @@
 """Any text file as UTF-8 with `\\n` line ends. Invalid bytes stay invalid, so that their record is found."""
 
 import codecs
+import io
 from collections.abc import Iterable, Iterator
 
-from .buffered import Buffered
+from ...shards.advice import option
 from .chunks import Problem, UnreadableError
+from .reading import STEP_BYTES
+from .streams import HEAD_BYTES, Stream, steps_of, stream_of
 
 # UTF-32 comes first, because its little-endian mark starts with that of UTF-16.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-}
+_MARKED = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "utf-8")
 _KEEP_INVALID = "tokenfeed.keep_invalid"
 
 
 def _keep_invalid(error: UnicodeError) -> tuple[str, int]:
+    """Like "surrogateescape", which fails on UTF-16 and would turn bad cp1252 bytes into good UTF-8."""
     assert isinstance(error, UnicodeDecodeError)
     # A broken sequence may swallow the line end after it, which would join two records.
     return "\udcff", error.end if error.encoding.startswith("utf") else error.start + 1
@@ -27,26 +25,35 @@ codecs.register_error(_KEEP_INVALID, _keep_invalid)
 
 
 def encoding_of(head: bytes, given: str | None) -> tuple[str, int]:
-    """A file's encoding, and the size of its byte order mark. A mark outranks `--encoding`."""
-    for mark, name in _MARKS.items():
-        if head.startswith(mark):
+    """The encoding that a file's byte order mark names, else the given one, else UTF-8. And the mark's size.
+
+    The content never chooses an encoding. It only refuses the two mistakes that decode without an error.
+    """
+    for name in _MARKED:
+        if head.startswith(mark := "\ufeff".encode(name)):
             return name, len(mark)
     name = codecs.lookup(given or "utf-8").name.removesuffix("-sig")
-    wide = _wide_encoding(head)
+    # Latin text in UTF-16 or UTF-32 has zeros in fixed places. They give the byte order that a mark would.
+    columns = [head[at:4096:4] for at in range(4)] if len(head) >= 8 else []
+    zeros = "".join("0" if 2 * column.count(0) > len(column) else "x" for column in columns)
+    wide = {"x0x0": "utf-16-le", "0x0x": "utf-16-be", "x000": "utf-32-le", "000x": "utf-32-be"}.get(zeros)
     if name in ("utf-16", "utf-32"):
-        return wide if wide and wide.startswith(name) else f"{name}-le", 0
+        return wide if wide == f"{name}-be" else f"{name}-le", 0
     if wide and given is None:
-        raise UnreadableError(f"line 1 looks like {wide.upper()} without its mark. Pass --encoding {wide}")
+        raise UnreadableError(
+            f"line 1 looks like {wide.upper()} without its mark. Pass {option('encoding', wide)}"
+        )
     # Text in another encoding is valid UTF-8 by chance only when it has very few characters beyond ASCII.
     if not name.startswith("utf") and sum(byte > 0xBF for byte in head) >= 8 and is_utf8(head):
         raise UnreadableError(
-            f"is UTF-8, which --encoding {given} would garble. "
-            "Build it without --encoding, and add files in other encodings with --append"
+            f"is UTF-8, which {option('encoding', given)} would garble. Build it without "
+            f"{option('encoding')}, and add files in other encodings with {option('append', True)}"
         )
     return name, 0
 
 
 def is_utf8(head: bytes) -> bool:
+    """Whether the start of a file is valid UTF-8. It may stop in the middle of a character."""
     try:
         codecs.getincrementaldecoder("utf-8")().decode(head)
     except UnicodeDecodeError:
@@ -54,29 +61,18 @@ def is_utf8(head: bytes) -> bool:
     return True
 
 
-def _wide_encoding(head: bytes) -> str | None:
-    """Latin text in UTF-16 or UTF-32 is valid UTF-8 too, but its zeros are too regular for that."""
-    sample = head[:4096]
-    if len(sample) < 8 or b"\0" not in sample:
-        return None
-    zeros = "".join("0" if 2 * sample[at::4].count(0) > len(sample[at::4]) else "x" for at in range(4))
-    return {"x0x0": "utf-16-le", "0x0x": "utf-16-be", "x000": "utf-32-le", "000x": "utf-32-be"}.get(zeros)
-
-
-def as_text(stream: Buffered, given: str | None) -> Buffered:
-    name, mark_size = encoding_of(stream.head(), given)
+def as_text(stream: Stream, given: str | None) -> Stream:
+    name, mark_size = encoding_of(stream.peek(), given)
     stream.read(mark_size)
-    parts = stream.rest()
-    return Buffered(with_newlines(parts if name == "utf-8" else _transcoded(parts, name)))
-
-
-def _transcoded(parts: Iterable[bytes], name: str) -> Iterator[bytes]:
-    for text in codecs.iterdecode(parts, name, _KEEP_INVALID):
-        yield text.encode("utf-8", "surrogatepass")
+    # UTF-8 stays bytes until a worker parses it: decoding it here would slow the one process that feeds all.
+    if name == "utf-8":
+        return stream_of(with_newlines(steps_of(stream, STEP_BYTES)))
+    text = io.TextIOWrapper(stream, name, _KEEP_INVALID)
+    return stream_of(iter(lambda: text.read(HEAD_BYTES).encode("utf-8", "surrogatepass"), b""))
 
 
 def with_newlines(parts: Iterable[bytes]) -> Iterator[bytes]:
-    """CRLF and CR become LF."""
+    """CRLF and CR become LF, as `io.TextIOWrapper` makes them, but in bytes."""
     after_return = False
     for part in filter(None, parts):
         start = 1 if after_return and part.startswith(b"\n") else 0
@@ -85,6 +81,7 @@ def with_newlines(parts: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def decode(data: bytes, given: str | None) -> str | Problem:
+    """A record that `as_text` passed on, as text. `given` is the encoding that the user named."""
     try:
         return data.decode()
     except UnicodeDecodeError as error:
@@ -92,6 +89,5 @@ def decode(data: bytes, given: str | None) -> str | Problem:
             found = f"byte 0x{data[error.start]:02x} is not valid UTF-8"
         else:
             found = f"its bytes are not valid {given or 'in the encoding that the mark of the file names'}"
-        return Problem(
-            "invalid bytes", f"{found}. If the file has another encoding, name it, as in --encoding cp1252"
-        )
+        advice = f"If the file has another encoding, name it, as in {option('encoding', 'cp1252')}"
+        return Problem("invalid bytes", f"{found}. {advice}")

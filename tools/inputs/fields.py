@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from .chunks import BLANK, Chunk, Problem, Records, too_large
+from ...shards.advice import option
+from .chunks import BLANK, Chunk, Problem, Records, RejectedError, Several, too_large
 from .encoding import decode
 from .reading import Reading
 
@@ -26,46 +27,74 @@ def pick(record: Any, reading: Reading) -> Any:
         return record
     if reading.keys:
         return dict(record)
-    value = _follow(record, reading.field.split("."))
+    value = _follow(record, reading.field.split("."), reading.field)
     if value is _ABSENT:
         value = record.get(reading.field, _ABSENT)
     return missing_field(reading.field, list(_paths(record, reading.field))) if value is _ABSENT else value
 
 
-def _follow(value: Any, path: Sequence[str]) -> Any:
-    for key in path:
+def _follow(value: Any, path: Sequence[str], field: str) -> Any:
+    for at, key in enumerate(path):
         if isinstance(value, Mapping):
             value = value.get(key, _ABSENT)
-        elif isinstance(value, list) and key.isdecimal() and int(key) < len(value):
-            value = value[int(key)]
+        elif isinstance(value, list) and key.isdecimal():
+            value = value[int(key)] if int(key) < len(value) else _ABSENT
+        elif _first_object(value):
+            found = [_follow(each, path[at:], field) for each in value]
+            if all(each is _ABSENT for each in found):
+                return _ABSENT
+            absent = Problem("missing field", f"one object of the list has no {_quoted(field)} field")
+            return Several(absent if each is _ABSENT else each for each in found)
         else:
             return _ABSENT
     return value
+
+
+def _first_object(value: Any) -> Mapping[Any, Any] | None:
+    """The first of a list of objects."""
+    return value[0] if isinstance(value, list) and value and isinstance(value[0], Mapping) else None
 
 
 def _paths(record: Mapping[Any, Any], field: str) -> Iterator[str]:
     """A record's keys, with those one level down where the field might be."""
     first, last = field.partition(".")[0], field.rpartition(".")[2]
     for key, value in record.items():
-        if isinstance(value, Mapping) and value and (key == first or last in value):
-            yield from (f"{key}.{inner}" for inner in value)
+        inner = value if isinstance(value, Mapping) else _first_object(value)
+        if inner and (key == first or last in inner or len(record) == 1):
+            yield from (f"{key}.{name}" for name in inner)
         else:
             yield str(key)
 
 
+def wanted_columns(names: Sequence[str], reading: Reading) -> list[str]:
+    """Those of a table's columns that have to be read. Raises a `RejectedError` if there are none."""
+    found = [name for name in names if name in reading.columns]
+    if not found:
+        problem = missing_field(", ".join(reading.keys) or reading.field, names, "column")
+        raise RejectedError(0, problem, skippable=False)
+    if twice := [name for name in found if found.count(name) > 1]:
+        raise RejectedError(0, repeated_column(twice[0], found.count(twice[0])), skippable=False)
+    return found
+
+
+def repeated_column(name: str, count: int) -> Problem:
+    return Problem("missing field", f"{count} columns are named {_quoted(name)}. Rename all but one")
+
+
 def missing_field(field: str, keys: Sequence[str], noun: str = "field") -> Problem:
+    """Says which `keys` there are instead, and which option would read them."""
     from ..records import suggest_kind
 
     shown = ", ".join(_quoted(key) for key in keys[:_KEYS_SHOWN]) + ", ..." * (len(keys) > _KEYS_SHOWN)
     names = (field.rpartition(".")[2].casefold(), *_USUAL_FIELDS)
     likely = [key for name in names for key in keys if key.rpartition(".")[2].strip().casefold() == name]
     likely += keys if len(keys) == 1 else []
-    if kind := suggest_kind(keys):
-        advice = f"Pass --kind {kind}"
+    if kind := suggest_kind([key.partition(".")[0] for key in keys]):
+        advice = f"Pass {option('kind', kind)}"
     elif likely and likely[0].replace(".", "_").isidentifier():
-        advice = f"Pass --field {likely[0]}"
+        advice = f"Pass {option('field', likely[0])}"
     else:
-        advice = "Name the one that holds the text with --field"
+        advice = f"Name the one that holds the text with {option('field')}"
     return Problem("missing field", f"no {_quoted(field)} {noun} (it has {shown or 'none'}). {advice}")
 
 
@@ -84,6 +113,8 @@ def check(value: Any, reading: Reading) -> Any:
     """What `pick` gave, as text or ids that are fit to encode, or a `Problem`."""
     if type(value) is Problem or reading.keys:
         return value
+    if type(value) is Several:
+        return Several(check(each, reading) for each in value)
     if isinstance(value, bytes):
         value = decode(value, None)
         if isinstance(value, Problem):
@@ -103,7 +134,18 @@ def check(value: Any, reading: Reading) -> Any:
         ids = np.asarray(value).copy()
         if ids.ndim == 1 and ids.dtype.kind in "iu":
             return ids
-    return Problem("not text", f"{_quoted(reading.field)} is {_describe(value)}, not text or a list of ids")
+    finding = f"{_quoted(reading.field)} is {_describe(value)}, not text or a list of ids"
+    return Problem("not text", finding + _advice_for_nested(value, reading.field))
+
+
+def _advice_for_nested(value: Any, field: str) -> str:
+    inner = value if isinstance(value, Mapping) else _first_object(value) or {}
+    if "0" in inner:
+        return '. If pandas wrote the file, give to_json() orient="records"'
+    if "role" in inner or "from" in inner:
+        return f". For conversations, pass {option('kind', 'chat')}"
+    name = next((name for name in _USUAL_FIELDS if name in inner), None)
+    return f". Pass {option('field', f'{field}.{name}')}" if name else ""
 
 
 def _weight(value: Any) -> int:

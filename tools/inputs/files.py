@@ -11,13 +11,14 @@ from dataclasses import dataclass, field
 from typing import IO, Any
 
 from ...shards.urls import is_http
-from .buffered import HEAD_BYTES, Buffered
 from .chunks import Chunk, UnreadableError
-from .compression import is_compressed, named_compressed
+from .compression import decompressed, is_compressed, named_compressed
 from .encoding import encoding_of, with_newlines
 from .formats import FORMATS, format_named, has_lines, identify, read_stream
 from .reading import Reading
 from .splitting import count_lines
+from .streams import HEAD_BYTES, stream_of
+from .wrappers import may_be_wrapped
 
 STDIN = "-"
 # Text usually shrinks about this much.
@@ -71,25 +72,35 @@ class File:
         with self._open() as file:
             if self.section:
                 parts = with_newlines(self._section_parts(file, self.section, reading.step))
-                yield from FORMATS[self.section.format].read(Buffered(parts), reading)
+                yield from FORMATS[self.section.format].read(stream_of(parts), reading)
             else:
                 parts = self._parts(file, reading.step)
                 can_seek = self.size is not None and not is_http(self.location) and file.seekable()
-                for chunk in read_stream(Buffered(parts), self.label, reading, file if can_seek else None):
+                for chunk in read_stream(stream_of(parts), self.label, reading, file if can_seek else None):
                     self.position = file.tell() if can_seek else self.position
                     yield chunk
         if self.stamp and os.path.isabs(self.location) and self.stamp != stamp_of(os.stat(self.location)):
             raise UnreadableError("changed during the build. Run the build again once it is complete")
 
+    def format(self, reading: Reading) -> str:
+        """The name of its format, for which it reads its start."""
+        with self._open() as file:
+            return identify(decompressed(stream_of(self._parts(file, HEAD_BYTES))), self.label, reading)[0]
+
+    def start(self, size: int) -> bytes:
+        """Its first `size` bytes."""
+        with self._open() as file:
+            return stream_of(self._parts(file, HEAD_BYTES)).read(size)
+
     def sections(self, size: int, reading: Reading) -> list["File"]:
         """Parts of at most `size` bytes that can be read alone, or the whole file if there are none."""
         if not self.size or named_compressed(self.name) or is_http(self.location):
             return [self]
-        with self._open() as file:
-            head = Buffered(self._parts(file, HEAD_BYTES)).read(4 * HEAD_BYTES + 4)
-        if is_compressed(head):
+        # Enough for a whole head of text, also if the file is UTF-32.
+        head = self.start(4 * HEAD_BYTES + 4)
+        if is_compressed(head) or may_be_wrapped(head):
             return [self]
-        found, _ = identify(Buffered([head]), self.label, reading)
+        found, _ = identify(stream_of([head]), self.label, reading)
         if not has_lines(found, reading):
             return [self]
         encoding, mark = encoding_of(head[:HEAD_BYTES], reading.encoding)

@@ -1,40 +1,38 @@
 """From what the user named to a list of sources, in an order that is the same on every machine."""
 
 import glob
-import itertools
 import os
-import posixpath
 import re
 import stat
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ...shards import DataError, UsageError
+from ...shards.advice import option
 from ...shards.manifest import MANIFEST
 from ...shards.urls import is_url, without_credentials
-from .compression import named_compressed
+from .arguments import places_or_objects
+from .chunks import UnreadableError
 from .files import STDIN, File, stamp_of
-from .formats import format_named
-from .objects import Objects, is_dataset
+from .folders import folder_data, matched_data, some_of, without_notes
+from .objects import Objects
 from .reading import Reading
-from .text import by_line
+from .unused import warn_of_unused_options
 
 Source = File | Objects
 
-# What `datasets` saves beside its Arrow files.
-_DATASET_NOTES = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
-_SAMPLED = 100
-_NAMES_SHOWN = 3
-_END = object()
+# More than the notes that a folder keeps about its data ever have.
+_NOTE_BYTES = 16 << 20
 
 
 def find_sources(
     inputs: Any, reading: Reading, storage_options: Mapping[str, Any] | None, outputs: Sequence[str]
 ) -> list[Source]:
     """Arguments keep their order, and what each stands for is sorted. `outputs` are never inputs."""
-    places = _as_places(inputs)
+    places = places_or_objects(inputs)
     if isinstance(places, Objects):
+        warn_of_unused_options([places], reading)
         return [places]
     if not places:
         raise UsageError("There are no inputs. Name at least one file, folder, pattern or URL.")
@@ -55,82 +53,17 @@ def find_sources(
                 repeated.append(file.label)
     if repeated:
         warnings.warn(f"Named more than once, and read once: {some_of(repeated)}.", stacklevel=2)
-    empty = [file.label for file in files.values() if file.size == 0]
-    if 0 < len(empty) < len(files) and reading.unit != "file":
+    # A shell expands `out/*` to every file, with the notes that the writer of the data left.
+    data = set(without_notes([file.label for file in files.values()]))
+    if notes := [file.label for file in files.values() if file.label not in data]:
+        warnings.warn(f"Left out, as notes of the tool that wrote the data: {some_of(notes)}.", stacklevel=2)
+    chosen = [file for file in files.values() if file.label in data]
+    empty = [file.label for file in chosen if file.size == 0]
+    if 0 < len(empty) < len(chosen) and reading.unit != "file":
         warnings.warn(f"Empty, as after a failed download: {some_of(empty)}.", stacklevel=2)
-    _warn_of_unused_unit(list(files.values()), reading)
-    _shorten_names(list(files.values()))
-    return list(files.values())
-
-
-def _warn_of_unused_unit(files: Sequence[File], reading: Reading) -> None:
-    if by_line(reading):
-        return
-    if others := [
-        each.label for each in files if (reading.format or format_named(each.label) or "text") != "text"
-    ]:
-        option = "--unit" if reading.separator is None else "--separator"
-        warnings.warn(
-            f"{option} is for plain text, so it does not apply to {some_of(others)}. "
-            "To read every file as plain text, pass --format text.",
-            stacklevel=2,
-        )
-
-
-def some_of(names: Sequence[str]) -> str:
-    more = len(names) - _NAMES_SHOWN
-    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
-
-
-def _as_places(inputs: Any) -> list[str] | Objects:
-    if isinstance(inputs, str | os.PathLike):
-        return [os.fspath(inputs)]
-    if is_dataset(inputs):
-        return Objects(inputs, "<dataset>")
-    # Iterating over these gives their keys, which would make a corpus of column names.
-    if isinstance(inputs, Mapping):
-        raise UsageError(f"The inputs are a {type(inputs).__name__}. Pass one entry, as in data['train'].")
-    if hasattr(inputs, "columns"):
-        raise UsageError("The inputs are a table. Pass the column that holds the text, as in table['text'].")
-    if isinstance(inputs, set | frozenset):
-        raise UsageError("The inputs are a set, whose order changes from run to run. Pass sorted(inputs).")
-    if isinstance(inputs, bytes) or not (isinstance(inputs, Iterable) or hasattr(inputs, "__getitem__")):
-        raise UsageError(f"The inputs are a {type(inputs).__name__}. Pass paths, or an iterable of records.")
-    if isinstance(inputs, list | tuple):
-        return [os.fspath(each) for each in inputs] if _are_places(inputs) else Objects(inputs)
-    rest = iter(inputs)
-    first = next(rest, _END)
-    if isinstance(first, os.PathLike):
-        return sorted(map(os.fspath, [first, *rest]))
-    return Objects(rest if first is _END else itertools.chain([first], rest))
-
-
-def _are_places(items: Sequence[Any]) -> bool:
-    """A list of strings may hold paths or texts. Where that is in doubt, the user has to say."""
-    if not all(isinstance(item, str | os.PathLike) for item in items):
-        return False
-    sample = items[:_SAMPLED]
-    if any(isinstance(item, os.PathLike) for item in sample) or (
-        len(items) == 1 and len(items[0].split()) == 1
-    ):
-        return True
-    places = [item for item in sample if _looks_like_a_place(item)]
-    if 2 * len(places) >= len(sample):
-        return True
-    if 10 * len(places) >= len(sample):
-        raise UsageError(
-            f"The inputs mix paths, such as {places[0]!r}, with other strings. "
-            "If they are all texts, pass iter(inputs). If they are all paths, check that each exists."
-        )
-    return False
-
-
-def _looks_like_a_place(text: str) -> bool:
-    if "\n" in text or "\0" in text or len(text) > 4096:
-        return False
-    one_word = len(text.split()) == 1
-    named = format_named(text) is not None or named_compressed(text)
-    return text == STDIN or named or (one_word and "/" in text) or os.path.exists(os.path.expanduser(text))
+    warn_of_unused_options(chosen, reading)
+    _shorten_names(chosen)
+    return list(chosen)
 
 
 def _local(place: str, reading: Reading, outputs: Sequence[str]) -> list[File]:
@@ -144,17 +77,27 @@ def _local(place: str, reading: Reading, outputs: Sequence[str]) -> list[File]:
             matches = [match for match in matches if not os.path.isdir(match)] or matches
         if not matches:
             raise _not_found(place, glob.has_magic(path))
+        matches = matched_data(place, matches, reading)
+
+    def data_of(folder: str) -> list[str]:
+        paths = sorted(_walk(folder, outputs, set()))
+        return folder_data(folder, paths, reading, lambda path: _read_note(_local_file(path)))
+
     try:
-        groups = [
-            _chosen(match, sorted(_walk(match, outputs, set())), reading) if os.path.isdir(match) else [match]
-            for match in matches
-        ]
+        groups = [data_of(match) if os.path.isdir(match) else [match] for match in matches]
         files = [_local_file(each) for group in groups for each in group]
     except OSError as error:
         raise DataError(f"{error.filename} cannot be read: {error.strerror}. Check the path.") from None
     if not files:
         raise DataError(f"{place} holds no files. Check the path.")
     return files
+
+
+def _read_note(file: File) -> bytes:
+    try:
+        return file.start(_NOTE_BYTES)
+    except UnreadableError as error:
+        raise DataError(f"{file.label} {error}.") from None
 
 
 def _not_found(place: str, is_pattern: bool) -> DataError:
@@ -171,7 +114,9 @@ def _walk(folder: str, outputs: Sequence[str], above: set[str]) -> Iterator[str]
     if real in above or (above and _inside(os.path.abspath(folder), outputs)):
         return
     if os.path.abspath(folder) in outputs:
-        raise UsageError(f"{folder} is both an input and the place of the corpus. Give --out a new folder.")
+        raise UsageError(
+            f"{folder} is both an input and the place of the corpus. Give {option('out')} a new folder."
+        )
     if os.path.isfile(os.path.join(folder, MANIFEST)) and os.path.isdir(os.path.join(folder, "shards")):
         warnings.warn(f"{folder} is a corpus, not text, and is left out.", stacklevel=2)
         return
@@ -182,23 +127,6 @@ def _walk(folder: str, outputs: Sequence[str], above: set[str]) -> Iterator[str]
             yield from _walk(entry.path, outputs, above | {real})
         elif entry.is_file() or entry.is_symlink():
             yield entry.path
-
-
-def _chosen(folder: str, paths: list[str], reading: Reading) -> list[str]:
-    """The files of a folder that are data. A README beside them is not."""
-    if reading.format == "text" or (reading.format is None and reading.unit == "file"):
-        return paths
-    data = {path for path in paths if format_named(path)}
-    if any(format_named(path) == "arrow" for path in data):
-        data = {path for path in data if posixpath.basename(path) not in _DATASET_NOTES}
-    others = [path for path in paths if path not in data]
-    if data and others:
-        warnings.warn(
-            f"Left out of {folder}, for want of a data file's extension: {some_of(others)}. "
-            "To read such files, name them, or pass --format text.",
-            stacklevel=2,
-        )
-    return [path for path in paths if path in data] or paths
 
 
 def _local_file(path: str) -> File:
@@ -237,7 +165,10 @@ def _remote(
     names = [name for name in files if not _inside(name, outputs)]
     if not names:
         raise _not_found(label, is_pattern=True)
-    return [files[name] for name in (names if glob.has_magic(path) else _chosen(label, names, reading))]
+    if glob.has_magic(path):
+        return [files[name] for name in matched_data(label, names, reading)]
+    folder = without_credentials(root + fixed)
+    return [files[name] for name in folder_data(folder, names, reading, lambda name: _read_note(files[name]))]
 
 
 def _remote_file(url: str, info: Mapping[str, Any], options: Mapping[str, Any] | None) -> File:

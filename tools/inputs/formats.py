@@ -3,27 +3,30 @@
 import json
 import posixpath
 import re
+import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from typing import IO, Any, Literal, NamedTuple
 
 from ...shards import UsageError
+from ...shards.advice import option
 from .arrow import ARROW_FILE_MAGIC, ARROW_STREAM_MAGIC, PARQUET_MAGIC, read_arrow, read_parquet
-from .buffered import HEAD_BYTES, Buffered
 from .chunks import Chunk, UnreadableError
 from .compression import decompressed, named_compressed, plain_name
-from .delimited import read_delimited
+from .delimited import is_table, read_csv, read_tsv
 from .encoding import as_text, is_utf8
 from .json_values import read_json_values
 from .jsonl import read_jsonl
 from .reading import Reading
+from .streams import HEAD_BYTES, Stream
 from .text import by_line, read_text
 from .webdataset import read_webdataset
+from .wrappers import unwrapped
 
 
 class Format(NamedTuple):
     read: Callable[[Any, Reading], Iterator[Chunk]]
-    #: What `read` is given: UTF-8 text or raw bytes as a `Buffered`, or a file that can seek.
+    #: What `read` is given: UTF-8 text or raw bytes as a `Stream`, or a file that can seek.
     takes: Literal["text", "bytes", "file"]
     extensions: tuple[str, ...]
     magic: bytes | None = None
@@ -33,7 +36,8 @@ FORMATS = {
     "text": Format(read_text, "text", (".txt", ".text")),
     "jsonl": Format(read_jsonl, "text", (".jsonl", ".ndjson", ".jsonlines", ".jl")),
     "json": Format(read_json_values, "text", (".json",)),
-    "csv": Format(read_delimited, "text", (".csv", ".tsv", ".tab")),
+    "csv": Format(read_csv, "text", (".csv",)),
+    "tsv": Format(read_tsv, "text", (".tsv", ".tab")),
     "parquet": Format(read_parquet, "file", (".parquet", ".pq"), PARQUET_MAGIC + rb"\x15"),
     "arrow": Format(
         read_arrow, "file", (".arrow", ".arrows", ".feather"), ARROW_FILE_MAGIC + b"|" + ARROW_STREAM_MAGIC
@@ -55,9 +59,9 @@ def format_named(name: str) -> str | None:
     return next((key for key, entry in FORMATS.items() if extension in entry.extensions), None)
 
 
-def identify(stream: Buffered, name: str, reading: Reading) -> tuple[str, Buffered]:
+def identify(stream: Stream, name: str, reading: Reading) -> tuple[str, Stream]:
     """The format of a decompressed stream, and the stream as that format takes it."""
-    head = stream.head()
+    head = stream.peek()
     for magic, finding in _NOT_INPUTS.items():
         if re.match(magic, head):
             raise UnreadableError(finding)
@@ -67,13 +71,19 @@ def identify(stream: Buffered, name: str, reading: Reading) -> tuple[str, Buffer
         return found, stream
     text = as_text(stream, reading.encoding)
     if found in ("json", "jsonl"):
-        return _json_form(text.head(), found) or found, text
-    wants_fields = bool(reading.keys) or reading.field != "text"
-    if found is None or (found == "text" and wants_fields and not reading.format):
-        found = (_json_form(text.head(), None) if by_line(reading) else None) or found
-    # One --field can serve a build that has .txt files too. Any other file is more likely misread.
-    if (found is None and wants_fields) or (found == "text" and reading.keys):
-        raise UsageError(f"{name} is plain text, which has no fields. If it is not, name its --format.")
+        return _json_form(text.peek(), found) or found, text
+    if found in (None, "text") and not reading.format and by_line(reading):
+        head = text.peek()
+        if found is None or reading.wants_fields:
+            found = _json_form(head, None) or found
+        # Excel saves a table with tabs as .txt.
+        if found in (None, "text") and is_table(head, reading):
+            found = "tsv"
+    # One field can serve a build that has .txt files too. Any other file is more likely misread.
+    if (found is None and reading.wants_fields) or (found == "text" and reading.keys):
+        raise UsageError(
+            f"{name} is plain text, which has no fields. If it is not, name its {option('format')}."
+        )
     return found or "text", text
 
 
@@ -104,21 +114,23 @@ def has_lines(found: str, reading: Reading) -> bool:
     return found == "jsonl" or (found == "text" and by_line(reading))
 
 
-def read_stream(raw: Buffered, name: str, reading: Reading, file: IO[bytes] | None) -> Iterator[Chunk]:
+def read_stream(raw: Stream, name: str, reading: Reading, file: IO[bytes] | None) -> Iterator[Chunk]:
     """The chunks of a whole input. `file` is the same input, if it can seek."""
     plain = decompressed(raw)
-    if plain is raw and named_compressed(name) and not _is_plain(raw.head(), name):
+    if plain is raw and named_compressed(name) and not _is_plain(raw.peek(), name):
         raise UnreadableError("is corrupt: it does not start as a compressed file does. Copy it again")
     found, stream = identify(plain, name, reading)
     entry = FORMATS[found]
-    if entry.takes != "file":
+    if found in ("json", "jsonl") and stream.peek().lstrip().startswith(b"{"):
+        yield from unwrapped(entry.read(stream, reading), reading)
+    elif entry.takes != "file":
         yield from entry.read(stream, reading)
     elif file is not None and plain is raw:
         file.seek(0)
         yield from entry.read(file, reading)
     else:
         with tempfile.TemporaryFile() as copy:
-            copy.writelines(stream.rest())
+            shutil.copyfileobj(stream, copy)
             copy.seek(0)
             yield from entry.read(copy, reading)
 

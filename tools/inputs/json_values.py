@@ -5,27 +5,31 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from .buffered import Buffered
 from .chunks import Chunk, Records, UnreadableError, reject
-from .jsonl import parse_records
+from .jsonl import parse_numbered, parse_records
 from .reading import Reading
 from .splitting import pieces, split
+from .streams import Stream, steps_of
 
 _SPACE = b" \t\n"
 _Data = tuple[bytes, Sequence[int]]
 
 
-def read_json_values(stream: Buffered, reading: Reading) -> Iterator[Chunk]:
-    head = stream.head().strip(_SPACE)
+def read_json_values(stream: Stream, reading: Reading) -> Iterator[Chunk]:
+    head = stream.peek().strip(_SPACE)
     ends = _Ends(in_array=head.startswith(b"["))
     chunks = split(
-        ends.watch(stream.steps(reading.step)), ends, _parse if ends.in_array else _parse_whole, reading
+        ends.watch(steps_of(stream, reading.step)), ends, _parse if ends.in_array else _parse_whole, reading
     )
     return _numbered(chunks) if ends.in_array and b"\n" not in head else chunks
 
 
 class _Ends:
-    """Follows strings and brackets through a stream, without parsing it."""
+    """Finds where records end by following strings and brackets, so that workers can parse them.
+
+    A streaming parser such as ijson cannot go on after a broken record, refuses the NaN that Python writes,
+    and gives no line numbers.
+    """
 
     def __init__(self, in_array: bool) -> None:
         self.in_array = in_array
@@ -91,10 +95,6 @@ def _numbered(chunks: Iterator[Chunk]) -> Iterator[Chunk]:
         count = 1
         if chunk.parser is not reject:
             texts = [text for _, text in _elements(chunk.data, 0)]
-            chunk, count = dataclasses.replace(chunk, parser=_parse_numbered, data=texts), len(texts)
+            chunk, count = dataclasses.replace(chunk, parser=parse_numbered, data=texts), len(texts)
         yield dataclasses.replace(chunk, lines=range(number, number + count), noun="record")
         number += count
-
-
-def _parse_numbered(texts: list[bytes], first: int, reading: Reading) -> Records:
-    return parse_records(texts, range(first, first + len(texts)), reading)

@@ -8,19 +8,19 @@ from typing import Any
 
 import msgspec
 
-from .buffered import Buffered
 from .chunks import Chunk, Problem, Records, too_large
 from .encoding import decode
 from .fields import check, pick
 from .reading import Reading
 from .splitting import line_ends, split
+from .streams import Stream, steps_of
 
 _REFUSED = (msgspec.MsgspecError, UnicodeDecodeError, RecursionError)
 _SHOWN = 20
 
 
-def read_jsonl(stream: Buffered, reading: Reading) -> Iterator[Chunk]:
-    return split(stream.steps(reading.step), line_ends, _parse_lines, reading)
+def read_jsonl(stream: Stream, reading: Reading) -> Iterator[Chunk]:
+    return split(steps_of(stream, reading.step), line_ends, _parse_lines, reading)
 
 
 def _parse_lines(data: tuple[bytes, Sequence[int]], first_line: int, reading: Reading) -> Records:
@@ -63,6 +63,11 @@ def parse_records(texts: Sequence[bytes], lines: Sequence[int], reading: Reading
         except _REFUSED:
             values.append(check(pick_from_json(text, reading), reading))
     return Records.sort(values, kept_lines)
+
+
+def parse_numbered(texts: Sequence[bytes], first: int, reading: Reading) -> Records:
+    """The parser of a chunk whose records go by their number in a list."""
+    return parse_records(texts, range(first, first + len(texts)), reading)
 
 
 def pick_from_json(data: bytes, reading: Reading) -> Any:

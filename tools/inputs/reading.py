@@ -34,7 +34,7 @@ class Reading:
     """Each field made by `declare` is a keyword of `build` and a flag of the command."""
 
     format: str | None = declare(
-        None, "text, jsonl, json, csv, parquet, arrow or webdataset (default: by name and content)"
+        None, "text, jsonl, json, csv, tsv, parquet, arrow or webdataset (default: by name and content)"
     )
     field: str = declare("text", "the key, column or nested.path that holds the text or ids (default: text)")
     unit: str = declare("line", "what a document is in plain text (default: line)", choices=UNITS)
@@ -42,6 +42,18 @@ class Reading:
         None, r"what stands between documents; \n is a newline", "STR", parse=_unescaped
     )
     encoding: str | None = declare(None, "of text files without a byte order mark (default: UTF-8)")
+    delimiter: str | None = declare(
+        None,
+        r"between the cells of a table; \t is a tab (default: as in the header)",
+        "CHAR",
+        parse=_unescaped,
+    )
+    quoting: str | None = declare(
+        None, "whether quotes in a table enclose cells, or are only text", choices=("csv", "none")
+    )
+    header_line: int | None = declare(
+        None, "the line of a table's header (default: found by the field's name)", "N", parse=int, least=1
+    )
     max_record_bytes: int = declare(
         MAX_RECORD_BYTES,
         "a larger record is bad (default: 256MB)",
@@ -56,7 +68,25 @@ class Reading:
     strict: bool = True
     step: int = STEP_BYTES
 
+    @property
+    def wants_fields(self) -> bool:
+        """Whether the options ask for something that plain text does not have."""
+        return bool(self.keys) or self.field != "text"
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """The top-level names that a reader has to hand over. A column may have a dot in its name."""
+        return self.keys or (self.field, self.field.partition(".")[0])
+
     def __post_init__(self) -> None:
+        delimiter = self.delimiter
+        if delimiter is not None and (
+            type(delimiter) is not str or len(delimiter) != 1 or delimiter in '"\r\n'
+        ):
+            raise UsageError(
+                f"{option('delimiter')} cannot be {delimiter!r}. Give one character that is no quote or "
+                f"line end, as in {option('delimiter', ';')}."
+            )
         if not self.field:
             raise UsageError(f"{option('field')} is empty. Name the key or column that holds the text.")
         if self.separator == "":

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from .buffered import Buffered
 from .chunks import BLANK, Chunk, Problem, Records, too_large
 from .encoding import decode
 from .reading import Reading
 from .splitting import line_ends, pieces, split
+from .streams import Stream, steps_of
 
 _BLANK_LINE = re.compile(rb"\n[ \t]*(?=\n)")
 _Data = tuple[bytes, Sequence[int]]
@@ -17,15 +17,15 @@ def by_line(reading: Reading) -> bool:
     return reading.unit == "line" and reading.separator is None
 
 
-def read_text(stream: Buffered, reading: Reading) -> Iterator[Chunk]:
-    steps = stream.steps(reading.step)
+def read_text(stream: Stream, reading: Reading) -> Iterator[Chunk]:
+    steps = steps_of(stream, reading.step)
     if by_line(reading):
         return split(steps, line_ends, _parse_lines, reading)
     if reading.separator is not None:
         return split(steps, _SeparatorEnds(_separator(reading)), _parse_separated, reading)
     if reading.unit == "paragraph":
         return split(steps, _ParagraphEnds(), _parse_paragraphs, reading)
-    if not stream.head():
+    if not stream.peek():
         return iter([Chunk(_parse_file, (b"", [0]), 0, range(1, 2))])
     return split(steps, lambda step: (), _parse_file, reading)
 

@@ -1,63 +1,104 @@
-"""Tar files in which neighbouring members with one stem are a sample: `0001.txt`, `0001.json`."""
+"""Tar files in which neighbouring members with one key are a sample: `0001.txt`, `0001.meta.json`."""
 
 import itertools
 import posixpath
 import tarfile
-from collections.abc import Iterator
-from typing import Any, Self
+from collections.abc import Iterable, Iterator, Sequence
+from operator import attrgetter
+from typing import Any, NamedTuple
 
-from .buffered import Buffered
 from .chunks import BLANK, Chunk, Problem, RejectedError, UnreadableError, too_large
 from .compression import decompressed, plain_name
 from .encoding import as_text, decode
 from .fields import gather
 from .jsonl import pick_from_json
 from .reading import Reading
+from .streams import HEAD_BYTES, Stream, steps_of, stream_of
 
 _OTHER_FORMATS = ("jsonl", "ndjson", "csv", "tsv", "parquet", "arrow", "tar")
+# More members than this under one key are no sample, but files with a dot in their names.
+_MOST_MEMBERS = 64
+_OTHER_TEXT = Problem("other text member", "its sample has another member as its text", bad=False)
 
 
-def read_webdataset(stream: Buffered, reading: Reading) -> Iterator[Chunk]:
-    samples = itertools.groupby(_members(stream, reading), key=lambda member: member[0])
-    values = (_value(stem, [member[1:] for member in members], reading) for stem, members in samples)
+class _Member(NamedTuple):
+    #: The path up to the first dot of the file's name, and up to the last.
+    key: str
+    stem: str
+    #: What follows the last dot, in lower case.
+    extension: str
+    #: None if it is of no use.
+    content: bytes | None
+
+
+def read_webdataset(stream: Stream, reading: Reading) -> Iterator[Chunk]:
+    samples = itertools.groupby(_members(stream, reading), attrgetter("key"))
+    values = (value for _, members in samples for value in _values(members, reading))
     return gather(enumerate(values, 1), reading, "sample")
 
 
-def _members(stream: Buffered, reading: Reading) -> Iterator[tuple[str, str, bytes | None]]:
-    """The stem and extension of each file, and its content if that is of use."""
-    at_end = False
+class _Forward:
+    """A stream as the file that `tarfile` needs. It seeks only forward, and remembers its last read."""
 
-    class Header(tarfile.TarInfo):
-        """`tarfile` takes a missing or broken header for the end of the archive."""
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+        self._position = 0
+        self.last_read = b""
 
-        @classmethod
-        def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> Self:
-            nonlocal at_end
-            if buf:
-                at_end = not buf.strip(b"\0")
-            try:
-                return super().frombuf(buf, encoding, errors)
-            except tarfile.HeaderError as error:
-                if at_end:
-                    raise
-                raise tarfile.ReadError(str(error)) from None
+    def read(self, size: int) -> bytes:
+        self.last_read = self._stream.read(size)
+        self._position += len(self.last_read)
+        return self.last_read
 
-    try:
-        source: Any = stream
-        with tarfile.open(fileobj=source, mode="r|", tarinfo=Header, ignore_zeros=True) as archive:
-            while member := archive.next():
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, position: int) -> None:
+        while position > self._position and self.read(min(position - self._position, HEAD_BYTES)):
+            pass
+
+    def pass_zeros(self) -> bool:
+        """Go past the padding after an archive. Returns whether another follows, as `cat` joins them."""
+        while self._stream.peek()[:1] == b"\0":
+            if self.read(tarfile.BLOCKSIZE).strip(b"\0"):
+                raise tarfile.ReadError("it has a broken header")
+        return bool(self._stream.peek())
+
+
+def _entries(stream: Stream) -> Iterator[tuple[tarfile.TarFile, tarfile.TarInfo]]:
+    file: Any = _Forward(stream)
+    while True:
+        with tarfile.TarFile(fileobj=file) as archive:
+            while entry := archive.next():
                 archive.members.clear()  # type: ignore[attr-defined]
-                if member.isfile() and not _is_metadata(member.name):
-                    stem, extension = posixpath.splitext(plain_name(member.name))
-                    wanted = extension[1:] in ("txt", "json", reading.field.lower())
-                    if wanted and reading.strict and member.size > reading.max_record_bytes:
-                        raise RejectedError(0, _about(member.name, too_large(reading)))
-                    content = _content(archive.extractfile(member), reading) if wanted else None
-                    yield member.name[: len(stem)], extension[1:], content
-        if not at_end:
-            raise tarfile.ReadError("it has no end mark")
+                yield archive, entry
+        # `tarfile` takes a missing or broken header for the end of the archive, which is a block of zeros.
+        if file.last_read != bytes(tarfile.BLOCKSIZE):
+            raise tarfile.ReadError("it has a broken header or no end mark")
+        if not file.pass_zeros():
+            return
+
+
+def _members(stream: Stream, reading: Reading) -> Iterator[_Member]:
+    own = _own_extension(reading).rpartition(".")[2]
+    try:
+        for archive, entry in _entries(stream):
+            if entry.isfile() and not _is_metadata(entry.name):
+                stem, extension = posixpath.splitext(plain_name(entry.name))
+                wanted = extension[1:] in ("txt", "json", own)
+                if wanted and reading.strict and entry.size > reading.max_record_bytes:
+                    raise RejectedError(0, _about(entry.name, too_large(reading)))
+                content = _content(archive.extractfile(entry), reading) if wanted else None
+                folder, slash, name = entry.name.rpartition("/")
+                key = folder + slash + name.partition(".")[0]
+                yield _Member(key, entry.name[: len(stem)], extension[1:], content)
     except tarfile.TarError as error:
         raise UnreadableError(f"is a cut or corrupt tar file ({error}). Download or copy it again") from None
+
+
+def _own_extension(reading: Reading) -> str:
+    """That of the member whose whole content is the text."""
+    return "txt" if reading.field == "text" else reading.field.lower()
 
 
 def _is_metadata(name: str) -> bool:
@@ -65,13 +106,39 @@ def _is_metadata(name: str) -> bool:
 
 
 def _content(file: Any, reading: Reading) -> bytes:
-    stream = decompressed(Buffered(iter(lambda: file.read(reading.step), b"")))
-    return as_text(stream, reading.encoding).read(reading.max_record_bytes + 1)
+    text = as_text(decompressed(stream_of(steps_of(file))), reading.encoding)
+    return b"".join(itertools.islice(steps_of(text), reading.max_record_bytes // HEAD_BYTES + 1))
 
 
-def _value(stem: str, members: list[tuple[str, bytes | None]], reading: Reading) -> Any:
-    found = dict(members)
-    own = "txt" if reading.field == "text" else reading.field.lower()
+def _values(members: Iterator[_Member], reading: Reading) -> Iterable[Any]:
+    """The records of the members that share a key: one, unless they are files like `a.1.txt`, `a.2.txt`."""
+    sample = list(itertools.islice(members, _MOST_MEMBERS + 1))
+    own = _own_extension(reading)
+    stems = itertools.groupby(itertools.chain(sample, members), attrgetter("stem"))
+    if len(sample) > _MOST_MEMBERS or len({member.stem for member in sample}) == 1:
+        return (_value(list(group), own, reading) for _, group in stems)
+    named = [each for each in sample if f"{each.stem}.{each.extension}"[len(each.key) + 1 :].lower() == own]
+    if named and not reading.keys:
+        others = [each for each in sample if each.extension == named[0].extension and each not in named]
+        value = _value(named, named[0].extension, reading)
+        return [value, *(_about(each.stem, _OTHER_TEXT) for each in others)]
+    values = [_value(list(group), own, reading) for _, group in stems]
+    filled = [value for value in values if not _lacks_text(value, reading)]
+    numbered = all(
+        member.stem.rpartition(".")[2].isdecimal() and member.stem != member.key for member in sample
+    )
+    return filled if len(filled) == 1 and not numbered else values
+
+
+def _lacks_text(value: Any, reading: Reading) -> bool:
+    """True for the images and the metadata of a sample."""
+    if isinstance(value, Problem):
+        return value.reason == "missing field" or (value.reason == "no text member" and not value.bad)
+    return bool(reading.keys) and value.keys().isdisjoint(reading.keys)
+
+
+def _value(members: Sequence[_Member], own: str, reading: Reading) -> Any:
+    found = {member.extension: member.content for member in members}
     extension = own if own in found and not reading.keys else "json" if "json" in found else "txt"
     content = found.get(extension)
     if len(found) < len(members):
@@ -88,7 +155,7 @@ def _value(stem: str, members: list[tuple[str, bytes | None]], reading: Reading)
         value = Problem("missing field", "it has no .json member to take fields from")
     else:
         value = decode(content, reading.encoding) if content.strip(b" \t\n") else BLANK
-    return _about(stem, value) if isinstance(value, Problem) else value
+    return _about(members[0].stem, value) if isinstance(value, Problem) else value
 
 
 def _about(name: str, problem: Problem) -> Problem:

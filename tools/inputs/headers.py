@@ -1,0 +1,177 @@
+"""Finding the header of a CSV or TSV file, and with it the delimiter."""
+
+import csv
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from ...shards.advice import option
+from .chunks import Problem, RejectedError
+from .encoding import decode
+from .fields import missing_field, repeated_column
+from .reading import Reading
+
+DELIMITERS = ",;\t|"
+_HEADER_WITHIN = 20
+# Up to three words, as the name of a column has and a sentence, number or date has not.
+_NAME = re.compile(r"[^\W\d][\w.-]*( [\w.-]+){0,2}(?<!\.)")
+
+
+class Row(NamedTuple):
+    """A row near the top of a file: its lines from `start` to before `stop`, counted from 0."""
+
+    start: int
+    stop: int
+    delimiter: str
+    cells: list[str]
+
+    @property
+    def filled(self) -> list[str]:
+        return [cell.strip() for cell in self.cells if cell.strip()]
+
+    @property
+    def has_only_names(self) -> bool:
+        return all(map(_NAME.fullmatch, self.filled))
+
+
+def key(name: str) -> str:
+    """A column's name without what people vary by accident: its case, and spaces around it."""
+    return name.strip(" \t\n\xa0\ufeff").casefold()
+
+
+def find_header(top: Sequence[str], reading: Reading) -> Row:
+    """The header among the first lines of a file. Raises a `RejectedError` if it is missing or in doubt.
+
+    `csv.Sniffer` guesses from counts of characters, and goes wrong on prose. The name of the wanted column
+    shows both the header and its delimiter.
+    """
+    declared = re.fullmatch(r'"?sep=(.)"?[,;\t]*\n?', top[0], re.IGNORECASE)
+    delimiters = reading.delimiter or (declared[1] if declared else DELIMITERS)
+    start = reading.header_line - 1 if reading.header_line else int(bool(declared))
+    rows = list(_rows(top, start, delimiters, reading))
+    if reading.header_line:
+        rows = [row for row in rows if row.start == start]
+    at = next((at for at, row in enumerate(rows) if _is_named(row, reading)), None)
+    if at is None:
+        likely = next((row for row in rows if len(row.filled) > 1), rows[0] if rows else Row(0, 0, ",", []))
+        raise _refusal(likely, top, reading)
+    header, above, below = rows[at], rows[:at], rows[at + 1 :]
+    # Python's `csv` module on Windows can put an empty line after every row. Those set nothing apart.
+    gaps = [after.start > row.stop for row, after in itertools.pairwise(rows[at:])]
+    spaced_out = bool(gaps) and all(gaps)
+    # A short table shows this by the empty line after its last row.
+    spaced_out &= len(gaps) > 1 or rows[-1].stop < len(top)
+    set_apart = gaps[:1] == [True] and not spaced_out
+
+    if below and _is_named(below[0], reading) and (set_apart or _is_wider(below[0], header)):
+        return below[0]
+    if below and _may_be_title(header, below, set_apart):
+        raise _refusal(below[0], top, reading, rival=header)
+    if header.has_only_names and not spaced_out:
+        above = _adjoining(above, header)
+    if rival := next((row for row in above if _may_be_header(row, header, top, reading)), None):
+        raise _refusal(rival, top, reading, rival=header)
+    return header
+
+
+def _rows(top: Sequence[str], start: int, delimiters: str, reading: Reading) -> Iterator[Row]:
+    """The filled rows. Each has the delimiter that shows the wanted name, or else gives the most cells."""
+    last = min(len(top), start + _HEADER_WITHIN)
+    while start < last:
+        ways = [_row(top, start, delimiter, reading) for delimiter in delimiters]
+        row = max(ways, key=lambda way: (_is_named(way, reading), len(way.cells)))
+        start = row.stop
+        if row.filled:
+            yield row
+
+
+def _row(top: Sequence[str], start: int, delimiter: str, reading: Reading) -> Row:
+    if reading.quoting == "none":
+        return Row(start, start + 1, delimiter, top[start].removesuffix("\n").split(delimiter))
+    reader = csv.reader(top[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
+    try:
+        cells = next(reader)
+    except csv.Error:
+        # A title may have a stray quote, which must not swallow the header below it.
+        cells = next(csv.reader([top[start].removesuffix("\n")], reader.dialect, strict=False))
+        return Row(start, start + 1, delimiter, cells)
+    return Row(start, start + reader.line_num, delimiter, cells)
+
+
+def _is_named(row: Row, reading: Reading) -> bool:
+    return not set(map(key, row.cells)).isdisjoint(map(key, reading.keys or [reading.field]))
+
+
+def _is_wider(row: Row, title: Row) -> bool:
+    """Whether `title` has words only in its first cells, and fewer of them than `row`."""
+    count = len(title.filled)
+    if not all(map(str.strip, title.cells[:count])) or count >= len(row.filled):
+        return False
+    # Otherwise `title` may be a header whose last columns have no name.
+    return count == 1 or len(title.cells) < len(row.cells) or row.has_only_names
+
+
+def _may_be_title(named: Row, below: Sequence[Row], set_apart: bool) -> bool:
+    """Whether the row with the wanted name stands above another that would do as the header."""
+    under = below[0]
+    if len(under.filled) < 2 or not under.has_only_names or len(below) < 2:
+        return False
+    if len(named.cells) == 1:
+        # One column of prose has commas too, but not the same number of them in every line.
+        return all((row.delimiter, len(row.cells)) == (under.delimiter, len(under.cells)) for row in below)
+    return set_apart or _is_wider(under, named)
+
+
+def _adjoining(above: Sequence[Row], header: Row) -> list[Row]:
+    """The rows above the header, up to an empty line. What stands above such a line is a title."""
+    rows = [header]
+    for row in reversed(above):
+        if row.stop < rows[0].start:
+            break
+        rows.insert(0, row)
+    return rows[:-1]
+
+
+def _may_be_header(row: Row, named: Row, top: Sequence[str], reading: Reading) -> bool:
+    """Whether `row` has the shape of the table, so that the wanted name below it may be only a value."""
+    line = top[row.start]
+    if line.startswith(("#", "```")) or row.filled[0].endswith(":"):
+        return False
+    delimiter = row.delimiter if len(row.cells) > 1 else named.delimiter
+    if f"{delimiter} " in line and f"{delimiter} " not in top[named.start] and not row.has_only_names:
+        return False  # A comma in a sentence.
+    under = _row(top, named.start, delimiter, reading)
+    # pandas leaves the first name empty, for its index.
+    unnamed_index = len(row.cells) > 1 and all(map(str.strip, row.cells[1:]))
+    return len(row.cells) == len(under.cells) and (len(row.filled) >= len(under.filled) or unnamed_index)
+
+
+def _refusal(header: Row, top: Sequence[str], reading: Reading, rival: Row | None = None) -> RejectedError:
+    """For a header without the wanted name. `rival` is another row, which has it."""
+    text = decode(top[header.start].encode("utf-8", "surrogateescape"), reading.encoding)
+    if isinstance(text, Problem):
+        return RejectedError(header.start + 1, text, skippable=False)
+    problem = missing_field(", ".join(reading.keys) or reading.field, header.cells, "column")
+    if rival:
+        line = rival.start + 1
+        advice = f"If line {line} is the header, pass {option('header_line', line)}"
+    elif len(header.cells) == 1 and not reading.delimiter:
+        advice = f"If that is several columns, name what parts them with {option('delimiter')}"
+    else:
+        return RejectedError(header.start + 1, problem, skippable=False)
+    problem = problem._replace(message=f"{problem.message}. {advice}")
+    return RejectedError(header.start + 1, problem, skippable=False)
+
+
+def columns_of(header: Row, reading: Reading) -> dict[str, int]:
+    """The place in a row of each wanted column that the header has."""
+    columns = {}
+    for name in reading.keys or [reading.field]:
+        places = [at for at, found in enumerate(header.cells) if found == name]
+        places = places or [at for at, found in enumerate(header.cells) if key(found) == key(name)]
+        if len(places) > 1:
+            raise RejectedError(header.start + 1, repeated_column(name, len(places)), skippable=False)
+        if places:
+            columns[name] = places[0]
+    return columns
