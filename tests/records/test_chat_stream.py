@@ -77,7 +77,7 @@ def test_a_prompt_longer_than_a_row_is_reported_and_gives_zero_loss(tmp_path, ov
 
 def test_without_a_kind_the_error_suggests_it(tmp_path):
     (tmp_path / "talk.jsonl").write_text(json.dumps(RECORDS[0]))
-    with pytest.raises(DataError, match="--kind chat"):
+    with pytest.raises(DataError, match='kind="chat"'):
         build(tmp_path / "talk.jsonl", tmp_path / "out", tokenizer=loaded("llama"), workers=1)
 
 

@@ -252,7 +252,7 @@ def nested(records):
 def test_flat_and_nested_files_give_the_same_corpus(tmp_path, corpus, name, text):
     (tmp_path / name).write_text(text)
     assert make_corpus(tmp_path / "out", tmp_path / name).fingerprint == corpus.fingerprint
-    with pytest.raises(DataError, match="--kind qa"):
+    with pytest.raises(DataError, match='kind="qa"'):
         build(tmp_path / name, tmp_path / "plain", tokenizer=resolved("bert"), workers=1)
 
 
