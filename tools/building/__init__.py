@@ -1,5 +1,5 @@
 """The build.
 
-`jobs` divides the inputs, `tasks` turns each piece into shards, `running` spreads that over processes,
-`journal` remembers what is done, and `finishing` makes a corpus of it. `build` ties these together.
+`jobs` divides the inputs into jobs, `tasks` cuts a job into tasks and turns each into shards, `running` gives
+them to workers, `journal` records the finished ones, and `finishing` makes a corpus. `builder` calls each.
 """

@@ -16,7 +16,7 @@ from .executors import open_workers
 from .jobs import plan_jobs
 from .options import Options
 from .pool import Pool
-from .summary import Summary
+from .summary import BuildSummary
 
 
 @overload
@@ -26,19 +26,36 @@ def build(
     inputs: Any, out: Location, *, tokenizer: Any, part: str | tuple[int, int], **options: Any
 ) -> None: ...
 def build(inputs: Any, out: Location, *, tokenizer: Any, part: Any = None, **options: Any) -> Corpus | None:
-    """Tokenize `inputs` into a corpus at `out`, a folder or URL, and return it.
+    """Tokenize records into a corpus.
 
-    `inputs` is a path, folder, pattern or URL, a list of those, an iterable of texts or dicts, or a Hugging
-    Face dataset. `tokenizer` is a hub name, a path or a loaded tokenizer. The options are the flags of
-    `tokenfeed build`, with `_` for `-`:
+    A build that was stopped goes on when it is called again. One that was finished returns its corpus.
 
-    - reading: `format`, `field`, `unit`, `separator`, `encoding`, `on_error`, `max_record_bytes`;
-    - storing: `kind`, `eos`, `special_tokens`, `loss_on`, `min_tokens`, `holdout`, `holdout_out`;
-    - writing: `overwrite`, `append`, `storage_options`;
-    - running: `workers`, `scheduler`, `executor` (any `concurrent.futures.Executor`), `part`.
+    Args:
+        inputs: A path, folder, pattern or URL, a list of those, an iterable of texts or dicts, or a Hugging
+            Face dataset.
+        out: The folder or URL of the corpus.
+        tokenizer: A hub name, a path, or a `transformers` or `tokenizers` object.
+        part: As in "3/8" or (3, 8), to do only the third of eight parts of the work. A last call without
+            `part` makes the corpus.
+        **options: Every flag of `tokenfeed build --help`, with `_` for `-`, as in `field="content"`,
+            `kind="chat"`, `eos=False`, `append=True` or `workers=4`. Python also has `executor`, any
+            `concurrent.futures.Executor` to run the tasks on, and `storage_options`, which go to fsspec.
 
-    A build that was stopped goes on when it is called again. With `part="3/8"` it does one share of the work
-    and returns None. Bad data raises a `DataError`, and a bad call a `UsageError`.
+    Returns:
+        The corpus, or None with `part`.
+
+    Raises:
+        DataError: An input is missing, or has a bad record and `on_error` is "fail", or `out` cannot be
+            written.
+        UsageError: The options cannot work, or `out` holds a corpus from other inputs or options and neither
+            `overwrite` nor `append` is set.
+
+    Example:
+        >>> from tokenfeed.tools import build
+        >>> records = [{"content": "Hello world"}, {"content": "Goodbye"}]
+        >>> corpus = build(records, "greetings/", tokenizer="openai-community/gpt2", field="content")
+        >>> len(corpus), corpus[0].tolist()
+        (2, [15496, 995, 50256])
     """
     chosen = Options.of({**options, "part": part})
     summary = run_build(inputs, out, tokenizer, chosen)
@@ -47,9 +64,9 @@ def build(inputs: Any, out: Location, *, tokenizer: Any, part: Any = None, **opt
     return None if part is not None else Corpus(out, storage_options=chosen.storage_options)
 
 
-def run_build(inputs: Any, out: Location, tokenizer: Any, options: Options) -> Summary:
-    places = [out] if options.holdout_out is None else [out, options.holdout_out]
-    stores = tuple(open_store(place, options.storage_options) for place in places)
+def run_build(inputs: Any, out: Location, tokenizer: Any, options: Options) -> BuildSummary:
+    locations = [out] if options.holdout_out is None else [out, options.holdout_out]
+    stores = tuple(open_store(location, options.storage_options) for location in locations)
     if len({store.url for store in stores}) < len(stores):
         raise UsageError(
             f"{option('holdout_out')} is the same folder as {option('out')}. Give each corpus its own."

@@ -19,15 +19,16 @@ from ..tokenizing.reference import REFERENCE
 from . import finishing
 from .appending import schema_for_append, warn_of_lookalikes
 from .destination import Destination
-from .executors import Workers
+from .executors import WorkerSet
+from .finishing import FinishedTask
 from .jobs import Job, plan_jobs
 from .journal import FOLDER, PUBLISHING, Command, Journal, Publishing, in_order
 from .options import Options, Part
 from .progress import show_progress
 from .repeating import Manifests, Receipts, changed_inputs, evident_change, held_inputs, tokenizer_change
 from .running import Runner, Work
-from .summary import Summary
-from .tasks import Recipe
+from .summary import BuildSummary
+from .tasks import BuildRecipe
 
 _LARGE_BYTES = 32 << 20
 
@@ -45,12 +46,12 @@ class Builder:
     ) -> None:
         self.options, self.sources, self.jobs, self.tokenizer = options, sources, jobs, tokenizer
         self.part = None if options.part is None else Part.parse(options.part)
-        if self.part and (unshared := [job.sources[0].label for job in jobs if job.local]):
-            raise UsageError(f"{option('part')} cannot divide {some_of(unshared)}. Save it to a file first.")
+        if self.part and (local := [job.sources[0].label for job in jobs if job.local]):
+            raise UsageError(f"{option('part')} cannot divide {some_of(local)}. Save it to a file first.")
         self.destinations = [Destination(store) for store in stores]
         self.journal = Journal(stores[0])
         encoder = options.encoder(tokenizer)
-        self.recipe = Recipe(
+        self.recipe = BuildRecipe(
             reading=options.reading(() if options.kind == "text" else encoder.fields),
             encoder=encoder,
             schema=Schema(tokenizer.info, encoder.columns),
@@ -65,7 +66,7 @@ class Builder:
         #: The inputs that were taken out of `sources`, because the corpus holds their documents.
         self.held: list[Source] = []
 
-    def run(self, workers: Workers) -> Summary:
+    def run(self, workers: WorkerSet) -> BuildSummary:
         bases = self._find_bases()
         if any(bases) and not self.part and not self.journal.parts():
             receipts = self.receipts.load(bases)
@@ -79,7 +80,7 @@ class Builder:
         if any(bases) and not self.part and tasks:
             tallies = finishing.tally(tasks, len(self.sources))
             if held := held_inputs(self.recipe.stores, bases, tallies):
-                # Small files share shards, so the tasks are planned again without the inputs that are held.
+                # A shard can hold several small files, so the tasks are planned again without the held ones.
                 self._leave_out(held)
                 if self.sources and (parts or not all(each.rereadable for each in self.sources)):
                     raise UsageError(f"{self._holds_already()}. Append the other inputs without these.")
@@ -95,7 +96,7 @@ class Builder:
             self._publish(tasks, bases, summary)
         return summary
 
-    def repeat(self, workers: Workers) -> Summary | None:
+    def repeat(self, workers: WorkerSet) -> BuildSummary | None:
         """The summary, if this very build has made the corpus before. None if there is work to do.
 
         It writes nothing to the corpus and takes no lock, so all ranks of a training job may call it at once.
@@ -119,7 +120,7 @@ class Builder:
         self.held = list(self.sources)
         return self._summarize(manifests[0].provenance.counts, manifests[0].shards)
 
-    def _change_since(self, manifests: Sequence[Manifest], workers: Workers) -> str | None:
+    def _change_since(self, manifests: Sequence[Manifest], workers: WorkerSet) -> str | None:
         """How this build differs from the one that began these corpora."""
         stores = self.recipe.stores
         if change := tokenizer_change(stores[0], manifests[0], self.tokenizer):
@@ -158,7 +159,7 @@ class Builder:
         labels = some_of([each.label for each in self.held])
         return f"{self.journal.store.url} already holds the documents of {labels}"
 
-    def _append_nothing(self, bases: Manifests) -> Summary:
+    def _append_nothing(self, bases: Manifests) -> BuildSummary:
         warnings.warn(f"{self._holds_already()}, so nothing is added.", stacklevel=2)
         self.receipts.save(bases, map(self.receipts.of, self.held))
         summary = self._summarize(Counts(read=0, stored=0), [])
@@ -166,7 +167,7 @@ class Builder:
         return summary
 
     def _find_bases(self) -> list[Manifest | None]:
-        """The corpora to add to. This is where an existing corpus is protected."""
+        """The manifests that an append adds to, or None for each. Refuses a corpus that must not change."""
         publishing = self.journal.publishing()
         if publishing and publishing.command == self.command:
             bases = publishing.bases
@@ -186,7 +187,7 @@ class Builder:
         return bases
 
     def _begin(self) -> int | None:
-        """Note the command. Returns the number of parts, if this is the last step of a build in parts."""
+        """Record the command in the journal. Returns the number of parts, if this run has to join them."""
         earlier = self.journal.command()
         if earlier and (changes := self.command.changes_since(earlier)) and self.journal.has_work():
             warnings.warn(
@@ -203,7 +204,7 @@ class Builder:
             destination.begin()
         return None if self.journal.publishing() else self.journal.parts()
 
-    def _work(self, workers: Workers, parts: int | None) -> tuple[list[finishing.Placed], int]:
+    def _work(self, workers: WorkerSet, parts: int | None) -> tuple[list[FinishedTask], int]:
         """The finished tasks, and how many of them an earlier run had finished."""
         try:
             works, reused = self._run_jobs(workers, parts)
@@ -218,9 +219,9 @@ class Builder:
             again = " The other parts must be run again too." if self.part else ""
             warnings.warn(f"{error} Its work is being done again with the reference.{again}", stacklevel=2)
             works, reused = self._run_jobs(workers, None)
-        return finishing.place_tasks(works), reused
+        return finishing.finished_tasks(works), reused
 
-    def _run_jobs(self, workers: Workers, parts: int | None) -> tuple[list[Work], int]:
+    def _run_jobs(self, workers: WorkerSet, parts: int | None) -> tuple[list[Work], int]:
         recipe = self.recipe
         if self.journal.distrusts(self.tokenizer.info.digest):
             recipe = dataclasses.replace(recipe, encoder=recipe.encoder.with_reference())
@@ -241,7 +242,7 @@ class Builder:
         return works, runner.reused
 
     def _warn_if_slow(self, jobs: Sequence[Job]) -> None:
-        """The summary says so too, but after hours that is too late."""
+        """Warn now that a faster engine exists. The summary repeats it, but may come hours later."""
         encoder = self.recipe.encoder
         large = sum(job.text_bytes for job in jobs) > _LARGE_BYTES
         if large and (advice := encoder.advice(REFERENCE)) and encoder.engine == REFERENCE:
@@ -260,15 +261,11 @@ class Builder:
             )
 
     def _summarize(
-        self,
-        counts: Counts,
-        shards: Sequence[Shard],
-        tasks: Sequence[finishing.Placed] = (),
-        reused: int = 0,
-    ) -> Summary:
+        self, counts: Counts, shards: Sequence[Shard], tasks: Sequence[FinishedTask] = (), reused: int = 0
+    ) -> BuildSummary:
         tokens, size = sum(shard.tokens for shard in shards), sum(shard.size for shard in shards)
         engines = sorted({task.done.engine for task in tasks if task.done.engine})
-        return Summary(
+        return BuildSummary(
             out=self.journal.store.url,
             **msgspec.structs.asdict(counts),
             tokens=tokens,
@@ -285,7 +282,7 @@ class Builder:
         )
 
     def _publish(
-        self, tasks: Sequence[finishing.Placed], bases: list[Manifest | None], summary: Summary
+        self, tasks: Sequence[FinishedTask], bases: list[Manifest | None], summary: BuildSummary
     ) -> None:
         stores = self.recipe.stores
         contents = []
@@ -321,7 +318,7 @@ class Builder:
         summary.holdout_out = stores[1].url if stores[1:] else None
         summary.skipped_files = [stores[0].path(name) for name in listed]
 
-    def _nothing_stored(self, tasks: Sequence[finishing.Placed], corpus: int, summary: Summary) -> DataError:
+    def _nothing_stored(self, tasks: Sequence[FinishedTask], corpus: int, summary: BuildSummary) -> DataError:
         if corpus:
             return DataError(
                 f"{option('holdout', self.options.holdout)} chose none of the {summary.stored:,} documents, "

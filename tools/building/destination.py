@@ -1,4 +1,4 @@
-"""The place where a corpus is written: claiming it, and clearing out what no longer belongs there."""
+"""The folder or URL that a corpus is written to: locking it, and deleting files that are not needed."""
 
 import contextlib
 import fcntl
@@ -33,7 +33,7 @@ class Destination:
 
     @contextlib.contextmanager
     def claim(self, *, shared: bool = False) -> Iterator[None]:
-        """Keep other builds out of a local folder. The parts of one build share their claim."""
+        """Keep other builds out of a local folder. With `shared`, the parts of one build may all enter."""
         with (
             _locked(self.store.url, shared)
             if isinstance(self.store, LocalStore)
@@ -54,11 +54,11 @@ class Destination:
             )
 
     def begin(self) -> None:
-        """Buckets and some shared disks have no locks. There, the build that began last wins."""
+        """Write this build's token, for `confirm`. Where there are no locks, the last build to begin wins."""
         self.store.write(_OWNER, self._token)
 
     def confirm(self) -> None:
-        """Call this after `begin`, just before publishing."""
+        """Raise if another build has begun or published here since `begin`. Call it before publishing."""
         if self._read(_OWNER) != self._token or self._read(MANIFEST) != self._manifest:
             raise DataError(
                 f"Another build has started to write {self.store.url}, so this one published nothing. "
@@ -66,7 +66,7 @@ class Destination:
             )
 
     def require(self, shards: Iterable[Shard]) -> None:
-        """Workers on other machines may have written to a disk of their own."""
+        """Raise if a shard's files are missing, as when a worker has written them to its own disk."""
         present = {*self.store.names("shards"), *self.store.names("index")}
         for name in (name for shard in shards for name in (shard.file, shard.index_file)):
             if name not in present:
@@ -116,9 +116,9 @@ def _locked(folder: str, shared: bool) -> Iterator[None]:
         os.makedirs(folder, exist_ok=True)
         descriptor = os.open(folder, os.O_RDONLY)
     except FileExistsError:
-        raise UsageError(f"{folder} is a file, and a corpus is a folder. Choose another place.") from None
+        raise UsageError(f"{folder} is a file, and a corpus is a folder. Choose another folder.") from None
     except OSError as error:
-        raise DataError(f"{folder} cannot be written: {error.strerror}. Choose another place.") from None
+        raise DataError(f"{folder} cannot be written: {error.strerror}. Choose another folder.") from None
     try:
         try:
             fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
@@ -126,7 +126,7 @@ def _locked(folder: str, shared: bool) -> Iterator[None]:
             raise DataError(
                 f"Another build is writing {folder}. Wait for it, or give each build its own {option('out')}."
             ) from None
-        except OSError:  # The file system has no locks, which leaves the check in `confirm`.
+        except OSError:  # The file system has no locks, so only `Destination.confirm` guards it.
             pass
         try:
             yield
@@ -135,7 +135,7 @@ def _locked(folder: str, shared: bool) -> Iterator[None]:
                 with contextlib.suppress(OSError):
                     os.rmdir(folder)  # It fails unless nothing was written.
     finally:
-        # A child that was forked meanwhile shares the lock, and closing would not end it.
+        # A child that was forked meanwhile has the descriptor too, so closing alone would not unlock.
         with contextlib.suppress(OSError):
             fcntl.flock(descriptor, fcntl.LOCK_UN)
         os.close(descriptor)

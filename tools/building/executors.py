@@ -13,34 +13,34 @@ from .options import Options
 from .pool import Pool, usable_cores
 
 _CONNECT_SECONDS = 20
-# For an executor that does not tell its size.
+# How many tasks are taken to run at once on an executor that does not tell its size.
 _ASSUMED_WIDTH = 64
 
 
-class Workers(NamedTuple):
-    #: None stands for this process.
+class WorkerSet(NamedTuple):
+    #: None means that tasks run in this process.
     executor: Executor | None
     #: How many tasks can run at once.
     width: int
 
 
 @contextlib.contextmanager
-def open_workers(options: Options, in_memory: bool) -> Iterator[Workers]:
-    """`in_memory` says that only this process can write the corpus."""
+def open_workers(options: Options, in_memory: bool) -> Iterator[WorkerSet]:
+    """Start or connect to the workers. A corpus `in_memory` can be written only by this process."""
     if options.executor is not None:
-        yield Workers(options.executor, getattr(options.executor, "_max_workers", None) or _ASSUMED_WIDTH)
+        yield WorkerSet(options.executor, getattr(options.executor, "_max_workers", None) or _ASSUMED_WIDTH)
     elif options.scheduler is not None:
         with _dask_client(options.scheduler) as client:
             threads = sum(client.nthreads().values())
             if not threads:
                 warnings.warn("The Dask cluster has no workers yet. The build waits for one.", stacklevel=2)
-            # A pure task would be hashed, input and all. The scheduler reruns the tasks of a lost worker.
-            yield Workers(client.get_executor(pure=False), threads or _ASSUMED_WIDTH)
+            # With pure=True, Dask would hash every task's input to give the task a name.
+            yield WorkerSet(client.get_executor(pure=False), threads or _ASSUMED_WIDTH)
     elif (size := options.workers or usable_cores()) == 1 or in_memory:
-        yield Workers(None, 1)
+        yield WorkerSet(None, 1)
     else:
         with Pool(size) as pool:
-            yield Workers(pool, size)
+            yield WorkerSet(pool, size)
 
 
 @contextlib.contextmanager
@@ -60,6 +60,6 @@ def _dask_client(address: str) -> Iterator[Any]:
             f"No Dask scheduler answers at {shown}. Check the address, and that it runs."
         ) from None
     with client, warnings.catch_warnings():
-        # A stream's text has to reach the workers somehow.
+        # Dask warns of large tasks, but a task from stdin or an iterable has to carry its text.
         warnings.filterwarnings("ignore", "Sending large graph")
         yield client

@@ -19,8 +19,8 @@ from .tally import Tally
 _LISTED_A_FILE = 200_000
 
 
-class Placed(NamedTuple):
-    """A finished task, with what to add to its own numbers of inputs and lines."""
+class FinishedTask(NamedTuple):
+    """A task's result. Adding the bases to its input and line numbers makes them count from the start."""
 
     key: str
     number: int
@@ -36,21 +36,21 @@ class Content(NamedTuple):
     provenance: Provenance
 
 
-def place_tasks(works: Sequence[Work]) -> list[Placed]:
-    placed = []
+def finished_tasks(works: Sequence[Work]) -> list[FinishedTask]:
+    finished = []
     lines: Counter[int] = Counter()
     for work in works:
         source = work.job.first_input
         tasks = in_order(work.done)
         assert tasks is not None
         for number, done in enumerate(tasks):
-            placed.append(Placed(work.key, number, done, source, lines[source]))
+            finished.append(FinishedTask(work.key, number, done, source, lines[source]))
             lines[source] += done.lines
-    return placed
+    return finished
 
 
-def count(tasks: Sequence[Placed], corpus: int = 0) -> Counts:
-    """For corpus 0, what became of every record. The holdout, corpus 1, knows only its own."""
+def count(tasks: Sequence[FinishedTask], corpus: int = 0) -> Counts:
+    """What became of the records. `corpus` is 0, or 1 for the holdout, which counts only those it stores."""
     stored = sum(written.shard.documents for task in tasks for written in task.done.shards[corpus])
     if corpus:
         return Counts(read=stored, stored=stored)
@@ -64,7 +64,7 @@ def count(tasks: Sequence[Placed], corpus: int = 0) -> Counts:
     return counts
 
 
-def tally(tasks: Sequence[Placed], inputs: int) -> list[list[Tally]]:
+def tally(tasks: Sequence[FinishedTask], inputs: int) -> list[list[Tally]]:
     """For the corpus and any holdout, the tally of each input."""
     totals = [[Tally()] * inputs for _ in tasks[0].done.tallies]
     for task in tasks:
@@ -82,7 +82,7 @@ def _total(counts: Sequence[dict[str, int]]) -> dict[str, int]:
 
 
 def content_of(
-    tasks: Sequence[Placed], corpus: int, sources: Sequence[Source], options: dict[str, Any]
+    tasks: Sequence[FinishedTask], corpus: int, sources: Sequence[Source], options: dict[str, Any]
 ) -> Content:
     shards = [
         _rebased(written, task.input_base, task.line_base)
@@ -102,7 +102,7 @@ def _rebased(written: WrittenShard, inputs: int, lines: int) -> WrittenShard:
 
 
 def appended(store: Store, base: Manifest, new: Content) -> Content:
-    """A corpus with more at its end. Its shards stay as they are."""
+    """The content of the corpus `base` followed by `new`. No shard of `base` is rewritten."""
     reader = ShardReader(store, base)
     bounds = itertools.pairwise(reader.block_starts.tolist())
     kept = [
@@ -127,7 +127,7 @@ def appended(store: Store, base: Manifest, new: Content) -> Content:
 
 
 def skipped_records(
-    journal: Journal, tasks: Sequence[Placed], sources: Sequence[Source]
+    journal: Journal, tasks: Sequence[FinishedTask], sources: Sequence[Source]
 ) -> Iterator[dict[str, Any]]:
     for task in tasks:
         for source, line, reason, message in (

@@ -12,7 +12,7 @@ from ..inputs import File, Reading, Source, UnreadableError
 
 LEAST_TASK_BYTES = 2 << 20
 MOST_TASK_BYTES = 64 << 20
-# Each task ends a shard, so there are only as many as it takes to keep a machine busy.
+# Every task ends with a short shard, so a build aims at just enough tasks to keep a machine busy.
 _TASKS_WANTED = 32
 # Opening a file costs about as much as reading this many bytes.
 _FILE_COST = 4096
@@ -30,7 +30,7 @@ class Job:
 
     @property
     def local(self) -> bool:
-        """Whether only this process can read it, and only the content can tell whether it has changed."""
+        """True for an input with no stamp, such as stdin or a list, which the main process must read."""
         return self.sources[0].stamp is None
 
     @property
@@ -47,14 +47,14 @@ class Job:
         return self.text_bytes > 2 * self.task_bytes
 
     def key(self, settings: str) -> str:
-        """Names the job's work. It changes with anything that could change the result."""
+        """The job's name in the journal: a hash of everything that could change its result."""
         facts = [[source.name, source.stamp, source.section] for source in self.sources]
         return digest(
             msgspec.json.encode([settings, self.task_bytes, facts, self.local and self.first_input])
         )
 
     def task_limit(self, read: int) -> int:
-        """The size at which a task ends. Tasks grow when a stream turns out to be long."""
+        """The size at which a task ends, after `read` bytes. It grows for an input of unknown length."""
         return _task_bytes(2 * read, self.task_bytes)
 
 

@@ -18,14 +18,14 @@ from .tally import Tally
 
 FOLDER = "unfinished"
 _COMMAND = f"{FOLDER}/command.json"
-#: It is the last file to go: until then, the same command may finish what a killed one left.
+#: Deleted last. While it exists, the same command may finish publishing over an existing manifest.
 PUBLISHING = f"{FOLDER}/publishing.json"
 _THREADS = 16
 _T = TypeVar("_T")
 
 
 class Done(msgspec.Struct, frozen=True, kw_only=True):
-    """A finished task."""
+    """The journal's record of a finished task. `last` marks the final task of its job."""
 
     last: bool
     content: str | None
@@ -38,7 +38,7 @@ class Done(msgspec.Struct, frozen=True, kw_only=True):
     listed: int
     #: The lines of a section, which later sections of its file add to their own.
     lines: int
-    #: How much of the stored input it stands for.
+    #: The bytes of the input, as it is stored, that the task covers.
     progress: int
     engine: str | None
     strict: bool
@@ -47,14 +47,14 @@ class Done(msgspec.Struct, frozen=True, kw_only=True):
     tallies: list[dict[int, Tally]] = []
 
     def holds_for(self, reading: Reading) -> bool:
-        """The options about bad records may change, as long as this task would come out the same."""
+        """Whether the task would give the same result under `reading`'s options about bad records."""
         if self.strict:
             return self.max_record_bytes <= reading.max_record_bytes
         return self.max_record_bytes == reading.max_record_bytes and not (self.bad and reading.strict)
 
 
 class Listed(NamedTuple):
-    """A skipped record. `source` counts within its job."""
+    """A skipped record. `source` is the number of its input within the job."""
 
     source: int
     line: int
@@ -62,8 +62,8 @@ class Listed(NamedTuple):
     message: str
 
 
-class Listing:
-    """A task's skipped records, kept compressed: with a wrong option, that is every record."""
+class SkipList:
+    """A task's skipped records, compressed, because a wrong option can skip every record."""
 
     def __init__(self) -> None:
         self.count = 0
@@ -80,7 +80,7 @@ class Command(msgspec.Struct, frozen=True):
     """What a build was asked to do, to name what has changed when it is run again."""
 
     settings: dict[str, Any]
-    #: Each input's name and stamp.
+    #: Each input's name and stamp, a string that changes whenever the file does.
     inputs: list[tuple[str, str | None]]
 
     def changes_since(self, old: "Command") -> list[str]:
@@ -111,7 +111,7 @@ class Journal:
         self.store = store
 
     def _load(self, name: str, kind: type[_T]) -> _T | None:
-        """A record that is damaged is as good as absent: its work is done again."""
+        """A file of the journal, or None if it is missing or damaged, so that its work is done again."""
         try:
             return msgspec.json.decode(self.store.read(name), type=kind)
         except (MissingFileError, msgspec.DecodeError, UnicodeDecodeError):
@@ -143,10 +143,10 @@ class Journal:
         self.store.write(f"{FOLDER}/reference-{tokenizer}", b"")
 
     def distrusts(self, tokenizer: str) -> bool:
-        """Whether a fast engine was caught out with the tokenizer that has this digest."""
+        """Whether a fast engine has given wrong ids for the tokenizer that has this digest."""
         return self.store.exists(f"{FOLDER}/reference-{tokenizer}")
 
-    def record(self, key: str, number: int, done: Done, listing: Listing) -> None:
+    def record(self, key: str, number: int, done: Done, listing: SkipList) -> None:
         if listing.count:
             self.store.write(_task_file(key, number, "zst"), b"".join(listing.frames))
         self.store.write(_task_file(key, number, "json"), msgspec.json.encode(done))
@@ -162,7 +162,7 @@ class Journal:
     def finished(
         self, keys: Sequence[str], reading: Reading, stores: Sequence[Store]
     ) -> list[dict[int, Done]]:
-        """For each job, the tasks that need not run again: they hold, and all their files are there."""
+        """For each job, the tasks by number whose results are still valid and whose files all exist."""
         found: dict[str, dict[int, Done]] = {key: {} for key in keys}
         names = set(self.store.names(f"{FOLDER}/tasks"))
         stems = [name.rpartition("/")[2].removesuffix(".json") for name in names if name.endswith(".json")]

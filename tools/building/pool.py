@@ -47,7 +47,7 @@ class Pool(Executor):
         self._grow(count, threads=max(2, -(-self.size // count)))
 
     def _grow(self, count: int, threads: int = 2) -> None:
-        # Its threads let the reference engine use idle cores: when tasks are few, and at the end.
+        # `tokenizers` gets several threads in each worker, to use the cores that idle when tasks are few.
         threads = threads if self.size >= usable_cores() else 1
         environment = {"RAYON_NUM_THREADS": str(threads), **os.environ, "OPENBLAS_NUM_THREADS": "1"}
         while len(self._processes) < min(count, self.size):
@@ -66,7 +66,7 @@ class Pool(Executor):
         return self._threads.submit(self._call, [pickle.dumps((function, arguments, keywords), protocol=5)])
 
     def _call(self, request: list[bytes]) -> Any:
-        """The request comes in a list, so that its memory is free once it is sent."""
+        """Run a pickled call on an idle worker. It comes in a list, so that popping it frees its memory."""
         process = self._idle.get()
         assert process.stdin is not None and process.stdout is not None
         try:
@@ -98,7 +98,7 @@ def _send(pipe: IO[bytes], message: bytes) -> None:
 
 
 def serve() -> None:
-    """A worker's life. It ends as soon as the parent's pipe closes, even in the middle of a task."""
+    """A worker's main function. It ends as soon as the parent's pipe closes, even in the middle of a task."""
     requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
@@ -111,7 +111,7 @@ def serve() -> None:
             os._exit(0)
 
     threading.Thread(target=listen, daemon=True).start()
-    from . import tasks  # noqa: F401
+    from . import tasks  # noqa: F401 (so that the modules are loaded before the first task comes)
 
     while True:
         try:

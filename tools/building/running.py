@@ -12,15 +12,15 @@ from ...shards import DataError
 from ...shards.advice import option
 from ..tokenizing import EngineMismatchError
 from ..tokenizing.reference import REFERENCE
-from .executors import Workers
+from .executors import WorkerSet
 from .jobs import Job
 from .journal import Done, Journal, in_order
 from .pool import Pool
-from .tasks import Recipe, cut_tasks, run_job, run_task
+from .tasks import BuildRecipe, cut_tasks, run_job, run_task
 
-# The input that an executor other than ours may hold in this process for tasks that are under way.
+# The most input that this process holds for unfinished tasks, on an executor other than `Pool`.
 _HELD_BYTES = 384 << 20
-# Jobs are only names, so such an executor gets enough of them for a cluster that grows.
+# A job holds only file names, so such an executor is given many at once, in case its cluster grows.
 _JOBS_AHEAD = 1024
 # One process decompresses about as fast as this many workers tokenize with a fast engine.
 _FED_BY_ONE = 6
@@ -42,7 +42,7 @@ class Work:
 class _Running:
     order: int
     work: Work
-    #: The stored input that has not been reported as done yet.
+    #: The bytes of its input that the progress bar has not counted yet.
     progress: int
     held: int
     #: For a job of many tasks, the number of the first that has not been reported.
@@ -50,8 +50,8 @@ class _Running:
 
 
 class Runner:
-    def __init__(self, recipe: Recipe, workers: Workers, advance: Callable[[int, bool], None]) -> None:
-        """`advance` gets the size of each piece of stored input that is done, and whether it was before."""
+    def __init__(self, recipe: BuildRecipe, workers: WorkerSet, advance: Callable[[int, bool], None]) -> None:
+        """`advance` is told each number of input bytes that is done, and whether an earlier run did it."""
         self._recipe = recipe
         self._workers = workers
         self._advance = advance
@@ -83,7 +83,7 @@ class Runner:
             for future in self._running:
                 future.cancel()
         if self._failures:
-            # Nothing may go on writing behind our back. Our own pool is killed, unless it is needed again.
+            # Wait, so that no task writes after the error. A `Pool` is killed instead, unless it is reused.
             if not self._ours or isinstance(self._first[1], EngineMismatchError):
                 wait([future for future in self._running if future.running()])
             raise _explained(self._first[1])
@@ -105,7 +105,7 @@ class Runner:
                 return
 
     def _outweighs(self, job: Job, total: int) -> bool:
-        """Whether a job is so much of the build that it is better read here, for all the workers."""
+        """Whether a job is so large that this process should read it and send its tasks to all workers."""
         if not job.is_long or job.text_bytes * self._workers.width <= total:
             return False
         return job.text_bytes * _FED_BY_ONE > total or self._recipe.encoder.engine == REFERENCE

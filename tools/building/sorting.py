@@ -1,4 +1,4 @@
-"""Giving every record its place: in the corpus, in the holdout, or counted under a reason."""
+"""Sorting records: each goes into the corpus or the holdout, or is skipped and counted under a reason."""
 
 import dataclasses
 from collections import Counter
@@ -21,13 +21,13 @@ HELD_OUT = "held out"
 _WRONG_FIELD = ("missing field", "not text", "wrong shape")
 
 
-def bad_record(place: str, message: str, skippable: bool = True) -> DataError:
+def bad_record(where: str, message: str, skippable: bool = True) -> DataError:
     skip = option("on_error", "skip")
     advice = f" To go on without such records, run again with {skip}: the work done so far is kept."
-    return DataError(f"{place}: {message.rstrip('.')}.{advice if skippable else ''}")
+    return DataError(f"{where}: {message.rstrip('.')}.{advice if skippable else ''}")
 
 
-class Group:
+class RecordGroup:
     """The records of some chunks, to be encoded in one call."""
 
     def __init__(self) -> None:
@@ -65,8 +65,8 @@ class Sorter:
     encoder: Encoder
     min_tokens: int
     holdout: float | None
-    #: Names a source's line. Where it is given, a bad record is an error.
-    place: Callable[[int, int, str], str] | None
+    #: Words a record's input and line for an error. None means that bad records are skipped instead.
+    where: Callable[[int, int, str], str] | None
 
     read: int = 0
     bad: int = 0
@@ -74,8 +74,8 @@ class Sorter:
     noted: Counter[str] = dataclasses.field(default_factory=Counter)
     engine: str | None = None
 
-    def sort(self, group: Group) -> tuple[list[Documents], list[Listed]]:
-        """The documents for the corpus and for any holdout, and the skipped records that are worth a look."""
+    def sort(self, group: RecordGroup) -> tuple[list[Documents], list[Listed]]:
+        """The documents for the corpus and for any holdout, and the skipped records that get listed."""
         sources, lines = np.concatenate(group.sources), np.concatenate(group.lines)
         encoded = self.encoder.encode(group.values)
         self.engine = encoded.engine
@@ -90,10 +90,10 @@ class Sorter:
             group.rejected + [(int(sources[at]), int(lines[at]), each) for at, each in problems]
         )
         for source, line, problem in rejected:
-            if problem.bad and self.place:
+            if problem.bad and self.where:
                 # Where no record of an input has the field, skipping them would leave nothing of it.
                 has_field = problem.reason not in _WRONG_FIELD or source in sources[encoded.documents.lines]
-                raise bad_record(self.place(source, line, group.nouns[source]), problem.message, has_field)
+                raise bad_record(self.where(source, line, group.nouns[source]), problem.message, has_field)
             self.bad += problem.bad
             self.skipped[problem.reason] += 1
 
@@ -116,7 +116,7 @@ class Sorter:
             [Listed(source, line, problem.reason, problem.message) for source, line, problem in rejected],
         )
 
-    def _held_out(self, values: list[object], indexes: Ints, share: float) -> np.typing.NDArray[np.bool_]:
+    def _held_out(self, values: list[object], indexes: Ints, fraction: float) -> np.typing.NDArray[np.bool_]:
         identities = map(self.encoder.identity, map(values.__getitem__, indexes.tolist()))
         hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, identities), np.uint64, len(indexes))
-        return hashes < np.uint64(int(share * 2**64))
+        return hashes < np.uint64(int(fraction * 2**64))

@@ -5,8 +5,8 @@ import msgspec
 from ...shards.advice import option
 
 
-class Summary(msgspec.Struct, kw_only=True):
-    """The numbers are those of this build's inputs. After an append, the corpus holds `documents`."""
+class BuildSummary(msgspec.Struct, kw_only=True):
+    """The numbers count this build's inputs only. `documents` counts the whole corpus, after an append."""
 
     out: str
     read: int

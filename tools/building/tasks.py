@@ -15,8 +15,8 @@ from ...shards.writer import Schema, ShardWriter
 from ..inputs import Chunk, File, Reading, RejectedError, UnreadableError
 from ..records import Encoder
 from .jobs import Job
-from .journal import Done, Journal, Listing
-from .sorting import Group, Sorter, bad_record
+from .journal import Done, Journal, SkipList
+from .sorting import RecordGroup, Sorter, bad_record
 from .tally import Tallies
 
 # The engines are fastest on about this much text a call.
@@ -24,7 +24,7 @@ _GROUP_BYTES = 1 << 19
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe:
+class BuildRecipe:
     """All that a worker needs beside the input."""
 
     reading: Reading
@@ -52,11 +52,11 @@ class Task:
     #: Each chunk with the number of its source in the job. A task that is sent to a worker has a list.
     chunks: Iterable[tuple[int, Chunk]]
     labels: dict[int, str]
-    #: The file, when the job is a section of one and so counts lines from its own start.
+    #: Set if the job is a section (a byte range) of a file. Its lines then count from the section's start.
     section: File | None
-    #: The hash of the chunks, for an input that has no stamp.
+    #: The hash of the chunks. For stdin or an iterable, only this shows whether the task has changed.
     content: str | None
-    #: How much of the stored input it stands for.
+    #: The bytes of the input, as it is stored, that the task covers.
     progress: int
 
 
@@ -109,8 +109,8 @@ def _chunks(job: Job, reading: Reading) -> Iterator[tuple[int, Chunk]]:
             raise DataError(f"{source.label} {error}.") from None
         except RejectedError as error:
             line, problem = error.rejected
-            place = f"{source.label} line {source.lines_before() + line:,}" if line else source.label
-            raise bad_record(place, problem.message, error.skippable) from None
+            where = f"{source.label} line {source.lines_before() + line:,}" if line else source.label
+            raise bad_record(where, problem.message, error.skippable) from None
 
 
 def _hash(chunks: list[tuple[int, Chunk]], last: bool) -> str:
@@ -120,8 +120,8 @@ def _hash(chunks: list[tuple[int, Chunk]], last: bool) -> str:
     return hasher.hexdigest()
 
 
-def run_job(recipe: Recipe, job: Job, key: str, finished: Collection[int]) -> dict[int, Done]:
-    """Read a job here, and run those of its tasks whose numbers are not in `finished`."""
+def run_job(recipe: BuildRecipe, job: Job, key: str, finished: Collection[int]) -> dict[int, Done]:
+    """Read a job in this process, and run those of its tasks whose numbers are not in `finished`."""
     set_command_line(recipe.command_line)
     results: dict[int, Done] = {}
     for task in cut_tasks(job, key, recipe.reading, lazily=True):
@@ -130,18 +130,18 @@ def run_job(recipe: Recipe, job: Job, key: str, finished: Collection[int]) -> di
     return results
 
 
-def run_task(recipe: Recipe, task: Task) -> dict[int, Done]:
+def run_task(recipe: BuildRecipe, task: Task) -> dict[int, Done]:
     """Write the task's shards, then the record that says so. Running it twice does no harm."""
 
-    def place(source: int, line: int, noun: str) -> str:
+    def where(source: int, line: int, noun: str) -> str:
         return f"{task.labels[source]} {noun} {line + (task.section.lines_before() if task.section else 0):,}"
 
     set_command_line(recipe.command_line)
     writers = [ShardWriter(store, recipe.schema) for store in recipe.stores if recipe.write]
     tallies = [Tallies() for _ in recipe.stores if recipe.tally]
-    listing = Listing()
+    listing = SkipList()
     sorter = Sorter(
-        recipe.encoder, recipe.min_tokens, recipe.holdout, place if recipe.reading.strict else None
+        recipe.encoder, recipe.min_tokens, recipe.holdout, where if recipe.reading.strict else None
     )
     lines = 0
     for number, group in enumerate(_groups(task, recipe)):
@@ -174,8 +174,8 @@ def run_task(recipe: Recipe, task: Task) -> dict[int, Done]:
     return {task.number: done}
 
 
-def _groups(task: Task, recipe: Recipe) -> Iterator[Group]:
-    group, size = Group(), 0
+def _groups(task: Task, recipe: BuildRecipe) -> Iterator[RecordGroup]:
+    group, size = RecordGroup(), 0
     for source, chunk in task.chunks:
         group.add(
             source, chunk.noun, chunk.parse(recipe.reading), recipe.encoder if recipe.reading.keys else None
@@ -183,6 +183,6 @@ def _groups(task: Task, recipe: Recipe) -> Iterator[Group]:
         size, group.last_line = size + chunk.size, chunk.lines.stop - 1
         if size >= _GROUP_BYTES:
             yield group
-            group, size = Group(), 0
+            group, size = RecordGroup(), 0
     if group.nouns:
         yield group

@@ -25,10 +25,28 @@ def export_megatron(
     overwrite: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Path:
-    """Write `out`.bin and `out`.idx, with one sequence for each document, in order.
+    """Write a corpus as Megatron's .bin and .idx files, with one sequence for each document, in order.
 
-    Returns the prefix of the two files, which is what Megatron takes as a data path. They appear only once
-    they are whole. `storage_options` are for reading the corpus: `out` is a local path.
+    The files appear only once they are whole. They hold ids alone, so a warning names any columns left out.
+
+    Args:
+        corpus: A `Corpus`, or its folder or URL.
+        out: A local path, to which ".bin" and ".idx" are added.
+        overwrite: Whether to replace those files if they exist.
+        storage_options: For fsspec, if `corpus` is a URL.
+
+    Returns:
+        The prefix of the two files, which is what Megatron takes as a data path.
+
+    Raises:
+        DataError: The corpus is missing or damaged, or the files cannot be written.
+        UsageError: `out` is a URL or a folder, or one of the files exists and `overwrite` is not set.
+
+    Example:
+        >>> from tokenfeed.tools import export_megatron
+        >>> prefix = export_megatron("corpus/", "megatron/web")
+        >>> sorted(path.name for path in prefix.parent.iterdir())
+        ['web.bin', 'web.idx']
     """
     prefix = _prefix(os.fspath(out))
     data_path, index_path = Path(f"{prefix}.bin"), Path(f"{prefix}.idx")

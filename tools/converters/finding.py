@@ -19,13 +19,13 @@ _EXTENSIONS = (".bin", ".idx", ".npy")
 
 def find_token_files(inputs: Location | Iterable[Location]) -> list[Path]:
     """The files that hold the ids. Arguments keep their order, and what each stands for is sorted."""
-    places = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
-    if not places:
+    locations = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
+    if not locations:
         raise UsageError("There are no inputs. Name at least one file, folder, pattern or Megatron prefix.")
     named: set[Path] = set()
     files: dict[Path, Path] = {}
-    for place in places:
-        for path in _matches(os.fspath(place)):
+    for location in locations:
+        for path in _matches(os.fspath(location)):
             if path.resolve() in named:
                 warnings.warn(f"Named more than once, and read once: {path}.", stacklevel=3)
             named.add(path.resolve())
@@ -34,10 +34,10 @@ def find_token_files(inputs: Location | Iterable[Location]) -> list[Path]:
     return list(files.values())
 
 
-def _matches(place: str) -> list[Path]:
-    if is_url(place):
-        raise UsageError(f"{without_credentials(place)} is a URL. Copy the token files to a disk first.")
-    path = os.path.expanduser(place)
+def _matches(location: str) -> list[Path]:
+    if is_url(location):
+        raise UsageError(f"{without_credentials(location)} is a URL. Copy the token files to a disk first.")
+    path = os.path.expanduser(location)
     if os.path.isfile(path):
         return [Path(path)]
     if os.path.isfile(f"{path}.idx") or os.path.isfile(f"{path}.bin"):
@@ -49,7 +49,7 @@ def _matches(place: str) -> list[Path]:
         found = glob.glob(path, recursive=True)
     files = [Path(name) for name in sorted(found) if not os.path.isdir(name)]
     if not files:
-        raise DataError(f"There is no .bin, .idx or .npy file at {place}. Check the path.")
+        raise DataError(f"There is no .bin, .idx or .npy file at {location}. Check the path.")
     return files
 
 

@@ -27,7 +27,7 @@ _FEWEST_PROBED_IDS = 32
 
 
 class FlatFile(TokenFile):
-    """The kind is told by content, since some tools name bare ids .npy."""
+    """A file of ids end to end. Its first bytes tell its format, since some tools name bare ids .npy."""
 
     def __init__(self, path: Path, dtype: str | None, eos_id: int, vocabulary: int) -> None:
         self._eos_id = eos_id
@@ -54,7 +54,7 @@ class FlatFile(TokenFile):
             self._refuse_wider_ids(vocabulary)
 
     def _refuse_wider_ids(self, vocabulary: int) -> None:
-        """Wide ids read as narrow ones are all in range, so only their empty upper halves give them away."""
+        """Refuse a `dtype` that is too narrow. Every second id is then an upper half, at or near zero."""
         ids = self.ids(0, min(self.count, _PROBED_IDS))
         largest_half = (vocabulary - 1) >> (8 * self.dtype.itemsize)
         if len(ids) >= _FEWEST_PROBED_IDS and ids[1::2].max() <= largest_half < ids[::2].max():

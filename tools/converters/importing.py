@@ -42,11 +42,31 @@ def import_tokens(
     overwrite: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Corpus:
-    """Store the ids of Megatron or flat token files as a corpus at `out`, a folder or URL, and return it.
+    """Store the ids of Megatron or flat token files as a corpus. No token is added, changed or left out.
 
-    `inputs` are local files, folders, patterns or Megatron prefixes. `tokenizer` is the one that made the
-    ids, given as to `build`. `dtype` is the type of the ids in files that do not state it. A flat file is
-    split after each `eos_id`, by default the tokenizer's. No token is added, changed or left out.
+    Args:
+        inputs: Local files (.bin or .npy), folders, patterns or Megatron prefixes.
+        out: The folder or URL of the corpus.
+        tokenizer: The tokenizer that made the ids, given as to `build`.
+        dtype: The type of the ids, for files that do not state it. nanoGPT writes uint16.
+        eos_id: A flat file is split into documents after each of these. The default is the tokenizer's EOS.
+        overwrite: Whether to replace a corpus at `out`, once the new one is complete.
+        storage_options: For fsspec, if `out` is a URL.
+
+    Returns:
+        The corpus. If `out` holds these very documents already, nothing is written.
+
+    Raises:
+        DataError: A file is missing or cut, or holds an id that the tokenizer lacks.
+        UsageError: `dtype` or `eos_id` is needed or cannot work, or `out` holds another corpus.
+
+    Example:
+        >>> import numpy as np
+        >>> from tokenfeed.tools import import_tokens
+        >>> np.array([15496, 995, 50256, 10248, 50256], np.uint16).tofile("train.bin")
+        >>> corpus = import_tokens("train.bin", "ids/", tokenizer="openai-community/gpt2", dtype="uint16")
+        >>> [ids.tolist() for ids in corpus]
+        [[15496, 995, 50256], [10248, 50256]]
     """
     type_name = _type_name(dtype)
     paths = find_token_files(inputs)
@@ -140,10 +160,10 @@ def _store_documents(
 def _refuse_unknown_ids(path: Path, tokens: Tokens, before: int, tokenizer: TokenizerInfo) -> None:
     ids = tokens.ids
     if ids.min(initial=0) < 0 or int(ids.max(initial=0)) >= tokenizer.size:
-        place = int(((ids < 0) | (ids.astype(np.uint64) >= tokenizer.size)).argmax())
-        document = before + 1 + int(owner_of(starts_of(tokens.lengths), place))
+        at = int(((ids < 0) | (ids.astype(np.uint64) >= tokenizer.size)).argmax())
+        document = before + 1 + int(owner_of(starts_of(tokens.lengths), at))
         raise DataError(
-            f"{path} document {document:,}: the id {ids[place]} is not in {tokenizer.name}, whose ids are "
+            f"{path} document {document:,}: the id {ids[at]} is not in {tokenizer.name}, whose ids are "
             f"0 to {tokenizer.size - 1:,}. Give the tokenizer that made the ids, and check any "
             f"{option('dtype')}."
         )
@@ -165,7 +185,7 @@ def _as_documents(tokens: Tokens, source: int, before: int, tokenizer: ResolvedT
 
 
 def _inputs(files: Sequence[TokenFile]) -> list[Input]:
-    """Names lose their common folder, so that the manifest is the same on every machine."""
+    """The files' entries, without their common folder, so that the manifest is the same on every machine."""
     paths = [os.path.abspath(file.path) for file in files]
     root = os.path.commonpath([os.path.dirname(path) for path in paths])
     names = [os.fsencode(os.path.relpath(path, root)).decode(errors="backslashreplace") for path in paths]

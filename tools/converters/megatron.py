@@ -31,7 +31,7 @@ def id_type(vocabulary: int) -> np.dtype[Any]:
 
 
 class MegatronFile(TokenFile):
-    """Making one checks the whole index. A document is all its sequences, end to end."""
+    """A .bin file with its .idx, which the constructor checks. A document's sequences are joined."""
 
     def __init__(self, path: Path, index: Path) -> None:
         self._index = index
@@ -48,7 +48,7 @@ class MegatronFile(TokenFile):
         return np.fromfile(self._index, "<i4" if kind == "length" else "<i8", stop - first, offset=at)
 
     def _check_sequences(self, id_bytes: int) -> int:
-        """Returns the number of tokens."""
+        """Check that the sequences lie end to end, and return their number of tokens."""
         tokens = 0
         for first in range(0, self._sequences, _ENTRIES_AT_ONCE):
             stop = min(first + _ENTRIES_AT_ONCE, self._sequences)
@@ -64,7 +64,7 @@ class MegatronFile(TokenFile):
         return tokens
 
     def _boundary_runs(self) -> Iterator[Ints]:
-        """Each run ends with the boundary that starts the next."""
+        """The documents' boundaries, some at a time. Each array's last value is the next one's first."""
         for first in range(0, self._boundaries - 1, _ENTRIES_AT_ONCE):
             yield self._entries("boundary", first, min(first + _ENTRIES_AT_ONCE + 1, self._boundaries))
 

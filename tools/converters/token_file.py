@@ -17,7 +17,7 @@ STEP = 1 << 22
 
 
 class TokenFile(ABC):
-    """`count` ids from byte `start` to the end of a file. Making one checks its size."""
+    """`count` ids from byte `start` to the end of a file. The constructor checks the file's size."""
 
     def __init__(self, path: Path, dtype: np.dtype[Any], start: int, count: int, promised_by: str) -> None:
         self.path, self.dtype, self.start, self.count = path, dtype, start, count

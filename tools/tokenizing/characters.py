@@ -30,12 +30,12 @@ class CharacterSet:
             codes = np.frombuffer(
                 joined[at : at + _CHARACTERS_AT_ONCE].encode("utf-32-le", "surrogatepass"), "<u4"
             )
-            places = np.flatnonzero(codes > 127)
-            places = places[self._table[codes[places]] != _OUTSIDE]
-            codes = codes[places]
+            offsets = np.flatnonzero(codes > 127)
+            offsets = offsets[self._table[codes[offsets]] != _OUTSIDE]
+            codes = codes[offsets]
             for code in np.unique(codes[self._table[codes] == _UNSEEN]).tolist():
                 self._table[code] = self._test(chr(code))
-            found[wide[owner_of(starts, at + places[self._table[codes] == _INSIDE])]] = True
+            found[wide[owner_of(starts, at + offsets[self._table[codes] == _INSIDE])]] = True
         return found
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from .tokens import Engine, Tokens, from_arrays
 
-# gigatoken's batches are Awkward arrays, which are slow to import and to make.
+# Up to this many texts are encoded one by one. gigatoken's batch call imports the slow `awkward` package.
 _FEW = 512
 
 

@@ -18,7 +18,7 @@ from .spelling import rename_specials
 from .stretches import in_stretches
 from .tokens import Engine, Tokens, interleave, join, pick, sizes_of
 
-# The reference is over 100 times slower, so even this share is a noticeable part of a build.
+# The reference is over 100 times slower, so checking even this little takes noticeable time.
 _CHECK_ONE_IN = 2048
 _LEAST_CHECKED = 256
 _MOST_CHECKED = 1 << 16
@@ -33,7 +33,7 @@ class EngineMismatchError(TokenfeedError):
 class Guarded:
     """Gives the reference's ids, made by the first fast engine that passes the probes.
 
-    With `parse` false, no text becomes a special token, but for the secret names in `aliases`.
+    With `parse` false, special tokens are renamed, so no text can spell them. `aliases` has the new names.
     """
 
     def __init__(self, tokenizer: ResolvedTokenizer, *, parse: bool, engines: Iterable[str]) -> None:
@@ -70,7 +70,7 @@ class Guarded:
         if sizes.max() <= _LONGEST:
             return self._checked(texts, sizes)
         return in_stretches(
-            lambda part: self._checked(part, sizes_of(part)), self.reference.tokenizer, texts, sizes, _LONGEST
+            lambda some: self._checked(some, sizes_of(some)), self.reference.tokenizer, texts, sizes, _LONGEST
         )
 
     def _checked(self, texts: list[str], sizes: Ints) -> Tokens:
@@ -89,13 +89,13 @@ class Guarded:
     def _encode_fast(self, texts: list[str], reference: Engine) -> Tokens:
         """A text that the engine refuses, as for a byte that the vocabulary lacks, goes to the reference."""
         assert self._fast is not None
-        # A Rust tokenizer with a cache refuses a second thread.
+        # The lock is needed because an engine raises if two threads call it at once.
         with self._lock, contextlib.suppress(Exception):
             return self._fast(texts)
         if len(texts) <= 1:
             return reference(texts)
         half = len(texts) // 2
-        return join([self._encode_fast(part, reference) for part in (texts[:half], texts[half:])])
+        return join([self._encode_fast(some, reference) for some in (texts[:half], texts[half:])])
 
     def _agree_on(self, texts: list[str]) -> bool:
         return self._route(texts, self.reference.one_by_one).same_as(self.reference.one_by_one(texts))
@@ -109,7 +109,7 @@ class Guarded:
         first = int(owner_of(starts, at))
         stop = int(owner_of(starts, starts[first] + size))
         if stop == first:
-            # The text is longer than the sample may be, so both engines encode a part of it.
+            # The text is longer than the sample may be, so both engines encode a slice of it.
             at -= int(starts[first])
             return self._agree_on([texts[first][at : at + size]])
         skip, lengths = tokens.lengths[:first].sum(), tokens.lengths[first:stop]

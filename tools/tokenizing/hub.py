@@ -17,7 +17,7 @@ from . import auto
 
 
 def load(name: str) -> dict[str, Any]:
-    """`auto.load`, in a fraction of the time. A missing or damaged cache costs time and nothing else."""
+    """`auto.load`, through the user's cache. A missing or damaged cache costs time and nothing else."""
     if "transformers" in sys.modules:
         # There is little to save, and the caller may have registered tokenizer classes of their own.
         return auto.load(name, {})
@@ -36,7 +36,7 @@ def load(name: str) -> dict[str, Any]:
 
 
 def _is_current(name: str, snapshot_file: Path) -> bool:
-    """The hub's client puts each commit's files in a folder of their own."""
+    """Whether a cached file is from the repository's latest commit, which its folder is named for."""
     from huggingface_hub import hf_hub_download
 
     try:

@@ -33,6 +33,6 @@ _TEXTS = (
 
 
 def probe_texts(added: Sequence[str]) -> list[str]:
-    """`added` are the spellings of the tokenizer's added tokens. Of very many, an even sample is tried."""
+    """`added` are the spellings of the tokenizer's added tokens. If there are many, a sample is tried."""
     sample = added[:: len(added) // 256 + 1]
     return [*_TEXTS, *(f"{token}a {token} b{token}{token}\n c  {token}" for token in sample)]

@@ -53,7 +53,7 @@ def resolve_tokenizer(spec: Any) -> ResolvedTokenizer:
 
     vocabulary = model["vocab"]
     if isinstance(vocabulary, list):
-        size, vocabulary = len(vocabulary), {piece: id_ for id_, (piece, _) in enumerate(vocabulary)}
+        size, vocabulary = len(vocabulary), {token: id_ for id_, (token, _) in enumerate(vocabulary)}
     else:
         size = max(vocabulary.values(), default=-1) + 1
     added = {token["content"]: token["id"] for token in config["added_tokens"]}
@@ -118,7 +118,7 @@ def _warn_if_unwrapped(name: str, post_processor: Any, added: dict[str, int]) ->
 
 
 def _roles(description: Description, ids: dict[str, int], added: dict[str, int]) -> dict[str, str]:
-    """The roles that the source names, or else those that the vocabulary spells in a usual way."""
+    """The token for each role, such as EOS: from the tokenizer's config, or else by its usual spelling."""
     if description.named:
         return {role: token for role, token in description.named.items() if token in ids}
     found = {role: [name for name in names if name in ids] for role, names in USUAL_NAMES.items()}

@@ -26,7 +26,7 @@ USUAL_NAMES = {
 
 
 class Description(msgspec.Struct, frozen=True):
-    """A tokenizer as its source tells it. None stands for what the source does not say."""
+    """What a tokenizer's files or object say about it. A field is None where they say nothing."""
 
     json: str
     #: The spelling of each role, such as "eos_token".

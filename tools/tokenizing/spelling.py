@@ -25,8 +25,8 @@ def spells(texts: Sequence[str], sizes: Ints, spellings: Iterable[str]) -> Array
     joined, starts = "\0".join(texts), starts_of(sizes + 1)
     # `re` is many times faster when all alternatives start alike.
     for _, alike in itertools.groupby(sorted(spellings), key=lambda spelling: spelling[:1]):
-        places = np.fromiter(map(re.Match.start, any_of(alike).finditer(joined)), np.int64)
-        found[owner_of(starts, places)] = True
+        offsets = np.fromiter(map(re.Match.start, any_of(alike).finditer(joined)), np.int64)
+        found[owner_of(starts, offsets)] = True
     return found
 
 
@@ -38,9 +38,9 @@ def rename_specials(config: dict[str, Any], specials: Iterable[str]) -> dict[str
     """
     model = config["model"]
     vocabulary = model["vocab"]
-    pieces = vocabulary if isinstance(vocabulary, dict) else {piece for piece, _ in vocabulary}
+    tokens = vocabulary if isinstance(vocabulary, dict) else {token for token, _ in vocabulary}
     secret = secrets.token_hex(12)
-    ordinary = {name for name in specials if name in pieces and _ORDINARY.fullmatch(name)}
+    ordinary = {name for name in specials if name in tokens and _ORDINARY.fullmatch(name)}
     names = {name: f"<|{secret}{number}|>" for number, name in enumerate(specials) if name not in ordinary}
     config["added_tokens"] = [
         token | {"content": names.get(token["content"], token["content"])}
@@ -50,7 +50,7 @@ def rename_specials(config: dict[str, Any], specials: Iterable[str]) -> dict[str
     if isinstance(vocabulary, dict):
         vocabulary.update({new: vocabulary.pop(old) for old, new in names.items() if old in vocabulary})
     else:
-        model["vocab"] = [(names.get(piece, piece), score) for piece, score in vocabulary]
+        model["vocab"] = [(names.get(token, token), score) for token, score in vocabulary]
     if model.get("unk_token") in names:
         model["unk_token"] = names[model["unk_token"]]
     if "merges" in model:

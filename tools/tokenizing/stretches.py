@@ -11,7 +11,7 @@ from ...shards.arrays import Ints, starts_of
 from .tokens import Engine, Tokens, join
 
 _CONTEXT = 256
-# Where a letter or digit meets a space, and failing that where a word or number meets any other sign.
+# Where a long text may be cut: after a word and before a space, or failing that, before any other sign.
 _WORD_ENDS = (re.compile(r"(?<=[^\W_]) "), re.compile(r"(?<=[^\W\d_])[\W\d]|(?<=\d)[^\w.,]"))
 _TRIES = 8
 

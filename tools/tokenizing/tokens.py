@@ -28,15 +28,15 @@ def interleave(chosen: Array, these: Tokens, others: Tokens) -> Tokens:
     lengths = np.empty(len(chosen), np.int64)
     lengths[chosen], lengths[~chosen] = these.lengths, others.lengths
     ids = np.empty(lengths.sum(), np.result_type(these.ids, others.ids))
-    places = np.repeat(chosen, lengths)
-    ids[places], ids[~places] = these.ids, others.ids
+    mask = np.repeat(chosen, lengths)
+    ids[mask], ids[~mask] = these.ids, others.ids
     return Tokens(ids, lengths)
 
 
-def join(parts: Sequence[Tokens]) -> Tokens:
-    if len(parts) == 1:
-        return parts[0]
-    return Tokens(*map(np.concatenate, zip(flatten([]), *parts, strict=True)))
+def join(runs: Sequence[Tokens]) -> Tokens:
+    if len(runs) == 1:
+        return runs[0]
+    return Tokens(*map(np.concatenate, zip(flatten([]), *runs, strict=True)))
 
 
 def flatten(rows: Sequence[Sequence[int]]) -> Tokens:

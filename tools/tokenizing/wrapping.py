@@ -71,8 +71,8 @@ def wrap(
         # Copying long documents whole is several times faster than a mask over their tokens.
         before, after = np.array(head, ids.dtype), np.array(tail, ids.dtype)
         edges = pairwise(starts_of(lengths).tolist())
-        parts = [part for start, stop in edges for part in (before, ids[start:stop], after)]
-        return np.concatenate(parts), lengths + len(head) + len(tail)
+        runs = [run for start, stop in edges for run in (before, ids[start:stop], after)]
+        return np.concatenate(runs), lengths + len(head) + len(tail)
     everywhere = np.ones(len(lengths), bool)
     add_head = ~has_at(ids, lengths, head, end=False) if once else everywhere
     add_tail = ~has_at(ids, lengths, tail, end=True) if once else everywhere
