@@ -1,13 +1,13 @@
 """Streaming a corpus as ready batches."""
 
-from .answers import best_answers
-from .batch import Batch
-from .dataset import TokenStream
+from .core.batch import Batch
+from .inference.answers import best_answers
+from .inference.results import in_input_order
 from .layouts import Bucket, Concat, Pack, Pad
-from .loader import Loader
-from .mix import Mix
+from .loading.dataset import TokenStream
+from .loading.loader import Loader
 from .objectives import CausalLM, ExtractiveQA, MaskedLM
-from .results import in_input_order
+from .planning.mix import Mix
 
 __all__ = [
     "Batch",

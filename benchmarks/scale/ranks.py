@@ -12,8 +12,8 @@ from tokenfeed.shards import Corpus
 from tokenfeed.shards.corpus import reader_of
 from tokenfeed.shards.store import Range
 from tokenfeed.stream import TokenStream
-from tokenfeed.stream.rows import Rows
-from tokenfeed.stream.sequence import GlobalSequence
+from tokenfeed.stream.core.rows import Rows
+from tokenfeed.stream.planning.sequence import GlobalSequence
 from tokenfeed.tools.inspection.costs import estimate_costs
 
 from ..data import Data

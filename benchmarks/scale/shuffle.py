@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from tokenfeed.shards.arrays import Array, owner_of, starts_of
-from tokenfeed.stream.kernels import ranges
+from tokenfeed.stream.core.kernels import ranges
 
 from .. import ROOT
 from ..data import Data

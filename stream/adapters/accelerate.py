@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from ...shards import UsageError
-from ..batch import Batch
+from ..core.batch import Batch
 from .callers import callers
 from .shares import check_shares
 
 if TYPE_CHECKING:
-    from ..dataset import TokenStream
-    from ..loader import Loader
+    from ..loading.dataset import TokenStream
+    from ..loading.loader import Loader
 
 
 class Prepared:

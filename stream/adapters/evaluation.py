@@ -9,8 +9,8 @@ from accelerate.utils import gather_object  # type: ignore[import-untyped]
 from torch.utils._pytree import tree_map_only
 from transformers.trainer_utils import EvalLoopOutput, EvalPrediction, denumpify_detensorize
 
-from ..batch import Batch
-from ..loader import Loader
+from ..core.batch import Batch
+from ..loading.loader import Loader
 from .outputs import Outputs, join, real_rows
 
 

@@ -8,7 +8,7 @@ from .callers import callers
 from .shares import check_shares
 
 if TYPE_CHECKING:
-    from ..loader import Loader
+    from ..loading.loader import Loader
 
 
 class EpochRelay:

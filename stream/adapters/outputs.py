@@ -8,7 +8,7 @@ import torch
 from torch.utils._pytree import tree_map, tree_map_only
 
 from ...shards.arrays import Array
-from ..batch import Batch
+from ..core.batch import Batch
 from ..objectives.base import IGNORE
 
 

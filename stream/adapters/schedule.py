@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from ...shards import UsageError
-from ..loader import Loader
+from ..loading.loader import Loader
 
 
 class Schedule(NamedTuple):

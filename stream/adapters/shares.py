@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from ...shards import UsageError
 
 if TYPE_CHECKING:
-    from ..dataset import TokenStream
+    from ..loading.dataset import TokenStream
 
 
 def check_shares(stream: "TokenStream", replicas: int, trainer: str) -> None:

@@ -16,10 +16,10 @@ from transformers import DataCollatorWithPadding, Trainer, TrainerState, default
 from transformers.utils.import_utils import is_accelerate_available
 
 from ...shards import UsageError
-from ..batch import Batch
-from ..dataset import TokenStream
-from ..loader import Loader
-from ..plan import PIECES
+from ..core.batch import Batch
+from ..loading.dataset import TokenStream
+from ..loading.loader import Loader
+from ..planning.plan import PIECES
 from .schedule import plan_run
 from .shares import check_shares
 

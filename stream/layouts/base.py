@@ -6,9 +6,9 @@ from typing import ClassVar, Literal, NamedTuple
 
 from ...shards import UsageError
 from ...shards.arrays import Array, Ints
-from ..cutting import Cutting
-from ..settings import Settings
-from ..shuffler import Shuffler
+from ..core.cutting import Cutting
+from ..core.settings import Settings
+from .shuffler import Shuffler
 
 Overflow = Literal["split", "truncate"]
 _DEFAULT_MULTIPLE = 8

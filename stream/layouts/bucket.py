@@ -6,9 +6,9 @@ import numpy as np
 
 from ...shards import UsageError
 from ...shards.arrays import Array, Ints, starts_of
-from ..kernels import falling_sizes, kernel, longest_first, ranges
-from ..shuffler import Shuffler
+from ..core.kernels import falling_sizes, kernel, longest_first, ranges
 from .base import Arrangement, PaddedLayout
+from .shuffler import Shuffler
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...shards.arrays import Array, Ints, starts_of
-from ..cutting import Cutting
-from ..kernels import ranges
-from ..shuffler import Shuffler
+from ..core.cutting import Cutting
+from ..core.kernels import ranges
 from .base import Arrangement, PackedLayout
+from .shuffler import Shuffler
 
 
 @dataclass(frozen=True, kw_only=True)

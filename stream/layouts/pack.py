@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...shards.arrays import Array, Ints
-from ..cutting import Cutting
-from ..kernels import falling_sizes, kernel, longest_first, sort_by
-from ..shuffler import Shuffler
+from ..core.cutting import Cutting
+from ..core.kernels import falling_sizes, kernel, longest_first, sort_by
 from .base import Arrangement, Overflow, PackedLayout
+from .shuffler import Shuffler
 
 
 @dataclass(frozen=True, kw_only=True)

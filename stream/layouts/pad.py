@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...shards.arrays import Array, Ints
-from ..shuffler import Shuffler
 from .base import Arrangement, PaddedLayout
+from .shuffler import Shuffler
 
 
 @dataclass(frozen=True, kw_only=True)

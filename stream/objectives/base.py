@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from ...shards.manifest import Column
-from ..batch import Batch
+from ..core.batch import Batch
+from ..core.rows import Rows
+from ..core.settings import Settings
+from ..core.sources import Sources
 from ..layouts import Layout
-from ..rows import Rows
-from ..settings import Settings
-from ..sources import Sources
 
 #: The label that PyTorch's cross entropy leaves out.
 IGNORE = -100

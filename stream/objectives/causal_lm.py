@@ -11,9 +11,9 @@ import torch
 from ...shards import UsageError
 from ...shards.arrays import Array, Ints
 from ...shards.manifest import LOSS_MASK, Column
-from ..batch import Batch, Constant
-from ..kernels import copy, fill, kernel
-from ..rows import Rows
+from ..core.batch import Batch, Constant
+from ..core.kernels import copy, fill, kernel
+from ..core.rows import Rows
 from .base import IGNORE, Context, Objective, Widen
 from .frame import Frame
 

@@ -12,9 +12,9 @@ from ...shards import UsageError
 from ...shards.arrays import Ints
 from ...shards.columns import ANSWER_START, ANSWER_STOP
 from ...shards.manifest import Column
-from ..batch import Batch
+from ..core.batch import Batch
+from ..core.rows import AT_END, Rows
 from ..layouts.base import PaddedLayout
-from ..rows import AT_END, Rows
 from .base import Context, Objective, Widen
 from .frame import Frame
 

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from ...shards.arrays import Array, Ints, owner_of
-from ..batch import Batch, Constant
-from ..kernels import copy, fill, kernel, rounded
-from ..rows import AT_END, Rows
+from ..core.batch import Batch, Constant
+from ..core.kernels import copy, fill, kernel, rounded
+from ..core.rows import AT_END, Rows
 from .base import Context
 
 _NO_CACHE = Constant(0)

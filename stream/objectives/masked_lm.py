@@ -10,10 +10,10 @@ import torch
 from ...shards import UsageError
 from ...shards.arrays import Array, Ints
 from ...shards.manifest import LOSS_MASK, Column
-from ..batch import Batch
-from ..kernels import kernel
-from ..randomness import Use, derive_key, draw
-from ..rows import Rows
+from ..core.batch import Batch
+from ..core.kernels import kernel
+from ..core.randomness import Use, derive_key, draw
+from ..core.rows import Rows
 from .base import IGNORE, Context, Objective, Widen
 from .frame import Frame
 from .no_labels import NoLabels

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
 
-from ..batch import Batch
-from ..rows import Rows
+from ..core.batch import Batch
+from ..core.rows import Rows
 from .base import Context, Objective, Widen
 from .frame import Frame
 

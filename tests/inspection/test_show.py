@@ -9,7 +9,7 @@ from support.batches import rank_streams
 from support.vocabularies import loaded
 from tokenfeed.shards import Corpus
 from tokenfeed.stream import Bucket, CausalLM, Concat, MaskedLM, Pack, Pad, TokenStream
-from tokenfeed.stream.stage import Order
+from tokenfeed.stream.planning.stage import Order
 from tokenfeed.tools import export_megatron, import_tokens
 from tokenfeed.tools.inspection.spans import decode_parts
 

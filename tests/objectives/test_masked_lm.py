@@ -12,7 +12,7 @@ from support.families import tiny_model
 from support.vocabularies import loaded
 from tokenfeed.shards import UsageError
 from tokenfeed.stream import Bucket, Concat, MaskedLM, Pack, Pad, TokenStream
-from tokenfeed.stream.randomness import Use, derive_key, draw
+from tokenfeed.stream.core.randomness import Use, derive_key, draw
 
 BOS, PAD, EOS, UNK, MASK = SPECIALS = range(5)
 LAYOUTS = [Bucket(24, batch_size=5), Bucket(24, max_tokens=96), Pad(24, batch_size=5), Pack(24, batch_size=3)]

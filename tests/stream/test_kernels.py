@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenfeed.stream.cutting import Cutting, Parts, cut_pieces
-from tokenfeed.stream.kernels import falling_sizes, longest_first, ranges
+from tokenfeed.stream.core.cutting import Cutting, Parts, cut_pieces
+from tokenfeed.stream.core.kernels import falling_sizes, longest_first, ranges
+from tokenfeed.stream.core.randomness import derive_key, draw, permutation, permuted
 from tokenfeed.stream.layouts.pack import best_fit
-from tokenfeed.stream.randomness import derive_key, draw, permutation, permuted
 
 SIZES = st.lists(st.integers(1, 20), min_size=1, max_size=60)
 

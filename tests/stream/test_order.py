@@ -6,8 +6,8 @@ from support.batches import plains
 from support.corpora import make_documents, varied_lengths, write_corpus
 from tokenfeed.shards.manifest import digest
 from tokenfeed.stream import Bucket, Concat, Mix, Pack, Pad, TokenStream
-from tokenfeed.stream.lanes import Lanes, default_lanes
-from tokenfeed.stream.randomness import derive_key, permutation, permuted
+from tokenfeed.stream.core.randomness import derive_key, permutation, permuted
+from tokenfeed.stream.planning.lanes import Lanes, default_lanes
 
 
 def starts(stream, count):

@@ -18,8 +18,8 @@ from tokenfeed.shards.corpus import reader_of
 from tokenfeed.shards.reader import decompress, decompress_ahead
 from tokenfeed.shards.store import LocalStore
 from tokenfeed.stream import Concat, Pack, Pad, TokenStream, reader, summary
-from tokenfeed.stream.plan_cache import save_plan
-from tokenfeed.stream.sources import Sources
+from tokenfeed.stream.core.sources import Sources
+from tokenfeed.stream.planning.plan_cache import save_plan
 
 PACK = Pack(16, batch_size=2)
 

@@ -10,7 +10,7 @@ from support.batches import in_step_order, plains, rank_streams, rejoin, stretch
 from support.corpora import make_documents, write_corpus
 from tokenfeed.shards import UsageError
 from tokenfeed.stream import Pack, Pad, TokenStream
-from tokenfeed.stream.steps import Steps, count_shares
+from tokenfeed.stream.planning.steps import Steps, count_shares
 
 
 @pytest.mark.parametrize(

@@ -25,8 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from ...shards import DataError
-    from ...stream.check import find_problems
-    from ...stream.models import inspect_model
+    from ...stream.reports.check import find_problems
+    from ...stream.reports.models import inspect_model
     from ..terminal import printable
 
     facts = inspect_model(arguments.model)
@@ -51,7 +51,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _open(arguments: argparse.Namespace, length: int) -> "TokenStream":
     from ...stream import Bucket, Pack, Pad
-    from ...stream.sequence import open_sources
+    from ...stream.planning.sequence import open_sources
 
     given, found = vars(arguments), source_arguments(arguments)
     masks = open_sources(found["source"], None)[0].tokenizer.mask_id is not None

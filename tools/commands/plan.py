@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from ...shards import UsageError
     from ...shards.store import whole_file
-    from ...stream.summary import warn_of_rereading
+    from ...stream.reports.summary import warn_of_rereading
     from ..inspection.planning import compare_layouts, describe_plan, plan_lines
     from ..inspection.printing import print_lines
     from ..terminal import printable

@@ -115,7 +115,7 @@ def source_arguments(arguments: argparse.Namespace) -> dict[str, Any]:
         return {"source": arguments.source}
     if len(arguments.source) > 1:
         raise UsageError(f"{files[0]} describes a whole stream. Give it alone, and name the corpora in it.")
-    from ...stream.config import read_config
+    from ...stream.loading.config import read_config
 
     return read_config(files[0])
 

@@ -8,9 +8,9 @@ import torch
 
 from ...shards.arrays import Array, starts_of
 from ...stream import Batch, TokenStream
-from ...stream.explain import explain_pieces, find_origins, repeated_before
+from ...stream.core.rows import Rows
 from ...stream.objectives.base import IGNORE
-from ...stream.rows import Rows
+from ...stream.reports.explain import explain_pieces, find_origins, repeated_before
 from .spans import make_spans
 from .steps import Turn
 

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...stream import reader
-from ...stream.sequence import GlobalSequence
-from ...stream.stage import Order, Stage
-from ...stream.steps import Steps
-from ...stream.summary import reads_a_block
+from ...stream.planning.sequence import GlobalSequence
+from ...stream.planning.stage import Order, Stage
+from ...stream.planning.steps import Steps
+from ...stream.reading import reader
+from ...stream.reports.summary import reads_a_block
 
 _BUFFERS_SAMPLED = 4
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...shards.arrays import Array
 from ...stream import TokenStream
-from ...stream.explain import find_origins
+from ...stream.reports.explain import find_origins
 from ..terminal import printable
 from . import plots
 from .batches import labelled_cells, piece_cells

@@ -10,8 +10,8 @@ from ...shards import UsageError
 from ...stream import TokenStream
 from ...stream.layouts import LAYOUTS, Layout
 from ...stream.layouts.base import PaddedLayout
-from ...stream.sequence import GlobalSequence
-from ...stream.summary import summarize
+from ...stream.planning.sequence import GlobalSequence
+from ...stream.reports.summary import summarize
 from .costs import estimate_costs
 from .printing import counted, percent, size, table
 from .settings import settings_for

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ...shards.arrays import Array, Ints, owner_of
-from ...stream.sequence import GlobalSequence
-from ...stream.stage import Order, Stage
+from ...stream.planning.sequence import GlobalSequence
+from ...stream.planning.stage import Order, Stage
 
 _WINDOWS = 32
 _BUFFERS_A_WINDOW = 3

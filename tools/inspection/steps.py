@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ...shards import UsageError
-from ...stream.rows import Rows
-from ...stream.sequence import GlobalSequence
-from ...stream.steps import Steps
+from ...stream.core.rows import Rows
+from ...stream.planning.sequence import GlobalSequence
+from ...stream.planning.steps import Steps
 from .printing import counted
 
 

@@ -1,0 +1,1 @@
+"""What every other layer shares: sources, pieces, rows, batches, the pinned hash and compiled loops."""

@@ -1,0 +1,108 @@
+"""How documents become pieces. Planning and reading share this, so they cannot disagree."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ...shards.arrays import Array, Ints
+from .kernels import kernel
+
+
+class Cutting(NamedTuple):
+    #: The most tokens in a piece. With 0, each part of a block is a piece.
+    width: int
+    overlap: int = 0
+    truncate: bool = False
+    #: Whether every piece has its document's prefix and suffix.
+    wrap: bool = False
+
+
+class Parts(NamedTuple):
+    """The parts of some blocks, as in `Blocks`: `counts` has a value a block, the others one a part."""
+
+    counts: Ints
+    offset: Ints
+    stop: Ints
+    length: Ints
+    prefix: Ints
+    suffix: Ints
+
+
+class Pieces(NamedTuple):
+    """The pieces that start in some blocks. A piece is a prefix, a body and a suffix."""
+
+    #: (blocks + 1,) the number of each block's first piece.
+    starts: Ints
+    part: Ints
+    #: Where the body starts in the document.
+    start: Ints
+    #: All tokens of the piece.
+    size: Ints
+    #: The tokens that truncation leaves out after this piece, or else those in it that an earlier piece had.
+    extra: Ints
+    #: True for the first piece of a document that does not fit in one.
+    cut: Array
+
+
+def too_tight(parts: Parts, cutting: Cutting) -> Ints:
+    """The parts whose wrapping leaves no room to advance through the document."""
+    if not cutting.wrap:
+        return np.zeros(0, np.int64)
+    room = cutting.width - parts.prefix - parts.suffix
+    return np.flatnonzero((parts.length > cutting.width) & (room <= cutting.overlap))
+
+
+def cut_pieces(parts: Parts, cutting: Cutting) -> Pieces:
+    """No part may be `too_tight`."""
+    return Pieces(*_cut(*parts, *cutting))
+
+
+@kernel
+def _cut(
+    counts: Ints,
+    offset: Ints,
+    stop: Ints,
+    length: Ints,
+    prefix: Ints,
+    suffix: Ints,
+    width: int,
+    overlap: int,
+    truncate: bool,
+    wrap: bool,
+) -> tuple[Ints, Ints, Ints, Ints, Ints, Array]:
+    # A part holds the pieces `firsts` to `stops` of its document: those whose body starts in it, but that
+    # piece 0 always goes with the document's first token.
+    firsts, stops = np.zeros(len(offset), np.int64), np.ones(len(offset), np.int64)
+    total = 0
+    for i in range(len(offset)):
+        if width and (truncate or length[i] <= width):
+            stops[i] = offset[i] == 0
+        elif width:
+            head = prefix[i] * wrap
+            stride = width - head - suffix[i] * wrap - overlap
+            firsts[i] = max(1, -((head - offset[i]) // stride)) if offset[i] else 0
+            in_document = 1 - (width - length[i]) // stride
+            stops[i] = max(firsts[i], min(in_document, max(1, -((head - stop[i]) // stride))))
+        total += stops[i] - firsts[i]
+
+    starts = np.zeros(len(counts) + 1, np.int64)
+    part, start, size = np.empty(total, np.int64), np.empty(total, np.int64), np.empty(total, np.int64)
+    extra, cut = np.zeros(total, np.int64), np.zeros(total, np.bool_)
+    at, first_part = 0, 0
+    for block in range(len(counts)):
+        for i in range(first_part, first_part + counts[block]):
+            repeated = (prefix[i] + suffix[i]) * wrap + overlap
+            for number in range(firsts[i], stops[i]):
+                part[at] = i
+                if width:
+                    passed = number * (width - repeated)
+                    start[at] = prefix[i] * wrap + passed
+                    size[at] = min(width, length[i] - passed)
+                    extra[at] = length[i] - size[at] if truncate else repeated * (number > 0)
+                    cut[at] = number == 0 and length[i] > width
+                else:
+                    start[at], size[at] = offset[i], stop[i] - offset[i]
+                at += 1
+        first_part += counts[block]
+        starts[block + 1] = at
+    return starts, part, start, size, extra, cut

@@ -1,0 +1,104 @@
+"""Compiled loops: the decorator, and the loops that several files use."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+
+from ...shards.arrays import Array, Ints
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_VECTOR = 32
+
+
+def kernel(function: _Function) -> _Function:
+    """Compile on first use, and keep the result on disk wherever numba finds a folder to write to."""
+    try:
+        compiled = numba.njit(cache=True, nogil=True)(function)
+    except RuntimeError:
+        compiled = numba.njit(nogil=True)(function)
+    return cast(_Function, compiled)
+
+
+def _inlined(function: _Function) -> _Function:
+    """For a loop that kernels run once a piece, where a call would cost more than the loop."""
+    return cast(_Function, numba.njit(inline="always")(function))
+
+
+@_inlined
+def rounded(count: int, room: int) -> int:
+    """`count` rounded up to whole vectors if there is room, as a remainder costs a mispredicted branch."""
+    whole = (count + _VECTOR - 1) & -_VECTOR
+    return whole if whole <= room else count
+
+
+@_inlined
+def copy(source: Array, at: int, target: Array, to: int, count: int) -> None:
+    """Copy `count` values, and maybe spoil the next few of `target`: write a target from its start onward."""
+    # Unsigned indices need no check for wrap-around, so the loop is vectorised.
+    for i in range(rounded(count, min(len(source) - at, len(target) - to))):
+        target[np.uint64(to + i)] = source[np.uint64(at + i)]
+
+
+@_inlined
+def fill(target: Array, start: int, stop: int, value: int) -> None:
+    """`target[start:stop] = value`, without the cost of making a view."""
+    for i in range(stop - start):
+        target[np.uint64(start + i)] = value
+
+
+@kernel
+def ranges(firsts: Ints, stops: Ints) -> Ints:
+    """`range(first, stop)` for each pair, end to end."""
+    total = 0
+    for i in range(len(firsts)):
+        total += stops[i] - firsts[i]
+    joined = np.empty(total, np.int64)
+    at = 0
+    for i in range(len(firsts)):
+        for value in range(firsts[i], stops[i]):
+            joined[at] = value
+            at += 1
+    return joined
+
+
+@kernel
+def sort_by(keys: Ints, order: Ints) -> Ints:
+    """`order` sorted stably by `keys[order]`, which are small and not negative."""
+    largest = 0
+    for key in keys:
+        largest = max(largest, key)
+    starts = np.zeros(largest + 2, np.int64)
+    for i in order:
+        starts[keys[i] + 1] += 1
+    for key in range(largest):
+        starts[key + 1] += starts[key]
+    result = np.empty(len(order), np.int64)
+    for i in order:
+        result[starts[keys[i]]] = i
+        starts[keys[i]] += 1
+    return result
+
+
+@kernel
+def falling_sizes(sizes: Array) -> Ints:
+    """`sizes` sorted from the largest down, by counting."""
+    largest = 0
+    for size in sizes:
+        largest = max(largest, size)
+    found = np.zeros(largest + 1, np.int64)
+    for size in sizes:
+        found[size] += 1
+    result = np.empty(len(sizes), np.int64)
+    at = 0
+    for size in range(largest, 0, -1):
+        for _ in range(found[size]):
+            result[at] = size
+            at += 1
+    return result
+
+
+def longest_first(sizes: Ints, order: Ints) -> Ints:
+    """`order` sorted by falling size. Equal sizes keep their order."""
+    return sort_by(sizes.max() - sizes, order)

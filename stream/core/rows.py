@@ -1,0 +1,99 @@
+"""`Rows`: a batch in compact form, before an objective widens it into tensors."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...shards.arrays import Array, starts_of
+from ...shards.documents import join_columns
+
+#: One piece. Its `size` tokens are the document's first `prefix`, a body from token `start`, and the
+#: document's last `suffix`. `document` is numbered through all sources.
+PIECE = np.dtype(
+    [
+        ("document", np.int64),
+        ("start", np.int64),
+        ("row", np.int32),
+        ("size", np.int32),
+        ("prefix", np.int32),
+        ("suffix", np.int32),
+        ("following", np.int32),
+    ]
+)
+#: `following` is the id that the piece's last token predicts, or one of these.
+AT_END, NO_TARGET = -1, -2
+
+
+@dataclass(slots=True)
+class Rows:
+    """Pieces in row order, with their tokens end to end and no padding. The arrays may be views."""
+
+    epoch: int
+    position: int
+    pieces: Array
+    ids: Array
+    token_columns: dict[str, Array]
+    document_columns: dict[str, Array]
+
+    def part(self, position: int, first: int, stop: int, first_token: int, stop_token: int) -> "Rows":
+        """The pieces `first` to `stop`, which hold the given tokens, as the batch at `position`."""
+        per_token, per_piece = self.token_columns, self.document_columns
+        return Rows(
+            self.epoch,
+            position,
+            self.pieces[first:stop],
+            self.ids[first_token:stop_token],
+            per_token and {name: values[first_token:stop_token] for name, values in per_token.items()},
+            per_piece and {name: values[first:stop] for name, values in per_piece.items()},
+        )
+
+    @staticmethod
+    def join(parts: Sequence["Rows"]) -> "Rows":
+        """A copy of the parts, end to end."""
+        return Rows(
+            parts[0].epoch,
+            parts[0].position,
+            # numpy is slow to join structured arrays, since it looks for a common type field by field.
+            np.frombuffer(bytearray().join([part.pieces.tobytes() for part in parts]), PIECE),
+            np.concatenate([part.ids for part in parts]),
+            join_columns([part.token_columns for part in parts]),
+            join_columns([part.document_columns for part in parts]),
+        )
+
+    @property
+    def row_count(self) -> int:
+        return int(self.pieces["row"][-1]) + 1 if len(self.pieces) else 0
+
+    def share(self, number: int, shares: int) -> "Rows":
+        """One of so many shares of a batch: whole rows if there are enough of them, else whole pieces."""
+        if shares <= self.row_count:
+            first, stop = self.pieces["row"].searchsorted(
+                np.array([number, number + 1]) * self.row_count // shares
+            )
+        else:
+            first, stop = len(self.pieces) * number // shares, len(self.pieces) * (number + 1) // shares
+        tokens = starts_of(self.pieces["size"])
+        share = Rows.join([self.part(self.position, first, stop, tokens[first], tokens[stop])])
+        share.pieces["row"] -= share.pieces["row"][0]
+        return share
+
+    def filler(self) -> "Rows":
+        """A batch like this one with no pieces."""
+        return self.part(self.position, 0, 0, 0, 0)
+
+    def continuations(self) -> Array:
+        """Which pieces, from the second on, carry on the same document in the same row as the one before."""
+        before, after = self.pieces[:-1], self.pieces[1:]
+        same = (after["document"] == before["document"]) & (after["row"] == before["row"])
+        found: Array = same & (after["start"] == before["start"] + before["size"])
+        return found
+
+    def fused(self) -> "Rows":
+        """The same tokens, with each continuation made part of the piece before it."""
+        firsts = np.flatnonzero(np.concatenate([[True], ~self.continuations()]))
+        pieces = self.pieces[firsts]
+        pieces["size"] = np.add.reduceat(self.pieces["size"], firsts)
+        pieces["following"] = self.pieces["following"][np.append(firsts[1:], len(self.pieces)) - 1]
+        columns = {name: values[firsts] for name, values in self.document_columns.items()}
+        return Rows(self.epoch, self.position, pieces, self.ids, self.token_columns, columns)

@@ -1,0 +1,55 @@
+"""Checking and describing the arguments of layouts, objectives and streams."""
+
+import dataclasses
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ...shards import UsageError
+
+
+def whole_number(name: str, value: Any, least: int = 1) -> int:
+    """`value` as a plain `int`."""
+    try:
+        if not isinstance(value, bool) and operator.index(value) >= least:
+            return operator.index(value)
+    except TypeError:
+        pass
+    raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise UsageError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
+
+
+class Settings:
+    """The base of frozen dataclasses whose fields are checked once, and then name them in a loader state."""
+
+    def _check_number(self, name: str, least: int = 1, optional: bool = False) -> None:
+        value = getattr(self, name)
+        if not (optional and value is None):
+            object.__setattr__(self, name, whole_number(f"{type(self).__name__}'s {name}", value, least))
+
+    def _check_flag(self, name: str) -> None:
+        object.__setattr__(self, name, flag(f"{type(self).__name__}'s {name}", getattr(self, name)))
+
+    def _check_choice(self, name: str, choices: Sequence[str]) -> None:
+        if getattr(self, name) not in choices:
+            wanted = " or ".join(f'"{choice}"' for choice in choices)
+            raise UsageError(f"{type(self).__name__}'s {name} must be {wanted}, not {getattr(self, name)!r}.")
+
+    def describe(self) -> str:
+        """The call that makes this value. Defaults are left out, so a new field changes no stored state."""
+        fields = dataclasses.fields(self)  # type: ignore[arg-type]
+        given = [field for field in fields if getattr(self, field.name) != field.default]
+        words = [
+            f"{field.name}={getattr(self, field.name)!r}"
+            if field.kw_only
+            else repr(getattr(self, field.name))
+            for field in sorted(given, key=lambda field: (field.kw_only, field.name))
+        ]
+        return f"{type(self).__name__}({', '.join(words)})"

@@ -1,0 +1,1 @@
+"""From a model's outputs back to the input's records."""

@@ -1,0 +1,126 @@
+"""From the logits of `ExtractiveQA` windows back to one answer for each record."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.lib.stride_tricks import sliding_window_view
+
+from ...shards import UsageError
+from ...shards.arrays import Array
+from ...shards.columns import CHAR_START, CHAR_STOP, CONTEXT, RECORD_ID
+from ..core.batch import Batch
+from ..core.settings import whole_number
+from ..loading.dataset import TokenStream
+from ..objectives.extractive_qa import require_qa
+
+
+class Answer(NamedTuple):
+    """A record's best span: `text` is `context[start : start + len(text)]`, and "" for no answer."""
+
+    id: str
+    text: str
+    start: int
+    #: The sum of the span's two logits, and the least such sum for "no answer" over the record's windows.
+    score: float
+    null_score: float
+
+
+class _Window(NamedTuple):
+    #: (2, n) the start and end logits of the document's tokens from `offset` on.
+    offset: int
+    logits: Array
+    null_score: float
+
+
+def best_answers(
+    stream: TokenStream,
+    predictions: Iterable[tuple[Batch, Any, Any]],
+    *,
+    max_answer_tokens: int = 30,
+    null_threshold: float | None = None,
+) -> list[Answer]:
+    """One answer for each record of the stream's corpus, in its order.
+
+    `predictions` has `(batch, start_logits, end_logits)` for every batch of an epoch, in any order. With a
+    `null_threshold`, the text is "" where `null_score` is more than that above `score`, as in SQuAD 2.
+    With several ranks, each must call this with its own batches, and each gets all answers.
+    """
+    context = stream._context
+    require_qa(context)
+    longest = whole_number("max_answer_tokens", max_answer_tokens)
+    windows: dict[tuple[int, int], list[_Window]] = {}
+    for key, window in _from_all_ranks(stream, [each for given in predictions for each in _windows(*given)]):
+        windows.setdefault(key, []).append(window)
+
+    answers = []
+    for source, corpus in enumerate(context.sources.corpora):
+        for document in range(len(corpus)):
+            columns = corpus.columns(document)
+            own = sorted(windows.get((source, document), []), key=lambda window: window.offset)
+            if not own or not (
+                context.layout.cutting(True).truncate or _cover(own, len(columns[CHAR_STOP.name]))
+            ):
+                raise UsageError(
+                    f"Some windows of document {document:,} of {corpus.url} have no logits. Pass every "
+                    "batch of an epoch, without drop_last. With several ranks, start the process group."
+                )
+            answer = _best_answer(own, columns, longest)
+            no_answer = null_threshold is not None and answer.null_score - answer.score > null_threshold
+            answers.append(answer._replace(text="", start=0) if no_answer else answer)
+    return answers
+
+
+def _windows(batch: Batch, start_logits: Any, end_logits: Any) -> list[tuple[tuple[int, int], _Window]]:
+    rows, width = batch["input_ids"].shape
+    grids = [torch.as_tensor(each).detach().float().cpu() for each in (start_logits, end_logits)]
+    # Logits that were padded to join other batches may be wider.
+    if any(grid.ndim != 2 or len(grid) != rows or grid.shape[1] < width for grid in grids):
+        shapes = " and ".join(str(tuple(grid.shape)) for grid in grids)
+        raise UsageError(f"A batch of shape {(rows, width)} needs logits of that shape, not {shapes}.")
+    logits = torch.stack([grid[:, :width] for grid in grids], dim=1).numpy()
+    return [
+        (
+            (source, document),
+            _Window(offset, logits[row, :, at : at + length], float(logits[row, :, 0].sum())),
+        )
+        for row, at, source, document, offset, length in batch.pieces.tolist()
+    ]
+
+
+def _from_all_ranks(stream: TokenStream, items: list[Any]) -> list[Any]:
+    if stream._rank().world_size == 1 or not torch.distributed.is_initialized():
+        return items
+    shares: list[Any] = [None] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(shares, items)
+    return [item for share in shares for item in share]
+
+
+def _cover(windows: list[_Window], length: int) -> bool:
+    seen = np.zeros(length, bool)
+    for window in windows:
+        seen[window.offset : window.offset + window.logits.shape[1]] = True
+    return bool(seen.all())
+
+
+def _best_answer(windows: list[_Window], columns: dict[str, Any], longest: int) -> Answer:
+    starts, stops = columns[CHAR_START.name], columns[CHAR_STOP.name]
+    score, first, stop = -np.inf, 0, 0
+    for offset, logits, _ in windows:
+        count = logits.shape[1]
+        begins, ends = np.where(stops[offset : offset + count] > 0, logits, -np.inf)
+        # Row i has the scores of the spans that begin at token i, from the shortest to the longest.
+        reach = min(longest, count)
+        scores = begins[:, None] + sliding_window_view(np.append(ends, np.full(reach - 1, -np.inf)), reach)
+        token, more = divmod(int(scores.argmax()), reach)
+        if scores[token, more] > score:
+            score, first, stop = (
+                scores[token, more],
+                int(starts[offset + token]),
+                stops[offset + token + more],
+            )
+    text = columns[CONTEXT.name][first:stop]
+    start = first + len(text) - len(text.lstrip())
+    null_score = min(window.null_score for window in windows)
+    return Answer(columns[RECORD_ID.name], text.strip(), start, float(score), null_score)

@@ -1,0 +1,1 @@
+"""`TokenStream` and `Loader`, with their ranks and worker processes."""

@@ -1,0 +1,86 @@
+"""A stream's arguments from a TOML file, so that what is inspected is what is trained."""
+
+import dataclasses
+import os
+import tomllib
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from ...shards import UsageError
+from ...shards.store import Location
+from ...shards.urls import is_url
+from ..layouts import LAYOUTS
+from ..objectives import OBJECTIVES
+from ..planning.mix import Mix
+
+_PLAIN = ("seed", "shuffle", "drop_last", "lanes")
+
+
+def read_config(path: Location) -> dict[str, Any]:
+    """Keyword arguments for `TokenStream`. Relative paths start from the file's folder."""
+    try:
+        with open(path, "rb") as file:
+            config = tomllib.loads(file.read().decode("utf-8-sig"))
+        return _arguments(config, os.path.dirname(os.path.abspath(path)))
+    except OSError as error:
+        raise UsageError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise UsageError(f"{path} is not TOML in UTF-8: {error}.") from None
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
+
+
+def _arguments(config: dict[str, Any], folder: str) -> dict[str, Any]:
+    _check_keys("the file", config, ("source", "mix", "layout", "objective", *_PLAIN), required=("layout",))
+    if ("source" in config) == ("mix" in config):
+        raise UsageError('give either source = "corpus/", or one or more [[mix]] tables.')
+
+    def locate(location: Any) -> str:
+        if not isinstance(location, str):
+            raise UsageError(f"a corpus is a path or URL in quotes, not {location!r}.")
+        return location if is_url(location) else os.path.join(folder, os.path.expanduser(location))
+
+    arguments = {name: config[name] for name in _PLAIN if name in config}
+    if "source" in config:
+        arguments["source"] = [locate(location) for location in _listed(config["source"])]
+    else:
+        arguments["source"] = stages = []
+        for mix in _listed(config["mix"]):
+            _check_keys("[[mix]]", mix, ("weights", "tokens"), required=("weights",))
+            if not isinstance(mix["weights"], dict):
+                raise UsageError('weights is a table, as in weights = { "web/" = 0.7, "code/" = 0.3 }.')
+            weights = {locate(location): weight for location, weight in mix["weights"].items()}
+            stages.append(Mix(weights, tokens=mix.get("tokens")))
+    arguments["layout"] = make_part("layout", config["layout"], LAYOUTS)
+    if "objective" in config:
+        arguments["objective"] = make_part("objective", config["objective"], {**OBJECTIVES, "None": None})
+    return arguments
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def make_part(what: str, table: Any, kinds: Mapping[str, Any]) -> Any:
+    """A layout or objective from a table of its `type`, in any case, and its arguments."""
+    given = str(table.get("type", "")).lower() if isinstance(table, dict) else ""
+    name = next((name for name in kinds if name.lower() == given), None)
+    if name is None:
+        raise UsageError(f"[{what}] needs a type, which is one of {', '.join(kinds)}.")
+    kind = kinds[name]
+    fields = dataclasses.fields(kind) if kind else ()
+    arguments = {key: value for key, value in table.items() if key != "type"}
+    required = [field.name for field in fields if field.default is dataclasses.MISSING]
+    _check_keys(f"the {what} {name}", arguments, [field.name for field in fields], required)
+    return kind(**arguments) if kind else None
+
+
+def _check_keys(where: str, table: Any, known: Collection[str], required: Collection[str]) -> None:
+    if not isinstance(table, dict):
+        raise UsageError(f"{where} must be a table, not {table!r}.")
+    for key in table:
+        if key not in known:
+            raise UsageError(f"{where} has no setting {key}. It takes {', '.join(known) or 'none'}.")
+    for key in required:
+        if key not in table:
+            raise UsageError(f"{where} needs {key}.")

@@ -1,0 +1,132 @@
+"""Worker processes that send batches in compact form.
+
+Tensors through shared memory cost far more than reading does. So a worker sends the ids and pieces of several
+steps as one message through the pipe, and the main process widens them.
+"""
+
+import itertools
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader, Dataset, Sampler
+
+from ...shards import TokenfeedError
+from ...shards.arrays import starts_of
+from ..core.rows import Rows
+from ..planning.plan import TOKENS
+from ..planning.sequence import GlobalSequence
+from .ranks import Rank
+
+_MESSAGE_TOKENS = 1 << 18
+_MESSAGE_BATCHES = 256
+
+
+class _Task(NamedTuple):
+    """Everything is in the task, so that workers share no state with the main process."""
+
+    epoch: int
+    start: int
+    rank: Rank
+    #: All steps that this worker has yet to make, and how many of them to send now.
+    steps: range
+    wanted: int
+
+
+class _Message(NamedTuple):
+    rows: Rows | None
+    #: For each batch: its position, and the pieces and tokens up to its end.
+    ends: list[tuple[int, int, int]]
+    #: What stopped the worker after those batches.
+    error: TokenfeedError | None
+
+    def unpack(self) -> Iterator[Rows]:
+        first, first_token = 0, 0
+        for position, stop, stop_token in self.ends:
+            assert self.rows is not None
+            yield self.rows.part(position, first, stop, first_token, stop_token)
+            first, first_token = stop, stop_token
+        if self.error:
+            raise self.error
+
+
+class _Worker(Dataset[_Message]):
+    def __init__(self, sequence: GlobalSequence) -> None:
+        self._sequence = sequence
+        self._expected: tuple[Any, ...] = ()
+        self._rows: Iterator[Rows] = iter(())
+
+    def __getitem__(self, task: _Task) -> _Message:
+        epoch, start, rank, steps, wanted = task
+        if task[:4] != self._expected:
+            self._rows = self._sequence.read_steps(
+                epoch, self._sequence.steps(start, rank.world_size), rank.number, steps
+            )
+        self._expected = ()
+        batches: list[Rows] = []
+        error = None
+        try:
+            batches.extend(itertools.islice(self._rows, wanted))
+            self._expected = (epoch, start, rank, steps[wanted:])
+        except TokenfeedError as raised:
+            error = raised
+        pieces, tokens = (
+            starts_of([len(each.pieces) for each in batches]),
+            starts_of([len(each.ids) for each in batches]),
+        )
+        ends = zip([each.position for each in batches], pieces[1:].tolist(), tokens[1:].tolist(), strict=True)
+        return _Message(Rows.join(batches) if batches else None, list(ends), error)
+
+
+class _Tasks(Sampler[_Task]):
+    def __init__(self) -> None:
+        self.make: Callable[[], Iterator[_Task]] = lambda: iter(())
+
+    def __iter__(self) -> Iterator[_Task]:
+        return self.make()
+
+
+def _unchanged(message: Any) -> Any:
+    return message
+
+
+class Workers:
+    """Worker w of N makes steps w, w + N, and so on."""
+
+    def __init__(self, sequence: GlobalSequence, count: int, options: dict[str, Any]) -> None:
+        self._sequence, self._count = sequence, count
+        tokens = sequence.total(TOKENS)
+        self._batches = max(1, min(_MESSAGE_BATCHES, _MESSAGE_TOKENS * len(sequence) // tokens))
+        self._tasks = _Tasks()
+        self._loader = DataLoader(
+            _Worker(sequence),
+            batch_size=None,
+            sampler=self._tasks,
+            num_workers=count,
+            collate_fn=_unchanged,
+            # Without its own generator, starting a loop would move the model's random state.
+            generator=torch.Generator(),
+            **options,
+        )
+
+    def read(self, epoch: int, start: int, rank: Rank) -> Generator[Rows, None, None]:
+        """A rank's batches from a position to the end of the epoch. One read at a time."""
+        steps = self._sequence.steps(start, rank.world_size).count
+        workers, batches = self._count, self._batches
+        rounds = range(0, steps, workers * batches)
+        self._tasks.make = lambda: (
+            _Task(epoch, start, rank, range(step, steps, workers), batches)
+            for first in rounds
+            for step in range(first, min(first + workers, steps))
+        )
+        messages = iter(self._loader)
+        try:
+            for first in rounds:
+                received: list[Iterator[Rows]] = []
+                for turn in range(min(workers * batches, steps - first)):
+                    if turn < workers:
+                        received.append(next(messages).unpack())
+                    yield next(received[turn % workers])
+        finally:
+            # A traceback keeps this frame, and the workers end only when their iterator is gone.
+            del messages

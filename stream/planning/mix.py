@@ -1,0 +1,53 @@
+"""`Mix`: corpora with their shares of the tokens."""
+
+import math
+import numbers
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from fractions import Fraction
+from typing import Any
+
+from ...shards import UsageError
+from ...shards.urls import without_credentials
+from ..core.settings import Settings
+
+
+@dataclass(frozen=True)
+class Mix(Settings):
+    """Corpora blended by their shares of tokens: `Mix({"web/": 0.7, "code/": 0.3}, tokens=10**9)`.
+
+    Keys are paths, URLs or `Corpus` objects. Weights are normalised. A source that is too small for its share
+    repeats. Without `tokens`, the mixture ends when its first source runs out. A list of `Mix`es runs as
+    stages, strictly in order, and each source carries on from where the stage before left it.
+    """
+
+    weights: Mapping[Any, float]
+    _: KW_ONLY
+    tokens: int | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.weights, Mapping):
+            raise UsageError(
+                'Mix takes a dict of corpora and weights, as in Mix({"web/": 0.7, "code/": 0.3}).'
+            )
+        object.__setattr__(self, "weights", dict(self.weights))
+        for source, weight in self.weights.items():
+            if isinstance(weight, bool) or not isinstance(weight, numbers.Real) or not 0 <= weight < math.inf:
+                raise UsageError(
+                    f"The weight of {_name(source)} must be a number of at least 0, not {weight!r}."
+                )
+        if not any(self.weights.values()):
+            raise UsageError("Mix needs at least one corpus with a weight above 0.")
+        if isinstance(self.tokens, float) and self.tokens.is_integer():
+            object.__setattr__(self, "tokens", int(self.tokens))
+        self._check_number("tokens", optional=True)
+
+    def _shares(self) -> list[Fraction]:
+        """The normalised weights. They are read as decimals, so that 0.7 to 0.3 is exactly 7 to 3."""
+        weights = [Fraction(repr(float(weight))) for weight in self.weights.values()]
+        total = sum(weights)
+        return [weight / total for weight in weights]
+
+
+def _name(source: Any) -> str:
+    return without_credentials(str(getattr(source, "url", source)))

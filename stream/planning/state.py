@@ -1,0 +1,95 @@
+"""The loader state: a place in the global sequence, and enough to know that it is the same sequence."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ...shards import UsageError
+from ...shards.manifest import digest
+from ..core.settings import whole_number
+from .plan import PLAN_VERSION
+from .sequence import GlobalSequence
+
+_MARK_LENGTH = 8
+#: Each stage's mark covers those before it, so the last few are enough, and the state stays small.
+_MARKS_KEPT = 24
+
+
+class States:
+    """Writes and checks the states of one stream. A state is flat, and always has the same keys."""
+
+    def __init__(self, sequence: GlobalSequence, objective: str, seed: int, shuffle: bool) -> None:
+        self._sequence = sequence
+        prints = [corpus.fingerprint for corpus in sequence.recipe.sources.corpora]
+        corpus = prints[0] if len(prints) == 1 else digest(" ".join(prints).encode())
+        self._fixed = {
+            "corpus": "mixture" if sequence.mixed else corpus,
+            "layout": sequence.recipe.layout.describe(),
+            "objective": objective,
+            "seed": seed,
+            "shuffle": shuffle,
+            "lanes": sequence.stages[0].lanes.number,
+        }
+        self._marks = [""]
+        for stage, start in zip(sequence.stages, sequence.starts, strict=False) if sequence.mixed else ():
+            facts = f"{self._marks[-1]} {stage.key} {stage.lanes.number} {start}"
+            self._marks.append(digest(facts.encode())[:_MARK_LENGTH])
+
+    def write(self, epoch: int, position: int) -> dict[str, Any]:
+        sequence = self._sequence
+        entered = sum(start < position for start in sequence.starts[:-1]) if sequence.mixed else 0
+        return {
+            "version": PLAN_VERSION,
+            "epoch": epoch,
+            "position": position,
+            **self._fixed,
+            "stages_entered": entered,
+            "stage_marks": " ".join(self._marks[1 : entered + 1][-_MARKS_KEPT:]),
+        }
+
+    def read(self, state: Any) -> tuple[int, int]:
+        """The epoch and position of a state. Raises unless it belongs to this very sequence."""
+        version = state.get("version") if isinstance(state, Mapping) else None
+        if isinstance(version, int) and version > PLAN_VERSION:
+            raise UsageError(
+                f"This loader state has version {version}, and this tokenfeed reads up to version "
+                f"{PLAN_VERSION}. Upgrade tokenfeed."
+            )
+        if version != PLAN_VERSION or not self.write(0, 0).keys() <= state.keys():
+            raise UsageError("This is not a tokenfeed loader state. Pass what loader.state_dict() returned.")
+        epoch, position, entered = (
+            whole_number(f"The state's {name}", state[name], least=0)
+            for name in ("epoch", "position", "stages_entered")
+        )
+        differing = [name for name, value in self._fixed.items() if state[name] != value]
+        # The default lanes follow from the rest, so they are named only when nothing else explains the
+        # change.
+        if differing != ["lanes"] and "lanes" in differing:
+            differing.remove("lanes")
+        if differing == ["lanes"] and self._sequence.mixed and not entered:
+            differing = []
+        if differing:
+            findings = [f"{name} was {state[name]} and is now {self._fixed[name]}" for name in differing]
+            raise UsageError(
+                f"This loader state is from another stream: {'; '.join(findings)}. Its position would mean "
+                "other data here. Restore the earlier settings, or start without the state."
+            )
+        self._check_stages(entered, str(state["stage_marks"]).split())
+        sequence = self._sequence
+        # A state saved without drop_last can lie past an end that drop_last has cut.
+        if position > sequence.starts[-2] + sequence.stages[-1].batches:
+            raise UsageError(
+                f"This loader state is at position {position:,}, but the epoch has {len(sequence):,}."
+            )
+        return epoch, min(position, len(sequence))
+
+    def _check_stages(self, entered: int, marks: list[str]) -> None:
+        for number, mark in enumerate(marks, entered - len(marks) + 1):
+            if self._marks[number : number + 1] != [mark]:
+                which = f"stage {number}" + (
+                    " or an earlier one" if number == entered - len(marks) + 1 > 1 else ""
+                )
+                raise UsageError(
+                    f"The run has entered stage {entered} of its mixture, and {which} has changed since (its "
+                    "corpora or their order, weights, tokens, lanes or drop_last) or is gone. Restore it, "
+                    "and put the change in a later stage."
+                )

@@ -1,0 +1,1 @@
+"""From a position to its batch: fetching, decoding and arranging blocks within a memory budget."""

@@ -1,0 +1,229 @@
+"""Finding, before any training, why a stream's batches would not work with a model."""
+
+import itertools
+import os
+import warnings
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import transformers
+
+from ...shards import UsageError
+from ...shards.scan import scan
+from ..objectives import CausalLM, MaskedLM
+from .isolation import isolates
+from .models import ModelFacts, inspect_model
+
+if TYPE_CHECKING:
+    from ..loading.dataset import TokenStream
+
+#: How much of each corpus is searched for a special token: about 16 million tokens.
+_STRETCHES_SEARCHED = 8
+#: Embeddings are often padded to a round size, with up to about this many rows.
+_SPARE_ROWS = 2048
+
+
+class Finding(NamedTuple):
+    #: Whether training would crash or go wrong. A doubt must not stop a run.
+    sure: bool
+    text: str
+
+
+def check_model(stream: "TokenStream", model: Any) -> None:
+    """Warn of each doubt, then raise one `UsageError` that lists all that is sure to be wrong."""
+    findings = find_problems(stream, inspect_model(model))
+    for finding in findings:
+        if not finding.sure:
+            warnings.warn(finding.text, stacklevel=3)
+    if problems := [finding.text for finding in findings if finding.sure]:
+        raise UsageError("\n- ".join(["These batches do not fit the model:", *problems]))
+
+
+def find_problems(stream: "TokenStream", facts: ModelFacts) -> list[Finding]:
+    pair = _Pair(stream, facts)
+    checks = (pair.vocabulary, pair.ids, pair.positions, pair.padding, pair.isolation, pair.labels)
+    return [Finding(sure and facts.direct, text) for check in checks for sure, text in check()]
+
+
+class _Pair:
+    """A stream and a model. Each method looks at one thing that they must agree on."""
+
+    def __init__(self, stream: "TokenStream", facts: ModelFacts) -> None:
+        self._facts, self._config = facts, facts.config
+        self._sources, self._first = stream._context.sources, stream._context.first_position
+        self._layout, self._objective = stream.layout, stream.objective
+        self._tokenizer = self._sources.tokenizer
+        self._masks = isinstance(stream.objective, MaskedLM)
+        if not len(stream._sequence):
+            raise UsageError(
+                "drop_last=True leaves no batch to check. Use drop_last=False, or a smaller batch."
+            )
+        # The keys do not depend on the epoch, and a mixture has only this one.
+        self._keys = stream.batch_at(0, epoch=0).keys()
+
+    def vocabulary(self) -> Iterator[Finding]:
+        facts, ours = self._facts, self._tokenizer
+        same_name = facts.origin == ours.name and not os.path.exists(facts.origin)
+        theirs = None if same_name else _load_tokenizer(facts.origin)
+        mask_id = getattr(self._config, "mask_token_id", None)
+        if theirs is not None:
+            own = self._sources.corpora[0].load_tokenizer()
+            if example := _disagreement(own, theirs.backend_tokenizer):
+                # Whoever gave the model a vocabulary of another size meant to change its tokenizer.
+                untouched = facts.pretrained and facts.tokens == _saved_size(facts.origin)
+                yield Finding(
+                    untouched,
+                    f"The corpus was built with the tokenizer {ours.name}, and {facts.origin} has another: "
+                    f"{example}. Build the corpus with --tokenizer {facts.origin}, unless the model is to "
+                    "learn the new vocabulary.",
+                )
+                return
+            mask_id = mask_id if theirs.mask_token_id is None else theirs.mask_token_id
+        elif not same_name and self._config and (facts.tokens or 0) > 1.1 * ours.size + _SPARE_ROWS:
+            yield Finding(
+                False,
+                f"The model has {facts.tokens:,} tokens, and the tokenizer {ours.name} only {ours.size:,}, "
+                f"so it may not be the model's. For a new model, set vocab_size={ours.size}.",
+            )
+        if self._masks and mask_id not in (None, ours.mask_id):
+            yield Finding(
+                True,
+                f"The batches mask with id {ours.mask_id}, and the model's mask id is {mask_id}. Build the "
+                f"corpus with the model's tokenizer, or set mask_token_id={ours.mask_id} for a new model.",
+            )
+
+    def ids(self) -> Iterator[Finding]:
+        rows, ours = self._facts.tokens, self._tokenizer
+        if rows is None and self._config:
+            yield Finding(
+                False,
+                f"The model ({self._config.model_type or 'of no type'}) shows no embedding of tokens, so the "
+                "ids were not checked. Make sure that it is a model of text.",
+            )
+        elif rows is not None and rows < ours.size:
+            # Some published tokenizers list a special token that their model lacks, and that no text holds.
+            used = {ours.pad_id, ours.mask_id if self._masks else None}
+            only_unused = set(range(rows, ours.size)) <= set(ours.special_ids) - used
+            cure = f"Call resize_token_embeddings({ours.size}), or set vocab_size={ours.size} in a new model."
+            yield Finding(
+                not only_unused or self._holds_id_from(rows),
+                f"The tokenizer {ours.name} has ids up to {ours.size - 1:,}, and the model's embedding has "
+                f"only {rows:,} rows. {cure if self._config else f'It needs {ours.size:,}.'}",
+            )
+        if "token_type_ids" in self._keys and self._facts.token_types == 1:
+            yield Finding(
+                True,
+                "The batches have token_type_ids of 0 and 1, and the model has only one token type. Build "
+                "the corpus with the model's tokenizer, or set type_vocab_size=2 for a new model.",
+            )
+
+    def _holds_id_from(self, least: int) -> bool:
+        starts = (itertools.islice(scan(reader), _STRETCHES_SEARCHED) for reader in self._sources.readers)
+        return any(stretch.ids.max() >= least for stretch in itertools.chain.from_iterable(starts))
+
+    def positions(self) -> Iterator[Finding]:
+        facts, width = self._facts, self._layout.width
+        first = facts.first_position or 0
+        if "position_ids" in self._keys and self._config and self._first != first:
+            yield Finding(
+                facts.first_position is not None,
+                f"The batches number positions from {self._first}, and the model from {first}. "
+                f"Give the objective first_position={first}.",
+            )
+        setting = "seq_len" if self._layout.packed else "max_len"
+        if facts.positions is not None and width > (room := facts.positions - first):
+            table = f"{facts.positions:,} positions hold {room:,}, since it starts at {first}"
+            table = table if first else f"position table holds {room:,}"
+            yield Finding(
+                True,
+                f"Rows have up to {width:,} tokens, and the model's {table}. "
+                f"Set {setting}={room}, or max_position_embeddings={width + first} for a new model.",
+            )
+        elif facts.positions is None and facts.stated_length and width > facts.stated_length:
+            yield Finding(
+                False,
+                f"Rows have up to {width:,} tokens, and the model was made for {facts.stated_length:,}. "
+                f"Set {setting}={facts.stated_length}, unless you mean to extend its context.",
+            )
+
+    def padding(self) -> Iterator[Finding]:
+        ours, skipped = self._tokenizer.pad_id, self._facts.skipped_id
+        theirs = getattr(self._config, "pad_token_id", None) if skipped is None else skipped
+        if isinstance(theirs, int) and theirs >= 0 and theirs != ours:
+            # An encoder never trains the embedding of its pad id, and RoBERTa gives that id no position.
+            yield Finding(
+                skipped is not None or self._masks,
+                f"The batches pad with id {ours}, and the model's pad id is {theirs}. Set "
+                f"pad_token_id={ours} in the config before making the model, or build the corpus with the "
+                "model's tokenizer.",
+            )
+
+    def isolation(self) -> Iterator[Finding]:
+        if not (self._config and self._layout.packed and self._layout.isolates):
+            return
+        verdict, name = isolates(self._config), self._config.model_type or "this model"
+        cure = "Use Bucket or Pad"
+        if isinstance(self._objective, CausalLM):
+            cure += ", or Concat with isolate=False to let documents see each other"
+        layout = type(self._layout).__name__
+        # The miniature has transformers' code and plain attention. Others may have other means.
+        model = self._facts.model
+        own_code = model is not None and not type(model).__module__.startswith("transformers.")
+        flash = "flash" in str(self._config._attn_implementation) or "cu_seq_lens_q" in self._keys
+        if verdict is False and not (own_code or flash):
+            yield Finding(
+                True,
+                f"{layout} puts several documents in a row, and {name} lets them attend to each other "
+                f"(transformers {transformers.__version__}). {cure}.",
+            )
+        elif not verdict:
+            yield Finding(
+                False,
+                f"{layout} needs a model that keeps documents apart where position_ids restart, and that "
+                f"could not be confirmed for {name}. If it does not: {cure[0].lower()}{cure[1:]}.",
+            )
+
+    def labels(self) -> Iterator[Finding]:
+        model = self._facts.model
+        head = "" if model is None else type(model).__name__
+        if isinstance(self._objective, CausalLM) and head.endswith("ForMaskedLM"):
+            yield Finding(
+                False, f"{head} sees the tokens that CausalLM labels, and learns to copy. Use MaskedLM()."
+            )
+        elif self._masks and head.endswith("ForCausalLM"):
+            yield Finding(False, f"{head} predicts the next token, not a masked one. Use CausalLM().")
+
+
+def _load_tokenizer(origin: str) -> Any:
+    """The tokenizer that is stored with a model, if it has one."""
+    # A model that was loaded without its tokenizer has none in the cache.
+    for local in (True, False) if origin else ():
+        try:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                origin, local_files_only=local, trust_remote_code=False
+            )
+            # Without its files, transformers makes a tokenizer of special tokens alone.
+            if tokenizer.backend_tokenizer.get_vocab_size(False) > len(tokenizer.added_tokens_decoder) + 1:
+                return tokenizer
+        except Exception:  # Hub, file and Rust errors have no narrower common base.
+            continue
+    return None
+
+
+def _saved_size(origin: str) -> int | None:
+    try:
+        config = transformers.AutoConfig.from_pretrained(
+            origin, local_files_only=True, trust_remote_code=False
+        )
+        return int(config.get_text_config().vocab_size)
+    except Exception:  # As for the tokenizer.
+        return None
+
+
+def _disagreement(ours: Any, theirs: Any) -> str | None:
+    """An id that means two things. Added tokens do not count, since fine-tunes add and rename them."""
+    added = ours.get_added_tokens_decoder().keys() | theirs.get_added_tokens_decoder().keys()
+    for id_ in range(min(ours.get_vocab_size(), theirs.get_vocab_size())):
+        if id_ not in added and (own := ours.id_to_token(id_)) != (other := theirs.id_to_token(id_)):
+            return f"id {id_:,} is {own!r} in the corpus and {other!r} in the model"
+    return None

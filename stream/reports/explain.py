@@ -1,0 +1,84 @@
+"""Where the pieces of a batch came from."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from ...shards.arrays import Ints, owner_of, starts_of
+from ...shards.corpus import Origin
+from ..core.batch import Batch
+from ..core.rows import Rows
+from ..core.sources import Sources
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+_READS_AT_ONCE = 16
+
+
+class ExplainedPiece(NamedTuple):
+    """A record of `Batch.pieces`, with its corpus, its source input and line, and its text before masking."""
+
+    row: int
+    column: int
+    corpus: str
+    document: int
+    offset: int
+    length: int
+    input: str
+    line: int
+    text: str
+
+
+def explain_batch(rows: Rows, batch: Batch, sources: Sources) -> list[ExplainedPiece]:
+    """`batch` is what the objective made of `rows`."""
+    tokenizer, origins = sources.corpora[0].load_tokenizer(), find_origins([rows], sources)
+    return list(explain_pieces(rows, batch, sources, origins, tokenizer))
+
+
+def explain_pieces(
+    rows: Rows, batch: Batch, sources: Sources, origins: Mapping[int, Origin], tokenizer: "Tokenizer"
+) -> Iterator[ExplainedPiece]:
+    firsts = starts_of(rows.pieces["size"])[:-1] + repeated_before(rows, batch)
+    for (row, column, source, document, offset, length), first, number in zip(
+        batch.pieces.tolist(), firsts.tolist(), rows.pieces["document"].tolist(), strict=True
+    ):
+        text = tokenizer.decode(rows.ids[first : first + length].tolist(), skip_special_tokens=False)
+        corpus = sources.corpora[source].url
+        yield ExplainedPiece(row, column, corpus, document, offset, length, *origins[number], text)
+
+
+def repeated_before(rows: Rows, batch: Batch) -> Ints:
+    """For each piece, the special tokens or question that it repeats in front of its own stretch."""
+    repeated: Ints = batch.pieces["offset"] - rows.pieces["start"] + rows.pieces["prefix"]
+    return repeated
+
+
+def find_origins(batches: Sequence[Rows], sources: Sources) -> dict[int, Origin]:
+    """The origin of each document in the batches, by its number through all sources.
+
+    Each index part is read once, however many batches need it.
+    """
+    documents = np.unique(np.concatenate([rows.pieces["document"] for rows in batches]))
+    bounds = documents.searchsorted(sources.document_starts)
+
+    def look_up(shard: int) -> list[Origin]:
+        source = int(owner_of(sources.shard_starts, shard))
+        reader, own = sources.readers[source], shard - int(sources.shard_starts[source])
+        index, entry = reader.index(own), reader.manifest.shards[own]
+        numbers = documents[bounds[shard] : bounds[shard + 1]] - sources.document_starts[shard]
+        inputs = reader.manifest.provenance.inputs
+        return [
+            Origin(inputs[entry.input_base + number].name, entry.line_base + line)
+            for number, line in zip(
+                index.input[numbers].tolist(), index.lines()[numbers].tolist(), strict=True
+            )
+        ]
+
+    with ThreadPoolExecutor(_READS_AT_ONCE if sources.remote else 1) as pool:
+        found = [
+            origin for part in pool.map(look_up, np.flatnonzero(np.diff(bounds)).tolist()) for origin in part
+        ]
+    return dict(zip(documents.tolist(), found, strict=True))

@@ -1,0 +1,155 @@
+"""What a model says about the batches that it can take. It is read, and never run or changed."""
+
+import copy
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from ...shards import UsageError
+
+#: Their wrappers pass a batch on as it is.
+_WRAPPING_LIBRARIES = ("torch", "peft", "accelerate", "deepspeed")
+_LENGTH_SETTINGS = ("max_position_embeddings", "max_seq_len")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFacts:
+    """None stands for what the model does not show."""
+
+    #: The transformers config of the text model.
+    config: Any = None
+    #: The transformers model inside any wrappers. A name or a config has none.
+    model: Any = None
+    #: Whether the batches are known to reach the model unchanged, as the user's own module need not do.
+    direct: bool = False
+    #: The rows of the embeddings.
+    tokens: int | None = None
+    positions: int | None = None
+    token_types: int | None = None
+    #: The position that the model gives a row's first token.
+    first_position: int | None = None
+    #: The id that it skips as it numbers a row, in the RoBERTa family.
+    skipped_id: int | None = None
+    #: The longest row that the config speaks of.
+    stated_length: int | None = None
+    #: The hub name or folder that it was loaded from, and whether its weights came from there too.
+    origin: str = ""
+    pretrained: bool = False
+
+
+def inspect_model(given: Any) -> ModelFacts:
+    """`given` is a module, a transformers config, a hub name or a folder."""
+    if isinstance(given, str | os.PathLike):
+        given = _load_config(os.fspath(given))
+    if isinstance(given, nn.Module):
+        return _from_module(given)
+    if not isinstance(given, transformers.PreTrainedConfig):
+        raise UsageError(
+            f"A check needs a model, its config, its hub name or its folder, not a {type(given).__name__}."
+        )
+    config = _text_config(given)
+    stated = {"tokens": getattr(config, "vocab_size", None)}
+    tables = read_tables(make_base_model(config, "meta"))
+    return _facts(config, given.name_or_path, direct=True, pretrained=True, **stated | tables)
+
+
+def _load_config(name: str) -> Any:
+    path = os.path.expanduser(name)
+    if name.startswith(("/", ".", "~")) and not os.path.exists(path):
+        raise UsageError(f"There is no model at {name!r}. Give a hub name, or a folder with a config.json.")
+    try:
+        return transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
+    except Exception as error:  # Hub, file and validation errors have no narrower common base.
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise UsageError(
+            f"The config of {name!r} cannot be loaded: {cause}. Give a hub name, or a folder with a "
+            "config.json. For a model with its own code, load it and call stream.check(model)."
+        ) from None
+
+
+def _text_config(config: Any) -> Any:
+    try:
+        return config.get_text_config()
+    except ValueError:
+        # It has several.
+        return config
+
+
+def _from_module(outer: nn.Module) -> ModelFacts:
+    for path, model in outer.named_modules():
+        if isinstance(model, transformers.PreTrainedModel):
+            steps = path.split(".") if path else []
+            wrappers = (outer.get_submodule(".".join(steps[:depth])) for depth in range(len(steps)))
+            direct = all(type(each).__module__.partition(".")[0] in _WRAPPING_LIBRARIES for each in wrappers)
+            config = _text_config(model.config)
+            tables = read_tables(model)
+            if tables and getattr(model, "tp_size", None):
+                # Each rank may hold only a part of the embedding.
+                tables["tokens"] = max(tables["tokens"], getattr(config, "vocab_size", 0))
+            # Only `from_pretrained` marks parameters so.
+            pretrained = any(getattr(each, "_is_hf_initialized", False) for each in model.parameters())
+            origin = model.config.name_or_path
+            return _facts(config, origin, model=model, direct=direct, pretrained=pretrained, **tables)
+    # The largest embedding is nearly always that of the tokens.
+    sizes = [each.num_embeddings for each in outer.modules() if isinstance(each, nn.Embedding)]
+    return ModelFacts(tokens=max(sizes, default=None))
+
+
+def _facts(config: Any, origin: str | None, **facts: Any) -> ModelFacts:
+    lengths = (getattr(config, name, None) for name in _LENGTH_SETTINGS)
+    stated = next((length for length in lengths if isinstance(length, int) and length > 0), None)
+    return ModelFacts(config=config, stated_length=stated, origin=str(origin or ""), **facts)
+
+
+def make_base_model(config: Any, device: str) -> Any:
+    """A new model without a head, or None if transformers cannot make one from `config`."""
+    try:
+        kind: Any = transformers.MODEL_MAPPING[type(config)]
+        # The caller's random state decides its dropout, so a check must leave it alone.
+        with torch.random.fork_rng(devices=[]), torch.device(device):
+            config = copy.deepcopy(config)
+            config._attn_implementation = "eager"
+            return (kind[0] if isinstance(kind, tuple) else kind)(config).eval()
+    except Exception:  # Hundreds of constructors, each with its own ways to fail.
+        return None
+
+
+def read_tables(model: Any) -> dict[str, Any]:
+    """Those fields of `ModelFacts` that the embeddings tell."""
+    try:
+        tokens = model.get_input_embeddings()
+    except (AttributeError, RuntimeError):
+        return {}
+    if not _rows(tokens):
+        return {}
+    facts = {"tokens": _rows(tokens)}
+    # Only tables beside the tokens' count: a vision tower has positions too.
+    owner = next((each for each in model.modules() if tokens in each.children()), None)
+    for name, table in owner.named_children() if owner else ():
+        if name == "token_type_embeddings":
+            facts["token_types"] = _rows(table)
+        elif name in ("position_embeddings", "position_embedding", "embed_positions", "wpe") and _rows(table):
+            skipped = getattr(table, "padding_idx", None)
+            if skipped is not None and skipped == getattr(owner, "padding_idx", None):
+                facts |= {"skipped_id": skipped, "first_position": skipped + 1}
+            else:
+                # A few models keep the positions of a row, and start them at 2.
+                facts["first_position"] = 2 if _starts_at_two(owner, table) else 0
+            # OPT and BioGPT add an offset to each position themselves.
+            facts["positions"] = _rows(table) - getattr(table, "offset", 0)
+    return facts
+
+
+def _starts_at_two(owner: Any, table: Any) -> bool:
+    numbers = getattr(owner, "position_ids", None)
+    return torch.is_tensor(numbers) and numbers.shape[-1] == _rows(table) - 2
+
+
+def _rows(table: Any) -> int:
+    """Not from the weight, which sharding flattens. Adapters keep the embedding as a child."""
+    parts = table.modules() if isinstance(table, nn.Module) else ()
+    return max((each.num_embeddings for each in parts if isinstance(each, nn.Embedding)), default=0)

@@ -1,0 +1,179 @@
+"""What an epoch delivers, leaves out and repeats."""
+
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...shards.manifest import LOSS_MASK
+from ..loading.ranks import Rank, log
+from ..planning.plan import CUT, EXTRA, PIECES, TOKENS
+from ..planning.sequence import GlobalSequence
+from ..planning.stage import Order, Stage
+
+_LEAST_FILL = 0.9
+_MOST_PASSES = 4
+_MOST_READS = 4
+_LARGE_CORPUS_BUFFERS = 1000
+_BUFFERS_SAMPLED = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceSummary:
+    url: str
+    #: The tokens in its pieces, their share of all tokens, and how many times the epoch goes through it.
+    tokens: int
+    share: float
+    passes: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Summary:
+    """One epoch over all ranks. `tokens` is what the sources give, less `tokens_truncated` and
+    `tokens_dropped`, plus `tokens_repeated`."""
+
+    batches: int
+    steps: int
+    #: The tokens in the batches, without padding.
+    tokens: int
+    #: The documents longer than a row. `Concat` cuts wherever a row ends, and counts none.
+    documents_cut: int
+    #: Left out by `overflow="truncate"`.
+    tokens_truncated: int
+    #: Left out by `drop_last`, in the stream's current epoch.
+    tokens_dropped: int
+    #: Overlap, and special tokens or questions on later pieces.
+    tokens_repeated: int
+    #: The share of cells that are not padding. For `Bucket` and `Pad` on more than 16 buffers, from 16 of
+    #: them.
+    fill: float
+    #: For each stage.
+    lanes: tuple[int, ...]
+    sources: tuple[SourceSummary, ...]
+
+
+def summarize(sequence: GlobalSequence, epoch: int, world_size: int) -> Summary:
+    totals, steps = _totals(sequence).sum(axis=0).tolist(), sequence.steps(0, world_size)
+    truncates, end = sequence.recipe.cutting.truncate, steps.position(steps.count)
+    dropped = sum(len(rows.ids) for rows in sequence.read(epoch, range(end, len(sequence))))
+    if sequence.drop_last:
+        dropped += sum(len(rows.ids) for rows in sequence.read_short_batches(epoch))
+    if sequence.recipe.layout.packed:
+        fill = _packed_fill(sequence)
+    else:
+        fill = totals[TOKENS] / sum(_padded_cells(stage, epoch) for stage in sequence.stages)
+    return Summary(
+        batches=end,
+        steps=steps.count,
+        tokens=totals[TOKENS] - dropped,
+        documents_cut=totals[CUT],
+        tokens_truncated=totals[EXTRA] if truncates else 0,
+        tokens_dropped=dropped,
+        tokens_repeated=0 if truncates else totals[EXTRA],
+        fill=fill,
+        lanes=tuple(stage.lanes.number for stage in sequence.stages),
+        sources=_sources(sequence),
+    )
+
+
+def _totals(sequence: GlobalSequence) -> np.ndarray:
+    totals = np.zeros((len(sequence.recipe.sources.corpora), 4), np.int64)
+    for stage in sequence.stages:
+        totals[: len(stage.plan.totals)] += stage.plan.totals
+    return totals
+
+
+def _sources(sequence: GlobalSequence) -> tuple[SourceSummary, ...]:
+    totals, recipe = _totals(sequence), sequence.recipe
+    stored = totals[:, TOKENS] + (1 if recipe.cutting.truncate else -1) * totals[:, EXTRA]
+    everything = int(totals[:, TOKENS].sum())
+    return tuple(
+        SourceSummary(
+            url=corpus.url, tokens=tokens, share=tokens / everything, passes=passed / corpus.num_tokens
+        )
+        for corpus, tokens, passed in zip(
+            recipe.sources.corpora, totals[:, TOKENS].tolist(), stored.tolist(), strict=True
+        )
+    )
+
+
+def _packed_fill(sequence: GlobalSequence) -> float:
+    """Rows that only fill up a short batch are not counted."""
+    recipe = sequence.recipe
+    width = recipe.layout.width
+    rows = sum(-(-stage.units // width) if recipe.fuses else stage.units for stage in sequence.stages)
+    return sequence.total(TOKENS) / (rows * width)
+
+
+def _padded_cells(stage: Stage, epoch: int) -> float:
+    order, layout = Order(stage, epoch), stage.recipe.layout
+    places = [place for place in range(len(stage.plan.counts)) if order.units(place)]
+    sampled = min(len(places), _BUFFERS_SAMPLED)
+    buffers = (order.read(places[len(places) * number // sampled]) for number in range(sampled))
+    batch, size = map(np.concatenate, zip(*((buffer.batch, buffer.size) for buffer in buffers), strict=True))
+    shapes = map(layout.shape, np.split(size, np.flatnonzero(np.diff(batch)) + 1))
+    return (
+        sum(rows * width for rows, width in shapes)
+        * int(stage.plan.totals[:, TOKENS].sum())
+        / int(size.sum())
+    )
+
+
+def report_plan(sequence: GlobalSequence, rank: Rank) -> None:
+    """Tell the user, from the plan alone, of all that is left out, repeated or wasted."""
+    recipe, steps = sequence.recipe, sequence.steps(0, rank.world_size)
+    totals = _totals(sequence).sum(axis=0).tolist()
+    log.info(
+        f"An epoch has {steps.count:,} steps, with {totals[TOKENS]:,} tokens in {totals[PIECES]:,} pieces."
+    )
+    longer = f"{totals[CUT]:,} documents are longer than a row of {recipe.layout.width:,} tokens"
+    if totals[CUT] and recipe.cutting.truncate:
+        log.warning(f"{longer}. Truncation leaves out {totals[EXTRA]:,} of their tokens.")
+    elif totals[CUT]:
+        # Plain text is expected to be cut. A reply that is cut off from its prompt is not.
+        tell = log.warning if totals[EXTRA] or LOSS_MASK in recipe.columns else log.info
+        tell(f"{longer}, and are split into pieces that repeat {totals[EXTRA]:,} tokens.")
+    if dropped := sum(stage.batches for stage in sequence.stages) - steps.position(steps.count):
+        log.warning(
+            f"drop_last leaves out {dropped:,} batches of each epoch. stream.summary() counts their tokens."
+        )
+    if recipe.layout.packed and len(sequence) > 1 and sequence.stages[0].units > 10:
+        fill = _packed_fill(sequence)
+        if fill < _LEAST_FILL and not recipe.fuses:
+            warnings.warn(
+                f"Pack fills rows to only {fill:.0%}, since these documents do not fit well in "
+                f"{recipe.layout.width:,} tokens. Concat has no padding, and longer rows have less.",
+                stacklevel=2,
+            )
+    for number, source in enumerate(_sources(sequence)) if sequence.mixed else ():
+        passes = f"{source.url} gives {source.share:.2%} of the tokens, in {source.passes:,.2f} passes."
+        if source.passes > _MOST_PASSES:
+            warnings.warn(
+                f"{passes} Past {_MOST_PASSES}, repeats teach little. Lower its weight.", stacklevel=2
+            )
+        elif not source.tokens and any(number in shares for shares, _ in sequence.blends):
+            warnings.warn(
+                f"{passes} Its share is less than one piece. Raise its weight, or tokens.", stacklevel=2
+            )
+        else:
+            log.info(passes)
+
+
+def reads_a_block(stage: Stage, readers: int) -> float:
+    """How many times so many readers in all read each block of a stage, on average."""
+    buffers, lanes = len(stage.plan.counts), stage.lanes
+    # A batch that straddles two buffers reads both.
+    batches_touching = stage.buffer_batches + (stage.recipe.layout.batch_units > 1)
+    return min(lanes.sharing(readers) * (1 + (lanes.number - 1) / buffers), max(batches_touching, 1))
+
+
+def warn_of_rereading(sequence: GlobalSequence, readers: int) -> None:
+    for stage in sequence.stages:
+        reads = reads_a_block(stage, readers)
+        if len(stage.plan.counts) >= _LARGE_CORPUS_BUFFERS and reads > _MOST_READS + 0.5:
+            warnings.warn(
+                f"With {readers:,} readers (ranks times workers) and lanes={stage.lanes.number}, each block "
+                f"is read {reads:.0f} times. Start the run with lanes={readers} to read it once.",
+                stacklevel=2,
+            )
+            return
