@@ -1,6 +1,5 @@
 """Large clusters on one machine: every reader's way through the plan, and what a few of them really read."""
 
-import copy
 import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,7 +12,9 @@ from tokenfeed.shards.corpus import reader_of
 from tokenfeed.shards.store import Range
 from tokenfeed.stream import TokenStream
 from tokenfeed.stream.core.rows import Rows
+from tokenfeed.stream.loading.feed import pipeline_of
 from tokenfeed.stream.planning.sequence import GlobalSequence
+from tokenfeed.stream.reading.batches import read_positions, read_steps
 from tokenfeed.tools.inspection.costs import estimate_costs
 
 from ..data import Data
@@ -57,10 +58,6 @@ class Meter:
 def check_epoch(sequence: GlobalSequence, ranks: int) -> int:
     """Walk every worker through the epoch without reading. Returns the steps, which all ranks must share."""
     steps, lanes = sequence.steps(0, ranks), sequence.stages[0].lanes
-    # Where this copy would read, it yields the positions of whole batches or the group of an uneven step.
-    dry = copy.copy(sequence)
-    dry.read = lambda epoch, positions: [positions]
-    dry._read_share = lambda epoch, steps, rank, step: steps.group(step, rank)
     times_taken, steps_made, groups = np.zeros(len(sequence), np.uint8), [0] * ranks, {}
 
     def take(positions: range) -> None:
@@ -70,7 +67,9 @@ def check_epoch(sequence: GlobalSequence, ranks: int) -> int:
             times_taken[batches.start : batches.stop : batches.step] += 1
 
     for rank, worker in itertools.product(range(ranks), range(_WORKERS)):
-        positions, *shared = dry.read_steps(0, steps, rank, range(worker, steps.count, _WORKERS))
+        own = range(worker, steps.count, _WORKERS)
+        positions = steps.even_positions(rank, own)
+        shared = [steps.group(step, rank) for step in own[len(positions) :]]
         take(positions)
         steps_made[rank] += len(positions) + len(shared)
         for group in shared:
@@ -99,10 +98,10 @@ def check_last_step(sequence: GlobalSequence, ranks: int) -> None:
         return
     last = range(steps.count - 1, steps.count)
     group = steps.group(last[0], 0)
-    shares = [rows for rank in group.ranks for rows in sequence.read_steps(0, steps, rank, last)]
+    shares = [rows for rank in group.ranks for rows in read_steps(sequence, 0, steps, rank, last)]
     found, whole = (
         [piece for rows in each for piece in rows.pieces[["document", "start", "size"]].tolist()]
-        for each in (shares, sequence.read(0, group.positions))
+        for each in (shares, read_positions(sequence, 0, group.positions))
     )
     require("The ranks' pieces are those of their batches", found == whole, True)
 
@@ -117,19 +116,19 @@ def epoch_traffic(sequence: GlobalSequence, ranks: int, meter: Meter) -> Traffic
     for number in range(_READERS_SAMPLED):
         rank = (2 * number + 1) * ranks // (2 * _READERS_SAMPLED)
         own = range(number % _WORKERS, steps.even, _WORKERS)
-        batches, opening = sequence.read_steps(0, steps, rank, own), min(followed, len(own))
+        batches, opening = read_steps(sequence, 0, steps, rank, own), min(followed, len(own))
         total += readers * meter.take(batches, opening)
         if count := min(stretch, len(own) - opening):
             total += readers * meter.take(batches, count) * (len(own) - opening) / count
         uneven = range(steps.even, steps.count)
-        total += ranks * meter.take(sequence.read_steps(0, steps, rank, uneven), len(uneven))
+        total += ranks * meter.take(read_steps(sequence, 0, steps, rank, uneven), len(uneven))
     return Traffic(*(total / _READERS_SAMPLED).tolist())
 
 
 def clusters(data: Data, runs: int) -> Iterator[Table | Target]:
     tokens = sizes(data)[-1]
     corpus = repeated(data, tokens)
-    sequence = TokenStream(corpus, PACK)._sequence
+    sequence = pipeline_of(TokenStream(corpus, PACK)).sequence(0)
     if not Path(corpus.url, "plans", f"{sequence.stages[0].key}.zst").exists():
         sequence.save_plans()
     if not runs:
@@ -138,7 +137,7 @@ def clusters(data: Data, runs: int) -> Iterator[Table | Target]:
     meter, stored = Meter(corpus), sum(shard.size for shard in reader_of(corpus).manifest.shards)
     rows = []
     for ranks, largest in _QUICK_CLUSTERS if data.quick else _CLUSTERS:
-        sequence = TokenStream(corpus, PACK, lanes=largest and largest * _WORKERS)._sequence
+        sequence = pipeline_of(TokenStream(corpus, PACK, lanes=largest and largest * _WORKERS)).sequence(0)
         steps = check_epoch(sequence, ranks)
         check_last_step(sequence, ranks)
         traffic = epoch_traffic(sequence, ranks, meter)

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 from ...shards import UsageError
 from ..core.batch import Batch
+from ..loading.feed import FedDataset, feed_of
 from .callers import callers
 from .shares import check_shares
 
 if TYPE_CHECKING:
-    from ..loading.dataset import TokenStream
     from ..loading.loader import Loader
 
 
@@ -23,7 +23,7 @@ class Prepared:
         stream, config = loader.dataset, accelerator.parallelism_config
         if accelerator.split_batches and accelerator.num_processes > 1:
             raise UsageError("A layout's batch_size is for one process. Set split_batches=False.")
-        if not stream._ranks.given:
+        if not feed_of(stream).ranks.given:
             copies = config.tp_size * config.cp_size if config else 1
             check_shares(stream, accelerator.num_processes // copies, "the Accelerator")
         places = accelerator.device_placement if device_placement is None else device_placement
@@ -54,7 +54,7 @@ def find_accelerator(loader: "Loader") -> Prepared | None:
     return None
 
 
-def refuse_wrapping(stream: "TokenStream") -> None:
+def refuse_wrapping(stream: FedDataset) -> None:
     """Raise if one of accelerate's own loaders is reading the stream."""
     for caller in callers("accelerate.data_loader"):
         if type(caller.owner).__name__ == "SkipDataLoader":
@@ -64,7 +64,7 @@ def refuse_wrapping(stream: "TokenStream") -> None:
                 "load_state."
             )
         # A dataset of the user's may wrap a whole stream, and leave the sharding to accelerate.
-        if getattr(caller.owner, "dataset", None) is stream or stream._rank().world_size > 1:
+        if getattr(caller.owner, "dataset", None) is stream or feed_of(stream).rank().world_size > 1:
             raise UsageError(
                 "A TokenStream yields one rank's batches, and accelerate would batch or shard them again. "
                 "With Trainer, use tokenfeed.stream.adapters.TokenStreamTrainer, or name TokenStreamMixin "

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map_only
 from transformers.trainer_utils import EvalLoopOutput, EvalPrediction, denumpify_detensorize
 
 from ..core.batch import Batch
+from ..loading.feed import feed_of, pipeline_of
 from ..loading.loader import Loader
 from .outputs import Outputs, join, real_rows
 
@@ -57,7 +58,7 @@ class Evaluation:
             if self._keeps:
                 self._kept.append(outputs)
             if self._args.batch_eval_metrics and trainer.compute_metrics and labels is not None:
-                values = join(self._gather(outputs), self._stream.layout.pads_left)
+                values = join(self._gather(outputs), pipeline_of(self._stream).layout.pads_left)
                 tensors = tree_map_only(
                     np.ndarray, lambda a: torch.from_numpy(a).to(self._args.device), values
                 )
@@ -88,7 +89,10 @@ class Evaluation:
         return EvalLoopOutput(values["predictions"], values["label_ids"], metrics, rows)
 
     def _join_kept(self) -> dict[str, Any]:
-        steps, left = list(zip(*self._gather(self._kept), strict=True)), self._stream.layout.pads_left
+        steps, left = (
+            list(zip(*self._gather(self._kept), strict=True)),
+            pipeline_of(self._stream).layout.pads_left,
+        )
         if self._args.eval_do_concat_batches:
             return join([part for step in steps for part in step], left)
         joined = [join(step, left) for step in steps]
@@ -98,5 +102,5 @@ class Evaluation:
 
     def _gather(self, value: Any) -> list[Any]:
         """One value for each data-parallel rank. Processes that share a rank made the same."""
-        by_rank = dict(gather_object([(self._stream._rank().number, value)]))
+        by_rank = dict(gather_object([(feed_of(self._stream).rank().number, value)]))
         return [by_rank[rank] for rank in sorted(by_rank)]

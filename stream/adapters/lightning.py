@@ -4,6 +4,7 @@ import weakref
 from typing import TYPE_CHECKING, Any
 
 from ...shards import UsageError
+from ..loading.feed import feed_of, pipeline_of
 from .callers import callers
 from .shares import check_shares
 
@@ -26,12 +27,12 @@ class EpochRelay:
             return
         loop, stream = caller.owner, loader.dataset
         loader._traced = True
-        if not stream._ranks.given:
+        if not feed_of(stream).ranks.given:
             sharding = loop.trainer.distributed_sampler_kwargs
             check_shares(stream, sharding["num_replicas"] if sharding else 1, "Lightning's strategy")
         if loop is not loop.trainer.fit_loop:
             # Each validation gets the same batches and masks, so that its losses compare.
-            loader.set_epoch(stream.epoch)
+            loader.set_epoch(feed_of(stream).epoch.value)
             return
         if len(loop._combined_loader.flattened) > 1:
             raise UsageError(
@@ -68,7 +69,7 @@ def _resume_between(loader: "Loader", loop: Any, epoch: int) -> None:
         # Lightning has yet to close the epoch that the loader has left, and takes no more batches from it.
         loader._loaded = False
         loader.set_epoch(epoch)
-        loader.seek(len(loader.dataset._sequence))
+        loader.seek(len(pipeline_of(loader.dataset).sequence(loader.epoch)))
     else:
         loader.set_epoch(epoch)
         _open_epoch(loop, epoch)

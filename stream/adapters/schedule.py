@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from ...shards import UsageError
+from ..loading.feed import pipeline_of
 from ..loading.loader import Loader
 
 
@@ -23,7 +24,7 @@ def plan_run(loader: Loader, done: int, accumulation: int, max_steps: int, epoch
         wanted, setting = math.ceil(epochs * whole) - (loader.epoch + 1) * whole + left, f"{epochs:g} epochs"
     if wanted <= 0:
         return Schedule(whole, done, loader.epoch)
-    if wanted > left and loader.dataset._sequence.mixed:
+    if wanted > left and pipeline_of(loader.dataset).is_last(loader.epoch):
         raise UsageError(
             f"A mixture is one epoch, which ends at step {done + left:,}, and the run asks for {setting}. "
             "Set num_train_epochs=1 and leave out max_steps. To train for longer, raise the mixture's tokens."

@@ -3,14 +3,15 @@
 from typing import TYPE_CHECKING
 
 from ...shards import UsageError
+from ..loading.feed import FedDataset, feed_of
 
 if TYPE_CHECKING:
-    from ..loading.dataset import TokenStream
+    pass
 
 
-def check_shares(stream: "TokenStream", replicas: int, trainer: str) -> None:
+def check_shares(stream: FedDataset, replicas: int, trainer: str) -> None:
     """`replicas` is the number of processes that should get different batches."""
-    rank = stream._rank()
+    rank = feed_of(stream).rank()
     if rank.world_size != replicas:
         raise UsageError(
             f"The stream is split among {rank.world_size} ranks, but {trainer} has {replicas} data-parallel "

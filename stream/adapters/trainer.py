@@ -18,6 +18,7 @@ from transformers.utils.import_utils import is_accelerate_available
 from ...shards import UsageError
 from ..core.batch import Batch
 from ..loading.dataset import TokenStream
+from ..loading.feed import FedDataset, pipeline_of
 from ..loading.loader import Loader
 from ..planning.plan import PIECES
 from .schedule import plan_run
@@ -54,7 +55,7 @@ class TokenStreamMixin(_Base):  # type: ignore[misc]
     _fetched: tuple[int, dict[str, Any]] | None = None
 
     @functools.cached_property
-    def _checked(self) -> weakref.WeakSet[TokenStream]:
+    def _checked(self) -> weakref.WeakSet[FedDataset]:
         """The streams that were found to fit the model. A run evaluates many times."""
         return weakref.WeakSet()
 
@@ -107,7 +108,10 @@ class TokenStreamMixin(_Base):  # type: ignore[misc]
         """The rows in an epoch."""
         if not isinstance(dataloader, Loader):
             return super().num_examples(dataloader)
-        sequence, layout = dataloader.dataset._sequence, dataloader.dataset.layout
+        sequence, layout = (
+            pipeline_of(dataloader.dataset).sequence(dataloader.epoch),
+            pipeline_of(dataloader.dataset).layout,
+        )
         if layout.packed:
             return len(sequence) * layout.shape(torch.empty(0).numpy())[0]
         return sequence.total(PIECES)
@@ -134,7 +138,7 @@ class TokenStreamMixin(_Base):  # type: ignore[misc]
         samples = round(step_rows * run.max_steps)
         return run.epochs, run.epoch_steps, rows, samples, round(step_rows), len(dataloader), run.max_steps
 
-    def _check_model(self, stream: TokenStream) -> None:
+    def _check_model(self, stream: Any) -> None:
         model = self.accelerator.unwrap_model(self.model)
         if self.check_streams and isinstance(getattr(model, "config", None), transformers.PreTrainedConfig):
             stream.check(model)
@@ -143,7 +147,7 @@ class TokenStreamMixin(_Base):  # type: ignore[misc]
     def _resume(self, loader: Loader, checkpoint: Path) -> int:
         """Move the loader to where the checkpoint was saved, and return the steps taken until then."""
         done = int(TrainerState.load_from_json(str(checkpoint / "trainer_state.json")).global_step)
-        mixed = loader.dataset._sequence.mixed
+        mixed = pipeline_of(loader.dataset).is_last(loader.epoch)
         if self.args.ignore_data_skip:
             loader.set_epoch(
                 0 if mixed else done // math.ceil(len(loader) / self.args.gradient_accumulation_steps)

@@ -65,18 +65,18 @@ class Rows:
     def row_count(self) -> int:
         return int(self.pieces["row"][-1]) + 1 if len(self.pieces) else 0
 
-    def share(self, number: int, shares: int) -> "Rows":
-        """One of so many shares of a batch: whole rows if there are enough of them, else whole pieces."""
-        if shares <= self.row_count:
+    def portion(self, number: int, portions: int) -> "Rows":
+        """One of so many portions of a batch: whole rows if there are enough of them, else whole pieces."""
+        if portions <= self.row_count:
             first, stop = self.pieces["row"].searchsorted(
-                np.array([number, number + 1]) * self.row_count // shares
+                np.array([number, number + 1]) * self.row_count // portions
             )
         else:
-            first, stop = len(self.pieces) * number // shares, len(self.pieces) * (number + 1) // shares
+            first, stop = len(self.pieces) * number // portions, len(self.pieces) * (number + 1) // portions
         tokens = starts_of(self.pieces["size"])
-        share = Rows.join([self.part(self.position, first, stop, tokens[first], tokens[stop])])
-        share.pieces["row"] -= share.pieces["row"][0]
-        return share
+        portion = Rows.join([self.part(self.position, first, stop, tokens[first], tokens[stop])])
+        portion.pieces["row"] -= portion.pieces["row"][0]
+        return portion
 
     def filler(self) -> "Rows":
         """A batch like this one with no pieces."""

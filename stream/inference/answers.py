@@ -13,6 +13,7 @@ from ...shards.columns import CHAR_START, CHAR_STOP, CONTEXT, RECORD_ID
 from ..core.batch import Batch
 from ..core.settings import whole_number
 from ..loading.dataset import TokenStream
+from ..loading.feed import feed_of, pipeline_of
 from ..objectives.extractive_qa import require_qa
 
 
@@ -47,7 +48,7 @@ def best_answers(
     `null_threshold`, the text is "" where `null_score` is more than that above `score`, as in SQuAD 2.
     With several ranks, each must call this with its own batches, and each gets all answers.
     """
-    context = stream._context
+    context = pipeline_of(stream).context
     require_qa(context)
     longest = whole_number("max_answer_tokens", max_answer_tokens)
     windows: dict[tuple[int, int], list[_Window]] = {}
@@ -90,7 +91,7 @@ def _windows(batch: Batch, start_logits: Any, end_logits: Any) -> list[tuple[tup
 
 
 def _from_all_ranks(stream: TokenStream, items: list[Any]) -> list[Any]:
-    if stream._rank().world_size == 1 or not torch.distributed.is_initialized():
+    if feed_of(stream).rank().world_size == 1 or not torch.distributed.is_initialized():
         return items
     shares: list[Any] = [None] * torch.distributed.get_world_size()
     torch.distributed.all_gather_object(shares, items)

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 from ...shards import UsageError
 from ..core.batch import Batch
 from ..loading.dataset import TokenStream
+from ..loading.feed import feed_of, pipeline_of
 from ..planning.plan import PIECES
 
 
@@ -51,7 +52,7 @@ def in_input_order(stream: TokenStream, results: Iterable[tuple[Batch, Any]]) ->
     ]
     rows.sort(key=lambda row: row[0])
     _require_each_once(stream, [place for place, _ in rows])
-    corpora = stream._context.sources.corpora
+    corpora = pipeline_of(stream).corpora
     return [Result(value, *corpora[place[0]].origin(place[1]), *place) for place, value in rows]
 
 
@@ -61,7 +62,7 @@ def _require_rows(stream: TokenStream) -> None:
             f"A row of {type(stream.layout).__name__} holds several documents, so its result belongs to no "
             "one line. Use Bucket or Pad."
         )
-    if stream._sequence.mixed:
+    if pipeline_of(stream).blends:
         raise UsageError("A mixture repeats or leaves out documents. Stream a list of the corpora instead.")
 
 
@@ -93,7 +94,7 @@ def _own_copy(values: Any) -> Any:
 
 
 def _from_all_ranks(stream: TokenStream, parts: list[_Part]) -> list[_Part]:
-    rank = stream._rank()
+    rank = feed_of(stream).rank()
     if rank.world_size == 1 or not torch.distributed.is_initialized():
         return parts
     shares: list[Any] = [None] * torch.distributed.get_world_size()
@@ -108,7 +109,7 @@ def _require_each_once(stream: TokenStream, places: list[tuple[int, int, int, in
             raise UsageError(
                 f"Document {place[1]:,} has two results for one row. Pass each batch of one epoch once."
             )
-    expected = stream._sequence.total(PIECES)
+    expected = pipeline_of(stream).sequence(stream.epoch).total(PIECES)
     if len(places) != expected:
         raise UsageError(
             f"There are results for {len(places):,} rows, and the stream has {expected:,}. Pass every batch "

@@ -1,34 +1,34 @@
 """Iterating over a stream itself: directly, in a plain `DataLoader`, or in torchdata's stateful one."""
 
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch.utils.data import get_worker_info
 
 from ...shards import UsageError
 from ..core.batch import Batch
 from ..core.rows import Rows
-from .ranks import Rank
-
-if TYPE_CHECKING:
-    from .dataset import TokenStream
+from ..reports.summary import warn_of_rereading
+from .feed import Feed
 
 
 class StreamIterator(Iterator[Batch]):
     """One worker's steps. Its state is a loader state, at the step that this worker makes next."""
 
-    def __init__(self, stream: "TokenStream", epoch: int, rank: Rank) -> None:
-        self._stream, self._rank = stream, rank
-        worker = get_worker_info()
+    def __init__(self, feed: Feed) -> None:
+        self._feed, self._rank = feed, feed.rank()
+        worker, epoch = get_worker_info(), feed.epoch.for_iterator()
         self._workers = worker.num_workers if worker else 1
+        if self._rank.number == 0 and not (worker and worker.id):
+            warn_of_rereading(feed.pipeline.sequence(epoch), self._rank.world_size * self._workers)
         self._begin(epoch, 0, worker.id if worker else 0)
 
     def _begin(self, epoch: int, position: int, step: int) -> None:
-        sequence = self._stream._sequence
+        self._pipeline = pipeline = self._feed.pipeline
         self._epoch, self._step = epoch, step
-        self._steps = steps = sequence.steps(position, self._rank.world_size)
+        self._steps = steps = pipeline.steps(epoch, position, self._rank.world_size)
         wanted = range(step, steps.count, self._workers)
-        self._rows: Iterator[Rows] = sequence.read_steps(epoch, steps, self._rank.number, wanted)
+        self._rows: Iterator[Rows] = pipeline.read_steps(epoch, steps, self._rank.number, wanted)
         self._failure: Exception | None = None
 
     def __next__(self) -> Batch:
@@ -43,14 +43,14 @@ class StreamIterator(Iterator[Batch]):
         if rows is None:
             raise StopIteration
         self._step += self._workers
-        return self._stream._widen(rows)
+        return self._pipeline.widen(rows)
 
     def state_dict(self) -> dict[str, Any]:
-        state = self._stream._states.write(self._epoch, self._steps.position(self._step))
+        state = self._pipeline.write_state(self._epoch, self._steps.position(self._step))
         return state | {"dp_world_size": self._rank.world_size}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        epoch, position = self._stream._states.read(state)
+        epoch, position = self._feed.load(state)
         if self._workers > 1 and state.get("dp_world_size") != self._rank.world_size:
             raise UsageError(
                 f"This state was saved by workers of {state.get('dp_world_size')} ranks, and there are now "

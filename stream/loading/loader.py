@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Generator, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, default_convert
@@ -15,11 +15,9 @@ from ..core.batch import Batch
 from ..core.rows import Rows
 from ..core.settings import whole_number
 from ..reports.summary import warn_of_rereading
+from .feed import FedDataset, feed_of
 from .ranks import Rank
 from .workers import Workers
-
-if TYPE_CHECKING:
-    from .dataset import TokenStream
 
 _WORKER_OPTIONS = (
     "persistent_workers",
@@ -54,9 +52,9 @@ class Loader(DataLoader[Batch]):
     yielded an epoch's last batch stands at the start of the next.
     """
 
-    dataset: "TokenStream"
+    dataset: FedDataset
 
-    def __init__(self, dataset: "TokenStream", num_workers: int = 0, **options: Any) -> None:
+    def __init__(self, dataset: FedDataset, num_workers: int = 0, **options: Any) -> None:
         generator = options.pop("generator", None) or torch.Generator()
         options = {name: value for name, value in options.items() if (name, value) not in _HARMLESS.items()}
         for name in options.keys() - {"pin_memory", *_WORKER_OPTIONS}:
@@ -69,7 +67,9 @@ class Loader(DataLoader[Batch]):
         super().__init__(dataset, batch_size=None, num_workers=num_workers, generator=generator, **options)
         self._worker_options = {name: value for name, value in options.items() if name in _WORKER_OPTIONS}
         self._workers: Workers | None = None
-        self._epoch, self._position = dataset.epoch, 0
+        self._feed = feed_of(dataset)
+        self._pipeline = self._feed.pipeline
+        self._epoch, self._position = self._feed.epoch.value, 0
         #: Whether the next loop starts at `_position`, and whether that came from a state.
         self._pending = self._loaded = False
         #: The loop that the workers serve and that `_position` follows.
@@ -82,7 +82,7 @@ class Loader(DataLoader[Batch]):
         self._link()
 
     def _link(self) -> None:
-        self.dataset._loaders.add(self)
+        self._feed.loaders.add(self)
         # Trainers tell a loader its epoch through its sampler.
         object.__setattr__(self, "sampler", EpochRelay(self))
 
@@ -92,6 +92,10 @@ class Loader(DataLoader[Batch]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state, generator=torch.Generator())
+        if "_feed" not in state:
+            # Pickled by the first release.
+            self._feed = feed_of(self.dataset)
+            self._pipeline = self._feed.pipeline
         self._link()
 
     @property
@@ -121,11 +125,11 @@ class Loader(DataLoader[Batch]):
     @property
     def remaining(self) -> int:
         """The steps from `position` to the end of the epoch. `len` stays the whole epoch's."""
-        return self.dataset._sequence.steps(self._position, self.dataset._rank().world_size).count
+        return self._pipeline.steps(self._epoch, self._position, self._feed.rank().world_size).count
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch. A position that was just loaded or sought in that epoch is kept."""
-        epoch = self.dataset._check_epoch(epoch)
+        epoch = self._pipeline.check_epoch(epoch)
         if self._loaded and epoch < self._epoch:
             raise UsageError(
                 f"The loaded state is in epoch {self._epoch}, so set_epoch({epoch}) would train on data "
@@ -137,18 +141,20 @@ class Loader(DataLoader[Batch]):
 
     def seek(self, position: int) -> None:
         """Go to a position of this epoch, also from inside a loop. Every rank must make the same call."""
-        position, end = whole_number("position", position, least=0), len(self.dataset._sequence)
+        position, end = whole_number("position", position, least=0), len(self._pipeline.sequence(self._epoch))
         if position > end:
             raise UsageError(f"There is no position {position:,}: the epoch ends at {end:,}.")
         self._position, self._pending = position, True
 
     def state_dict(self) -> dict[str, Any]:
         """A few JSON values, the same on every rank."""
-        return self.dataset._states.write(self._epoch, self._position)
+        return self._pipeline.write_state(self._epoch, self._position)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a state that any rank saved, with any number of ranks and workers."""
-        self._epoch, self._position = self.dataset._states.read(state)
+        self._epoch, self._position = self._feed.load(state)
+        if self._pipeline is not self._feed.pipeline:
+            self._pipeline, self._workers = self._feed.pipeline, None
         self._pending, self._loaded, self._told = True, True, False
 
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
@@ -157,15 +163,15 @@ class Loader(DataLoader[Batch]):
             # accelerate also restores the loaders of evaluations that had finished. They start again.
             self._pending = False
         if not self._pending:
-            if self.dataset._shuffle and self._position and not self.remaining:
-                self.dataset._check_epoch(self._epoch + 1)
+            if self._pipeline.shuffle and self._position and not self.remaining:
+                self._pipeline.check_epoch(self._epoch + 1)
             self._position = 0
         yield from self._deliver(self._rest_of_epoch())
 
     def steps(self, count: int) -> Iterator[Batch]:
         """The next `count` batches from the current position, across the ends of epochs."""
         count = whole_number("count", count, least=0)
-        if self.dataset._sequence.mixed and count > self.remaining:
+        if self._pipeline.is_last(self._epoch) and count > self.remaining:
             raise UsageError(
                 f"A mixture is one epoch, and this one has {self.remaining:,} steps left, not {count:,}. "
                 "Raise its tokens or add a stage."
@@ -184,7 +190,7 @@ class Loader(DataLoader[Batch]):
     def _steps(self, count: int) -> Generator[tuple[Batch, bool], None, None]:
         while count:
             if not self.remaining:
-                self._epoch, self._position = self.dataset._check_epoch(self._epoch + 1), 0
+                self._epoch, self._position = self._pipeline.check_epoch(self._epoch + 1), 0
             with contextlib.closing(self._rest_of_epoch()) as batches:
                 for batch, _ in batches:
                     count -= 1
@@ -193,12 +199,13 @@ class Loader(DataLoader[Batch]):
                         break
 
     def _rest_of_epoch(self) -> Generator[tuple[Batch, bool], None, None]:
-        stream, loop = self.dataset, object()
-        rank, widen, sequence = stream._rank(), stream._widen, stream._sequence
+        rank, widen, loop = self._feed.rank(), self._pipeline.widen, object()
         pin = self._can_pin()
-        rolls_over = stream._shuffle and not sequence.mixed
+        rolls_over = self._pipeline.shuffle and not self._pipeline.is_last(self._epoch)
         if rank.number == 0:
-            warn_of_rereading(sequence, rank.world_size * max(self.num_workers, 1))
+            warn_of_rereading(
+                self._pipeline.sequence(self._epoch), rank.world_size * max(self.num_workers, 1)
+            )
         epoch, position = self._epoch, self._position
         # `DataLoader.__setattr__` is Python, and would take a tenth of a small batch's time.
         own = vars(self)
@@ -206,7 +213,7 @@ class Loader(DataLoader[Batch]):
             if self._pending:
                 epoch, position = self._epoch, self._position
             self._pending, self._loaded, self._loop = False, False, loop
-            steps = sequence.steps(position, rank.world_size)
+            steps = self._pipeline.steps(epoch, position, rank.world_size)
             if rolls_over and not steps.count:
                 self._epoch, self._position = epoch + 1, 0
             with contextlib.closing(self._read(epoch, position, rank)) as found:
@@ -224,11 +231,10 @@ class Loader(DataLoader[Batch]):
                     return
 
     def _read(self, epoch: int, position: int, rank: Rank) -> Generator[Rows, None, None]:
-        sequence = self.dataset._sequence
         if not self.num_workers:
-            steps = sequence.steps(position, rank.world_size)
-            return sequence.read_steps(epoch, steps, rank.number, range(steps.count))
-        self._workers = self._workers or Workers(sequence, self.num_workers, self._worker_options)
+            steps = self._pipeline.steps(epoch, position, rank.world_size)
+            return self._pipeline.read_steps(epoch, steps, rank.number, range(steps.count))
+        self._workers = self._workers or Workers(self._pipeline, self.num_workers, self._worker_options)
         return self._workers.read(epoch, position, rank)
 
     def _can_pin(self) -> bool:

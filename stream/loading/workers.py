@@ -15,7 +15,7 @@ from ...shards import TokenfeedError
 from ...shards.arrays import starts_of
 from ..core.rows import Rows
 from ..planning.plan import TOKENS
-from ..planning.sequence import GlobalSequence
+from ..reading.pipeline import Pipeline
 from .ranks import Rank
 
 _MESSAGE_TOKENS = 1 << 18
@@ -51,16 +51,16 @@ class _Message(NamedTuple):
 
 
 class _Worker(Dataset[_Message]):
-    def __init__(self, sequence: GlobalSequence) -> None:
-        self._sequence = sequence
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
         self._expected: tuple[Any, ...] = ()
         self._rows: Iterator[Rows] = iter(())
 
     def __getitem__(self, task: _Task) -> _Message:
         epoch, start, rank, steps, wanted = task
         if task[:4] != self._expected:
-            self._rows = self._sequence.read_steps(
-                epoch, self._sequence.steps(start, rank.world_size), rank.number, steps
+            self._rows = self._pipeline.read_steps(
+                epoch, self._pipeline.steps(epoch, start, rank.world_size), rank.number, steps
             )
         self._expected = ()
         batches: list[Rows] = []
@@ -93,13 +93,13 @@ def _unchanged(message: Any) -> Any:
 class Workers:
     """Worker w of N makes steps w, w + N, and so on."""
 
-    def __init__(self, sequence: GlobalSequence, count: int, options: dict[str, Any]) -> None:
-        self._sequence, self._count = sequence, count
+    def __init__(self, pipeline: Pipeline, count: int, options: dict[str, Any]) -> None:
+        self._pipeline, self._count, sequence = pipeline, count, pipeline.sequence(0)
         tokens = sequence.total(TOKENS)
         self._batches = max(1, min(_MESSAGE_BATCHES, _MESSAGE_TOKENS * len(sequence) // tokens))
         self._tasks = _Tasks()
         self._loader = DataLoader(
-            _Worker(sequence),
+            _Worker(pipeline),
             batch_size=None,
             sampler=self._tasks,
             num_workers=count,
@@ -111,7 +111,7 @@ class Workers:
 
     def read(self, epoch: int, start: int, rank: Rank) -> Generator[Rows, None, None]:
         """A rank's batches from a position to the end of the epoch. One read at a time."""
-        steps = self._sequence.steps(start, rank.world_size).count
+        steps = self._pipeline.steps(epoch, start, rank.world_size).count
         workers, batches = self._count, self._batches
         rounds = range(0, steps, workers * batches)
         self._tasks.make = lambda: (

@@ -11,6 +11,9 @@ from ...shards import UsageError
 from ...shards.urls import without_credentials
 from ..core.settings import Settings
 
+#: A stage of a mixture: the share of each source that takes part, by its number, and the token budget.
+Blend = tuple[dict[int, Fraction], int | None]
+
 
 @dataclass(frozen=True)
 class Mix(Settings):
@@ -42,11 +45,12 @@ class Mix(Settings):
             object.__setattr__(self, "tokens", int(self.tokens))
         self._check_number("tokens", optional=True)
 
-    def _shares(self) -> list[Fraction]:
-        """The normalised weights. They are read as decimals, so that 0.7 to 0.3 is exactly 7 to 3."""
-        weights = [Fraction(repr(float(weight))) for weight in self.weights.values()]
-        total = sum(weights)
-        return [weight / total for weight in weights]
+
+def shares_of(mix: Mix) -> list[Fraction]:
+    """The normalised weights. They are read as decimals, so that 0.7 to 0.3 is exactly 7 to 3."""
+    weights = [Fraction(repr(float(weight))) for weight in mix.weights.values()]
+    total = sum(weights)
+    return [weight / total for weight in weights]
 
 
 def _name(source: Any) -> str:

@@ -1,70 +1,22 @@
-"""The global sequence of batches, and one reader's way through it."""
+"""The global sequence: the stages of an epoch, and the positions that each fills."""
 
-from collections.abc import Generator, Mapping
-from fractions import Fraction
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import msgspec
 
-from ...shards import Corpus, UsageError
-from ...shards.arrays import owner_of, starts_of
+from ...shards import UsageError
+from ...shards.arrays import starts_of
 from ...shards.manifest import digest
-from ...shards.store import Location
 from ..core.randomness import derive_key
-from ..core.rows import Rows
-from ..core.sources import Sources
-from ..reading.buffer import Recipe
-from ..reading.reader import read_stage
-from .mix import Mix
+from .mix import Blend
 from .mixture import MixtureBuffers, deal_sources, plan_stage
 from .plan import PLAN_VERSION, CorpusBuffers
 from .plan_cache import find_plan, save_plan
-from .stage import Order, Stage
-from .steps import Group, Steps, count_shares
-
-Source = Location | Corpus | Mix | list[Any] | tuple[Any, ...]
-#: A stage of a mixture: the share of each source that takes part, and the token budget.
-Blend = tuple[dict[int, Fraction], int | None]
-
-
-def open_sources(source: Source, storage_options: Mapping[str, Any] | None) -> tuple[Sources, list[Blend]]:
-    """The corpora in order of first mention, and the stages if `source` is a mixture."""
-    items = list(source) if isinstance(source, list | tuple) else [source]
-    mixes = [item for item in items if isinstance(item, Mix)]
-    if not items or 0 < len(mixes) < len(items):
-        raise UsageError("A source is a corpus, a list of corpora, a Mix or a list of Mixes.")
-    corpora: dict[str, Corpus] = {}
-
-    def number_all(locations: Any) -> list[int]:
-        numbers = []
-        for location in locations:
-            corpus = _open(location, storage_options)
-            corpora.setdefault(corpus.url, corpus)
-            number = list(corpora).index(corpus.url)
-            if number in numbers:
-                raise UsageError(f"{corpus.url} is named twice. Name it once, in a Mix if it should repeat.")
-            numbers.append(number)
-        return numbers
-
-    blends: list[Blend] = []
-    for mix in mixes:
-        shares = sorted(zip(number_all(mix.weights), mix._shares(), strict=True))
-        blends.append(({number: share for number, share in shares if share}, mix.tokens))
-    if not mixes:
-        number_all(items)
-    return Sources(list(corpora.values())), blends
-
-
-def _open(location: Any, storage_options: Mapping[str, Any] | None) -> Corpus:
-    if isinstance(location, Corpus):
-        return location
-    if not isinstance(location, str) and not hasattr(location, "__fspath__"):
-        advice = (
-            "Wrap weights in Mix(...)." if isinstance(location, Mapping) else "Run `build` on the text first."
-        )
-        raise UsageError(f"A corpus is a path, a URL or a Corpus, not a {type(location).__name__}. {advice}")
-    return Corpus(location, storage_options=storage_options)
+from .recipe import Recipe
+from .stage import Stage
+from .steps import RankGroup, Steps, count_portions
 
 
 def _key(*facts: Any) -> str:
@@ -75,7 +27,7 @@ class GlobalSequence:
     """Every batch of every epoch, by position. `seed` is None where nothing is shuffled."""
 
     def __init__(
-        self, recipe: Recipe, blends: list[Blend], seed: int | None, lanes: int | None, drop_last: bool
+        self, recipe: Recipe, blends: Sequence[Blend], seed: int | None, lanes: int | None, drop_last: bool
     ) -> None:
         self.recipe, self.blends, self.drop_last, self.mixed = recipe, blends, drop_last, bool(blends)
         sources, layout, cutting = recipe.sources, recipe.layout, recipe.cutting
@@ -125,46 +77,15 @@ class GlobalSequence:
     def steps(self, start: int, ranks: int) -> Steps:
         return Steps(start, len(self), ranks, self.drop_last)
 
-    def read(self, epoch: int, positions: range) -> Generator[Rows, None, None]:
-        """The whole batches at these positions."""
+    def by_stage(self, positions: range) -> Iterator[tuple[Stage, int, range]]:
+        """Each stage that has some of the positions, its first position, and those, counted from there."""
         for stage, first, stop in zip(self.stages, self.starts, self.starts[1:], strict=False):
-            skipped = len(range(positions.start, first, positions.step))
-            own = range(
-                positions.start + skipped * positions.step - first,
-                min(positions.stop, stop) - first,
-                positions.step,
-            )
-            if own:
-                yield from read_stage(Order(stage, epoch), own, first)
+            own = positions[len(range(positions.start, first, positions.step)) :]
+            if own := range(own.start - first, min(own.stop, stop) - first, own.step):
+                yield stage, first, own
 
-    def read_short_batches(self, epoch: int) -> Generator[Rows, None, None]:
-        """The short batch of each stage that has one, even where `drop_last` gives it no position."""
-        for stage, first in zip(self.stages, self.starts, strict=False):
-            yield from read_stage(Order(stage, epoch), range(stage.lanes.full, stage.batches), first)
-
-    def read_steps(self, epoch: int, steps: Steps, rank: int, wanted: range) -> Generator[Rows, None, None]:
-        """A rank's batches at the `wanted` steps, all below `steps.count`."""
-        first, stride = steps.start + rank, steps.ranks
-        even = range(wanted.start, min(wanted.stop, steps.even), wanted.step)
-        yield from self.read(
-            epoch, range(first + even.start * stride, first + even.stop * stride, even.step * stride)
-        )
-        for step in wanted[len(even) :]:
-            yield self._read_share(epoch, steps, rank, step)
-
-    def _read_share(self, epoch: int, steps: Steps, rank: int, step: int) -> Rows:
-        group = steps.group(step, rank)
-        turn = group.ranks.index(rank)
-        shares = self.planned_shares(group)
-        if shares is None:
-            return self.read_group(epoch, group)[turn]
-        starts = starts_of(shares)
-        own = int(owner_of(starts, turn))
-        batch = next(self.read(epoch, group.positions[own : own + 1]))
-        return batch.share(turn - int(starts[own]), shares[own])
-
-    def planned_shares(self, group: Group) -> list[int] | None:
-        """Into how many shares each batch of a group is split, or None if only reading them all can tell."""
+    def planned_portions(self, group: RankGroup) -> list[int] | None:
+        """The portions of each batch of a group, or None if only reading them all can tell."""
         batches, ranks = len(group.positions), len(group.ranks)
         has_short = any(
             stage.batches > stage.lanes.full and first + stage.lanes.full in group.positions
@@ -172,13 +93,5 @@ class GlobalSequence:
         )
         rows = [getattr(self.recipe.layout, "batch_size", None) or 0] * batches
         if batches == ranks or (sum(rows) >= ranks and not has_short):
-            return count_shares(rows, rows, ranks)
+            return count_portions(rows, rows, ranks)
         return None
-
-    def read_group(self, epoch: int, group: Group) -> list[Rows]:
-        """What each rank of a group gets in an uneven step."""
-        batches = list(self.read(epoch, group.positions))
-        rows, pieces = [each.row_count for each in batches], [len(each.pieces) for each in batches]
-        counts = zip(batches, count_shares(rows, pieces, len(group.ranks)), strict=True)
-        shares = [batch.share(turn, count) for batch, count in counts for turn in range(count)]
-        return shares + [batches[-1].filler()] * (len(group.ranks) - len(shares))

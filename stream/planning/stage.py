@@ -1,21 +1,13 @@
 """A stage: one plan with its lanes. An epoch over corpora is one stage, and a mixture has one or more."""
 
-import functools
-from collections.abc import Callable, Sequence
-from concurrent.futures import Executor
-
 import numpy as np
 
-from ...shards import DataError
 from ...shards.arrays import Ints, owner_of, starts_of
-from ...shards.block import Payload
-from ...shards.reader import Member, decompress, decompress_ahead
 from ..core.randomness import Use, derive_key, permutation
 from ..core.rows import PIECE
-from ..reading.buffer import Buffer, Recipe
-from ..reading.decoded import Decoded
 from .lanes import Lanes, default_lanes
 from .plan import PIECES, TOKENS, Buffers, Plan, Selection
+from .recipe import Recipe
 
 
 class Stage:
@@ -65,30 +57,10 @@ class Order:
     def units(self, place: int) -> range:
         return range(self._starts[place], self._starts[place + 1])
 
-    def read(self, place: int) -> Buffer:
-        """Read a buffer that yields something."""
-        selection, numbers, members = self._fetch(place)
-        return self._decode(place, selection, numbers, decompress(members))
+    def select(self, place: int) -> Selection:
+        return self.stage.buffers.select(int(self._buffers[place]))
 
-    def read_ahead(self, place: int, pool: Executor) -> Callable[[], Buffer]:
-        """Start `read` on the pool, and return a function that finishes it. Only that function raises."""
-        if self.stage.recipe.sources.remote:
-            return pool.submit(self.read, place).result
-        # A local read is quick, and Python on a second thread would only fight this one for the GIL.
-        try:
-            selection, numbers, members = self._fetch(place)
-        except DataError:
-            return functools.partial(self.read, place)
-        payloads = decompress_ahead(members, pool)
-        return lambda: self._decode(place, selection, numbers, payloads())
-
-    def _fetch(self, place: int) -> tuple[Selection, Ints, list[Member]]:
-        selection = self.stage.buffers.select(int(self._buffers[place]))
-        numbers = np.unique(selection.blocks)
-        return selection, numbers, self.stage.recipe.sources.fetch(numbers)
-
-    def _decode(self, place: int, selection: Selection, numbers: Ints, payloads: Sequence[Payload]) -> Buffer:
-        seed, recipe, buffer = self.stage.seed, self.stage.recipe, int(self._buffers[place])
-        key = None if seed is None else derive_key(seed, Use.PIECES, self.epoch, buffer)
-        decoded = Decoded(recipe.sources, numbers, payloads, recipe.columns)
-        return Buffer(recipe, selection, decoded, key, self.units(place), self.epoch)
+    def key(self, place: int) -> int | None:
+        """What shuffles the pieces of a buffer, or None where nothing is shuffled."""
+        seed = self.stage.seed
+        return None if seed is None else derive_key(seed, Use.PIECES, self.epoch, int(self._buffers[place]))

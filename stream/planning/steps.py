@@ -28,7 +28,12 @@ class Steps:
             return self.start + step * self.ranks
         return (self.position(self.even) + self._stop + 1) // 2
 
-    def group(self, step: int, rank: int) -> "Group":
+    def even_positions(self, rank: int, steps: range) -> range:
+        """A rank's positions at those of `steps` in which it has a batch to itself."""
+        own = range(self.start + rank, self.start + self.even * self.ranks, self.ranks)
+        return own[steps.start : steps.stop : steps.step]
+
+    def group(self, step: int, rank: int) -> "RankGroup":
         """The batches of an uneven step that a rank shares with its neighbours."""
         first = self.position(step)
         batches = self.position(step + 1) - first
@@ -38,28 +43,28 @@ class Steps:
             ranks = range(self.ranks * low // batches, self.ranks * high // batches)
             if rank in ranks:
                 break
-        return Group(range(first + low, first + high), ranks)
+        return RankGroup(range(first + low, first + high), ranks)
 
 
-class Group(NamedTuple):
+class RankGroup(NamedTuple):
     positions: range
     ranks: range
 
 
-def count_shares(rows: Sequence[int], pieces: Sequence[int], ranks: int) -> list[int]:
-    """Into how many shares to split each batch: by rows while any can be, then by pieces.
+def count_portions(rows: Sequence[int], pieces: Sequence[int], ranks: int) -> list[int]:
+    """Into how many portions to split each batch: by rows while any can be, then by pieces.
 
-    The shares add up to `ranks`, or to the number of pieces if that is less.
+    The portions add up to `ranks`, or to the number of pieces if that is less.
     """
-    shares = [1] * len(rows)
+    portions = [1] * len(rows)
     spare = ranks - len(rows)
     for limits in (rows, pieces):
-        queue = [(-limit / shares[i], i) for i, limit in enumerate(limits) if shares[i] < limit]
+        queue = [(-limit / portions[i], i) for i, limit in enumerate(limits) if portions[i] < limit]
         heapq.heapify(queue)
         while spare and queue:
             i = heapq.heappop(queue)[1]
-            shares[i] += 1
+            portions[i] += 1
             spare -= 1
-            if shares[i] < limits[i]:
-                heapq.heappush(queue, (-limits[i] / shares[i], i))
-    return shares
+            if portions[i] < limits[i]:
+                heapq.heappush(queue, (-limits[i] / portions[i], i))
+    return portions

@@ -1,42 +1,19 @@
 """One buffer of one epoch: read, cut into pieces, arranged, and ready to give up any of its batches."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
 from ...shards import DataError
 from ...shards.arrays import Array, Ints, owner_of, starts_of
-from ...shards.manifest import LOSS_MASK, Column
-from ..core.cutting import Cutting, cut_pieces
+from ...shards.manifest import LOSS_MASK
+from ..core.cutting import cut_pieces
 from ..core.kernels import kernel, ranges
 from ..core.rows import AT_END, NO_TARGET, PIECE, Rows
-from ..core.sources import Sources
-from ..layouts import Layout
 from ..layouts.shuffler import Shuffler
 from ..planning.plan import Selection
+from ..planning.recipe import Recipe
 from .decoded import Decoded
-
-
-class Recipe(NamedTuple):
-    """How blocks become `Rows`."""
-
-    sources: Sources
-    layout: Layout
-    cutting: Cutting
-    columns: tuple[Column, ...]
-    #: Whether the objective needs the token after each piece.
-    lookahead: bool
-
-    @property
-    def links(self) -> bool:
-        """Whether that token is the first of the next piece, whatever its document."""
-        return self.lookahead and not self.layout.isolates
-
-    @property
-    def fuses(self) -> bool:
-        """Whether pieces end where blocks do, which a row must not show."""
-        return not self.cutting.width
 
 
 class Buffer:

@@ -16,6 +16,7 @@ from ..core.rows import NO_TARGET, Rows
 from ..planning.lanes import Track
 from ..planning.stage import Order, Stage
 from .buffer import Buffer
+from .fetching import read_ahead, read_buffer
 
 #: A reader's memory for buffers. A spare part is for reading ahead, and another for buffers that lanes share.
 MEMORY = 512 << 20
@@ -122,7 +123,7 @@ def _load(
     def request(place: int) -> Callable[[], Buffer]:
         if place in kept:
             return kept[place]
-        read = order.read_ahead(place, pool)
+        read = read_ahead(order, place, pool)
         if place in seams and len(kept) < spare_buffers(stage):
             read = kept[place] = _Once(read)
         return read
@@ -173,5 +174,5 @@ def _follow(order: Order, loads: Iterator[tuple[_Visit, Iterator[Rows]]]) -> Ite
             if not number and recipe.links:
                 end = (visit.track.batches[-1] + 1) * recipe.layout.batch_units
                 if end == order.units(visit.place).stop < stage.units:
-                    rows.pieces["following"][-1] = order.read(order.place_of(end)).first_target()
+                    rows.pieces["following"][-1] = read_buffer(order, order.place_of(end)).first_target()
             yield rows

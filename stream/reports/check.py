@@ -4,18 +4,16 @@ import itertools
 import os
 import warnings
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import transformers
 
 from ...shards import UsageError
 from ...shards.scan import scan
 from ..objectives import CausalLM, MaskedLM
+from ..reading.pipeline import Pipeline
 from .isolation import isolates
 from .models import ModelFacts, inspect_model
-
-if TYPE_CHECKING:
-    from ..loading.dataset import TokenStream
 
 #: How much of each corpus is searched for a special token: about 16 million tokens.
 _STRETCHES_SEARCHED = 8
@@ -29,9 +27,9 @@ class Finding(NamedTuple):
     text: str
 
 
-def check_model(stream: "TokenStream", model: Any) -> None:
+def check_model(pipeline: Pipeline, model: Any) -> None:
     """Warn of each doubt, then raise one `UsageError` that lists all that is sure to be wrong."""
-    findings = find_problems(stream, inspect_model(model))
+    findings = find_problems(pipeline, inspect_model(model))
     for finding in findings:
         if not finding.sure:
             warnings.warn(finding.text, stacklevel=3)
@@ -39,8 +37,8 @@ def check_model(stream: "TokenStream", model: Any) -> None:
         raise UsageError("\n- ".join(["These batches do not fit the model:", *problems]))
 
 
-def find_problems(stream: "TokenStream", facts: ModelFacts) -> list[Finding]:
-    pair = _Pair(stream, facts)
+def find_problems(pipeline: Pipeline, facts: ModelFacts) -> list[Finding]:
+    pair = _Pair(pipeline, facts)
     checks = (pair.vocabulary, pair.ids, pair.positions, pair.padding, pair.isolation, pair.labels)
     return [Finding(sure and facts.direct, text) for check in checks for sure, text in check()]
 
@@ -48,18 +46,14 @@ def find_problems(stream: "TokenStream", facts: ModelFacts) -> list[Finding]:
 class _Pair:
     """A stream and a model. Each method looks at one thing that they must agree on."""
 
-    def __init__(self, stream: "TokenStream", facts: ModelFacts) -> None:
+    def __init__(self, pipeline: Pipeline, facts: ModelFacts) -> None:
         self._facts, self._config = facts, facts.config
-        self._sources, self._first = stream._context.sources, stream._context.first_position
-        self._layout, self._objective = stream.layout, stream.objective
+        self._sources, self._first = pipeline.sources, pipeline.context.first_position
+        self._layout, self._objective = pipeline.layout, pipeline.objective
         self._tokenizer = self._sources.tokenizer
-        self._masks = isinstance(stream.objective, MaskedLM)
-        if not len(stream._sequence):
-            raise UsageError(
-                "drop_last=True leaves no batch to check. Use drop_last=False, or a smaller batch."
-            )
+        self._masks = isinstance(pipeline.objective, MaskedLM)
         # The keys do not depend on the epoch, and a mixture has only this one.
-        self._keys = stream.batch_at(0, epoch=0).keys()
+        self._keys = pipeline.widen(pipeline.rows_at(0, 0)).keys()
 
     def vocabulary(self) -> Iterator[Finding]:
         facts, ours = self._facts, self._tokenizer

@@ -1,15 +1,19 @@
 """What an epoch delivers, leaves out and repeats."""
 
+import logging
 import warnings
 from dataclasses import dataclass
 
 import numpy as np
 
 from ...shards.manifest import LOSS_MASK
-from ..loading.ranks import Rank, log
 from ..planning.plan import CUT, EXTRA, PIECES, TOKENS
 from ..planning.sequence import GlobalSequence
 from ..planning.stage import Order, Stage
+from ..reading.batches import read_positions, read_short_batches
+from ..reading.fetching import read_buffer
+
+log = logging.getLogger("tokenfeed")
 
 _LEAST_FILL = 0.9
 _MOST_PASSES = 4
@@ -55,9 +59,9 @@ class Summary:
 def summarize(sequence: GlobalSequence, epoch: int, world_size: int) -> Summary:
     totals, steps = _totals(sequence).sum(axis=0).tolist(), sequence.steps(0, world_size)
     truncates, end = sequence.recipe.cutting.truncate, steps.position(steps.count)
-    dropped = sum(len(rows.ids) for rows in sequence.read(epoch, range(end, len(sequence))))
+    dropped = sum(len(rows.ids) for rows in read_positions(sequence, epoch, range(end, len(sequence))))
     if sequence.drop_last:
-        dropped += sum(len(rows.ids) for rows in sequence.read_short_batches(epoch))
+        dropped += sum(len(rows.ids) for rows in read_short_batches(sequence, epoch))
     if sequence.recipe.layout.packed:
         fill = _packed_fill(sequence)
     else:
@@ -109,7 +113,7 @@ def _padded_cells(stage: Stage, epoch: int) -> float:
     order, layout = Order(stage, epoch), stage.recipe.layout
     places = [place for place in range(len(stage.plan.counts)) if order.units(place)]
     sampled = min(len(places), _BUFFERS_SAMPLED)
-    buffers = (order.read(places[len(places) * number // sampled]) for number in range(sampled))
+    buffers = (read_buffer(order, places[len(places) * number // sampled]) for number in range(sampled))
     batch, size = map(np.concatenate, zip(*((buffer.batch, buffer.size) for buffer in buffers), strict=True))
     shapes = map(layout.shape, np.split(size, np.flatnonzero(np.diff(batch)) + 1))
     return (
@@ -119,9 +123,9 @@ def _padded_cells(stage: Stage, epoch: int) -> float:
     )
 
 
-def report_plan(sequence: GlobalSequence, rank: Rank) -> None:
+def report_plan(sequence: GlobalSequence, world_size: int) -> None:
     """Tell the user, from the plan alone, of all that is left out, repeated or wasted."""
-    recipe, steps = sequence.recipe, sequence.steps(0, rank.world_size)
+    recipe, steps = sequence.recipe, sequence.steps(0, world_size)
     totals = _totals(sequence).sum(axis=0).tolist()
     log.info(
         f"An epoch has {steps.count:,} steps, with {totals[TOKENS]:,} tokens in {totals[PIECES]:,} pieces."

@@ -12,8 +12,11 @@ from support.corpora import make_documents, write_corpus
 from tokenfeed.shards import Corpus
 from tokenfeed.shards.corpus import reader_of
 from tokenfeed.shards.store import LocalStore
-from tokenfeed.stream import Bucket, Concat, Mix, Pack, Pad, TokenStream, decoded
+from tokenfeed.stream import Bucket, Concat, Mix, Pack, Pad, TokenStream
+from tokenfeed.stream.loading.feed import pipeline_of
 from tokenfeed.stream.planning.plan import CorpusBuffers
+from tokenfeed.stream.reading import decoded
+from tokenfeed.stream.reading.batches import read_positions, read_steps
 from tokenfeed.tools.inspection.shares import count_shares
 
 LAYOUTS = {
@@ -70,7 +73,7 @@ def test_a_mixtures_shares_and_passes_are_those_of_its_batches(command, records)
         }
         for number, corpus in enumerate(map(Corpus, ["web", "books"]))
     ]
-    shares = count_shares(stream._sequence)
+    shares = count_shares(pipeline_of(stream).sequence(0))
     windows = [
         sum(by_position[a:b], Counter()) for a, b in zip(shares.bounds, shares.bounds[1:], strict=False)
     ]
@@ -81,7 +84,7 @@ def test_a_mixtures_shares_and_passes_are_those_of_its_batches(command, records)
 def test_the_shares_of_a_long_mixture_come_from_a_sample_of_its_buffers(many_buffers, tmp_path):
     other = write_corpus(tmp_path, make_documents([200] * 50))
     stages = [Mix({many_buffers: share, other: 1 - share}, tokens=420_000) for share in (0.75, 0.25)]
-    sequence = TokenStream(stages, Concat(16, batch_size=8))._sequence
+    sequence = pipeline_of(TokenStream(stages, Concat(16, batch_size=8))).sequence(0)
     shares = count_shares(sequence)
     assert not shares.exact
     expected = [0.75 if first < sequence.starts[1] else 0.25 for first in shares.bounds[:-1]]
@@ -148,7 +151,7 @@ def test_plan_gives_the_warnings_that_training_would(command, tmp_path):
 def bytes_read(monkeypatch, corpus, layout, ranks, workers, **options):
     """The bytes of shards that all workers of all ranks read in an epoch."""
     sizes, read = [], LocalStore.read_ranges
-    sequence = TokenStream(corpus, layout, **options)._sequence
+    sequence = pipeline_of(TokenStream(corpus, layout, **options)).sequence(0)
     steps, workers = sequence.steps(0, ranks), max(workers, 1)
 
     def counting(store, ranges):
@@ -159,7 +162,7 @@ def bytes_read(monkeypatch, corpus, layout, ranks, workers, **options):
     monkeypatch.setattr(LocalStore, "read_ranges", counting)
     for rank in range(ranks):
         for worker in range(workers):
-            for _ in sequence.read_steps(0, steps, rank, range(worker, steps.count, workers)):
+            for _ in read_steps(sequence, 0, steps, rank, range(worker, steps.count, workers)):
                 pass
     return sum(sizes)
 
@@ -225,10 +228,10 @@ def test_read_amplification_counts_the_reads_of_a_reader_short_of_memory(
 def test_a_workers_memory_is_about_what_reading_an_epoch_takes(command, tmp_path, lanes):
     corpus = write_corpus(tmp_path, make_documents([500]) * 4000, block_tokens=2048, shard_blocks=256)
     plan = command(f"plan --seq-len 512 --batch-size 8 --lanes {lanes} --json", corpus.url)
-    sequence = TokenStream(corpus, Pack(512, batch_size=8), lanes=lanes)._sequence
+    sequence = pipeline_of(TokenStream(corpus, Pack(512, batch_size=8), lanes=lanes)).sequence(0)
     tracemalloc.start()
     try:
-        for _ in sequence.read(0, range(len(sequence))):
+        for _ in read_positions(sequence, 0, range(len(sequence))):
             pass
         peak = tracemalloc.get_traced_memory()[1]
     finally:

@@ -11,7 +11,8 @@ from torch.utils.data import DataLoader
 
 from support.batches import plains, rejoin
 from tokenfeed.shards import UsageError
-from tokenfeed.stream import Bucket, Pack, TokenStream, workers
+from tokenfeed.stream import Bucket, Pack, TokenStream
+from tokenfeed.stream.loading import workers
 
 PACK = Pack(16, batch_size=64)
 

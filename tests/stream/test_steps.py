@@ -10,7 +10,10 @@ from support.batches import in_step_order, plains, rank_streams, rejoin, stretch
 from support.corpora import make_documents, write_corpus
 from tokenfeed.shards import UsageError
 from tokenfeed.stream import Pack, Pad, TokenStream
-from tokenfeed.stream.planning.steps import Steps, count_shares
+from tokenfeed.stream.loading.feed import pipeline_of
+from tokenfeed.stream.planning.steps import Steps, count_portions
+from tokenfeed.stream.reading import batches
+from tokenfeed.stream.reading.batches import read_group, read_positions, read_steps
 
 
 @pytest.mark.parametrize(
@@ -36,9 +39,9 @@ def test_the_groups_of_an_uneven_step_cover_its_batches_and_ranks(batches, ranks
 
 
 def test_rows_are_split_before_pieces_and_pieces_before_fillers():
-    assert count_shares([4, 1], [4, 9], 5) == [4, 1]
-    assert count_shares([4, 1], [4, 9], 7) == [4, 3]
-    assert count_shares([4, 1], [4, 9], 20) == [4, 9]
+    assert count_portions([4, 1], [4, 9], 5) == [4, 1]
+    assert count_portions([4, 1], [4, 9], 7) == [4, 3]
+    assert count_portions([4, 1], [4, 9], 20) == [4, 9]
 
 
 def test_one_packed_row_is_split_by_pieces(tmp_path):
@@ -85,20 +88,20 @@ def test_drop_last_is_reported_and_may_not_drop_everything(tmp_path, caplog):
 
 @pytest.mark.parametrize("ranks", [7, 100, 4000])
 def test_a_rank_that_reads_only_its_own_batch_gets_the_share_of_reading_the_group(corpus, layout, ranks):
-    sequence = TokenStream(corpus, layout)._sequence
+    sequence = pipeline_of(TokenStream(corpus, layout)).sequence(0)
     steps = sequence.steps(0, ranks)
     for step in range(steps.even, steps.count):
         for rank in (0, ranks // 2, ranks - 1):
             group = steps.group(step, rank)
-            (own,) = sequence.read_steps(0, steps, rank, range(step, step + 1))
-            expected = sequence.read_group(0, group)[group.ranks.index(rank)]
+            (own,) = read_steps(sequence, 0, steps, rank, range(step, step + 1))
+            expected = read_group(sequence, 0, group)[group.ranks.index(rank)]
             assert (own.position, own.pieces.tolist()) == (expected.position, expected.pieces.tolist())
             assert own.ids.tolist() == expected.ids.tolist()
 
 
 def test_the_end_of_an_epoch_costs_a_rank_one_batch_a_step(corpus, monkeypatch):
-    sequence, asked = TokenStream(corpus, Pack(16, batch_size=5))._sequence, []
-    read, steps = sequence.read, sequence.steps(len(sequence) - 150, 100)
-    monkeypatch.setattr(sequence, "read", lambda epoch, places: asked.append(places) or read(epoch, places))
-    list(sequence.read_steps(0, steps, 0, range(steps.count)))
+    sequence, asked = pipeline_of(TokenStream(corpus, Pack(16, batch_size=5))).sequence(0), []
+    read, steps = read_positions, sequence.steps(len(sequence) - 150, 100)
+    monkeypatch.setattr(batches, "read_positions", lambda *given: asked.append(given[2]) or read(*given))
+    list(read_steps(sequence, 0, steps, 0, range(steps.count)))
     assert (steps.even, [len(places) for places in asked if places]) == (0, [1, 1])

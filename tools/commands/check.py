@@ -25,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from ...shards import DataError
+    from ...stream.loading.feed import pipeline_of
     from ...stream.reports.check import find_problems
     from ...stream.reports.models import inspect_model
     from ..terminal import printable
@@ -32,7 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
     facts = inspect_model(arguments.model)
     room = facts.positions and facts.positions - (facts.first_position or 0)
     stream = _open(arguments, room or facts.stated_length or _USUAL_LENGTH)
-    findings = find_problems(stream, facts)
+    findings = find_problems(pipeline_of(stream), facts)
     problems = [finding.text for finding in findings if finding.sure]
     doubts = [finding.text for finding in findings if not finding.sure]
     layout, objective = stream.layout.describe(), stream.objective.describe() if stream.objective else "None"
@@ -51,10 +52,10 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _open(arguments: argparse.Namespace, length: int) -> "TokenStream":
     from ...stream import Bucket, Pack, Pad
-    from ...stream.planning.sequence import open_sources
+    from ...stream.planning.opening import open_sources
 
     given, found = vars(arguments), source_arguments(arguments)
-    masks = open_sources(found["source"], None)[0].tokenizer.mask_id is not None
+    masks = open_sources(found["source"], None)[0][0].tokenizer.mask_id is not None
     if masks and "objective" not in found:
         arguments = argparse.Namespace(**{"objective": "MaskedLM"} | given)
     kind = Pack if "seq_len" in given else Bucket if "max_tokens" in given else Pad

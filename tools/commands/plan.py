@@ -23,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from ...shards import UsageError
     from ...shards.store import whole_file
+    from ...stream.loading.feed import pipeline_of
     from ...stream.reports.summary import warn_of_rereading
     from ..inspection.planning import compare_layouts, describe_plan, plan_lines
     from ..inspection.printing import print_lines
@@ -41,10 +42,11 @@ def run(arguments: argparse.Namespace) -> None:
     stream = make_stream(settings)
     # These give the warnings that training would.
     len(stream)
-    warn_of_rereading(stream._sequence, ranks * max(workers, 1))
+    sequence = pipeline_of(stream).sequence(0)
+    warn_of_rereading(sequence, ranks * max(workers, 1))
 
     own = describe_plan(stream, ranks, workers)
-    saved = stream._sequence.save_plans() if arguments.save else []
+    saved = sequence.save_plans() if arguments.save else []
     report = {**own, "dp_world_size": ranks, "num_workers": workers, "saved": saved}
     compared = compare_layouts(settings, own, ranks, workers) if arguments.compare or arguments.html else None
     if arguments.compare:

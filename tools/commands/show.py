@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from .stream_options import add_stream_arguments, at_least, open_stream, source_arguments
 
 if TYPE_CHECKING:
-    from ...stream import TokenStream
+    from ...stream.reading.pipeline import Pipeline
 
 #: The flags that choose what to show, each with the others that it takes. The first one given decides.
 _CHOICES = {
@@ -67,6 +67,7 @@ def _show_document(arguments: argparse.Namespace) -> None:
 def _show_batches(arguments: argparse.Namespace) -> None:
     from ...shards import UsageError
     from ...stream import ExtractiveQA, MaskedLM
+    from ...stream.loading.feed import pipeline_of
     from ..inspection.batches import describe_batches
     from ..inspection.printing import counted, print_lines
     from ..inspection.steps import Run, Turn, read_step
@@ -78,13 +79,14 @@ def _show_batches(arguments: argparse.Namespace) -> None:
             f"--dp-rank is {arguments.dp_rank}, and must be below --dp-world-size, which is {ranks}."
         )
     stream = open_stream(arguments)
-    epoch = stream._check_epoch(arguments.epoch or 0)
-    titles = [_settings(stream)]
+    pipeline = pipeline_of(stream)
+    epoch = pipeline.check_epoch(arguments.epoch or 0)
+    titles = [_settings(pipeline)]
     if arguments.step is None:
-        turns = [Turn(None, None, stream._rows_at(arguments.position, epoch))]
+        turns = [Turn(None, None, pipeline.rows_at(epoch, arguments.position))]
     else:
         run = Run(epoch, arguments.position or 0, ranks, accumulation)
-        turns = read_step(stream._sequence, run, arguments.step, arguments.dp_rank)
+        turns = read_step(pipeline, run, arguments.step, arguments.dp_rank)
         cluster = f"on {counted(ranks, 'rank')} with accumulation {accumulation:,}"
         titles.insert(0, f"Step {arguments.step:,} (counted from 0), {cluster}")
     batches = describe_batches(stream, turns)
@@ -95,7 +97,7 @@ def _show_batches(arguments: argparse.Namespace) -> None:
     legend = LEGEND + MASK_LEGEND * isinstance(stream.objective, MaskedLM)
     legend += QA_LEGEND * isinstance(stream.objective, ExtractiveQA)
     print_lines([*titles, legend] if has_labels else titles)
-    several = len(stream._context.sources.corpora) > 1
+    several = len(pipeline.corpora) > 1
     for batch in batches:
         print_lines(
             batch_lines(
@@ -104,12 +106,12 @@ def _show_batches(arguments: argparse.Namespace) -> None:
         )
 
 
-def _settings(stream: "TokenStream") -> str:
+def _settings(pipeline: "Pipeline") -> str:
     """What decides the batches, so that a setting that differs from the run's is seen."""
-    objective = "no objective" if stream.objective is None else stream.objective.describe()
-    lanes = ", ".join(str(stage.lanes.number) for stage in stream._sequence.stages)
-    others = ", no shuffle" * (not stream._shuffle) + ", drop_last" * stream._sequence.drop_last
-    return f"{stream.layout.describe()}, {objective}, seed {stream._context.seed}{others}, lanes {lanes}"
+    objective = "no objective" if pipeline.objective is None else pipeline.objective.describe()
+    lanes = ", ".join(str(stage.lanes.number) for stage in pipeline.sequence(0).stages)
+    others = ", no shuffle" * (not pipeline.shuffle) + ", drop_last" * pipeline.drop_last
+    return f"{pipeline.layout.describe()}, {objective}, seed {pipeline.seed}{others}, lanes {lanes}"
 
 
 def _print_json(batches: Iterable[dict[str, Any]]) -> None:

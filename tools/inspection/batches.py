@@ -9,6 +9,7 @@ import torch
 from ...shards.arrays import Array, starts_of
 from ...stream import Batch, TokenStream
 from ...stream.core.rows import Rows
+from ...stream.loading.feed import pipeline_of
 from ...stream.objectives.base import IGNORE
 from ...stream.reports.explain import explain_pieces, find_origins, repeated_before
 from .spans import make_spans
@@ -17,11 +18,11 @@ from .steps import Turn
 
 def describe_batches(stream: TokenStream, turns: Sequence[Turn]) -> Iterator[dict[str, Any]]:
     """One at a time, since a step of a large cluster has millions of tokens."""
-    sources = stream._context.sources
+    sources = pipeline_of(stream).sources
     tokenizer = sources.corpora[0].load_tokenizer()
     origins = find_origins([turn.rows for turn in turns], sources)
     for micro_step, dp_rank, rows in turns:
-        batch = stream._widen(rows)
+        batch = pipeline_of(stream).widen(rows)
         ids, labelled = batch["input_ids"].numpy(), labelled_cells(stream, rows, batch)
         described: list[dict[str, Any]] = [{"pieces": [], "padding": ids.shape[1]} for _ in ids]
         stored = np.split(rows.ids, starts_of(rows.pieces["size"])[1:-1])

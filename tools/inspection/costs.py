@@ -13,6 +13,7 @@ from ...stream.planning.sequence import GlobalSequence
 from ...stream.planning.stage import Order, Stage
 from ...stream.planning.steps import Steps
 from ...stream.reading import reader
+from ...stream.reading.fetching import read_buffer
 from ...stream.reports.summary import reads_a_block
 
 _BUFFERS_SAMPLED = 4
@@ -68,7 +69,7 @@ def _sample(stage: Stage) -> _Sample:
 def _measure(order: Order, place: int) -> _Sample:
     tracemalloc.reset_peak()
     before = tracemalloc.get_traced_memory()[0]
-    buffer = order.read(place)
+    buffer = read_buffer(order, place)
     decoded = tracemalloc.get_traced_memory()[0]
     batches = range(buffer.batch[0], buffer.batch[-1] + 1)
     buffer.take(batches, batches)
@@ -111,7 +112,7 @@ def _uneven_reads(sequence: GlobalSequence, stage: Stage, steps: Steps, own: ran
             positions, ranks = group = steps.group(step, rank)
             rank = ranks.stop
             batches = len(range(max(positions.start, own.start), min(positions.stop, own.stop)))
-            if sequence.planned_shares(group):
+            if sequence.planned_portions(group):
                 reads += batches * len(ranks) / len(positions)
             elif batches:
                 lanes = min(batches, stage.lanes.number)

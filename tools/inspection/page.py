@@ -8,6 +8,7 @@ import numpy as np
 
 from ...shards.arrays import Array
 from ...stream import TokenStream
+from ...stream.loading.feed import pipeline_of
 from ...stream.reports.explain import find_origins
 from ..terminal import printable
 from . import plots
@@ -35,7 +36,7 @@ class _Bar(NamedTuple):
 
 def make_page(stream: TokenStream, report: dict[str, Any]) -> str:
     """`report` is what `tokenfeed plan --compare --json` prints."""
-    sequence, sources, plans = stream._sequence, report["sources"], report["compare"]
+    sequence, sources, plans = pipeline_of(stream).sequence(0), report["sources"], report["compare"]
     used = [number for number, source in enumerate(sources) if source["tokens"]]
     shards = max(_LEAST_SHARDS, MOST_SHARDS // len(used))
     lengths = blend_lengths(
@@ -57,7 +58,7 @@ def make_page(stream: TokenStream, report: dict[str, Any]) -> str:
     return environment.from_string(TEMPLATE).render(
         title=title(report),
         objective="None" if stream.objective is None else stream.objective.describe(),
-        seed=stream._context.seed,
+        seed=pipeline_of(stream).seed,
         headlines=[
             (f"{report['steps']:,}", "steps an epoch"),
             (f"{report['tokens']:,}", "tokens"),
@@ -80,12 +81,12 @@ def make_page(stream: TokenStream, report: dict[str, Any]) -> str:
 
 def _picture(stream: TokenStream, colours: Sequence[str]) -> list[dict[str, Any]]:
     """The first rows of the first batches."""
-    sequence, scale = stream._sequence, 100 / stream.layout.width
-    batches = list(sequence.read(0, range(min(len(sequence), _MOST_BATCHES))))
+    sequence, scale = pipeline_of(stream).sequence(0), 100 / stream.layout.width
+    batches = list(pipeline_of(stream).read(0, range(min(len(sequence), _MOST_BATCHES))))
     origins = find_origins(batches, sequence.recipe.sources)
     pictured, room = [], _MOST_ROWS
     for rows in batches:
-        batch = stream._widen(rows)
+        batch = pipeline_of(stream).widen(rows)
         height, width = batch["input_ids"].shape
         # Several batches show how their widths differ.
         bars: list[list[_Bar]] = [[] for _ in range(min(height, _MOST_ROWS // 4, room))]
@@ -113,7 +114,7 @@ def _unlabelled(labelled: Array) -> list[tuple[float, float]]:
 
 
 def _shares(stream: TokenStream, tints: Array, steps: int) -> dict[str, Any]:
-    sequence = stream._sequence
+    sequence = pipeline_of(stream).sequence(0)
     shares, scale = count_shares(sequence), steps / len(sequence)
     by_colour = shares.tokens @ (tints[:, None] == np.arange(tints.max() + 1))
     stage_steps = [start * scale for start in sequence.starts[:-1]]

@@ -10,6 +10,7 @@ from ...shards import UsageError
 from ...stream import TokenStream
 from ...stream.layouts import LAYOUTS, Layout
 from ...stream.layouts.base import PaddedLayout
+from ...stream.loading.feed import pipeline_of
 from ...stream.planning.sequence import GlobalSequence
 from ...stream.reports.summary import summarize
 from .costs import estimate_costs
@@ -32,15 +33,15 @@ _FIGURES: dict[str, tuple[str, Callable[[Any], str]]] = {
 
 
 def describe_plan(stream: TokenStream, ranks: int, workers: int) -> dict[str, Any]:
-    summary = summarize(stream._sequence, 0, ranks)
-    if not summary.steps:
-        raise UsageError(f"drop_last leaves no step for {counted(ranks, 'rank')}.")
-    costs = estimate_costs(stream._sequence, ranks, workers, summary.tokens)
+    pipeline_of(stream).require_a_step(0, ranks)
+    sequence = pipeline_of(stream).sequence(0)
+    summary = summarize(sequence, 0, ranks)
+    costs = estimate_costs(sequence, ranks, workers, summary.tokens)
     return {
         "layout": stream.layout.describe(),
         **dataclasses.asdict(summary),
         **costs._asdict(),
-        "stages": _stages(stream._sequence, ranks),
+        "stages": _stages(sequence, ranks),
     }
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from ...shards.arrays import Array, Ints, owner_of
 from ...stream.planning.sequence import GlobalSequence
 from ...stream.planning.stage import Order, Stage
+from ...stream.reading.fetching import read_buffer
 
 _WINDOWS = 32
 _BUFFERS_A_WINDOW = 3
@@ -52,7 +53,7 @@ def _choose_places(order: Order, bounds: Ints) -> list[int]:
 
 
 def _count(order: Order, place: int, bounds: Ints) -> Array:
-    sources, buffer = order.stage.recipe.sources, order.read(place)
+    sources, buffer = order.stage.recipe.sources, read_buffer(order, place)
     source = owner_of(sources.first_documents, buffer._decoded.document[buffer._part])
     # One more window takes the short batch, where `drop_last` leaves it out.
     tokens = np.zeros((len(bounds), len(sources.corpora)), np.int64)

@@ -7,6 +7,8 @@ from ...shards import UsageError
 from ...stream.core.rows import Rows
 from ...stream.planning.sequence import GlobalSequence
 from ...stream.planning.steps import Steps
+from ...stream.reading.batches import read_group, read_positions
+from ...stream.reading.pipeline import Pipeline
 from .printing import counted
 
 
@@ -27,8 +29,10 @@ class Turn(NamedTuple):
     rows: Rows
 
 
-def read_step(sequence: GlobalSequence, run: Run, step: int, dp_rank: int | None) -> list[Turn]:
+def read_step(pipeline: Pipeline, run: Run, step: int, dp_rank: int | None) -> list[Turn]:
     """The batches of `step`, for one rank or all. Accumulation ends with the epoch, as in trainers."""
+    pipeline.require_a_step(run.epoch, run.dp_world_size)
+    sequence = pipeline.sequence(run.epoch)
     epoch, steps, own = _locate(sequence, run, step)
     ranks = range(run.dp_world_size) if dp_rank is None else range(dp_rank, dp_rank + 1)
     return [
@@ -44,11 +48,6 @@ def _locate(sequence: GlobalSequence, run: Run, step: int) -> tuple[int, Steps, 
         raise UsageError(f"There is no position {run.position:,}: the epoch ends at {len(sequence):,}.")
     epoch, steps = run.epoch, sequence.steps(run.position, run.dp_world_size)
     whole = sequence.steps(0, run.dp_world_size)
-    if not whole.count:
-        raise UsageError(
-            f"--drop-last leaves no step: there are {len(sequence):,} full batches for "
-            f"{run.dp_world_size:,} ranks. Check --dp-world-size."
-        )
     left, in_epoch = (-(-each.count // run.accumulation) for each in (steps, whole))
     if step >= left:
         if sequence.mixed:
@@ -67,12 +66,12 @@ def _read_ranks(
     """What `read_steps` gives each of the ranks, without reading a buffer once for each."""
     if step < steps.even:
         first = steps.position(step)
-        yield from sequence.read(epoch, range(first + ranks.start, first + ranks.stop))
+        yield from read_positions(sequence, epoch, range(first + ranks.start, first + ranks.stop))
         return
     rank = ranks.start
     while rank < ranks.stop:
         group = steps.group(step, rank)
-        yield from sequence.read_group(epoch, group)[
+        yield from read_group(sequence, epoch, group)[
             rank - group.ranks.start : ranks.stop - group.ranks.start
         ]
         rank = group.ranks.stop

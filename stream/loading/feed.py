@@ -1,0 +1,69 @@
+"""`Feed`: what a stream shares with its loaders and adapters, and keeps from its users."""
+
+import weakref
+from typing import Any, Protocol
+
+from torch.utils.data import IterableDataset, get_worker_info
+
+from ..core.batch import Batch
+from ..reading.pipeline import Pipeline
+from ..reports.summary import report_plan
+from .ranks import Rank, Ranks
+from .shared_epoch import SharedEpoch
+
+
+class Follower(Protocol):
+    def set_epoch(self, epoch: int) -> None: ...
+
+
+class Feed:
+    """A pipeline as one process uses it: with this process's rank, and the epoch that was chosen."""
+
+    def __init__(self, pipeline: Pipeline, ranks: Ranks, epoch: int = 0) -> None:
+        self.pipeline, self.ranks, self.epoch = pipeline, ranks, SharedEpoch(epoch)
+        #: The loaders that follow `set_epoch`.
+        self.loaders: weakref.WeakSet[Follower] = weakref.WeakSet()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"loaders": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, loaders=weakref.WeakSet())
+
+    def set_epoch(self, epoch: int) -> None:
+        epoch = self.pipeline.check_epoch(epoch)
+        if get_worker_info() is None:
+            for loader in self.loaders:
+                loader.set_epoch(epoch)
+        self.epoch.set(epoch)
+
+    def load(self, state: Any) -> tuple[int, int]:
+        """The epoch and position of a loader state. From here on, `pipeline` has the state's plan version."""
+        self.pipeline, epoch, position = self.pipeline.read_state(state)
+        return epoch, position
+
+    def rank(self) -> Rank:
+        """This process's rank. The first call also tells the user what the plan leaves out or repeats."""
+        first_use = self.ranks.resolved is None
+        rank, epoch = self.ranks.resolve(), self.epoch.value
+        self.epoch.adopt()
+        self.pipeline.require_a_step(epoch, rank.world_size)
+        worker = get_worker_info()
+        if first_use and rank.number == 0 and not (worker and (worker.id or epoch)):
+            report_plan(self.pipeline.sequence(epoch), rank.world_size)
+        return rank
+
+
+class FedDataset(IterableDataset[Batch]):
+    """The base of `TokenStream`. Code that a stream itself imports names its streams by this class."""
+
+    _feed: Feed
+
+
+def feed_of(stream: FedDataset) -> Feed:
+    """A function and no attribute, because every attribute of a stream without an underscore is public."""
+    return stream._feed
+
+
+def pipeline_of(stream: FedDataset) -> Pipeline:
+    return stream._feed.pipeline

@@ -1,0 +1,28 @@
+"""`Recipe`: what planning and reading need to know of a stream's layout and objective."""
+
+from typing import NamedTuple
+
+from ...shards.manifest import Column
+from ..core.cutting import Cutting
+from ..core.sources import Sources
+from ..layouts import Layout
+
+
+class Recipe(NamedTuple):
+    sources: Sources
+    layout: Layout
+    cutting: Cutting
+    #: The stored columns that the objective reads.
+    columns: tuple[Column, ...]
+    #: Whether the objective needs the token after each piece, as shifted targets do.
+    lookahead: bool
+
+    @property
+    def links(self) -> bool:
+        """True where documents see each other, so a piece's last token predicts the next one's first."""
+        return self.lookahead and not self.layout.isolates
+
+    @property
+    def fuses(self) -> bool:
+        """True for Concat, where one document can arrive as several pieces that a row must show as one."""
+        return not self.cutting.width

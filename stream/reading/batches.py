@@ -1,0 +1,52 @@
+"""Reading a sequence's batches by position, and a rank's batches by step."""
+
+from collections.abc import Generator
+
+from ...shards.arrays import owner_of, starts_of
+from ..core.rows import Rows
+from ..planning.sequence import GlobalSequence
+from ..planning.stage import Order
+from ..planning.steps import RankGroup, Steps, count_portions
+from .reader import read_stage
+
+
+def read_positions(sequence: GlobalSequence, epoch: int, positions: range) -> Generator[Rows, None, None]:
+    """The whole batches at these positions."""
+    for stage, first, own in sequence.by_stage(positions):
+        yield from read_stage(Order(stage, epoch), own, first)
+
+
+def read_short_batches(sequence: GlobalSequence, epoch: int) -> Generator[Rows, None, None]:
+    """The short batch of each stage that has one, even where `drop_last` gives it no position."""
+    for stage, first in zip(sequence.stages, sequence.starts, strict=False):
+        yield from read_stage(Order(stage, epoch), range(stage.lanes.full, stage.batches), first)
+
+
+def read_steps(
+    sequence: GlobalSequence, epoch: int, steps: Steps, rank: int, wanted: range
+) -> Generator[Rows, None, None]:
+    """A rank's batches at the `wanted` steps, all below `steps.count`."""
+    positions = steps.even_positions(rank, wanted)
+    yield from read_positions(sequence, epoch, positions)
+    for step in wanted[len(positions) :]:
+        yield _read_portion(sequence, epoch, steps.group(step, rank), rank)
+
+
+def _read_portion(sequence: GlobalSequence, epoch: int, group: RankGroup, rank: int) -> Rows:
+    member = group.ranks.index(rank)
+    portions = sequence.planned_portions(group)
+    if portions is None:
+        return read_group(sequence, epoch, group)[member]
+    starts = starts_of(portions)
+    own = int(owner_of(starts, member))
+    batch = next(read_positions(sequence, epoch, group.positions[own : own + 1]))
+    return batch.portion(member - int(starts[own]), portions[own])
+
+
+def read_group(sequence: GlobalSequence, epoch: int, group: RankGroup) -> list[Rows]:
+    """What each rank of a group gets in an uneven step."""
+    batches = list(read_positions(sequence, epoch, group.positions))
+    rows, pieces = [each.row_count for each in batches], [len(each.pieces) for each in batches]
+    counts = zip(batches, count_portions(rows, pieces, len(group.ranks)), strict=True)
+    portions = [batch.portion(number, count) for batch, count in counts for number in range(count)]
+    return portions + [batches[-1].filler()] * (len(group.ranks) - len(portions))
