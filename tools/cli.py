@@ -1,11 +1,16 @@
 """The `tokenfeed` command: it picks a command and turns errors into a line and an exit status."""
 
 import argparse
+import contextlib
 import importlib
+import io
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, TextIO
+
+from .terminal import printable
 
 #: Name -> (module in `commands`, one line of help). Only the chosen module is imported.
 COMMANDS = {
@@ -22,7 +27,32 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0 for success, 1 for bad data and 2 for a bad call."""
-    words = list(sys.argv[1:] if argv is None else argv)
+    stdout = _Stdout(sys.stdout or io.StringIO())
+    try:
+        with contextlib.redirect_stdout(stdout):
+            try:
+                return _dispatch(list(sys.argv[1:] if argv is None else argv))
+            finally:
+                stdout.flush()
+    except SystemExit:
+        if stdout.failure is None:
+            raise
+        if isinstance(stdout.failure, BrokenPipeError):
+            return 141  # The reader, such as `head`, has seen enough.
+        _tell(f"Printing to stdout failed: {stdout.failure.strerror}. Redirect it somewhere else.")
+    except OSError as error:
+        _tell(
+            f"{error.filename or 'A file'} cannot be used: {error.strerror or error}. Fix that and try again."
+        )
+    except MemoryError:
+        _tell("The command ran out of memory. Check the sizes that it was given, or free some memory.")
+    except KeyboardInterrupt:
+        _tell("Interrupted.")
+        return 130
+    return 1
+
+
+def _dispatch(words: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="tokenfeed", description="Tokenize text once, then stream exact batches.", allow_abbrev=False
     )
@@ -52,27 +82,49 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(arguments: argparse.Namespace) -> int:
     from ..shards import TokenfeedError, UsageError
     from ..shards.advice import set_command_line
-    from .terminal import printable
-
-    def tell(text: str) -> None:
-        print(printable(text, keep="\n"), file=sys.stderr)
 
     set_command_line(True)
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: tell(f"Warning: {message}")
+            warnings.showwarning = lambda message, *_, **__: _tell(f"Warning: {message}")
             arguments.run(arguments)
-        sys.stdout.flush()
     except TokenfeedError as error:
-        tell(str(error))
+        _tell(str(error))
         return 2 if isinstance(error, UsageError) else 1
-    except KeyboardInterrupt:
-        tell("Interrupted.")
-        return 130
-    except BrokenPipeError:
-        # The reader, such as `head`, has seen enough. Python flushes stdout once more on exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
     finally:
         set_command_line(False)
     return 0
+
+
+def _tell(text: str) -> None:
+    if sys.stderr is not None:
+        with contextlib.suppress(OSError):
+            print(printable(text, keep="\n"), file=sys.stderr)
+
+
+class _Stdout:
+    """Stands in for stdout, to tell its failures from those of other files."""
+
+    def __init__(self, file: TextIO) -> None:
+        self._file = file
+        self.failure: OSError | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._file, name)
+
+    def write(self, text: str) -> None:
+        # A character that the terminal's encoding lacks is printed as an escape.
+        encoding = self._file.encoding or "utf-8"
+        self._call(self._file.write, text.encode(encoding, "backslashreplace").decode(encoding))
+
+    def flush(self) -> None:
+        self._call(self._file.flush)
+
+    def _call(self, method: Callable[..., object], *arguments: str) -> None:
+        try:
+            method(*arguments)
+        except OSError as error:
+            self.failure = error
+            # What is left in the buffer would fail again when Python flushes it on exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self._file.fileno())
+            raise SystemExit from None  # Unlike an `OSError`, nothing on the way up will swallow this.
