@@ -17,22 +17,25 @@ class Option:
     metavar: str | None = None
     #: Turns the flag's text into the value. An option whose default is a bool is a switch, and needs none.
     parse: Callable[[str], Any] = str
+    #: Turns a value, from Python or from the flag, into the one that is used. It may raise a `UsageError`.
+    convert: Callable[[Any], Any] | None = None
     choices: Collection[str] = ()
     #: Where it is given, the value must be a whole number of at least this.
     least: int | None = None
     #: Whether the option decides what is stored, given inputs without a bad record. The manifest records it.
     content: bool = True
 
-    def check(self, name: str, value: Any) -> None:
-        """Raise a `UsageError` unless the value is allowed."""
+    def check(self, name: str, value: Any) -> Any:
+        """The value to use. Raises a `UsageError` unless it is allowed."""
         if value is None and self.default is None:
-            return
+            return None
         if self.choices and value not in tuple(self.choices):
             raise UsageError(f"{option(name)} cannot be {value!r}. Choose one of: {', '.join(self.choices)}.")
         if self.least is not None and (type(value) is not int or value < self.least):
             raise UsageError(
                 f"{option(name)} cannot be {value!r}. Give a whole number of at least {self.least}."
             )
+        return self.convert(value) if self.convert else value
 
 
 def declare(default: Any, help: str | None = None, metavar: str | None = None, **rest: Any) -> Any:

@@ -106,7 +106,8 @@ def test_special_tokens_spelled_in_a_message_stay_text():
     assert ids.count(tokenizer.eos_token_id) == 4
     assert labels == ["It is <|eot_id|>.<|eot_id|>", '[{"<|eot_id|>": ["<|eot_id|>"]}]<|eot_id|>']
     assert encode(tokenizer, [{"messages": messages}, {"messages": TALK}]).noted == {
-        "spells a special token": 1
+        "spells a special token": 1,
+        "special tokens left as text": 5,
     }
     assert one(tokenizer, {"messages": messages}, special_tokens="parse")[0] == templated(tokenizer, messages)
 

@@ -71,7 +71,8 @@ def test_text_that_spells_a_special_token_stays_text_and_is_counted(family):
     spellings = list(resolved(family).specials)[:8]
     texts = [*(f"{token} a{token}b {token}" for token in spellings), "plain"]
     encoded = make_encoder(resolved(family)).encode(texts)
-    assert encoded.noted == {"spells a special token": len(spellings)}
+    assert encoded.noted["spells a special token"] == len(spellings)
+    assert encoded.noted["special tokens left as text"] == 3 * len(spellings)
     rows = rows_of(encoded.documents)
     inner = {id_ for row, start in zip(rows, encoded.documents.prefix, strict=True) for id_ in row[start:-1]}
     # T5 has no piece for "<".
@@ -98,7 +99,7 @@ def test_texts_of_any_size_get_the_same_wrapping(texts):
 def test_an_eos_that_is_only_in_the_vocabulary_stays_text_too():
     tokenizer = Tokenizer(models.Unigram([("</s>", 0.0), *((sign, -5.0) for sign in "</s>")]))
     encoded = make_encoder(resolve_tokenizer(tokenizer)).encode(["</s>"])
-    assert (rows_of(encoded.documents), encoded.noted) == ([[1, 2, 3, 4, 0]], {"spells a special token": 1})
+    assert (rows_of(encoded.documents), encoded.noted["spells a special token"]) == ([[1, 2, 3, 4, 0]], 1)
 
 
 def test_a_word_that_is_marked_special_is_still_spelled_as_usual():

@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import reprlib
 from collections.abc import Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass
@@ -22,6 +23,9 @@ _ALWAYS_RECORDED = (
     *("format", "field", "unit", "separator", "encoding"),
     *("kind", "eos", "special_tokens", "loss_on", "min_tokens", "holdout"),
 )
+# A chat template is too long to quote whole.
+_brief = reprlib.Repr()
+_brief.maxstring = 100
 
 
 class Part(NamedTuple):
@@ -81,13 +85,12 @@ class Options:
     @staticmethod
     def of(keywords: Mapping[str, Any]) -> "Options":
         """The options of a call. Raises a `UsageError` if it cannot work."""
-        for name, value in keywords.items():
+        for name in keywords:
             if name not in OPTIONS:
                 close = difflib.get_close_matches(name, OPTIONS, n=1, cutoff=0.5)
                 advice = f"Did you mean {close[0]}?" if close else f"Its options are {', '.join(OPTIONS)}."
                 raise UsageError(f"build() has no option {name}. {advice}")
-            OPTIONS[name].check(name, value)
-        values = {name: keywords.get(name, each.default) for name, each in OPTIONS.items()}
+        values = {name: each.check(name, keywords.get(name, each.default)) for name, each in OPTIONS.items()}
         return Options(values=values, **{name: values[name] for name in declared(Options)})
 
     def __post_init__(self) -> None:
@@ -143,5 +146,5 @@ OPTIONS = {name: each for group in GROUPS.values() for name, each in group.items
 def describe_change(name: str, old: Any, new: Any) -> str:
     if name == "eos":
         return f"{option('eos', False)} was {'not given' if old else 'given'}"
-    was, now = ("not given" if value is None else repr(value) for value in (old, new))
+    was, now = ("not given" if value is None else _brief.repr(value) for value in (old, new))
     return f"{option(name)} was {was} and is now {now}"

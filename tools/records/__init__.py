@@ -8,11 +8,11 @@ from ...shards.advice import option
 from ..declaring import Option, declared
 from ..tokenizing import ResolvedTokenizer
 from .chat import ChatEncoder
-from .encoder import Encoded, Encoder
+from .encoder import Encoded, Encoder, describe_losses
 from .qa import QAEncoder
 from .text import TextEncoder
 
-__all__ = ["KINDS", "Encoded", "Encoder", "make_encoder", "suggest_kind"]
+__all__ = ["KINDS", "Encoded", "Encoder", "describe_losses", "make_encoder", "suggest_kind"]
 
 #: A new kind is a subclass of `Encoder` in a file of its own, and an entry here.
 KINDS: dict[str, type[Encoder]] = {"text": TextEncoder, "chat": ChatEncoder, "qa": QAEncoder}
@@ -24,8 +24,8 @@ def make_encoder(
     """The encoder of a kind. An option of another kind is refused, unless it is at its default."""
     Option("text", choices=KINDS).check("kind", kind)
     known, own = declared(*KINDS.values()), declared(KINDS[kind])
+    options = {name: known[name].check(name, value) for name, value in options.items()}
     for name, value in options.items():
-        known[name].check(name, value)
         if name not in own and value != known[name].default:
             kinds = " or ".join(option("kind", each) for each in KINDS if name in declared(KINDS[each]))
             raise UsageError(

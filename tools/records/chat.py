@@ -10,20 +10,28 @@ from typing import Any
 
 import numpy as np
 
+from ...shards import UsageError
+from ...shards.advice import option
 from ...shards.arrays import Array, starts_of
 from ...shards.manifest import LOSS_MASK
 from ..declaring import declare
-from .encoder import EMPTY, SPELLS_SPECIAL, BadRecordError
-from .messages import Message, read_messages, read_tools
-from .structured import Document, StructuredEncoder, missing, require_unicode, text_at
-from .template import TEMPLATE_FAULT, Span, Template, Tools, says_something
+from .conversation import BESIDE_KEYS, USUAL_KEYS, Conversation, Pair, is_pair, read_record
+from .encoder import EMPTY, BadRecordError, left_out
+from .messages import says_something
+from .passages import Marked
+from .ready_ids import keys_beside, read_ready
+from .structured import WRONG_SHAPE, Document, StructuredEncoder, require_unicode
+from .template import TEMPLATE_FAULT, Template, checked_variables, template_text
+from .turns import Span, Turns
 
 NO_LABEL = "no label"
+# A note, not a loss: the caller asked for prompts.
+REPLY_CUT = "last reply cut off"
 
-_CONVERSATION_KEYS = ("messages", "conversations")
 # Stands for a special token that a message spells, while the template adds its own.
 _HIDDEN = secrets.token_hex(12)
 _HIDDEN_SPELLING = re.compile(f"{_HIDDEN}([0-9a-f]+)x")
+_TEMPLATES_KEPT = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,108 +41,181 @@ class ChatEncoder(StructuredEncoder):
     loss_on: str | None = declare(
         None, "the turns of a chat to learn (default: assistant)", choices=("assistant", "last", "all")
     )
+    chat_template: str | None = declare(
+        None, "a Jinja template or its file (default: the tokenizer's)", "TEXT|FILE", convert=template_text
+    )
+    chat_template_kwargs: dict[str, Any] | None = declare(
+        None,
+        """variables for the template, as '{"enable_thinking": false}'""",
+        "JSON",
+        convert=checked_variables,
+    )
+    add_generation_prompt: bool = declare(False, "store prompts for a model to answer, with no labels")
 
     columns = (LOSS_MASK,)
-    telling_keys = ({"messages"}, {"conversations"}, {"prompt", "completion"})
+    telling_keys = ({"messages"}, {"conversations"}, {"prompt", "completion"}, {"instruction", "output"})
+
+    def __post_init__(self) -> None:
+        if self.add_generation_prompt and self.loss_on:
+            raise UsageError(
+                f"{option('add_generation_prompt', True)} stores prompts, which have no labels. "
+                f"Leave out {option('loss_on')}."
+            )
+        if keys_beside(self.field):
+            for name in ("loss_on", "chat_template", "chat_template_kwargs", "add_generation_prompt"):
+                if getattr(self, name):
+                    raise UsageError(f"{option(name)} has no effect on ready token ids. Leave it out.")
 
     @property
     def fields(self) -> tuple[str, ...]:
-        if self.field != "text":
-            return (*dict.fromkeys([self.field.partition(".")[0], self.field]), "tools")
-        return (*_CONVERSATION_KEYS, "prompt", "completion", "tools")
+        own = (self.field.partition(".")[0], self.field) if self._path else USUAL_KEYS
+        return keys_beside(self.field) or tuple(dict.fromkeys(own + BESIDE_KEYS))
 
     def identity(self, record: Any) -> bytes:
-        if self._is_plain(record):
-            return json.dumps([record["prompt"], record["completion"]]).encode()
-        return json.dumps([[each["role"], each["content"]] for each in self._messages(record)[0]]).encode()
+        if keys_beside(self.field):
+            return read_ready(record, self.field, self.tokenizer.info).ids.astype("<u4").tobytes()
+        read = self._read(record)
+        if isinstance(read, Pair):
+            return json.dumps([read.prompt, read.completion]).encode()
+        return json.dumps([[each["role"], each["content"]] for each in read.messages]).encode()
 
     def refuse_templated(self, first_records: list[Any]) -> None:
-        super().refuse_templated([record["prompt"] for record in first_records if self._is_plain(record)])
+        super().refuse_templated([each["prompt"] for each in first_records if is_pair(each, self._path)])
 
-    def _is_plain(self, record: Any) -> bool:
-        """Whether the record is a prompt and a completion as text, which go through no template."""
-        return (
-            isinstance(record, dict)
-            and self.field == "text"
-            and all(record.get(key) is None for key in _CONVERSATION_KEYS)
-            and isinstance(record.get("prompt"), str)
-        )
+    @property
+    def _path(self) -> str | None:
+        """Where the caller says that the messages are."""
+        return None if self.field == "text" else self.field
 
-    def _messages(self, record: dict[str, Any]) -> tuple[list[Message], int]:
-        """The conversation, and how many of its messages are a prompt."""
-        if self.field != "text":
-            value = record.get(self.field)
-            if value is None:
-                value = functools.reduce(_step, self.field.split("."), record)
-            if value is None:
-                raise missing(f'"{self.field}" field', record)
-            return read_messages(value, self.field), 0
-        for key in _CONVERSATION_KEYS:
-            if record.get(key) is not None:
-                return read_messages(record[key], key), 0
-        if record.get("prompt") is None or record.get("completion") is None:
-            raise missing('"messages", "conversations", or "prompt" with "completion"', record)
-        prompt = read_messages(record["prompt"], "prompt")
-        return prompt + read_messages(record["completion"], "completion"), len(prompt)
+    def _read(self, record: dict[str, Any]) -> Conversation | Pair:
+        return read_record(record, self._path, needs_reply=not self.add_generation_prompt)
 
     def _encode_one(self, record: dict[str, Any]) -> Document | str:
-        if self._is_plain(record):
-            return self._encode_plain(text_at(record, "prompt"), text_at(record, "completion"))
-        messages, prompt = self._messages(record)
-        if not messages:
-            return EMPTY
-        replies = [
-            number for number in range(prompt, len(messages)) if messages[number]["role"] == "assistant"
-        ]
-        wanted = [
-            number
-            for number in (replies[-1:] if self.loss_on == "last" else replies)
-            if says_something(messages[number]) and messages[number].get("weight") != 0
-        ]
-        if not wanted and self.loss_on != "all":
-            return NO_LABEL
-        return self._encode_conversation(messages, read_tools(record.get("tools")), wanted)
+        if keys_beside(self.field):
+            return self._encode_ready(record)
+        read = self._read(record)
+        if isinstance(read, Pair) and (self.chat_template or self.chat_template_kwargs):
+            # The caller asks for a template, so the two texts are the user's and the assistant's.
+            prompt = [{"role": "user", "content": read.prompt}]
+            read = self._read(record | {"prompt": prompt})
+        return self._encode_pair(read) if isinstance(read, Pair) else self._encode_conversation(read)
 
-    def _encode_plain(self, prompt: str, completion: str) -> Document | str:
-        ids, mask = self._labelled([prompt, completion])
+    def _encode_ready(self, record: dict[str, Any]) -> Document | str:
+        ready = read_ready(record, self.field, self.tokenizer.info)
+        if ready.unusable:
+            raise BadRecordError(
+                WRONG_SHAPE,
+                f'"{ready.unusable[0]}" does not fit the ids. A mask has a 0 or 1 for each id, and '
+                '"labels" has the id itself or -100, unshifted',
+            )
+        mask = functools.reduce(np.logical_and, ready.masks.values(), np.ones(len(ready.ids), bool))
+        return self._document(ready.ids, mask, (), (), []) if len(ready.ids) else EMPTY
+
+    def _encode_pair(self, pair: Pair) -> Document | str:
+        prompt, completion, notes = pair
+        if self.add_generation_prompt and completion:
+            completion, notes = "", [*notes, REPLY_CUT]
+        ids, mask = self._labelled([prompt, completion] if completion else [prompt])
         if not len(ids):
             return EMPTY
-        if self.loss_on != "all" and not (completion.strip() and mask.any()):
+        if self._needs_label and not (completion.strip() and mask.any()):
             return NO_LABEL
-        head, tail = self.tokenizer.wrapping.prefix, self._tail()
+        head, tail = self.tokenizer.wrapping.prefix, () if self.add_generation_prompt else self._tail()
         if self._parses:
             head = () if tuple(ids[: len(head)]) == head else head
             tail = () if tuple(ids[len(ids) - len(tail) :]) == tail else tail
-        return self._document(ids, mask, head, tail, self._notes(prompt, completion))
+        return self._document(ids, mask, head, tail, [*notes, *self._notes(prompt, completion)])
 
-    def _encode_conversation(
-        self, messages: list[Message], tools: Tools, wanted: list[int]
-    ) -> Document | str:
-        template = self._template
-        hidden, hidden_tools = self._hide(messages), self._hide(tools)
-        notes = (SPELLS_SPECIAL,) if (hidden, hidden_tools) != (messages, tools) else ()
+    def _encode_conversation(self, conversation: Conversation) -> Document | str:
+        messages, prompt, extras, variables, notes = conversation
+        if self.add_generation_prompt and len(messages) > prompt:
+            kept = len(messages)
+            while kept > prompt and messages[kept - 1]["role"] == "assistant":
+                kept -= 1
+            messages, notes = messages[:kept], notes + [REPLY_CUT] * (kept < len(messages))
+        if not messages:
+            return EMPTY
+        replies = [at for at in range(prompt, len(messages)) if messages[at]["role"] == "assistant"]
+        wanted = {
+            at
+            for at in (replies[-1:] if self.loss_on == "last" else replies)
+            if says_something(messages[at])
+            and messages[at].get("weight") != 0
+            and not self.add_generation_prompt
+        }
+        if not wanted and self._needs_label:
+            return NO_LABEL
+
+        turns = self._turns(variables, "tools" in extras)
+        template = turns.template
+        messages = list(map(template.adapt, messages))
+        notes = notes + [left_out(f'"{key}"') for key in template.ignores(messages, extras)]
+        spelled: list[str] = []
+        hidden = self._hide([messages, extras], spelled)
         if not self._parses:
-            messages, tools = hidden, hidden_tools
-        text = template.render(messages, tools)
+            messages, extras = hidden
+        text = template.render(messages, extras, self.add_generation_prompt)
         require_unicode(text)
-        spans = template.turns(text, messages, tools, wanted)
-        # A template without end-of-turn tokens would never teach the model to stop.
-        open_ended = wanted[-1:] == [len(messages) - 1] and not template.ends_in_special(text, spans[-1])
+        marked = Marked(
+            messages, text, lambda each: template.attempt(each, extras, self.add_generation_prompt)
+        )
+        spans = turns.spans(marked, extras, wanted)
+        if not marked.passages and marked.left_out:
+            raise BadRecordError(TEMPLATE_FAULT, "the chat template prints none of its messages")
         ids, mask = self._labelled([self._reveal(part) for part in _cut(text, spans)])
         if np.isin(ids, self.tokenizer.info.special_ids).sum() < len(self._specials.findall(text)):
             raise BadRecordError(TEMPLATE_FAULT, "the tokenizer does not parse its template's special tokens")
-        if not len(ids) or not (mask.any() or self.loss_on == "all"):
+        if not len(ids) or (self._needs_label and not mask.any()):
             return NO_LABEL
-        tail = self._tail() if open_ended else ()
+
+        # Without a token after its last reply, the model would never learn to stop.
+        tail: tuple[int, ...] = ()
+        if len(messages) - 1 in wanted and turns.is_open(text, spans[-1]):
+            stop = turns.call_stop if self.eos and messages[-1].get("tool_calls") else None
+            tail = (self.tokenizer.specials[stop],) if stop else self._tail()
+        notes += [*map(left_out, marked.left_out), *self._notes(*spelled)]
         return self._document(ids, mask, (), () if tuple(ids[-1:]) == tail else tail, notes)
 
-    def _hide(self, value: Any) -> Any:
-        """The same JSON value with no special token spelled in it."""
+    @property
+    def _needs_label(self) -> bool:
+        """Whether a record is skipped when none of its replies can be labelled."""
+        return self.loss_on != "all" and not self.add_generation_prompt
+
+    def _turns(self, variables: dict[str, Any], has_tools: bool) -> Turns:
+        """The template for a record with these variables of its own. A tokenizer may have one for tools."""
+        try:
+            key = json.dumps([checked_variables(variables) if variables else None, has_tools])
+        except UsageError as error:
+            raise BadRecordError(WRONG_SHAPE, str(error)) from None
+        if key not in self._templates:
+            given = self.chat_template or self.tokenizer.chat_template
+            sources = given if isinstance(given, dict) else {"default": given or ""}
+            if not (source := (has_tools and sources.get("tool_use")) or sources.get("default")):
+                raise UsageError(
+                    f"The tokenizer {self.tokenizer.info.name!r} has no chat template, which conversations "
+                    f"need. Give one with {option('chat_template')}, use the tokenizer of an "
+                    'instruction-tuned model, or give text as "prompt" and "completion".'
+                )
+            if len(self._templates) >= _TEMPLATES_KEPT:
+                self._templates.clear()
+            variables = self.tokenizer.named | (self.chat_template_kwargs or {}) | variables
+            self._templates[key] = Turns(Template(source, variables), self.tokenizer)
+        return self._templates[key]
+
+    @functools.cached_property
+    def _templates(self) -> dict[str, Turns]:
+        return {}
+
+    def _hide(self, value: Any, spelled: list[str]) -> Any:
+        """The same JSON value with no special token spelled in it. Adds those that it hid to `spelled`."""
         if isinstance(value, str):
-            return self._specials.sub(lambda found: f"{_HIDDEN}{found[0].encode().hex()}x", value)
+            if not (found := self._specials.findall(value)):
+                return value
+            spelled += found
+            return self._specials.sub(lambda each: f"{_HIDDEN}{each[0].encode().hex()}x", value)
         if isinstance(value, dict):
-            return {self._hide(key): self._hide(item) for key, item in value.items()}
-        return [self._hide(item) for item in value] if isinstance(value, list | tuple) else value
+            return {self._hide(key, spelled): self._hide(item, spelled) for key, item in value.items()}
+        return [self._hide(item, spelled) for item in value] if isinstance(value, list | tuple) else value
 
     def _reveal(self, text: str) -> str:
         """For the engine: the template's special tokens by their aliases, the hidden ones as text."""
@@ -152,26 +233,18 @@ class ChatEncoder(StructuredEncoder):
         return ids, mask
 
     def _document(
-        self, ids: Array, mask: Array, head: tuple[int, ...], tail: tuple[int, ...], notes: tuple[str, ...]
+        self, ids: Array, mask: Array, head: tuple[int, ...], tail: tuple[int, ...], notes: list[str]
     ) -> Document | str:
         ids = np.concatenate([np.array(head, ids.dtype), ids, np.array(tail, ids.dtype)])
         mask = np.concatenate([np.zeros(len(head), bool), mask, np.ones(len(tail), bool)]) | (
             self.loss_on == "all"
         )
         # Nothing comes before a document's first token to predict it from.
-        if not mask[1:].any():
+        if not mask[1:].any() and not self.add_generation_prompt:
             return NO_LABEL
         prefix = self.tokenizer.wrapping.prefix
         has_prefix = len(ids) > len(prefix) and tuple(ids[: len(prefix)]) == prefix
-        return Document(ids, len(prefix) * has_prefix, 0, {LOSS_MASK.name: mask}, notes)
-
-    @functools.cached_property
-    def _template(self) -> Template:
-        return Template(self.tokenizer)
-
-
-def _step(value: Any, key: str) -> Any:
-    return value.get(key) if isinstance(value, dict) else None
+        return Document(ids, len(prefix) * has_prefix, 0, {LOSS_MASK.name: mask}, tuple(notes))
 
 
 def _cut(text: str, spans: list[Span]) -> list[str]:

@@ -4,11 +4,15 @@ import dataclasses
 import functools
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
+import numpy as np
+
 from ...shards import UsageError
 from ...shards.advice import option
+from ...shards.arrays import Array
 from ...shards.documents import Documents
 from ...shards.manifest import Column
 from ..declaring import declare
@@ -21,8 +25,31 @@ from ..tokenizing.spelling import any_of
 EMPTY = "empty"
 SURROGATE = "lone surrogate"
 SPELLS_SPECIAL = "spells a special token"
+# These three count tokens, not records.
+UNKNOWN_TOKENS = "unknown tokens"
+INNER_TERMINATORS = "terminators inside documents"
+SPECIALS_AS_TEXT = "special tokens left as text"
+_LEFT_OUT = " left out"
 
 SURROGATE_MESSAGE = "the text holds a lone surrogate (half of a UTF-16 pair), which is not valid Unicode"
+
+
+def left_out(what: str) -> str:
+    """The reason under which a stored record is counted when some of it is missing from its document."""
+    return what + _LEFT_OUT
+
+
+def describe_losses(noted: Mapping[str, int], kind: str) -> str | None:
+    """A warning about what a build's records had and its documents lack, if there is anything."""
+    lost = [f"{reason} in {count:,}" for reason, count in noted.items() if reason.endswith(_LEFT_OUT)]
+    if kind == "text":
+        advice = f"To store which tokens are labels, pass {option('kind', 'chat')} as well."
+    else:
+        advice = (
+            "A conversation keeps only the text that its chat template prints. "
+            f"{option('chat_template')} and {option('chat_template_kwargs')} change that."
+        )
+    return f"Some records are not stored whole: {', '.join(lost)}. {advice}" if lost else None
 
 
 class BadRecordError(Exception):
@@ -43,7 +70,7 @@ class Encoded:
     bad: list[tuple[int, str, str]]
     #: Index and reason of the records that hold nothing to store, in order.
     skipped: list[tuple[int, str]]
-    #: For each reason to mention a stored record, how many have it.
+    #: For each reason to mention a stored record, how many have it. Also the counts of odd tokens.
     noted: dict[str, int]
     #: The engine that made the ids, or None if there was no text.
     engine: str | None
@@ -72,7 +99,7 @@ class Encoder(ABC):
     @property
     @abstractmethod
     def fields(self) -> tuple[str, ...]:
-        """The top-level keys or columns that are read where a record has them."""
+        """The top-level keys or columns that are read where a record has them. With none, only `field` is."""
 
     @abstractmethod
     def encode(self, records: list[Any]) -> Encoded:
@@ -122,6 +149,10 @@ class Encoder(ABC):
     @functools.cached_property
     def _specials(self) -> re.Pattern[str]:
         return any_of(self.tokenizer.specials)
+
+    def _count_unknown(self, ids: Array) -> int:
+        unknown = self.tokenizer.unknown_id
+        return 0 if unknown is None else int(np.count_nonzero(ids == unknown))
 
     def _load(self) -> Guarded:
         return load_engine(self.tokenizer, parse=self._parses, fast=self.fast)

@@ -1,6 +1,6 @@
 """The ways in which data sets write a conversation, brought to one."""
 
-from typing import Any
+from typing import Any, get_origin
 
 import msgspec
 
@@ -9,12 +9,20 @@ from .structured import WRONG_SHAPE
 
 Message = dict[str, Any]
 
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+CALL_KEYS = ("tool_calls", "function_call", "function_calls")
+
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool", "function", "ipython")},
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "model", "function_call"), "assistant"),
     "human": "user",
     "observation": "tool",
 }
+
+
+def says_something(message: Message) -> bool:
+    """Whether the message has text, reasoning or a tool call."""
+    return bool(message["content"].strip()) or any(map(message.get, REASONING_KEYS + CALL_KEYS))
 
 
 def read_messages(value: Any, key: str) -> list[Message]:
@@ -33,7 +41,14 @@ def _read_message(value: Any, where: str) -> Message:
     if not isinstance(role, str) or role.lower() not in _ROLES:
         found = f"the role {role[:40]!r}" if isinstance(role, str) else "no role"
         raise BadRecordError("unknown role", f"{where} has {found}. Use system, user, assistant or tool")
-    content = message.pop("content", message.pop("value", "" if message.get("tool_calls") else None))
+    if isinstance(message.get("tool_calls"), str):
+        message["tool_calls"] = read_json(
+            message["tool_calls"], list[dict[str, Any]], f'"tool_calls" in {where}'
+        )
+    # Some templates take a message that has this key for a call, even if the list is empty.
+    if not message.get("tool_calls"):
+        message.pop("tool_calls", None)
+    content = message.pop("content", message.pop("value", "" if any(map(message.get, CALL_KEYS)) else None))
     if isinstance(content, list) and all(isinstance(part, dict) for part in content):
         texts = [part.get("text") for part in content]
         content = "".join(texts) if all(isinstance(text, str) for text in texts) else None
@@ -42,10 +57,11 @@ def _read_message(value: Any, where: str) -> Message:
     return {"role": _ROLES[role.lower()], "content": content, **message}
 
 
-def read_tools(value: Any) -> list[dict[str, Any]] | None:
-    """The tool schemas of a record. Columnar formats often hold them as one JSON text."""
+def read_json(value: Any, shape: Any, name: str) -> Any:
+    """An object or a list of objects, or None if it is empty. Columnar formats often hold it as JSON text."""
     try:
-        tools = msgspec.json.decode(value) if value and isinstance(value, str) else value
-        return msgspec.convert(tools, list[dict[str, Any]]) if tools else None
+        decoded = msgspec.json.decode(value) if value and isinstance(value, str) else value
+        return msgspec.convert(decoded, shape) if decoded else None
     except (msgspec.DecodeError, UnicodeError):
-        raise BadRecordError(WRONG_SHAPE, '"tools" is not a list of JSON schemas') from None
+        wanted = "an object" if get_origin(shape) is dict else "a list of objects"
+        raise BadRecordError(WRONG_SHAPE, f"{name} is not {wanted}") from None

@@ -1,12 +1,72 @@
 """Records that are token ids already."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...shards.arrays import Array
 from ...shards.tokenizer import TokenizerInfo
 from .encoder import BadRecordError
+from .structured import WRONG_SHAPE, missing, value_at
+
+_IDS, _ATTENTION = "input_ids", "attention_mask"
+_MASKS = ("labels", "assistant_masks", "completion_mask", "loss_mask")
+_NO_LABEL = -100
+
+
+class Ready(NamedTuple):
+    """A tokenized record without its padding."""
+
+    ids: Array
+    #: For each column that says which tokens are labels, a bool for each id.
+    masks: dict[str, Array]
+    #: The columns that have the name of such a mask, but do not fit the ids.
+    unusable: list[str]
+
+
+def keys_beside(field: str) -> tuple[str, ...]:
+    """The columns to read for a field named as transformers names ids, and none for another field.
+
+    The masks of "chosen_input_ids" are "chosen_attention_mask" and so on.
+    """
+    if not field.endswith(_IDS):
+        return ()
+    names = (field.removesuffix(_IDS) + name for name in (_IDS, _ATTENTION, *_MASKS))
+    return tuple(dict.fromkeys([field.partition(".")[0], *names]))
+
+
+def read_ready(record: dict[str, Any], field: str, tokenizer: TokenizerInfo) -> Ready:
+    """The ids of a record whose `field` has `keys_beside`, and its masks. Raises `BadRecordError`."""
+    if (given := value_at(record, field)) is None:
+        raise missing(f'"{field}" field', record)
+    ids, stem = checked_ids(given, tokenizer), field.removesuffix(_IDS)
+    kept: Array | slice = slice(None)
+    if (given := value_at(record, stem + _ATTENTION)) is not None:
+        if (attention := _one_for_each(given, ids)) is None:
+            raise BadRecordError(
+                WRONG_SHAPE, f'"{stem}{_ATTENTION}" does not have a number for each of the {len(ids):,} ids'
+            )
+        kept = attention != 0
+    ready = Ready(ids[kept], {}, [])
+    for name in _MASKS:
+        if (given := value_at(record, stem + name)) is None:
+            continue
+        values = _one_for_each(given, ids)
+        on, off = (ready.ids, _NO_LABEL) if name == "labels" else (1, 0)
+        if values is not None and ((values[kept] == on) | (values[kept] == off)).all():
+            ready.masks[stem + name] = values[kept] != off
+        else:
+            ready.unusable.append(stem + name)
+    return ready
+
+
+def _one_for_each(value: Any, ids: Array) -> Array | None:
+    """The value as an array, if it has one number for each id."""
+    try:
+        numbers = np.asarray(value)
+    except ValueError:
+        return None
+    return numbers if numbers.shape == ids.shape and numbers.dtype.kind in "biuf" else None
 
 
 def checked_ids(record: Any, tokenizer: TokenizerInfo) -> Array:

@@ -1,6 +1,7 @@
 """What the kinds share whose records are objects, and whose columns come from character offsets."""
 
 from abc import abstractmethod
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,7 +10,16 @@ import numpy as np
 from ...shards.arrays import Array
 from ...shards.documents import Documents
 from ..tokenizing.characters import SURROGATES
-from .encoder import SPELLS_SPECIAL, SURROGATE, SURROGATE_MESSAGE, BadRecordError, Encoded, Encoder
+from .encoder import (
+    SPECIALS_AS_TEXT,
+    SPELLS_SPECIAL,
+    SURROGATE,
+    SURROGATE_MESSAGE,
+    UNKNOWN_TOKENS,
+    BadRecordError,
+    Encoded,
+    Encoder,
+)
 
 MISSING_FIELD = "missing field"
 WRONG_SHAPE = "wrong shape"
@@ -37,7 +47,7 @@ class StructuredEncoder(Encoder):
     def encode(self, records: list[Any]) -> Encoded:
         stored: dict[int, Document] = {}
         bad, skipped = [], []
-        noted: dict[str, int] = {}
+        noted: Counter[str] = Counter()
         for index, record in enumerate(records):
             try:
                 if not isinstance(record, dict):
@@ -52,11 +62,10 @@ class StructuredEncoder(Encoder):
                     skipped.append((index, result))
                     continue
                 stored[index] = result
-                for note in result.notes:
-                    noted[note] = noted.get(note, 0) + 1
-        return Encoded(
-            documents=self._join(stored), bad=bad, skipped=skipped, noted=noted, engine=self.engine
-        )
+                noted.update(result.notes)
+        documents = self._join(stored)
+        noted[UNKNOWN_TOKENS] = self._count_unknown(documents.ids)
+        return Encoded(documents=documents, bad=bad, skipped=skipped, noted=dict(+noted), engine=self.engine)
 
     def _join(self, stored: dict[int, Document]) -> Documents:
         documents = stored.values()
@@ -85,7 +94,9 @@ class StructuredEncoder(Encoder):
         )
 
     def _notes(self, *texts: str) -> tuple[str, ...]:
-        return (SPELLS_SPECIAL,) if any(map(self._specials.search, texts)) else ()
+        """One note if the texts spell any special token, and one more for each that stays text."""
+        count = sum(len(self._specials.findall(text)) for text in texts)
+        return (SPELLS_SPECIAL,) * bool(count) + (SPECIALS_AS_TEXT,) * (0 if self._parses else count)
 
 
 def require_unicode(*texts: str) -> None:
@@ -98,8 +109,19 @@ def missing(wanted: str, record: dict[str, Any]) -> BadRecordError:
     return BadRecordError(MISSING_FIELD, f"no {wanted} (it has {present})")
 
 
+def value_at(record: dict[str, Any], path: str) -> Any:
+    """The value of a key, or of a nested.path of keys. None if there is none."""
+    if record.get(path) is not None:
+        return record[path]
+    value: Any = record
+    for key in path.split("."):
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
 def text_at(record: dict[str, Any], key: str) -> str:
-    value = record.get(key)
+    """The text under a key that the record must have."""
+    value = value_at(record, key)
     if value is None:
         raise missing(f'"{key}" field', record)
     if not isinstance(value, str):

@@ -1,23 +1,33 @@
-"""Putting a conversation through a chat template, and finding the assistant's turns in the result."""
+"""Putting a conversation through a chat template, in the form that the template expects."""
 
 import datetime
-import operator
+import json
+import os
 import re
-import secrets
-from collections.abc import Sequence
-from itertools import takewhile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from ...shards import UsageError
-from ..tokenizing import ResolvedTokenizer
-from ..tokenizing.spelling import any_of
+from ...shards.advice import option, spelled
 from .encoder import BadRecordError
-from .messages import Message
-
-Span = tuple[int, int]
-Tools = list[dict[str, Any]] | None
+from .messages import CALL_KEYS, REASONING_KEYS, Message
+from .passages import MARK
+from .structured import WRONG_SHAPE
 
 TEMPLATE_FAULT = "chat template"
+
+# Made-up messages, from which we learn how a template behaves. MARK shows where each one is printed.
+USER, REPLY = ({"role": role, "content": MARK} for role in ("user", "assistant"))
+# Mistral's templates refuse an id that does not have nine characters.
+RESULT = {"role": "tool", "content": MARK, "name": "probe", "tool_call_id": "123456789"}
+_SCHEMA = {"name": MARK, "description": "-", "parameters": {"type": "object", "properties": {}}}
+_SAMPLES = {"tools": [{"type": "function", "function": _SCHEMA}], "documents": [{"title": "-", "text": MARK}]}
+# Names that `render_jinja_template` would take for its own arguments.
+_RESERVED = {"messages", "conversations", "chat_template", "add_generation_prompt"}
+_RESERVED |= {"continue_final_message", "return_assistant_tokens_mask"}
+# The keys of a message that `Marked` looks for in the text, or that are not meant to be printed.
+_ACCOUNTED_FOR = {"role", "content", "weight", "id", "tool_call_id", *REASONING_KEYS, *CALL_KEYS}
 
 # A template that prints today's date would give other ids tomorrow. This is the date in Llama 3's own.
 _TODAY = datetime.datetime(2024, 7, 26)
@@ -26,132 +36,133 @@ _FIXED_CLOCK = (
     + "".join(f' | replace("%{code}", "{_TODAY:%{code}}")' for code in "YymdbBaAjHIMSp")
     + ' | replace("%-d", "26") | replace("%-m", "7") }}{% endmacro +%}'
 )
-_BEYOND_TEXT = ("tool_calls", "function_call", "reasoning_content", "reasoning", "thinking")
 
 
-def says_something(message: Message) -> bool:
-    return bool(message["content"].strip()) or any(map(message.get, _BEYOND_TEXT))
+def template_text(value: Any) -> str:
+    """The option `chat_template` as the template's own text, so that a change to its file is noticed."""
+    if isinstance(value, str) and re.search("{{|{%", value):
+        return value
+    try:
+        text = Path(value).expanduser().read_text("utf-8-sig")
+        text = json.loads(text)["chat_template"] if os.fspath(value).endswith(".json") else text
+        if re.search("{{|{%", text):
+            return text
+        cause = "it has no Jinja tags"
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or str(error)
+    except (LookupError, TypeError):
+        cause = "it holds no template as text"
+    raise UsageError(
+        f"{option('chat_template')} cannot be {str(value)!r} ({cause}). "
+        "Give a Jinja template, or the path of a UTF-8 file that holds one."
+    )
+
+
+def checked_variables(value: Any) -> dict[str, Any] | None:
+    """The option `chat_template_kwargs`, a mapping or JSON text, as plain JSON values in one order."""
+    name = option("chat_template_kwargs")
+    try:
+        variables = json.loads(value if isinstance(value, str) else json.dumps({**value}))
+        variables = dict(sorted(variables.items()))
+    except (AttributeError, TypeError, ValueError):
+        raise UsageError(
+            f"{name} cannot be {value!r}. Give names with JSON values, as in "
+            + spelled(python='{"enable_thinking": False}.', command="""'{"enable_thinking": false}'.""")
+        ) from None
+    if reserved := variables.keys() & _RESERVED:
+        raise UsageError(f"{name} cannot set {min(reserved)}, which the build sets itself. Leave it out.")
+    return variables or None
+
+
+def made_up_call(arguments: Any) -> Message:
+    """An assistant's message that calls a tool, for `RESULT` to answer."""
+    function = {"name": RESULT["name"], "arguments": arguments}
+    call = {"type": "function", "id": RESULT["tool_call_id"], "function": function}
+    return {"role": "assistant", "content": "", "tool_calls": [call]}
 
 
 class Template:
-    """A tokenizer's chat template. It needs no generation tags."""
+    """One Jinja chat template, with the variables that it is given beside the conversation."""
 
-    def __init__(self, tokenizer: ResolvedTokenizer) -> None:
-        source = tokenizer.chat_template
-        sources = source if isinstance(source, dict) else {"default": source or ""}
-        if not sources.get("default"):
-            raise UsageError(
-                f"The tokenizer {tokenizer.info.name!r} has no chat template, which conversations need. "
-                'Use the tokenizer of an instruction-tuned model, or give text as "prompt" and "completion".'
-            )
-        self._sources = {
-            name: _FIXED_CLOCK + text if "strftime_now" in text else text for name, text in sources.items()
+    def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
+        self._source = _FIXED_CLOCK + source if "strftime_now" in source else source
+        self._variables = variables
+        # The templates of vision models print nothing of a content that is not a list.
+        self._wants_lists = False
+        if MARK not in self.attempt([USER, REPLY]):
+            self._wants_lists = True
+            self._wants_lists = MARK in self.attempt([USER, REPLY])
+        # Which of "tools" and "documents" the template is known not to print.
+        self._ignored = {
+            name
+            for name, sample in _SAMPLES.items()
+            if name not in source or self.attempt([USER], {name: sample}) == self.attempt([USER]) != ""
         }
-        self._tokenizer = tokenizer
-        self._special = any_of(tokenizer.specials)
-        self._mark = secrets.token_hex(12)
-        closings = self._find_closings()
-        self._enders = {special for _, special in closings}
-        leads = any_of(lead.strip() for lead, _ in closings).pattern
-        self._closing = re.compile(rf"\s*(?:(?:{leads})\s*)?(?:{self._special.pattern})")
+        # A tool call's arguments are saved as an object or as JSON text, and most templates take only one.
+        sample = {"key": "value"}
+        as_object, as_text = (
+            self.attempt([USER, made_up_call(each)]) for each in (sample, json.dumps(sample))
+        )
+        self._wants_objects = as_object not in ("", as_text) and repr(sample) not in as_object
+        self._wants_text = bool(as_text) and not as_object
 
-    def render(self, messages: Sequence[Message], tools: Tools, prompt: bool = False) -> str:
+    def render(self, messages: Sequence[Message], extras: Mapping[str, Any], prompt: bool = False) -> str:
+        """The conversation as text. `extras` are its tools and documents; `prompt` opens a reply after it."""
         import jinja2
         from transformers.utils.chat_template_utils import render_jinja_template
 
-        source = self._sources["tool_use" if tools and "tool_use" in self._sources else "default"]
-        arguments: dict[str, Any] = {"tools": tools, "chat_template": source, **self._tokenizer.named}
+        if self._wants_lists:
+            messages = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
+        arguments: dict[str, Any] = {**self._variables, **extras, "chat_template": self._source}
         try:
             return render_jinja_template([list(messages)], add_generation_prompt=prompt, **arguments)[0][0]
         except jinja2.TemplateSyntaxError as error:
             raise UsageError(
-                f"The chat template of {self._tokenizer.info.name!r} is broken at line {error.lineno}: "
-                f"{error.message}. Mend it, or use another tokenizer."
+                f"The chat template is broken at line {error.lineno}: {error.message}. "
+                f"Mend it, or give another with {option('chat_template')}."
             ) from None
         except (jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError) as error:
             raise BadRecordError(TEMPLATE_FAULT, f"the chat template refuses it: {error}") from None
 
-    def turns(self, text: str, messages: list[Message], tools: Tools, wanted: Sequence[int]) -> list[Span]:
-        """Where in the rendered `text` each wanted message is, up to and with its end-of-turn token."""
-        plain = [number for number in wanted if not any(map(messages[number].get, _BEYOND_TEXT))]
-        marked = self._by_marks(text, messages, tools, plain)
-        return [marked.get(number) or self._by_prefixes(text, messages, tools, number) for number in wanted]
-
-    def ends_in_special(self, text: str, span: Span) -> bool:
-        return text.endswith(tuple(self._tokenizer.specials), *span)
-
-    def _by_marks(
-        self, text: str, messages: list[Message], tools: Tools, wanted: list[int]
-    ) -> dict[int, Span]:
-        """Render again with marks round each content. Gives only the turns whose marks survive."""
-        # A template that trims needs the marks inside the white space.
-        for choose_core in (str, str.strip):
-            copies = list(messages)
-            for number in wanted:
-                content, mark = messages[number]["content"], f"{self._mark}{number}x"
-                core = choose_core(content)
-                copies[number] = messages[number] | {"content": content.replace(core, mark + core + mark, 1)}
-            parts = re.split(rf"{self._mark}(\d+)x", self.render(copies, tools))
-            if "".join(parts[::2]) == text:
-                break
-        else:
-            return {}
-        places: dict[int, list[int]] = {}
-        at = 0
-        for part, name in zip(parts[::2], parts[1::2], strict=False):
-            at += len(part)
-            places.setdefault(int(name), []).append(at)
-        spans = {}
-        for number, (start, *stops) in places.items():
-            if len(stops) == 1:
-                closing = self._closing.match(text, stops[0])
-                spans[number] = (start, closing.end() if closing else stops[0])
-        return spans
-
-    def _by_prefixes(self, text: str, messages: list[Message], tools: Tools, number: int) -> Span:
-        """For tool calls and reasoning: what the turn adds to the conversation before it.
-
-        Templates rewrite earlier turns, for one by dropping their reasoning. So places are matched by
-        counting special tokens, not characters.
-        """
-        before, through = (
-            self.render(messages[:number], tools, True),
-            self.render(messages[: number + 1], tools),
-        )
-        found, in_before, in_through = (
-            list(self._special.finditer(each)) for each in (text, before, through)
-        )
-        count = _shared([each[0] for each in found], [each[0] for each in in_before])
-        start, header_at = (found[count - 1].end(), in_before[count - 1].end()) if count else (0, 0)
-        header = before[header_at:]
-        matched = _shared(text[start : start + len(header)], header)
-        start += matched
-        # A generation prompt may go on to open the reasoning, which a finished turn need not have.
-        if header[matched:].strip() in ("", "<think>"):
-            shared = _shared([each[0] for each in found], [each[0] for each in in_through])
-            inside = found[count : min(shared + 1, len(in_through))]
-            ends = [each for each in inside if each[0] in self._enders] or found[count:shared]
-            # A template that knows nothing of tool calls prints an empty turn.
-            if ends and text[start : ends[-1].start()].strip():
-                return start, ends[-1].end()
-            if not ends and text.startswith(through.rstrip()) and len(through.rstrip()) > start:
-                return start, len(through.rstrip())
-        raise BadRecordError(
-            TEMPLATE_FAULT, f"message {number + 1} cannot be found in the chat template's text"
-        )
-
-    def _find_closings(self) -> list[tuple[str, str]]:
-        """What follows a plain reply, in a conversation and at its end: some text, then a special token."""
-        exchange = [{"role": role, "content": self._mark} for role in ("user", "assistant")]
+    def attempt(
+        self, messages: Sequence[Message], extras: Mapping[str, Any] | None = None, prompt: bool = False
+    ) -> str:
+        """As `render`, but empty if the template refuses the conversation."""
         try:
-            after = self.render(exchange * 2, None).split(self._mark)[2::2]
+            return self.render(messages, extras or {}, prompt)
         except BadRecordError:
-            return []
-        return [
-            (found.string[: found.start()], found[0]) for found in map(self._special.search, after) if found
-        ]
+            return ""
 
+    def ignores(self, messages: Sequence[Message], extras: Mapping[str, Any]) -> set[str]:
+        """The extras, and the uncommon keys of the messages, that the template does not read."""
+        keys = {
+            key
+            for message in messages
+            for key in message.keys() - _ACCOUNTED_FOR
+            # The name in a tool's result repeats that of the call.
+            if message[key] not in ("", [], {}) and (key, message["role"]) != ("name", "tool")
+        }
+        unread = {key for key in keys if not re.search(rf"""[.'"]{re.escape(str(key))}\b""", self._source)}
+        return unread | (extras.keys() & self._ignored)
 
-def _shared(one: Sequence[str], other: Sequence[str]) -> int:
-    """The length of the common start."""
-    return sum(takewhile(bool, map(operator.eq, one, other)))
+    def adapt(self, message: Message) -> Message:
+        """The message with the arguments of its tool calls in the form that this template prints rightly."""
+        calls = message.get("tool_calls")
+        return (
+            message | {"tool_calls": list(map(self._adapt_call, calls))} if type(calls) is list else message
+        )
+
+    def _adapt_call(self, call: Any) -> Any:
+        if not isinstance(call, dict):
+            return call
+        if "function" in call:
+            return call | {"function": self._adapt_call(call["function"])}
+        arguments = call.get("arguments")
+        try:
+            if isinstance(arguments, str) and self._wants_objects:
+                return call | {"arguments": json.loads(arguments.strip() or "{}")}
+            if isinstance(arguments, dict) and self._wants_text:
+                return call | {"arguments": json.dumps(arguments, ensure_ascii=False)}
+        except (ValueError, TypeError):
+            raise BadRecordError(WRONG_SHAPE, "the arguments of a tool call are not valid JSON") from None
+        return call

@@ -1,5 +1,6 @@
 """Plain records: a text, or ready token ids."""
 
+from collections import Counter
 from dataclasses import dataclass
 from itertools import repeat
 from typing import Any
@@ -12,8 +13,20 @@ from ..tokenizing.characters import SURROGATES
 from ..tokenizing.spelling import spells
 from ..tokenizing.tokens import Tokens, from_arrays, interleave, pick, sizes_of
 from ..tokenizing.wrapping import wrap
-from .encoder import EMPTY, SPELLS_SPECIAL, SURROGATE, SURROGATE_MESSAGE, BadRecordError, Encoded, Encoder
-from .ready_ids import checked_ids
+from .encoder import (
+    EMPTY,
+    INNER_TERMINATORS,
+    SPECIALS_AS_TEXT,
+    SPELLS_SPECIAL,
+    SURROGATE,
+    SURROGATE_MESSAGE,
+    UNKNOWN_TOKENS,
+    BadRecordError,
+    Encoded,
+    Encoder,
+    left_out,
+)
+from .ready_ids import checked_ids, keys_beside, read_ready
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,16 +35,16 @@ class TextEncoder(Encoder):
 
     @property
     def fields(self) -> tuple[str, ...]:
-        # A column may have a dot in its name.
-        return tuple(dict.fromkeys([self.field.partition(".")[0], self.field]))
+        return keys_beside(self.field)
 
     def identity(self, record: Any) -> bytes:
         if isinstance(record, str):
             return record.encode("utf-8", "surrogatepass")
-        return np.asarray(record, "<u4").tobytes()
+        return self._ready_ids(record, Counter()).astype("<u4").tobytes()
 
     def encode(self, records: list[Any]) -> Encoded:
         bad = []
+        noted: Counter[str] = Counter()
         is_text = np.frombuffer(bytes(map(isinstance, records, repeat(str))), bool)
         texts = records if is_text.all() else pick(records, is_text)
         broken = SURROGATES.found_in(texts)
@@ -40,13 +53,13 @@ class TextEncoder(Encoder):
                 (index, SURROGATE, SURROGATE_MESSAGE) for index in np.flatnonzero(is_text)[broken].tolist()
             ]
             texts = ["" if drop else text for text, drop in zip(texts, broken.tolist(), strict=True)]
-        tokens, spelled = self._encode_texts(texts)
+        tokens = self._encode_texts(texts, noted)
 
         if not is_text.all():
             rows = []
             for index in np.flatnonzero(~is_text).tolist():
                 try:
-                    rows.append(checked_ids(records[index], self.tokenizer.info))
+                    rows.append(self._ready_ids(records[index], noted))
                 except BadRecordError as error:
                     bad.append((index, error.reason, error.message))
                     rows.append(np.empty(0, np.uint32))
@@ -55,18 +68,42 @@ class TextEncoder(Encoder):
         empty = tokens.lengths == 0
         stored = np.flatnonzero(~empty)
         empty[[index for index, _, _ in bad]] = False
+        documents = self._documents(Tokens(tokens.ids, tokens.lengths[stored]), stored)
+        noted[UNKNOWN_TOKENS] = self._count_unknown(documents.ids)
+        noted[INNER_TERMINATORS] = self._count_inner_terminators(documents)
         return Encoded(
-            documents=self._documents(Tokens(tokens.ids, tokens.lengths[stored]), stored),
+            documents=documents,
             bad=sorted(bad),
             skipped=[(index, EMPTY) for index in np.flatnonzero(empty).tolist()],
-            noted={SPELLS_SPECIAL: spelled} if spelled else {},
+            noted=dict(+noted),
             engine=self.engine if texts else None,
         )
 
-    def _encode_texts(self, texts: list[str]) -> tuple[Tokens, int]:
-        """The wrapped ids, none for a text without tokens, and how many texts spell a special token."""
+    def _ready_ids(self, record: Any, noted: Counter[str]) -> Array:
+        """The ids without padding. This kind stores no loss mask, so `noted` counts the lost ones."""
+        if not isinstance(record, dict):
+            return checked_ids(record, self.tokenizer.info)
+        ids, masks, unusable = read_ready(record, self.field, self.tokenizer.info)
+        # A document's first token is never a label, whatever a mask says.
+        lost = unusable + [name for name, mask in masks.items() if not mask[1:].all()]
+        noted.update(left_out(f'"{name}"') for name in lost)
+        return ids
+
+    def _count_inner_terminators(self, documents: Documents) -> int:
+        """How many EOS tokens neither end a document nor, where EOS is also BOS, start one."""
+        info, ids, starts = self.tokenizer.info, documents.ids, documents.starts
+        if info.eos_id is None:
+            return 0
+        found = ids == info.eos_id
+        found[starts[1:] - 1] = False
+        if info.bos_id == info.eos_id:
+            found[starts[:-1]] = False
+        return int(np.count_nonzero(found))
+
+    def _encode_texts(self, texts: list[str], noted: Counter[str]) -> Tokens:
+        """The wrapped ids, with none for a text without tokens. `noted` counts the special tokens spelled."""
         if not texts:
-            return from_arrays([]), 0
+            return from_arrays([])
         sizes = sizes_of(texts)
         spelled = spells(texts, sizes, self.tokenizer.specials)
         ids, lengths = self._load().encode(texts, sizes)
@@ -78,7 +115,9 @@ class TextEncoder(Encoder):
             self._tail(),
             once=self._parses,
         )
-        return Tokens(ids, lengths), int((spelled & filled).sum())
+        noted[SPELLS_SPECIAL] = int(np.count_nonzero(spelled[filled]))
+        noted[SPECIALS_AS_TEXT] = 0 if self._parses else int(spelled[filled].sum())
+        return Tokens(ids, lengths)
 
     def _documents(self, tokens: Tokens, indexes: Array) -> Documents:
         ids, lengths = tokens

@@ -30,6 +30,8 @@ class ResolvedTokenizer:
     specials: dict[str, int] = field(repr=False)
     #: The spelling of each role, such as "eos_token".
     named: dict[str, str]
+    #: The id that the model gives to text that its vocabulary cannot spell, if it has one.
+    unknown_id: int | None
     chat_template: str | dict[str, str] | None = field(repr=False)
     #: `json`, compressed because it travels with every task.
     packed: bytes = field(repr=False)
@@ -97,6 +99,7 @@ def resolve_tokenizer(spec: Any) -> ResolvedTokenizer:
         wrapping=wrapping,
         specials=specials,
         named=named,
+        unknown_id=model.get("unk_id", ids.get(model.get("unk_token"))),
         chat_template=description.chat_template,
         packed=zstandard.ZstdCompressor(level=1).compress(json),
     )

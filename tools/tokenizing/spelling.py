@@ -20,13 +20,13 @@ def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
 
 
 def spells(texts: Sequence[str], sizes: Ints, spellings: Iterable[str]) -> Array:
-    """(n,) whether each text holds one of the spellings. `sizes` are the texts' lengths."""
-    found = np.zeros(len(texts), bool)
+    """(n,) how many of the spellings each text holds. `sizes` are the texts' lengths."""
+    found = np.zeros(len(texts), np.int64)
     joined, starts = "\0".join(texts), starts_of(sizes + 1)
     # `re` is many times faster when all alternatives start alike.
     for _, alike in itertools.groupby(sorted(spellings), key=lambda spelling: spelling[:1]):
         offsets = np.fromiter(map(re.Match.start, any_of(alike).finditer(joined)), np.int64)
-        found[owner_of(starts, offsets)] = True
+        np.add.at(found, owner_of(starts, offsets), 1)
     return found
 
 

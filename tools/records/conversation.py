@@ -1,0 +1,125 @@
+"""Gathering a conversation from the columns of a record, in the shapes that data sets use."""
+
+from typing import Any, NamedTuple
+
+from .encoder import BadRecordError, left_out
+from .messages import Message, read_json, read_messages
+from .structured import WRONG_SHAPE, missing, text_at, value_at
+
+_CONVERSATION_KEYS = ("messages", "conversations")
+_SYSTEM_KEYS = ("system", "system_prompt")
+_MEDIA_KEYS = ("image", "images", "video", "videos", "audio", "audios")
+_EXTRA_KEYS = ("tools", "documents")
+#: The columns that have a standard meaning beside the messages, wherever those are.
+BESIDE_KEYS = ("prompt", *_SYSTEM_KEYS, *_EXTRA_KEYS, "chat_template_kwargs", *_MEDIA_KEYS)
+#: The columns in which the messages are looked for when no field is named.
+USUAL_KEYS = (*_CONVERSATION_KEYS, "completion", "instruction", "input", "output", "history")
+
+
+class Conversation(NamedTuple):
+    """What a record gives to the chat template."""
+
+    messages: list[Message]
+    #: How many of the messages are a prompt, whose replies are not labelled.
+    prompt: int
+    #: The tools and the documents, where the record has them.
+    extras: dict[str, Any]
+    #: The record's own variables for the template.
+    variables: dict[str, Any]
+    #: What the record has that found no place.
+    notes: list[str]
+
+
+class Pair(NamedTuple):
+    """A prompt and a completion as text, which go through no template."""
+
+    prompt: str
+    completion: str
+    notes: list[str]
+
+
+def is_pair(record: Any, field: str | None) -> bool:
+    """Whether the record is a `Pair`. `field` is the path of the messages, if the caller named one."""
+    if not isinstance(record, dict) or not isinstance(record.get("prompt"), str):
+        return False
+    if field:
+        return isinstance(value_at(record, field), str)
+    listed = isinstance(record.get("completion"), list | tuple)
+    return not listed and all(record.get(key) is None for key in (*_CONVERSATION_KEYS, "output"))
+
+
+def read_record(record: dict[str, Any], field: str | None, needs_reply: bool) -> Conversation | Pair:
+    """Raises `BadRecordError`. Without `needs_reply`, a prompt or an instruction alone will do."""
+    if is_pair(record, field):
+        key = field or "completion"
+        reply = text_at(record, key) if needs_reply or value_at(record, key) is not None else ""
+        return Pair(
+            text_at(record, "prompt"), reply, _unused(record, _SYSTEM_KEYS + _EXTRA_KEYS + _MEDIA_KEYS)
+        )
+
+    notes = _unused(record, _MEDIA_KEYS)
+    key = field or next((key for key in _CONVERSATION_KEYS if record.get(key) is not None), "completion")
+    value = value_at(record, key)
+    prompt = _as_messages(record.get("prompt"), "prompt", "user")
+    if value is not None and (prompt or key != "completion"):
+        messages = _as_messages(value, key, "assistant") if prompt else read_messages(value, key)
+        notes += _unused(record, ("completion",)) if key in _CONVERSATION_KEYS else []
+    elif not field and record.get("instruction") is not None:
+        messages = _alpaca(record, needs_reply)
+    elif not field and prompt and not needs_reply:
+        messages = []
+    else:
+        usual = '"messages", "conversations", "prompt" with "completion", or "instruction" with "output"'
+        raise missing(f'"{field}" field' if field else usual, record)
+
+    # Some data sets keep the prompt apart from the reply. Others repeat it beside the whole conversation.
+    if (key == "completion" and value is not None) or not messages or messages[0]["role"] == "assistant":
+        messages = prompt + messages if messages or key == "completion" else []
+    elif not all(any(each["content"].strip() in other["content"] for other in messages) for each in prompt):
+        notes.append(left_out('"prompt"'))
+    length = len(prompt) if messages[: len(prompt)] == prompt else 0
+
+    for name in _SYSTEM_KEYS:
+        if record.get(name) is not None and (system := text_at(record, name)).strip() and messages:
+            if messages[0]["role"] not in ("system", "developer"):
+                messages, length = [{"role": "system", "content": system}, *messages], length + 1
+            elif system.strip() not in messages[0]["content"]:
+                notes.append(left_out(f'"{name}"'))
+
+    extras = {"tools": read_json(record.get("tools"), list[dict[str, Any]], '"tools"')}
+    try:
+        extras["documents"] = read_json(record.get("documents"), list[dict[str, Any]], '"documents"')
+    except BadRecordError:
+        # Data sets use this name for other things too.
+        notes.append(left_out('"documents"'))
+    variables = read_json(record.get("chat_template_kwargs"), dict[str, Any], '"chat_template_kwargs"')
+    return Conversation(messages, length, {k: v for k, v in extras.items() if v}, variables or {}, notes)
+
+
+def _unused(record: dict[str, Any], keys: tuple[str, ...]) -> list[str]:
+    """A note for each of these columns that holds something."""
+    values = ((key, record.get(key)) for key in keys)
+    return [
+        left_out(f'"{key}"')
+        for key, value in values
+        if value is not None and (not isinstance(value, str | list | tuple | dict) or value)
+    ]
+
+
+def _as_messages(value: Any, key: str, role: str) -> list[Message]:
+    """A list of messages, or a text that is one message of this role."""
+    if value is None or isinstance(value, str):
+        return [{"role": role, "content": value}] if value else []
+    return read_messages(value, key)
+
+
+def _alpaca(record: dict[str, Any], needs_reply: bool) -> list[Message]:
+    """The user says the instruction, a blank line and the input. "history" holds earlier exchanges."""
+    asked = [text_at(record, key) for key in ("instruction", "input") if record.get(key) is not None]
+    history = read_json(record.get("history"), list[Any], '"history"') or []
+    if not all(isinstance(pair, list | tuple) and list(map(type, pair)) == [str, str] for pair in history):
+        raise BadRecordError(WRONG_SHAPE, '"history" is not a list of pairs of an instruction and an output')
+    texts = [*(text for pair in history for text in pair), "\n\n".join(filter(str.strip, asked))]
+    if needs_reply or record.get("output") is not None:
+        texts.append(text_at(record, "output"))
+    return [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
