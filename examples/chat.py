@@ -15,7 +15,7 @@ from tokenfeed.tools import build
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", help="records with messages, conversations, or prompt and completion")
+    parser.add_argument("data", help="conversations, prompts with completions, or Alpaca records")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--seq-len", type=int, default=1024)
     parser.add_argument("--epochs", type=int, default=2)

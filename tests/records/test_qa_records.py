@@ -47,7 +47,8 @@ def test_every_way_to_write_answers():
     position = loaded("bert")("Où?", CONTEXT).char_to_token(at, sequence_index=1)
     assert values["answer_start"].tolist() == [position] * 2 + [0] * 3
     assert values["answer_stop"].tolist() == [position + 1] * 2 + [0] * 3
-    assert (values["id"].tolist(), encoded.noted) == (["q", "7", "q", "q", ""], {"has no answer": 3})
+    assert values["id"].tolist() == ["q", "7", "q", "q", ""]
+    assert encoded.noted == {"has no answer": 3, "unknown tokens": 5}  # BERT has no token for the emoji.
 
 
 @pytest.mark.parametrize(

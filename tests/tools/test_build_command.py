@@ -62,7 +62,7 @@ def test_the_summary_accounts_for_every_record(run, tmp_path):
     assert [" ".join(line.split()) for line in out.splitlines()] == [
         f"Built {tmp_path}/out.",
         *("records read 903", "stored 901", "skipped 2", "broken JSON 1", "empty 1"),
-        *("spells a special token 1", f"tokens {corpus.num_tokens:,}"),
+        *("special tokens left as text 1", "spells a special token 1", f"tokens {corpus.num_tokens:,}"),
         *(f"bytes a token {size / corpus.num_tokens:.2f}", "engine gigatoken"),
         f"Skipped records are listed in {tmp_path}/out/skipped/0-0000.jsonl.",
     ]

@@ -10,6 +10,7 @@ from ...shards.opening import open_store
 from ...shards.store import Location
 from ..inputs import find_sources
 from ..inputs.folders import some_of
+from ..records import describe_losses
 from ..tokenizing import resolve_tokenizer
 from .builder import Builder
 from .executors import open_workers
@@ -61,6 +62,8 @@ def build(inputs: Any, out: Location, *, tokenizer: Any, part: Any = None, **opt
     summary = run_build(inputs, out, tokenizer, chosen)
     if summary.skipped_files:
         warnings.warn(f"Some records were skipped. See {some_of(summary.skipped_files)}.", stacklevel=2)
+    if losses := describe_losses(summary.noted, chosen.kind):
+        warnings.warn(losses, stacklevel=2)
     return None if part is not None else Corpus(out, storage_options=chosen.storage_options)
 
 

@@ -52,7 +52,7 @@ class Builder:
         self.journal = Journal(stores[0])
         encoder = options.encoder(tokenizer)
         self.recipe = BuildRecipe(
-            reading=options.reading(() if options.kind == "text" else encoder.fields),
+            reading=options.reading(encoder.fields),
             encoder=encoder,
             schema=Schema(tokenizer.info, encoder.columns),
             stores=stores,

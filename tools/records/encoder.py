@@ -41,7 +41,11 @@ def left_out(what: str) -> str:
 
 def describe_losses(noted: Mapping[str, int], kind: str) -> str | None:
     """A warning about what a build's records had and its documents lack, if there is anything."""
-    lost = [f"{reason} in {count:,}" for reason, count in noted.items() if reason.endswith(_LEFT_OUT)]
+    lost = [
+        f"{reason} in {count:,} record{'s' * (count > 1)}"
+        for reason, count in noted.items()
+        if reason.endswith(_LEFT_OUT)
+    ]
     if kind == "text":
         advice = f"To store which tokens are labels, pass {option('kind', 'chat')} as well."
     else:

@@ -88,7 +88,7 @@ class Template:
         self._source = _FIXED_CLOCK + source if "strftime_now" in source else source
         self._variables = variables
         # The templates of vision models print nothing of a content that is not a list.
-        self._wants_lists = False
+        self._wants_lists = self._wants_null = False
         if MARK not in self.attempt([USER, REPLY]):
             self._wants_lists = True
             self._wants_lists = MARK in self.attempt([USER, REPLY])
@@ -100,6 +100,9 @@ class Template:
         }
         # A tool call's arguments are saved as an object or as JSON text, and most templates take only one.
         sample = {"key": "value"}
+        # DeepSeek's older templates print a call only if the content beside it is null.
+        if RESULT["name"] not in self.attempt([USER, call := made_up_call(json.dumps(sample))]):
+            self._wants_null = RESULT["name"] in self.attempt([USER, call | {"content": None}])
         as_object, as_text = (
             self.attempt([USER, made_up_call(each)]) for each in (sample, json.dumps(sample))
         )
@@ -113,6 +116,11 @@ class Template:
 
         if self._wants_lists:
             messages = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
+        elif self._wants_null:
+            messages = [
+                each | {"content": each["content"] or None} if "tool_calls" in each else each
+                for each in messages
+            ]
         arguments: dict[str, Any] = {**self._variables, **extras, "chat_template": self._source}
         try:
             return render_jinja_template([list(messages)], add_generation_prompt=prompt, **arguments)[0][0]
