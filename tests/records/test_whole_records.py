@@ -8,7 +8,6 @@ import pytest
 from support.chats import CALLS, PLAIN, call, encode, reply, resolved_bytes, result, shown, stored, user
 from support.vocabularies import resolved
 from tokenfeed.shards import Corpus, DataError, UsageError
-from tokenfeed.stream import Pad, TokenStream
 from tokenfeed.tools import build
 from tokenfeed.tools.cli import main
 from tokenfeed.tools.records import make_encoder
@@ -93,6 +92,29 @@ def test_what_is_left_out_is_counted(record, template, lost):
     assert stored(record, template, [f"{lost} left out"]) == TEXT
 
 
+@pytest.mark.parametrize("key", ["prompt", "completion", "system", "documents"])
+def test_a_column_that_only_has_a_standard_name_does_not_stop_the_build(key):
+    assert stored({"messages": TALK, key: 7}, noted=[f'"{key}" left out']) == TEXT
+    assert stored({"messages": TALK, key: float("nan")}) == TEXT
+
+
+def test_columns_that_repeat_the_conversation_change_nothing():
+    assert stored({"messages": TALK, "prompt": "Hi", "completion": TALK[1:]}) == TEXT
+    assert stored({"prompt": "a", "completion": "b", "instruction": "a", "output": "b"}, None) == "a«b<eos>»"
+
+
+def test_an_image_with_an_empty_text_is_a_bad_record():
+    [(_, _, message)] = encode([user([{"type": "image", "text": ""}]), TALK[1]]).bad
+    assert "only text" in message
+
+
+def test_ready_ids_may_be_bare_lists_or_nested(tmp_path):
+    options = {"tokenizer": resolved_bytes(), "workers": 1}
+    nested = {"sides": [{"input_ids": [20, 21, 0], "attention_mask": [1, 1, 0]}]}
+    assert build([[20, 21]], tmp_path / "a", field="input_ids", **options)[0].tolist() == [20, 21]
+    assert build([nested], tmp_path / "b", field="sides.0.input_ids", **options)[0].tolist() == [20, 21]
+
+
 def test_what_the_template_prints_is_not_counted():
     record = {"messages": [SYSTEM, *TALK], "system": "Be kind", "tools": [{"a": 1}], "documents": [{"b": 2}]}
     assert stored(record, "{{ tools }}{{ documents }}" + PLAIN).startswith("[{'a': 1}][{'b': 2}]<turn>system")
@@ -127,8 +149,8 @@ def test_the_labels_of_ready_ids_are_stored_or_named(built, name, mask):
     records = [{"input_ids": [20, 21, 22, 23], name: mask}]
     with pytest.warns(UserWarning, match=f'"{name}" left out in 1 record.*kind="chat"'):
         built(records, field="input_ids")
-    [batch] = TokenStream(built(records, field="input_ids", kind="chat"), Pad(4, batch_size=1))
-    assert batch["labels"].tolist() == [[-100, -100, 22, 23]]
+    [row] = built(records, field="input_ids", kind="chat").to_hf_dataset()
+    assert row["labels"] == [-100, -100, 22, 23]
 
 
 def test_shifted_labels_are_a_bad_record():

@@ -22,7 +22,8 @@ _LONE_SURROGATE = Problem("lone surrogate", "the text holds half of a surrogate 
 def pick(record: Any, reading: Reading) -> Any:
     """A record's field, or the dict that its kind needs, or a `Problem`. `check` comes next."""
     if not isinstance(record, Mapping):
-        if reading.keys:
+        # Ready ids are read with their masks, but a bare list of ids is a record too.
+        if reading.keys and not reading.field.endswith("input_ids"):
             return Problem("not a record", f"it is {_describe(record)}, not an object with named fields")
         return record
     if reading.keys:

@@ -25,10 +25,11 @@ from .template import TEMPLATE_FAULT, Template, checked_variables, template_text
 from .turns import Span, Turns
 
 NO_LABEL = "no label"
-# A note, not a loss: the caller asked for prompts.
+# This is counted but gives no warning, because the caller asked for prompts.
 REPLY_CUT = "last reply cut off"
 
-# Stands for a special token that a message spells, while the template adds its own.
+# A special token that a message spells is written in hex behind this while the template runs. The tokens
+# that the template adds can then be told from those that have to stay text.
 _HIDDEN = secrets.token_hex(12)
 _HIDDEN_SPELLING = re.compile(f"{_HIDDEN}([0-9a-f]+)x")
 _TEMPLATES_KEPT = 64
@@ -36,7 +37,10 @@ _TEMPLATES_KEPT = 64
 
 @dataclass(frozen=True, kw_only=True)
 class ChatEncoder(StructuredEncoder):
-    """A token is a label if any of its characters is in a labelled turn."""
+    """Stores a conversation as its chat template prints it, with a loss mask.
+
+    A token is a label if the model has to generate any of its characters.
+    """
 
     loss_on: str | None = declare(
         None, "the turns of a chat to learn (default: assistant)", choices=("assistant", "last", "all")
@@ -128,7 +132,7 @@ class ChatEncoder(StructuredEncoder):
 
     def _encode_conversation(self, conversation: Conversation) -> Document | str:
         messages, prompt, extras, variables, notes = conversation
-        if self.add_generation_prompt and len(messages) > prompt:
+        if self.add_generation_prompt:
             kept = len(messages)
             while kept > prompt and messages[kept - 1]["role"] == "assistant":
                 kept -= 1
@@ -162,7 +166,7 @@ class ChatEncoder(StructuredEncoder):
         spans = turns.spans(marked, extras, wanted)
         if not marked.passages and marked.left_out:
             raise BadRecordError(TEMPLATE_FAULT, "the chat template prints none of its messages")
-        ids, mask = self._labelled([self._reveal(part) for part in _cut(text, spans)])
+        ids, mask = self._labelled([self._reveal(each) for each in _cut(text, spans)])
         if np.isin(ids, self.tokenizer.info.special_ids).sum() < len(self._specials.findall(text)):
             raise BadRecordError(TEMPLATE_FAULT, "the tokenizer does not parse its template's special tokens")
         if not len(ids) or (self._needs_label and not mask.any()):
@@ -218,16 +222,19 @@ class ChatEncoder(StructuredEncoder):
         return [self._hide(item, spelled) for item in value] if isinstance(value, list | tuple) else value
 
     def _reveal(self, text: str) -> str:
-        """For the engine: the template's special tokens by their aliases, the hidden ones as text."""
+        """The text to tokenize: the template's special tokens get the names that the engine parses.
+
+        The tokens that `_hide` hid get their own spelling back, which the engine takes for text.
+        """
         aliases = self._load().aliases
         text = self._specials.sub(lambda found: aliases.get(found[0], found[0]), text)
         return _HIDDEN_SPELLING.sub(lambda found: bytes.fromhex(found[1]).decode(), text)
 
-    def _labelled(self, parts: list[str]) -> tuple[Array, Array]:
-        """The ids of the joined parts, and which of them touch the second part, the fourth, and so on."""
-        ids, offsets = self._load().reference.with_offsets("".join(parts))
+    def _labelled(self, texts: list[str]) -> tuple[Array, Array]:
+        """The ids of the joined texts, and which of them touch the second text, the fourth, and so on."""
+        ids, offsets = self._load().reference.with_offsets("".join(texts))
         mask = np.zeros(len(ids), bool)
-        edges = starts_of(list(map(len, parts)))
+        edges = starts_of(list(map(len, texts)))
         for start, stop in zip(edges[1::2], edges[2::2], strict=False):
             mask |= (offsets[:, 1] > start) & (offsets[:, 0] < stop)
         return ids, mask

@@ -1,5 +1,6 @@
 """Gathering a conversation from the columns of a record, in the shapes that data sets use."""
 
+from math import isnan
 from typing import Any, NamedTuple
 
 from .encoder import BadRecordError, left_out
@@ -44,12 +45,18 @@ def is_pair(record: Any, field: str | None) -> bool:
         return False
     if field:
         return isinstance(value_at(record, field), str)
-    listed = isinstance(record.get("completion"), list | tuple)
-    return not listed and all(record.get(key) is None for key in (*_CONVERSATION_KEYS, "output"))
+    if any(record.get(key) is not None for key in _CONVERSATION_KEYS):
+        return False
+    completion = record.get("completion")
+    return (
+        record.get("instruction") is None if completion is None else not isinstance(completion, list | tuple)
+    )
 
 
 def read_record(record: dict[str, Any], field: str | None, needs_reply: bool) -> Conversation | Pair:
     """Raises `BadRecordError`. Without `needs_reply`, a prompt or an instruction alone will do."""
+    # Data frames write NaN for a missing value.
+    record = {key: value for key, value in record.items() if not (isinstance(value, float) and isnan(value))}
     if is_pair(record, field):
         key = field or "completion"
         reply = text_at(record, key) if needs_reply or value_at(record, key) is not None else ""
@@ -59,32 +66,31 @@ def read_record(record: dict[str, Any], field: str | None, needs_reply: bool) ->
 
     notes = _unused(record, _MEDIA_KEYS)
     key = field or next((key for key in _CONVERSATION_KEYS if record.get(key) is not None), "completion")
-    value = value_at(record, key)
-    prompt = _as_messages(record.get("prompt"), "prompt", "user")
-    if value is not None and (prompt or key != "completion"):
-        messages = _as_messages(value, key, "assistant") if prompt else read_messages(value, key)
-        notes += _unused(record, ("completion",)) if key in _CONVERSATION_KEYS else []
-    elif not field and record.get("instruction") is not None:
-        messages = _alpaca(record, needs_reply)
-    elif not field and prompt and not needs_reply:
-        messages = []
+    value, has_prompt = value_at(record, key), record.get("prompt") is not None
+    if not field and value is None and record.get("instruction") is not None:
+        messages, length = _with_prompt(record, _alpaca(record, needs_reply), notes)
+    elif key == "completion" and has_prompt and (value is not None or not needs_reply):
+        prompt = _as_messages(record["prompt"], "prompt", "user")
+        messages, length = prompt + _as_messages(value, key, "assistant"), len(prompt)
+    elif value is not None and (field or key != "completion"):
+        messages = (
+            _as_messages(value, key, "assistant") if has_prompt and field else read_messages(value, key)
+        )
+        messages, length = _with_prompt(record, messages, notes)
+        if not field and not _repeats(record.get("completion"), messages):
+            notes.append(left_out('"completion"'))
     else:
         usual = '"messages", "conversations", "prompt" with "completion", or "instruction" with "output"'
         raise missing(f'"{field}" field' if field else usual, record)
 
-    # Some data sets keep the prompt apart from the reply. Others repeat it beside the whole conversation.
-    if (key == "completion" and value is not None) or not messages or messages[0]["role"] == "assistant":
-        messages = prompt + messages if messages or key == "completion" else []
-    elif not all(any(each["content"].strip() in other["content"] for other in messages) for each in prompt):
-        notes.append(left_out('"prompt"'))
-    length = len(prompt) if messages[: len(prompt)] == prompt else 0
-
     for name in _SYSTEM_KEYS:
-        if record.get(name) is not None and (system := text_at(record, name)).strip() and messages:
-            if messages[0]["role"] not in ("system", "developer"):
-                messages, length = [{"role": "system", "content": system}, *messages], length + 1
-            elif system.strip() not in messages[0]["content"]:
-                notes.append(left_out(f'"{name}"'))
+        system = record.get(name)
+        if messages and messages[0]["role"] in ("system", "developer"):
+            notes += [] if _repeats(system, messages[:1]) else [left_out(f'"{name}"')]
+        elif not isinstance(system, str):
+            notes += _unused(record, (name,))
+        elif messages and system.strip():
+            messages, length = [{"role": "system", "content": system}, *messages], length + 1
 
     extras = {"tools": read_json(record.get("tools"), list[dict[str, Any]], '"tools"')}
     try:
@@ -94,6 +100,33 @@ def read_record(record: dict[str, Any], field: str | None, needs_reply: bool) ->
         notes.append(left_out('"documents"'))
     variables = read_json(record.get("chat_template_kwargs"), dict[str, Any], '"chat_template_kwargs"')
     return Conversation(messages, length, {k: v for k, v in extras.items() if v}, variables or {}, notes)
+
+
+def _with_prompt(
+    record: dict[str, Any], messages: list[Message], notes: list[str]
+) -> tuple[list[Message], int]:
+    """The messages after any "prompt" that they lack, and how many messages are the prompt.
+
+    Some data sets keep the prompt apart from the reply. Others repeat it beside the whole conversation.
+    """
+    given = record.get("prompt")
+    if messages and messages[0]["role"] == "assistant":
+        prompt = _as_messages(given, "prompt", "user")
+        return prompt + messages, len(prompt)
+    if not _repeats(given, messages):
+        notes.append(left_out('"prompt"'))
+        return messages, 0
+    prompt = _as_messages(given, "prompt", "user")
+    return messages, len(prompt) if prompt != messages and messages[: len(prompt)] == prompt else 0
+
+
+def _repeats(value: Any, messages: list[Message]) -> bool:
+    """Whether a column, of text or of messages, says nothing that these messages lack."""
+    try:
+        texts = [each["content"].strip() for each in _as_messages(value, "", "")]
+    except BadRecordError:
+        return False
+    return all(any(text in message["content"] for message in messages) for text in texts)
 
 
 def _unused(record: dict[str, Any], keys: tuple[str, ...]) -> list[str]:

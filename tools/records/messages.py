@@ -3,6 +3,7 @@
 from typing import Any, get_origin
 
 import msgspec
+import numpy as np
 
 from .encoder import BadRecordError
 from .structured import WRONG_SHAPE
@@ -12,6 +13,8 @@ Message = dict[str, Any]
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 CALL_KEYS = ("tool_calls", "function_call", "function_calls")
 
+# Some data sets give a content of these types an empty "text" too.
+_MEDIA = ("image", "image_url", "video", "audio")
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool", "function", "ipython")},
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "model", "function_call"), "assistant"),
@@ -50,7 +53,7 @@ def _read_message(value: Any, where: str) -> Message:
         message.pop("tool_calls", None)
     content = message.pop("content", message.pop("value", "" if any(map(message.get, CALL_KEYS)) else None))
     if isinstance(content, list) and all(isinstance(part, dict) for part in content):
-        texts = [part.get("text") for part in content]
+        texts = [part.get("text") if part.get("type") not in _MEDIA else None for part in content]
         content = "".join(texts) if all(isinstance(text, str) for text in texts) else None
     if not isinstance(content, str):
         raise BadRecordError(WRONG_SHAPE, f"{where} needs text, and only text, as its content")
@@ -59,6 +62,7 @@ def _read_message(value: Any, where: str) -> Message:
 
 def read_json(value: Any, shape: Any, name: str) -> Any:
     """An object or a list of objects, or None if it is empty. Columnar formats often hold it as JSON text."""
+    value = value.tolist() if isinstance(value, np.ndarray) else value
     try:
         decoded = msgspec.json.decode(value) if value and isinstance(value, str) else value
         return msgspec.convert(decoded, shape) if decoded else None

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -110,12 +111,15 @@ def missing(wanted: str, record: dict[str, Any]) -> BadRecordError:
 
 
 def value_at(record: dict[str, Any], path: str) -> Any:
-    """The value of a key, or of a nested.path of keys. None if there is none."""
+    """The value of a key, or of a path such as "meta.body" or "turns.0". None if there is none."""
     if record.get(path) is not None:
         return record[path]
     value: Any = record
     for key in path.split("."):
-        value = value.get(key) if isinstance(value, dict) else None
+        if isinstance(value, list) and key.isdecimal():
+            value = next(iter(value[int(key) :]), None)
+        else:
+            value = value.get(key) if isinstance(value, Mapping) else None
     return value
 
 

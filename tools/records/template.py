@@ -5,6 +5,7 @@ import json
 import os
 import re
 from collections.abc import Mapping, Sequence
+from operator import length_hint
 from pathlib import Path
 from typing import Any
 
@@ -147,8 +148,8 @@ class Template:
             key
             for message in messages
             for key in message.keys() - _ACCOUNTED_FOR
-            # The name in a tool's result repeats that of the call.
-            if message[key] not in ("", [], {}) and (key, message["role"]) != ("name", "tool")
+            # An empty value says nothing, and the name in a tool's result repeats that of the call.
+            if length_hint(message[key], 1) and (key, message["role"]) != ("name", "tool")
         }
         unread = {key for key in keys if not re.search(rf"""[.'"]{re.escape(str(key))}\b""", self._source)}
         return unread | (extras.keys() & self._ignored)

@@ -140,7 +140,7 @@ class Turns:
         self._next_role_stops = not self._special.search(last)
         shared = self._shared(last, followed)
         if own := self._special.findall(last[:shared]):
-            stops = [eos if eos in own else own[-1]]
+            stops: list[str] = [eos if eos and eos in own else own[-1]]
         else:
             stops = self._special.findall(followed)[:1] + self._special.findall(last)[:1]
 
