@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-import msgspec
 import numpy as np
 
 from ...shards import Corpus, UsageError
@@ -11,6 +10,7 @@ from ...shards.arrays import Ints, owner_of, starts_of
 from ...shards.corpus import reader_of
 from ...shards.index import IndexPart
 from ...shards.reader import Member
+from ...shards.tokenizer import tokenizer_difference
 from .cutting import Cutting, Parts, Pieces, cut_pieces, too_tight
 
 _READS_AT_ONCE = 16
@@ -102,13 +102,16 @@ def _no_room(corpus: Corpus, document: int, wrapping: int, cutting: Cutting) -> 
 def _require_alike(first: Corpus, other: Corpus) -> None:
     """Another library version can save the same tokenizer with other bytes, so compare what matters."""
     ours, theirs = first.tokenizer, other.tokenizer
-    if msgspec.structs.replace(theirs, name=ours.name, digest=ours.digest) != ours or (
-        theirs.digest != ours.digest
-        and first.load_tokenizer().get_vocab() != other.load_tokenizer().get_vocab()
-    ):
+    files = (
+        reader_of(each).read_checked(each.tokenizer.file, each.tokenizer.digest) for each in (first, other)
+    )
+    if difference := tokenizer_difference(ours, theirs, lambda: files, rules=False):
         raise UsageError(
-            f"{first.url} and {other.url} have different tokenizers ({ours.name} and {theirs.name}), so "
-            "their ids mean different things. Build both with one tokenizer."
+            f"{first.url} and {other.url} have different tokenizers ({ours.name} and {theirs.name}): "
+            f"{difference}. Build both with one tokenizer."
         )
-    if reader_of(first).manifest.block_tokens != reader_of(other).manifest.block_tokens:
-        raise UsageError(f"{first.url} and {other.url} have blocks of different sizes. Rebuild one of them.")
+    one, two = (reader_of(each).manifest.block_tokens for each in (first, other))
+    if one != two:
+        raise UsageError(
+            f"{first.url} has blocks of {one:,} tokens, and {other.url} of {two:,}. Rebuild one."
+        )

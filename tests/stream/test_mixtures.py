@@ -185,7 +185,9 @@ def test_plain_text_mixed_with_a_loss_mask_is_all_labels(tmp_path):
 def test_sources_that_cannot_be_mixed_are_refused(parts, tmp_path):
     other = write_corpus(tmp_path, make_documents([5]), size=2000)
     for source in ([parts[0], other], Mix({parts[0]: 1, other: 1}), [Mix({parts[0]: 1}), Mix({other: 1})]):
-        with pytest.raises(UsageError, match="different tokenizers"):
+        with pytest.raises(
+            UsageError, match=r"different tokenizers .*: size is 1000 in the first and 2000 in"
+        ):
             TokenStream(source, PACK)
     with pytest.raises(UsageError, match="named twice"):
         TokenStream(Mix({parts[0].url: 1, parts[0].url + "/": 1}), PACK)

@@ -4,6 +4,7 @@ import gzip
 import json
 import shutil
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from support.vocabularies import resolved
 from tokenfeed import tools
 from tokenfeed.shards import Corpus, UsageError
 from tokenfeed.shards.documents import Documents
+from tokenfeed.stream import Pad, TokenStream
 from tokenfeed.tools.building import running, tally
 from tokenfeed.tools.cli import main
 
@@ -91,6 +93,24 @@ def test_another_build_is_refused_and_the_difference_is_named(build, tmp_path):
     next(tmp_path.glob("out/shards/*")).unlink()
     with pytest.raises(UsageError, match="lacks some of its files"):
         build([a, b], "out")
+
+
+def test_two_tokenizers_of_one_name_are_told_apart_by_their_difference(build, tokenizer_file, tmp_path):
+    config = json.loads(Path(tokenizer_file).read_text())
+    build(A, "out")
+    lowercase = save(
+        tmp_path / "a/tokenizer.json", json.dumps(config | {"normalizer": {"type": "Lowercase"}}).encode()
+    )
+    with pytest.raises(UsageError, match=r'tokenizer\.json is another: .* differ under "normalizer"'):
+        build(B, "out", append=True, tokenizer=lowercase)
+    TokenStream(["out", build(B, "lowercase", tokenizer=lowercase)], Pad(8, batch_size=1))
+    ids = config["model"]["vocab"]
+    ids["a"], ids["b"] = ids["b"], ids["a"]
+    other = build(B, "other", tokenizer=save(tmp_path / "b/tokenizer.json", json.dumps(config).encode()))
+    with pytest.raises(
+        UsageError, match=f"the id of 'a' is {ids['b']} in the first and {ids['a']} in the second"
+    ):
+        TokenStream(["out", other], Pad(8, batch_size=1))
 
 
 def test_other_answers_are_another_build():
