@@ -25,7 +25,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     from ...shards.corpus import reader_of
     from ..converters import import_tokens
-    from ..terminal import printable
+    from ..inspection.printing import print_lines, table
 
     options = {name: getattr(arguments, name) for name in ("tokenizer", "dtype", "eos_id", "overwrite")}
     corpus = import_tokens(arguments.inputs, arguments.out, **options)
@@ -33,8 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.json:
         print(json.dumps({"out": corpus.url, **msgspec.structs.asdict(counts), "tokens": corpus.num_tokens}))
         return
-    print(printable(f"Imported into {corpus.url}."))
+    print_lines([f"Imported into {corpus.url}."])
     skipped = {f"skipped, {reason}": count for reason, count in counts.skipped.items()}
     rows = {"documents": counts.stored, **skipped, **counts.noted, "tokens": corpus.num_tokens}
-    for name, count in rows.items():
-        print(f"  {name:<{max(map(len, rows))}}  {count:>{len(f'{max(rows.values()):,}')},}")
+    print_lines(table([(name, f"{count:,}") for name, count in rows.items()], "<>"))

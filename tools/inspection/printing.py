@@ -1,51 +1,52 @@
-"""Reports on stdout. All that is printed passes through `printable`, since any of it may be a user's text."""
+"""Reports on stdout, styled and aligned by `rich`.
 
-import itertools
-import os
-import sys
+Any of it may be a user's text. So `rich` is given `Text` and `Segment` objects, in which it reads no markup,
+and `printable` escapes the control codes, most of which `rich` would pass on.
+"""
+
 from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+from rich.segment import Segment, Segments
+from rich.style import Style
+from rich.table import Column, Table
+from rich.text import Text
 
 from ..terminal import printable
 
-#: Terminal styles.
-PLAIN, BOLD, DIM, CYAN = "", "1", "2", "36"
-
-#: Texts with their styles.
+#: Texts, each with the name of a `rich` style or "".
 Line = Sequence[tuple[str, str]]
 
 
 def print_lines(lines: Iterable[str | Line]) -> None:
-    coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-    encoding = sys.stdout.encoding or "utf-8"
+    segments = []
     for line in lines:
-        parts = [(line, PLAIN)] if isinstance(line, str) else line
-        safe = ((printable(text, keep="\t"), style) for text, style in parts)
-        whole = "".join(f"\x1b[{style}m{text}\x1b[0m" if style and coloured else text for text, style in safe)
-        print(whole.encode(encoding, "backslashreplace").decode(encoding))
+        for text, style in [(line, "")] if isinstance(line, str) else line:
+            segments.append(Segment(printable(text, keep="\t"), Style.parse(style)))
+        segments.append(Segment.line())
+    Console(force_jupyter=False).print(Segments(segments), crop=False)
 
 
 def table(rows: Sequence[Sequence[str]], align: str) -> list[str]:
-    """Indented lines. `align` has a `<` or `>` for each column."""
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in itertools.zip_longest(*cells, fillvalue="")]
-    return [
-        "".join(
-            f"  {cell:{side}{width}}" for cell, side, width in zip(row, align, widths, strict=False)
-        ).rstrip()
-        for row in cells
-    ]
+    """Indented lines, which are never wrapped. `align` has a `<` or `>` for each column."""
+    columns = (Column(justify="right" if side == ">" else "left") for side in align)
+    grid = Table(*columns, box=None, show_header=False, padding=(0, 0, 0, 2))
+    for row in rows:
+        grid.add_row(*(Text(printable(cell)) for cell in row))
+    console = Console(width=1 << 20, height=1)
+    return ["".join(each.text for each in line).rstrip() for line in console.render_lines(grid, pad=False)]
 
 
 def counted(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
-def percent(share: float) -> str:
+def percent(fraction: float) -> str:
     """Never 0% for something, nor 100% for less than all."""
-    text = f"{share:.1%}"
-    if text == "0.0%" and share > 0:
+    text = f"{fraction:.1%}"
+    if text == "0.0%" and fraction > 0:
         return "<0.1%"
-    return ">99.9%" if text == "100.0%" and share < 1 - 1e-9 else text
+    return ">99.9%" if text == "100.0%" and fraction < 1 - 1e-9 else text
 
 
 def size(count: float) -> str:

@@ -7,13 +7,13 @@ a heading or a mark.
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from .printing import BOLD, CYAN, DIM, PLAIN, Line, counted
+from .printing import Line, counted
 
 LEGEND = "⟦ ⟧ enclose tokens that are not labels."
 MASK_LEGEND = " ⟪a⇐b⟫ is a, fed in the place of b."
 QA_LEGEND = " A label on a row's first token means no answer."
 _ESCAPED = {ord(mark): ascii(mark)[1:-1] for mark in "⟦⟧⟪⇐⟫"}
-_GUTTER = ("    │ ", DIM)
+_GUTTER = ("    │ ", "dim")
 
 
 def batch_lines(
@@ -25,11 +25,11 @@ def batch_lines(
     height, width = batch["shape"]
     size = f"{height:,} × {width:,}, {counted(batch['num_labels'], 'label')}"
     filler = "" if batch["rows"][0]["pieces"] else ", a filler"
-    yield from ("", [(f"{place.capitalize()} ({size}{filler})", BOLD)])
+    yield from ("", [(f"{place.capitalize()} ({size}{filler})", "bold")])
     used = sum(bool(row["pieces"]) for row in batch["rows"])
     for number, row in enumerate(batch["rows"][:used]):
-        padding = [[(f"    ░░░ {row['padding']:,} of padding", DIM)]] if row["padding"] else []
-        yield [(f"  Row {number:,}", BOLD)]
+        padding = [[(f"    ░░░ {row['padding']:,} of padding", "dim")]] if row["padding"] else []
+        yield [(f"  Row {number:,}", "bold")]
         yield from padding if pads_left else ()
         for piece in row["pieces"]:
             yield _heading(piece, piece["offset"], several_corpora)
@@ -37,7 +37,7 @@ def batch_lines(
         yield from () if pads_left else padding
     if used < height:
         rows = f"Rows {used:,} to {height - 1:,}" if used < height - 1 else f"Row {used:,}"
-        yield from ([(f"  {rows}", BOLD)], [("    ░░░ only padding", DIM)])
+        yield from ([(f"  {rows}", "bold")], [("    ░░░ only padding", "dim")])
 
 
 def document_lines(document: dict[str, Any]) -> Iterator[str | Line]:
@@ -55,17 +55,17 @@ def _heading(piece: dict[str, Any], offset: int, with_corpus: bool) -> Line:
     facts += f", {counted(piece['length'], 'token')}" + (f" from token {offset:,}" if offset else "")
     if repeated := sum(span["length"] for span in piece["spans"]) - piece["length"]:
         facts += f", with {repeated:,} that each piece repeats"
-    return [("    ┌ ", DIM), (f"{piece['input']}:{piece['line']}", CYAN), (f"  {facts}", DIM)]
+    return [("    ┌ ", "dim"), (f"{piece['input']}:{piece['line']}", "cyan"), (f"  {facts}", "dim")]
 
 
 def _text_lines(spans: Sequence[dict[str, Any]], has_labels: bool) -> Iterator[Line]:
     line = [_GUTTER]
     for span in spans:
-        text, style = span["text"].translate(_ESCAPED), PLAIN
+        text, style = span["text"].translate(_ESCAPED), ""
         if span["original"] is not None:
             text = f"⟪{text}⇐{span['original'].translate(_ESCAPED)}⟫"
         if has_labels and not span["labelled"]:
-            text, style = f"⟦{text}⟧", DIM
+            text, style = f"⟦{text}⟧", "dim"
         first, *others = text.split("\n")
         line.append((first, style))
         for other in others:
