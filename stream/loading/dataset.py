@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...shards import UsageError
+from ...shards.advice import option, spelled
 from ...shards.store import Location
 from ...shards.tokenizer import TokenizerInfo
 from ..adapters.accelerate import refuse_wrapping
@@ -176,10 +177,14 @@ def _first_release_feed(state: dict[str, Any]) -> Feed:
 
 def _check_objective(objective: Objective | None, layout: Layout, tokenizer: TokenizerInfo) -> None:
     if objective is _DEFAULT_OBJECTIVE and tokenizer.mask_id is not None:
+        masked, qa, causal = (
+            spelled(python=f"objective={name}()", command=option("objective", name))
+            for name in ("MaskedLM", "ExtractiveQA", "CausalLM")
+        )
         raise UsageError(
             f"The tokenizer {tokenizer.name} has a mask token, so the model may be an encoder, which "
-            "learns only to copy from causal labels. Pass objective=MaskedLM(), objective=None for no "
-            "labels, or objective=CausalLM() if the model is a decoder."
+            f"learns only to copy from causal labels. Pass {masked}, {option('objective', None)} for no "
+            f"labels, {qa} for questions and answers, or {causal} if the model is a decoder."
         )
     if objective is not None and objective.wraps and isinstance(layout, Concat):
         raise UsageError(

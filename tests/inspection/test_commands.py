@@ -3,11 +3,13 @@
 import base64
 import dataclasses
 import json
+import os
 import shutil
 import subprocess
 import sys
 from html.parser import HTMLParser
 from pathlib import Path
+from unittest.mock import Mock
 from xml.etree import ElementTree
 
 import pytest
@@ -62,6 +64,12 @@ class Page(HTMLParser):
         (f"plan web {ROWS} --dp-world-size 9999 --drop-last", "leaves no step"),
         (f"plan web {ROWS} --html books", "books is a folder"),
         ("plan web --seq-len 0 --batch-size 1", "seq_len"),
+        ("show web --position 0 --seq-len 1000000000 --batch-size 1", "has 1,000,000,000 tokens"),
+        ("show web --position 0 --seq-len 8 --batch-size 1000000000", "has 8,000,000,000 tokens"),
+        ("plan web --html a.html --seq-len 1000000000 --batch-size 1", "has 1,000,000,000 tokens"),
+        (f"plan web --seq-len {2**64} --batch-size 1", "at most 9,007,199,254,740,992"),
+        (f"show web {ROWS} --step 0 --dp-world-size 1000000000", "at most 1,048,576"),
+        (f"show web {ROWS} --step 0 --flash-keys --flash-pad-to 1000000000", "at most 1,048,576"),
         ("plan mix.toml web", "Give it alone"),
         ("plan absent.toml", "absent.toml cannot be read"),
         ("info", "CORPUS"),
@@ -79,6 +87,58 @@ def test_bad_data_exits_with_1_and_names_the_file(command, records, tmp_path, li
     for path in copy.glob("index/*" if line == "info" else "shards/*"):
         path.write_bytes(path.read_bytes()[:20])
     assert f"{copy}/{'index' if line == 'info' else 'shards'}/" in command(line, copy, status=1)
+
+
+@pytest.mark.parametrize("line", ["--help", "--version", "info web", "verify web --json", "show web --doc 0"])
+@pytest.mark.parametrize("buffer", [1, 1 << 16])
+def test_a_full_disk_under_stdout_is_one_line(command, records, monkeypatch, line, buffer):
+    with open("/dev/full", "w", buffering=buffer) as full, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", full)
+        told = command(line, status=1)
+    assert told == "Printing to stdout failed: No space left on device. Redirect it somewhere else.\n"
+
+
+def test_a_reader_that_has_seen_enough_is_no_error(command, records, monkeypatch):
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "w") as pipe, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", pipe)
+        assert command("info web", status=141) == ""
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (MemoryError(), "ran out of memory"),
+        (OSError(28, "No space", "a.tmp"), "a.tmp cannot be used: No space"),
+    ],
+)
+def test_a_failure_of_the_machine_is_one_line(command, records, monkeypatch, error, message):
+    monkeypatch.setattr("tokenfeed.tools.inspection.contents.measure_lengths", Mock(side_effect=error))
+    assert message in command("info web", status=1)
+
+
+def test_compare_needs_no_layout(command, records):
+    assert command("plan web --compare --json")["layout"] == "Pack(2048, batch_size=8)"
+
+
+def test_info_and_check_go_by_the_kind_of_record(command, make):
+    turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+    make([{"messages": turns}], "chat.jsonl", family="llama", out="chat", kind="chat")
+    assert 'options kind="chat", loss_on="assistant" fingerprint' in " ".join(command("info chat").split())
+    assert command("info chat --json")["options"]["field"] is None
+
+    answers = [{"text": "Rome", "answer_start": 0}]
+    record = {"id": "1", "question": "Where?", "context": "Rome is old.", "answers": answers}
+    corpus = make([record], "qa.jsonl", family="bert", out="qa", kind="qa")
+    from transformers import BertConfig
+
+    BertConfig(vocab_size=corpus.tokenizer.size, max_position_embeddings=64).save_pretrained("model")
+    checked = command("check qa --model model --json")
+    assert (checked["layout"], checked["objective"]) == (
+        "Pad(64, batch_size=1, overlap=16)",
+        "ExtractiveQA()",
+    )
 
 
 def test_every_setting_of_a_layout_or_objective_has_a_flag_of_its_name(command):

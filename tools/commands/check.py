@@ -4,7 +4,7 @@ import argparse
 import json
 from typing import TYPE_CHECKING
 
-from .stream_options import add_stream_arguments, open_stream, source_arguments
+from .stream_options import add_stream_arguments, has_layout_flags, open_stream, source_arguments
 
 if TYPE_CHECKING:
     from ...stream import TokenStream
@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_stream_arguments(parser)
     parser.epilog = (
         "Without layout flags, this checks Pad with the longest rows that the model takes. "
-        "A tokenizer with a mask token is checked with MaskedLM."
+        "A QA corpus is checked with ExtractiveQA, and text whose tokenizer has a mask token with MaskedLM."
     )
 
 
@@ -51,12 +51,21 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _open(arguments: argparse.Namespace, length: int) -> "TokenStream":
+    """The stream to check. What the flags and the file leave open goes by the corpus and by `length`."""
+    from ...shards.columns import ANSWER_START
+    from ...shards.corpus import reader_of
+    from ...shards.manifest import LOSS_MASK
     from ...stream import Bucket, Pack, Pad
     from ...stream.planning.opening import open_sources
 
     given, found = vars(arguments), source_arguments(arguments)
-    masks = open_sources(found["source"], None)[0][0].tokenizer.mask_id is not None
-    if masks and "objective" not in found:
-        arguments = argparse.Namespace(**{"objective": "MaskedLM"} | given)
+    corpus = open_sources(found["source"], None)[0][0]
+    columns = reader_of(corpus).manifest.columns
+    masks = corpus.tokenizer.mask_id is not None and LOSS_MASK not in columns
+    objective = "ExtractiveQA" if ANSWER_START in columns else "MaskedLM" if masks else "CausalLM"
+    if "objective" not in found:
+        arguments = argparse.Namespace(**{"objective": objective} | given)
     kind = Pack if "seq_len" in given else Bucket if "max_tokens" in given else Pad
+    if objective == "ExtractiveQA" and not has_layout_flags(arguments):
+        return open_stream(arguments, Pad(length, batch_size=1, overlap=length // 4))
     return open_stream(arguments, kind(length, batch_size=1))

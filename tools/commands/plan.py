@@ -5,26 +5,37 @@ import json
 import sys
 from pathlib import Path
 
-from .stream_options import add_stream_arguments, at_least, make_stream, stream_arguments
+from .stream_options import (
+    MOST_READERS,
+    add_stream_arguments,
+    has_layout_flags,
+    number_from,
+    stream_arguments,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--compare", action="store_true", help="set the four layouts side by side")
+    add("--compare", action="store_true", help="set the four layouts side by side (default: 8 rows of 2,048)")
     add("--save", action="store_true", help="store the plan with the corpus, so that no rank computes it")
     add("--html", type=Path, metavar="FILE", help="write one self-contained page with plots")
     add("--json", action="store_true", help="print the figures as JSON")
     add = parser.add_argument_group("cluster").add_argument
-    add("--dp-world-size", type=at_least(1), default=1, metavar="N", help="data-parallel ranks (default: 1)")
-    add("--num-workers", type=at_least(0), default=0, metavar="N", help="of each rank's loader (default: 0)")
+    for flag, least, meaning in [
+        ("--dp-world-size", 1, "data-parallel ranks (default: 1)"),
+        ("--num-workers", 0, "of each rank's loader (default: 0)"),
+    ]:
+        add(flag, type=number_from(least, MOST_READERS), default=least, metavar="N", help=meaning)
     add_stream_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     from ...shards import UsageError
     from ...shards.store import whole_file
+    from ...stream import Pack, TokenStream
     from ...stream.loading.feed import pipeline_of
     from ...stream.reports.summary import warn_of_rereading
+    from ..inspection.batches import refuse_huge_batches
     from ..inspection.planning import compare_layouts, describe_plan, plan_lines
     from ..inspection.printing import print_lines
     from ..terminal import printable
@@ -38,8 +49,11 @@ def run(arguments: argparse.Namespace) -> None:
             raise UsageError(f"--html needs {error.name}. Run `pip install 'tokenfeed[plots]'`.") from None
 
     ranks, workers = arguments.dp_world_size, arguments.num_workers
-    settings = stream_arguments(arguments) | {"dp_rank": 0, "dp_world_size": ranks}
-    stream = make_stream(settings)
+    usual = Pack(2048, batch_size=8) if arguments.compare and not has_layout_flags(arguments) else None
+    settings = stream_arguments(arguments, usual) | {"dp_rank": 0, "dp_world_size": ranks}
+    stream = TokenStream(**settings)
+    if arguments.html:
+        refuse_huge_batches(stream)
     # These give the warnings that training would.
     len(stream)
     sequence = pipeline_of(stream).sequence(0)

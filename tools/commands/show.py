@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from .stream_options import add_stream_arguments, at_least, open_stream, source_arguments
+from .stream_options import MOST_READERS, add_stream_arguments, number_from, open_stream, source_arguments
 
 if TYPE_CHECKING:
     from ...stream.reading.pipeline import Pipeline
@@ -29,7 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("--epoch", 0, "the epoch of --position (default: 0)"),
         ("--doc", 0, "one document of a corpus; it needs no layout"),
     ]:
-        add(flag, type=at_least(least), metavar="N", help=meaning)
+        kind = number_from(least, MOST_READERS) if flag == "--dp-world-size" else number_from(least)
+        add(flag, type=kind, metavar="N", help=meaning)
     parser.add_argument("--json", action="store_true", help="print JSON, with the ids and labels too")
     add_stream_arguments(parser)
 

@@ -13,7 +13,24 @@ if TYPE_CHECKING:
     from ...stream import TokenStream
     from ...stream.layouts import Layout
 
-_NUMBER: dict[str, Any] = {"type": int, "metavar": "N"}
+#: The most ranks or workers. Commands hold a few values for each, so a typing slip could fill memory.
+MOST_READERS = 1 << 20
+
+
+def number_from(least: int, most: int = 10**18) -> Callable[[str], int]:
+    """An argparse type. It takes 81,204 too, since that is how reports and logs print numbers."""
+
+    def whole_number(text: str) -> int:
+        number = int(text.replace(",", "") if re.fullmatch(r"\d{1,3}(,\d{3})+", text) else text)
+        if not least <= number <= most:
+            limit = f"at least {least}" if number < least else f"at most {most:,}"
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of {limit}")
+        return number
+
+    return whole_number
+
+
+_NUMBER: dict[str, Any] = {"type": number_from(0, 2**53), "metavar": "N"}
 _SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
 
 # These repeat the classes' fields, since importing the classes would make `--help` load torch.
@@ -32,27 +49,21 @@ _OBJECTIVE = {
     "first_position": _NUMBER | {"help": "of each piece (default: by the tokenizer)"},
     "shift": _SWITCH | {"help": "whether CausalLM gives shifted targets (default: no)"},
     "flash_keys": _SWITCH | {"help": "whether CausalLM adds flash attention's keys (default: no)"},
-    "flash_pad_to": _NUMBER | {"help": "pad those keys to a multiple of N sequences"},
-    "probability": {"type": float, "metavar": "SHARE", "help": "that MaskedLM masks a token (default: 0.15)"},
+    "flash_pad_to": _NUMBER
+    | {"type": number_from(0, 1 << 20), "help": "pad those keys to a multiple of N sequences"},
+    "probability": {
+        "type": float,
+        "metavar": "FRACTION",
+        "help": "that MaskedLM masks a token (default: 0.15)",
+    },
     "whole_words": _SWITCH | {"help": "whether MaskedLM masks whole words (default: no)"},
 }
 _ORDER = {
-    "seed": _NUMBER | {"help": "of every random choice (default: 0)"},
+    "seed": _NUMBER | {"type": int, "help": "of every random choice (default: 0)"},
     "shuffle": _SWITCH | {"help": "--no-shuffle keeps the corpus order"},
     "drop_last": _SWITCH | {"help": "leave out the short batch and the uneven last step (default: no)"},
     "lanes": _NUMBER | {"help": "stretches that the epoch is dealt from (default: by the corpus's size)"},
 }
-
-
-def at_least(least: int) -> Callable[[str], int]:
-    """An argparse type. It takes 81,204 too, since that is how reports and logs print numbers."""
-
-    def whole_number(text: str) -> int:
-        if not re.fullmatch(r"\d{1,18}|\d{1,3}([,_]\d{3}){1,5}", text) or int(text.replace(",", "")) < least:
-            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least {least}")
-        return int(text.replace(",", ""))
-
-    return whole_number
 
 
 def add_stream_arguments(parser: argparse.ArgumentParser) -> None:
@@ -75,18 +86,16 @@ def add_stream_arguments(parser: argparse.ArgumentParser) -> None:
 
 def open_stream(arguments: argparse.Namespace, default_layout: "Layout | None" = None) -> "TokenStream":
     """The stream as a lone rank sees it. Where there is no file, flags override `default_layout`."""
-    return make_stream(stream_arguments(arguments, default_layout) | {"dp_rank": 0, "dp_world_size": 1})
-
-
-def make_stream(settings: Mapping[str, Any]) -> "TokenStream":
-    """`TokenStream(**settings)`, whose advice on the objective is spelled as flags."""
-    from ...shards import UsageError
     from ...stream import TokenStream
+    from ..inspection.batches import refuse_huge_batches
 
-    try:
-        return TokenStream(**settings)
-    except UsageError as error:
-        raise UsageError(re.sub(r"\bobjective=(\w+)(\(\))?", r"--objective \1", str(error))) from None
+    stream = TokenStream(**stream_arguments(arguments, default_layout) | {"dp_rank": 0, "dp_world_size": 1})
+    refuse_huge_batches(stream)
+    return stream
+
+
+def has_layout_flags(arguments: argparse.Namespace) -> bool:
+    return bool(vars(arguments).keys() & {"layout", *_LAYOUT})
 
 
 def stream_arguments(arguments: argparse.Namespace, default_layout: "Layout | None" = None) -> dict[str, Any]:

@@ -1,19 +1,40 @@
 """Batches as JSON values. All that is said of a cell comes from the tensors that the model gets."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from ...shards import UsageError
 from ...shards.arrays import Array, starts_of
 from ...stream import Batch, TokenStream
 from ...stream.core.rows import Rows
+from ...stream.layouts.base import PaddedLayout
 from ...stream.loading.feed import pipeline_of
 from ...stream.objectives.base import IGNORE
 from ...stream.reports.explain import explain_pieces, find_origins, repeated_before
 from .spans import make_spans
 from .steps import Turn
+
+#: At 8 bytes a token in each of several tensors, and more in Python's lists, this is about 2 GB.
+_MOST_TOKENS = 1 << 25
+
+
+def refuse_huge_batches(stream: TokenStream) -> None:
+    """Raise before a command makes a batch that would fill the memory."""
+    layout = stream.layout
+    # A batch of one token has the full shape if the shape is fixed. Otherwise the data bounds a batch too.
+    tokens = math.prod(layout.shape(np.ones(1, np.int64)))
+    if isinstance(layout, PaddedLayout):
+        stored = sum(corpus.num_tokens for corpus in pipeline_of(stream).corpora)
+        tokens = max(tokens, min(layout.full_rows * layout.width, stored))
+    if tokens > _MOST_TOKENS:
+        raise UsageError(
+            f"A batch of {layout.describe()} has {tokens:,} tokens, and this command can hold "
+            f"{_MOST_TOKENS:,}. Give the length of one row and the rows of one rank."
+        )
 
 
 def describe_batches(stream: TokenStream, turns: Sequence[Turn]) -> Iterator[dict[str, Any]]:

@@ -14,6 +14,8 @@ from .printing import counted, percent, size, table
 _PERCENTILES = (1, 10, 25, 50, 75, 90, 99)
 _MOST_INPUTS = 20
 _BAR_CELLS = 18
+# Every manifest lists these options, with these values if the build was not given them.
+_DEFAULTS = {"field": "text", "unit": "line", "eos": True, "min_tokens": 0}
 
 
 def describe_corpus(corpus: Corpus) -> dict[str, Any]:
@@ -31,7 +33,7 @@ def describe_corpus(corpus: Corpus) -> dict[str, Any]:
         "dtype": manifest.dtype,
         "columns": [column.name for column in manifest.columns],
         "tokenizer": msgspec.to_builtins(manifest.tokenizer),
-        "options": provenance.options,
+        "options": _in_effect(provenance.options),
         "inputs": [{"name": each.name, "size": each.size} for each in provenance.inputs],
         "records": msgspec.to_builtins(provenance.counts),
         "lengths": {
@@ -46,11 +48,21 @@ def describe_corpus(corpus: Corpus) -> dict[str, Any]:
     }
 
 
+def _in_effect(options: dict[str, Any]) -> dict[str, Any]:
+    """A manifest's options, with the defaults of its own kind of record instead of plain text's."""
+    if options.get("kind", "text") == "text":
+        return options
+    options = options | {name: None for name in ("field", "unit") if options.get(name) == _DEFAULTS[name]}
+    return (
+        options | {"loss_on": options.get("loss_on") or "assistant"} if options["kind"] == "chat" else options
+    )
+
+
 def corpus_lines(facts: dict[str, Any]) -> Iterator[str]:
     tokenizer, records, inputs = facts["tokenizer"], facts["records"], facts["inputs"]
     names = ("pad_id", "bos_id", "eos_id", "mask_id")
     ids = ", ".join(f"{name} {tokenizer[name]}" for name in names if tokenizer[name] is not None)
-    options = {name: value for name, value in facts["options"].items() if value is not None}
+    options = {key: each for key, each in facts["options"].items() if each not in (None, _DEFAULTS.get(key))}
     rows = [
         ("documents", f"{facts['documents']:,}"),
         ("tokens", f"{facts['tokens']:,} ({facts['dtype']})"),
