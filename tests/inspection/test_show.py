@@ -11,7 +11,7 @@ from tokenfeed.shards import Corpus
 from tokenfeed.stream import Bucket, CausalLM, Concat, MaskedLM, Pack, Pad, TokenStream
 from tokenfeed.stream.reading import fetching
 from tokenfeed.tools import export_megatron, import_tokens
-from tokenfeed.tools.inspection.spans import decode_parts
+from tokenfeed.tools.inspection.spans import decode_spans
 
 STREAMS = {
     "web --seq-len 96 --batch-size 4": lambda: TokenStream("web", Pack(96, batch_size=4)),
@@ -266,7 +266,7 @@ def test_an_imported_document_is_named_by_its_number_in_the_token_file(command, 
 def test_text_cut_after_every_token_loses_no_character_or_space(family):
     tokenizer = loaded(family).backend_tokenizer
     ids = tokenizer.encode("Unbelievable größer 数据🙂 wrap, end").ids
-    parts = decode_parts(tokenizer, ids, range(len(ids) + 1))
+    parts = decode_spans(tokenizer, ids, range(len(ids) + 1))
     assert "".join(parts) == tokenizer.decode(ids, skip_special_tokens=False)
     assert len(parts) == len(ids)
     for count in range(len(ids)):

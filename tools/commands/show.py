@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("--step", 0, "all batches of an optimizer step, counted from 0 through all epochs"),
         ("--dp-world-size", 1, "the data-parallel ranks of the run (default: 1)"),
         ("--accumulation", 1, "batches that each rank adds up in a step (default: 1)"),
-        ("--dp-rank", 0, "only this rank's part of the step"),
+        ("--dp-rank", 0, "only this rank's batches of the step"),
         ("--position", 0, "one batch of the global sequence; with --step, where step 0 begins"),
         ("--epoch", 0, "the epoch of --position (default: 0)"),
         ("--doc", 0, "one document of a corpus; it needs no layout"),

@@ -1,4 +1,4 @@
-"""Batches as JSON values. All that is said of a cell comes from the tensors that the model gets."""
+"""Batches as JSON values. Tokens and labels are read from the very tensors that the model would get."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -65,10 +65,10 @@ def describe_batches(stream: TokenStream, turns: Sequence[Turn]) -> Iterator[dic
 
 
 def piece_cells(rows: Rows, batch: Batch) -> list[tuple[int, slice]]:
-    """The row and columns of each piece, with whatever it repeats."""
+    """The row and columns of each piece, including tokens that it repeats, such as a question."""
     firsts = batch.pieces["column"] - repeated_before(rows, batch)
-    places = (rows.pieces["row"].tolist(), firsts.tolist(), rows.pieces["size"].tolist())
-    return [(row, slice(first, first + size)) for row, first, size in zip(*places, strict=True)]
+    cells = (rows.pieces["row"].tolist(), firsts.tolist(), rows.pieces["size"].tolist())
+    return [(row, slice(first, first + size)) for row, first, size in zip(*cells, strict=True)]
 
 
 def labelled_cells(stream: TokenStream, rows: Rows, batch: Batch) -> Array:

@@ -107,11 +107,11 @@ def _length_lines(lengths: dict[str, Any], shards: int) -> Iterator[str]:
     rows = [["up to", "", "of documents", "", "of tokens"]]
     for each in lengths["histogram"]:
         rows.append([f"{each['longest']:,}"])
-        for share in (each["documents"], each["tokens"]):
-            rows[-1] += [percent(share), _bar(share / tallest)]
+        for fraction in (each["documents"], each["tokens"]):
+            rows[-1] += [percent(fraction), _bar(fraction / tallest)]
     yield from ("", *table(rows, ">><><"))
 
 
-def _bar(share: float) -> str:
-    whole, eighths = divmod(max(round(share * _BAR_CELLS * 8), share > 0), 8)
+def _bar(fraction: float) -> str:
+    whole, eighths = divmod(max(round(fraction * _BAR_CELLS * 8), fraction > 0), 8)
     return "█" * whole + " ▏▎▍▌▋▊▉"[eighths].strip()

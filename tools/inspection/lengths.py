@@ -1,4 +1,4 @@
-"""The lengths of a corpus's documents, from a bounded number of its index parts."""
+"""The lengths of a corpus's documents, from a bounded number of its shards' indexes."""
 
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -17,12 +17,12 @@ _GOLDEN_RATIO = (5**0.5 - 1) / 2
 class Bin(NamedTuple):
     shortest: int
     longest: int
-    #: Shares of the whole.
+    #: The fractions of all documents and of all tokens that fall in the bin.
     documents: float
     tokens: float
 
 
-class Lengths(NamedTuple):
+class Census(NamedTuple):
     """`documents[i]` documents have `values[i]` tokens. Where `exact` is false, that is an estimate."""
 
     values: Ints
@@ -31,29 +31,29 @@ class Lengths(NamedTuple):
     exact: bool
 
     def percentile(self, percent: int) -> int:
-        """The least length that so many documents in a hundred do not exceed."""
+        """The least length that `percent` percent of the documents do not exceed."""
         within = np.cumsum(self.documents)
         return int(self.values[(within * 100).searchsorted(within[-1] * percent)])
 
     def histogram(self) -> list[Bin]:
-        """Bins that end at powers of two, as rows mostly do."""
+        """Bins that end at powers of two, like the usual lengths of rows."""
         powers = np.array([(value - 1).bit_length() for value in self.values.tolist()])
         documents = np.bincount(powers, self.documents)
         tokens = np.bincount(powers, self.documents * self.values)
-        shares = zip((documents / documents.sum()).tolist(), (tokens / tokens.sum()).tolist(), strict=True)
-        return [Bin((1 << power) // 2 + 1, 1 << power, *both) for power, both in enumerate(shares)][
+        pairs = zip((documents / documents.sum()).tolist(), (tokens / tokens.sum()).tolist(), strict=True)
+        return [Bin((1 << power) // 2 + 1, 1 << power, *both) for power, both in enumerate(pairs)][
             powers[0] :
         ]
 
 
-def measure_lengths(corpus: Corpus, most_shards: int = MOST_SHARDS) -> Lengths:
+def measure_lengths(corpus: Corpus, most_shards: int = MOST_SHARDS) -> Census:
     reader = reader_of(corpus)
     shards = reader.manifest.shards
     exact = len(shards) <= most_shards
     if exact:
         chosen, weights = np.arange(len(shards)), np.ones(len(shards))
     else:
-        # Documents and tokens both give a shard its chance, so that neither kind of share rests on a few.
+        # A shard's chance grows with its documents and its tokens, since the histogram shows both.
         chances = np.array(
             [each.documents / len(corpus) + each.tokens / corpus.num_tokens for each in shards]
         )
@@ -68,25 +68,25 @@ def measure_lengths(corpus: Corpus, most_shards: int = MOST_SHARDS) -> Lengths:
     return _gather(list(values), list(documents), len(chosen), exact)
 
 
-def blend_lengths(parts: list[Lengths], passes: list[float]) -> Lengths:
+def blend_lengths(counted: list[Census], passes: list[float]) -> Census:
     """The documents of several corpora, each counted once for each pass through it."""
     return _gather(
-        [part.values for part in parts],
-        [part.documents * times for part, times in zip(parts, passes, strict=True)],
-        sum(part.shards_read for part in parts),
-        all(part.exact for part in parts),
+        [each.values for each in counted],
+        [each.documents * times for each, times in zip(counted, passes, strict=True)],
+        sum(each.shards_read for each in counted),
+        all(each.exact for each in counted),
     )
 
 
 def _sample(chances: Array, count: int) -> tuple[Ints, Array]:
-    """One draw from each of `count` equal stretches, and the shards that each one drawn stands for."""
+    """Draw `count` shards by their chances. Returns their numbers, and how many shards each stands for."""
     draws = np.arange(count)
-    # The place in the stretch varies, or inputs that alternate could all be missed.
+    # The draws are not evenly spaced, or they could always miss one of two inputs that alternate.
     points = (draws + (draws + 1) * _GOLDEN_RATIO % 1) / count
     chosen, times = np.unique(np.cumsum(chances)[:-1].searchsorted(points), return_counts=True)
     return chosen, times / (count * chances[chosen])
 
 
-def _gather(values: list[Array], documents: list[Array], shards_read: int, exact: bool) -> Lengths:
-    distinct, places = np.unique(np.concatenate(values), return_inverse=True)
-    return Lengths(distinct, np.bincount(places, np.concatenate(documents)), shards_read, exact)
+def _gather(values: list[Array], documents: list[Array], shards_read: int, exact: bool) -> Census:
+    distinct, inverse = np.unique(np.concatenate(values), return_inverse=True)
+    return Census(distinct, np.bincount(inverse, np.concatenate(documents)), shards_read, exact)

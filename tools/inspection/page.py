@@ -25,7 +25,7 @@ _LEAST_SHARDS = 4
 
 
 class _Bar(NamedTuple):
-    """A piece in the picture of rows. Places are percentages: of a full row, and in `faint` of the piece."""
+    """A piece in the picture, in percent of a row. `faint` has its unlabelled runs, in percent of itself."""
 
     left: float
     width: float
@@ -49,7 +49,7 @@ def make_page(stream: TokenStream, report: dict[str, Any]) -> str:
     chosen = type(stream.layout).__name__
     environment = jinja2.Environment(
         autoescape=True,
-        # A macro's output is markup, made of values that have been through here.
+        # Escape control codes in every value. A macro's output is HTML whose values were escaped already.
         finalize=lambda value: value if hasattr(value, "__html__") else printable(str(value)),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
@@ -88,7 +88,7 @@ def _picture(stream: TokenStream, colours: Sequence[str]) -> list[dict[str, Any]
     for rows in batches:
         batch = pipeline_of(stream).widen(rows)
         height, width = batch["input_ids"].shape
-        # Several batches show how their widths differ.
+        # Only a few rows of each batch, so that the picture shows how the widths of batches differ.
         bars: list[list[_Bar]] = [[] for _ in range(min(height, _MOST_ROWS // 4, room))]
         labelled = labelled_cells(stream, rows, batch) | (stream.objective is None)
         for (row, columns), piece, number in zip(

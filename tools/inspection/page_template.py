@@ -113,7 +113,7 @@ These are estimates from {{ lengths.shards_read }} shards.
 {{ picture(lengths_plot, "A histogram of document lengths") }}
 
 <h2>Layouts</h2>
-<p>Row fill: the share of cells that are not padding.</p>
+<p>Row fill: the fraction of cells that are not padding.</p>
 {{ picture(fill_plot, "The row fill of each layout") }}
 <div class="scroll"><table>
 <tr><th>

@@ -16,7 +16,7 @@ from ...shards.arrays import Array
 from .lengths import Bin
 from .printing import percent
 
-#: For sources, by falling share. All further ones get the last.
+#: The colours of the sources, from the largest share down. All further sources get the last one.
 COLOURS = ("#3b6fb6", "#e08a2e", "#3f9b78", "#c9566b", "#8767b8", "#3aa5bd", "#a68a3c", "#c46fae", "#8a929c")
 _INK, _FAINT, _PALE = "#2b313a", "#e3e6ea", "#a9c0e2"
 #: Inches. A wide plot that is shrunk to a phone has letters too small to read.
@@ -29,7 +29,7 @@ def in_both_widths(plot: Callable[..., str], *data: Any) -> dict[str, str]:
 
 def plot_lengths(inches: float, bins: Sequence[Bin], width: int) -> str:
     axes, ends = _axes(inches, 2.8), np.log2([each.longest for each in bins])
-    # A bin lies between the ticks of its bounds.
+    # Each bar stands between the ticks of its bin's shortest and longest length.
     axes.bar(ends - 0.71, [each.documents for each in bins], 0.42, color=COLOURS[0], label="of documents")
     axes.bar(ends - 0.29, [each.tokens for each in bins], 0.42, color=_PALE, label="of tokens")
     axes.axvline(np.log2(width), color=_INK, linestyle="--", linewidth=1, label=f"a row: {width:,} tokens")

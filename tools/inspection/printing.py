@@ -50,8 +50,8 @@ def percent(fraction: float) -> str:
 
 
 def size(count: float) -> str:
-    for unit in ("bytes", "kB", "MB", "GB", "TB"):
-        if count < 999.95 or unit == "TB":
+    for symbol in ("bytes", "kB", "MB", "GB", "TB"):
+        if count < 999.95 or symbol == "TB":
             break
         count /= 1000
-    return f"{count:,.{0 if unit == 'bytes' else 1}f} {unit}"
+    return f"{count:,.{0 if symbol == 'bytes' else 1}f} {symbol}"

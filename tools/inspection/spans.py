@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 def make_spans(
     tokenizer: "Tokenizer", ids: Array, labelled: Array, stored: Array | None = None
 ) -> list[dict[str, Any]]:
-    """The spans' texts join up to the text of `ids`.
+    """Divide tokens into spans that are all labels or all not. Their texts join up to the text of `ids`.
 
     `stored` has the ids before an objective replaced any. A span that differs from it gets an `original`.
     """
@@ -23,8 +23,8 @@ def make_spans(
     replaced = ids != stored
     changes = np.flatnonzero((labelled[1:] != labelled[:-1]) | (replaced[1:] != replaced[:-1])) + 1
     bounds = [0, *changes.tolist(), len(ids)]
-    texts = decode_parts(tokenizer, ids.tolist(), bounds)
-    originals = decode_parts(tokenizer, stored.tolist(), bounds) if replaced.any() else texts
+    texts = decode_spans(tokenizer, ids.tolist(), bounds)
+    originals = decode_spans(tokenizer, stored.tolist(), bounds) if replaced.any() else texts
     return [
         {
             "length": stop - start,
@@ -36,11 +36,11 @@ def make_spans(
     ]
 
 
-def decode_parts(tokenizer: "Tokenizer", ids: list[int], bounds: Sequence[int]) -> list[str]:
+def decode_spans(tokenizer: "Tokenizer", ids: list[int], bounds: Sequence[int]) -> list[str]:
     """The text of `ids`, cut at `bounds`. A character whose bytes lie across a bound goes after it.
 
-    Decoding each part alone would break such characters, and lose the spaces that many decoders put only
-    between tokens. So a part is decoded after the one before it, and the whole text says what is right.
+    Decoding each span alone would break such characters, and lose the spaces that many decoders put only
+    between tokens. So a span is decoded after the one before it, and the whole text says what is right.
     """
 
     def decode(start: int, stop: int) -> str:

@@ -22,7 +22,7 @@ class Run(NamedTuple):
 
 
 class Turn(NamedTuple):
-    """What one rank got in one of the batches that a step accumulates. Outside a run, both are None."""
+    """One rank's batch in an optimizer step. For a batch chosen by position, the two numbers are None."""
 
     micro_step: int | None
     dp_rank: int | None
@@ -43,7 +43,7 @@ def read_step(pipeline: Pipeline, run: Run, step: int, dp_rank: int | None) -> l
 
 
 def _locate(sequence: GlobalSequence, run: Run, step: int) -> tuple[int, Steps, range]:
-    """The epoch of an optimizer step, and its steps there."""
+    """An optimizer step's epoch, that epoch's steps, and the numbers of those that it accumulates."""
     if run.position > len(sequence):
         raise UsageError(f"There is no position {run.position:,}: the epoch ends at {len(sequence):,}.")
     epoch, steps = run.epoch, sequence.steps(run.position, run.dp_world_size)

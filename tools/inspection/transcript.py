@@ -10,7 +10,7 @@ from typing import Any
 from .printing import Line, counted
 
 LEGEND = "⟦ ⟧ enclose tokens that are not labels."
-MASK_LEGEND = " ⟪a⇐b⟫ is a, fed in the place of b."
+MASK_LEGEND = " ⟪a⇐b⟫ is a, fed instead of b."
 QA_LEGEND = " A label on a row's first token means no answer."
 _ESCAPED = {ord(mark): ascii(mark)[1:-1] for mark in "⟦⟧⟪⇐⟫"}
 _GUTTER = ("    │ ", "dim")
@@ -19,13 +19,13 @@ _GUTTER = ("    │ ", "dim")
 def batch_lines(
     batch: dict[str, Any], *, pads_left: bool, has_labels: bool, several_corpora: bool
 ) -> Iterator[str | Line]:
-    place = f"position {batch['position']:,} of epoch {batch['epoch']:,}"
+    title = f"position {batch['position']:,} of epoch {batch['epoch']:,}"
     if batch["dp_rank"] is not None:
-        place = f"rank {batch['dp_rank']:,}, micro-step {batch['micro_step']:,}: {place}"
+        title = f"rank {batch['dp_rank']:,}, micro-step {batch['micro_step']:,}: {title}"
     height, width = batch["shape"]
     size = f"{height:,} × {width:,}, {counted(batch['num_labels'], 'label')}"
     filler = "" if batch["rows"][0]["pieces"] else ", a filler"
-    yield from ("", [(f"{place.capitalize()} ({size}{filler})", "bold")])
+    yield from ("", [(f"{title.capitalize()} ({size}{filler})", "bold")])
     used = sum(bool(row["pieces"]) for row in batch["rows"])
     for number, row in enumerate(batch["rows"][:used]):
         padding = [[(f"    ░░░ {row['padding']:,} of padding", "dim")]] if row["padding"] else []
