@@ -1,14 +1,14 @@
-"""A built corpus, as a sequence of documents."""
+"""A built corpus, or a view of one, as a sequence of documents."""
 
 import functools
 import itertools
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from .arrays import Array, owner_of
+from .arrays import Array, Ints, owner_of
 from .block import Blocks, parse_blocks
 from .errors import UsageError
 from .manifest import read_manifest
@@ -17,9 +17,17 @@ from .reader import ShardReader, decompress
 from .scan import scan
 from .store import Location
 from .verify import verify_corpus
+from .views.bitmaps import Bitmap, Bitmaps
+from .views.choice import Choice, map_shards
+from .views.extras import arrow
+from .views.lineage import Lineage
+from .views.query import Query
+from .views.steps import Among
+from .views.table import ShardTable, column_types, empty_table, require_columns
 
 if TYPE_CHECKING:
     from datasets import Dataset
+    from pyarrow import Table
     from tokenizers import Tokenizer
 
 
@@ -33,43 +41,174 @@ class Origin(NamedTuple):
 class Corpus:
     """The documents of a corpus, in input order. Opening one reads only its manifest.
 
-    `corpus[i]` is a numpy array of ids, special tokens included. Damage raises a `DataError`.
+    `corpus[i]` is a numpy array of ids, special tokens included. `select` and `split` give views: corpora
+    that have only some of the documents, and copy nothing. Indexing, `origin` and `columns` count a view's
+    own documents from 0.
+
+    Args:
+        location: The folder or URL.
+        storage_options: For fsspec, if `location` is a URL.
+
+    Raises:
+        DataError: There is no corpus there. Any later read raises it too, if a file is damaged.
+
+    Example:
+        >>> from tokenfeed.shards import Corpus
+        >>> corpus = Corpus("corpus/")
+        >>> corpus.num_tokens == sum(len(ids) for ids in corpus)
+        True
     """
 
     def __init__(self, location: Location, *, storage_options: Mapping[str, Any] | None = None) -> None:
         store = open_store(location, storage_options)
         self.__setstate__({"reader": ShardReader(store, read_manifest(store))})
 
-    def __getstate__(self) -> dict[str, ShardReader]:
-        return {"reader": self._reader}
+    def __getstate__(self) -> dict[str, Any]:
+        return {"reader": self._reader, "query": self._query}
 
-    def __setstate__(self, state: dict[str, ShardReader]) -> None:
-        self._reader = reader = state["reader"]
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        reader: ShardReader = state["reader"]
+        self._reader = reader
+        self._query: Query = state.get("query") or Query(reader)
         self._index = functools.lru_cache(maxsize=8)(reader.index)
         self._lines = functools.lru_cache(maxsize=2)(lambda shard: reader.index(shard).lines())
+        self._chosen = functools.lru_cache(maxsize=8)(self._query.chosen)
         self._last: tuple[tuple[range, bool], Blocks] | None = None
         self.url = reader.store.url
-        self.fingerprint = reader.manifest.fingerprint
         self.tokenizer = reader.manifest.tokenizer
-        self.num_tokens = sum(shard.tokens for shard in reader.manifest.shards)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """A hash of the documents, wherever they lie and whichever filters chose them."""
+        return (self._query.choice or self._reader.manifest).fingerprint
+
+    @functools.cached_property
+    def num_tokens(self) -> int:
+        """The tokens of all documents."""
+        choice = self._query.choice
+        return (
+            int(choice.tokens.sum()) if choice else sum(each.tokens for each in self._reader.manifest.shards)
+        )
+
+    @property
+    def documents(self) -> Ints:
+        """Each document's number in the stored corpus, in rising order."""
+        numbers, starts = np.empty(len(self), np.int64), self._query.starts
+        for shard in self._query.shards():
+            first = self._reader.document_starts[shard]
+            numbers[starts[shard] : starts[shard + 1]] = first + self._query.chosen(shard)
+        return numbers
 
     def __repr__(self) -> str:
-        return f"<Corpus {self.url!r}: {len(self):,} documents, {self.num_tokens:,} tokens>"
+        kind = "Corpus, a view of" if self._query.choice else "Corpus"
+        return f"<{kind} {self.url!r}: {len(self):,} documents, {self.num_tokens:,} tokens>"
 
     def __len__(self) -> int:
-        return int(self._reader.document_starts[-1])
+        return int(self._query.starts[-1])
 
     def __getitem__(self, document: int) -> Array:
         blocks, _, tokens = self._find(document, with_columns=False)
         return blocks.ids[tokens].copy()
 
     def __iter__(self) -> Iterator[Array]:
-        for starts, ids, _ in scan(self._reader):
+        for starts, ids, _ in scan(self._reader, choice=self._query.choice):
             for start, stop in itertools.pairwise(starts.tolist()):
                 yield ids[start:stop].copy()
 
+    def select(
+        self,
+        where: str | None = None,
+        *,
+        documents: Iterable[int] | None = None,
+        exclude: Iterable[int] | None = None,
+        fraction: float | None = None,
+        seed: int = 0,
+        by: str | None = None,
+    ) -> "Corpus":
+        """A view of the documents that meet all the conditions given, in their stored order.
+
+        Args:
+            where: An SQL expression over the columns of `table`. Null is false. It needs the extra `sql`.
+            documents: Numbers in the stored corpus. Only these are kept.
+            exclude: Numbers in the stored corpus. These are left out.
+            fraction: About this share is kept. With one seed, a smaller sample lies inside a larger one.
+            seed: Decides the sample.
+            by: A column. Documents with equal values in it are sampled together.
+
+        Returns:
+            The view. Its documents are worked out when they are first needed.
+
+        Raises:
+            UsageError: A column or a document does not exist, or `where` is not a condition, or could give
+                other documents on another rank or day.
+
+        Example:
+            >>> from tokenfeed.shards import Corpus
+            >>> Corpus("corpus/").select("document < 5", exclude=[1]).documents.tolist()
+            [0, 2, 3, 4]
+        """
+        return _view(self._query.select(where, documents, exclude, fraction, seed, by))
+
+    def split(self, fraction: float, *, seed: int = 0, by: str | None = None) -> tuple["Corpus", "Corpus"]:
+        """Two views that share no document and together have them all.
+
+        Args:
+            fraction: About this share of the documents is held out.
+            seed: Decides the split.
+            by: A column. Documents with equal values in it stay on one side, in every corpus.
+
+        Returns:
+            The rest, and the documents held out.
+
+        Raises:
+            UsageError: `fraction` is not from 0 to 1, or there is no such column.
+
+        Example:
+            >>> from tokenfeed.shards import Corpus
+            >>> corpus = Corpus("corpus/")
+            >>> train, valid = corpus.split(0.1)
+            >>> len(train) + len(valid) == len(corpus)
+            True
+        """
+        query = self._query
+        rest, held = (query.then(query.sample("split", fraction, seed, by, side)) for side in (False, True))
+        return _view(rest), _view(held)
+
+    def table(self, columns: Sequence[str] | None = None) -> "Table":
+        """Facts about the documents, with one row for each. It reads no tokens, and needs the extra `arrow`.
+
+        Args:
+            columns: Names, or None for all. Every corpus has `document` (the number in the stored corpus),
+                `tokens`, `input` and `line`. Others come from `build(keep=...)` and `annotate`.
+
+        Returns:
+            A `pyarrow.Table`.
+
+        Raises:
+            UsageError: There is no such column.
+
+        Example:
+            >>> from tokenfeed.shards import Corpus
+            >>> Corpus("corpus/").select(documents=[2, 5]).table(["document"]).to_pydict()
+            {'document': [2, 5]}
+        """
+        pa, reader, choice = arrow(), self._reader, self._query.choice
+        given = column_types(reader.manifest) if columns is None else columns
+        names = [given] if isinstance(given, str) else list(given)
+        require_columns(reader, names)
+
+        def rows(shard: int) -> Any:
+            whole = ShardTable(reader, shard).read(names)
+            return whole.filter(choice.mask(shard)) if choice and names else whole
+
+        tables = map_shards(reader, rows, self._query.shards())
+        return pa.concat_tables(tables) if tables else empty_table(reader.manifest, names)
+
     def columns(self, document: int) -> dict[str, Any]:
-        """What is stored beside a document's ids: an array for each token column, a value for the others."""
+        """What a document's blocks hold beside its ids: an array for each token column, else one value.
+
+        These are what objectives read, such as a chat's loss mask. `table` has the columns that filters read.
+        """
         blocks, part, tokens = self._find(document, with_columns=True)
         per_token = {name: values[tokens].copy() for name, values in blocks.token_columns.items()}
         return per_token | {name: values.item(part) for name, values in blocks.document_columns.items()}
@@ -102,20 +241,22 @@ class Corpus:
             raise UsageError(
                 f"to_hf_dataset needs {error.name}. Run `pip install 'tokenfeed[datasets]'`."
             ) from None
-        return to_hf_dataset(self._reader)
+        return to_hf_dataset(self._reader, self._query.choice)
 
     def verify(self) -> None:
-        """Read every byte of the corpus. Raises one `DataError` that lists each damaged or missing file."""
+        """Read every byte of the stored corpus. Raises one `DataError` that lists each bad file."""
         verify_corpus(self._reader)
 
     def _locate(self, document: int) -> tuple[int, int]:
-        """A document's shard, and its number there."""
+        """A document's shard, and its number among all the documents stored there."""
         document = operator.index(document)
         if not -len(self) <= document < len(self):
-            raise IndexError(f"There is no document {document:,}: {self.url} has {len(self):,}.")
+            name = f"this view of {self.url}" if self._query.choice else self.url
+            raise IndexError(f"There is no document {document:,}: {name} has {len(self):,}.")
         document %= len(self)
-        shard = int(owner_of(self._reader.document_starts, document))
-        return shard, document - int(self._reader.document_starts[shard])
+        shard = int(owner_of(self._query.starts, document))
+        number = document - int(self._query.starts[shard])
+        return shard, int(self._chosen(shard)[number]) if self._query.choice else number
 
     def _find(self, document: int, with_columns: bool) -> tuple[Blocks, int, slice]:
         """The blocks that hold a document, its first part in them, and its tokens."""
@@ -140,3 +281,44 @@ class Corpus:
 def reader_of(corpus: Corpus) -> ShardReader:
     """The store, manifest and blocks behind a corpus, for the rest of tokenfeed. Not public."""
     return corpus._reader
+
+
+def choice_of(corpus: Corpus) -> Choice | None:
+    """The documents of a view. None for a whole corpus, and for a view that has every document."""
+    return corpus._query.choice
+
+
+def whole_of(corpus: Corpus) -> Corpus:
+    """The stored corpus that a view chooses from, for looking up documents by their stored numbers."""
+    return _view(Query(corpus._reader)) if corpus._query.steps else corpus
+
+
+def view_of(corpus: Corpus, masks: Callable[[int], Array | None]) -> Corpus:
+    """The documents of `corpus` for which `masks(shard)` is true. None stands for none of that shard.
+
+    A mask has a value for every document that the shard stores. `masks` is called now, once for each shard.
+    """
+    totals = np.diff(corpus._reader.document_starts)
+    bitmaps = []
+    for shard, total in enumerate(totals.tolist()):
+        mask = masks(shard)
+        if mask is not None and len(mask) != total:
+            raise ValueError(f"shard {shard} has {total} documents, and its mask has {len(mask)}")
+        bitmaps.append(Bitmap() if mask is None else Bitmap.of(mask))
+    return _view(corpus._query.then(Among(Bitmaps.of(totals, bitmaps))))
+
+
+def save_view(corpus: Corpus) -> list[str]:
+    """Store a view's choice with its corpus, so that no rank works it out. Returns the files' names."""
+    return corpus._query.save()
+
+
+def lineage_of(corpus: Corpus) -> Lineage | None:
+    """Where the stored corpus's documents were copied from. None if it was built from text."""
+    return Lineage(corpus._reader) if corpus._reader.manifest.ancestors else None
+
+
+def _view(query: Query) -> Corpus:
+    view = Corpus.__new__(Corpus)
+    view.__setstate__({"reader": query.reader, "query": query})
+    return view

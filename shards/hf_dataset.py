@@ -11,12 +11,18 @@ from .manifest import LOSS_MASK
 from .reader import ShardReader
 from .scan import Stretch, scan
 from .store import whole_file
+from .views.choice import Choice
 
 
-def to_hf_dataset(reader: ShardReader) -> datasets.Dataset:
+def to_hf_dataset(reader: ShardReader, choice: Choice | None) -> datasets.Dataset:
     masked = LOSS_MASK in reader.manifest.columns
     # `Dataset.map` keeps its results beside this file, so each corpus has a folder.
-    path = Path(datasets.config.HF_DATASETS_CACHE, "tokenfeed", reader.manifest.fingerprint, "rows-1.arrow")
+    path = Path(
+        datasets.config.HF_DATASETS_CACHE,
+        "tokenfeed",
+        (choice or reader.manifest).fingerprint,
+        "rows-1.arrow",
+    )
     if not path.exists():
         types = {"input_ids": pa.int32()}
         if masked:
@@ -24,7 +30,7 @@ def to_hf_dataset(reader: ShardReader) -> datasets.Dataset:
             types |= {"assistant_masks": pa.int8(), "labels": pa.int32()}
         schema = pa.schema({name: pa.list_(kind) for name, kind in types.items()})
         with whole_file(path) as file, pa.ipc.new_stream(file, schema) as writer:
-            for stretch in scan(reader, [LOSS_MASK] if masked else []):
+            for stretch in scan(reader, [LOSS_MASK] if masked else [], choice):
                 offsets = pa.array(stretch.starts, pa.int32())
                 lists = [pa.ListArray.from_arrays(offsets, values) for values in _values(stretch)]
                 writer.write_batch(pa.record_batch(lists, schema=schema))

@@ -32,6 +32,31 @@ class Column(msgspec.Struct, frozen=True):
 LOSS_MASK = Column("loss_mask", "token", "uint8")
 
 
+class Annotation(msgspec.Struct, frozen=True):
+    """A column of `corpus.table`. Unlike a `Column`, it lies outside the blocks, in Parquet files."""
+
+    name: str
+    #: An Arrow type such as "float64", or "list<TYPE>". Values in a file are cast to it when they are read.
+    type: str
+    #: Which entry of each shard's `annotations` names the file.
+    slot: int
+
+
+class Ancestors(msgspec.Struct, frozen=True):
+    """The fingerprints of the corpora that a stored view's documents came from: directly, and at first."""
+
+    parents: list[str]
+    roots: list[str]
+
+
+def annotation_file(file_hash: str) -> str:
+    return f"columns/{file_hash}.parquet"
+
+
+def lineage_file(file_hash: str) -> str:
+    return f"lineage/{file_hash}.zst"
+
+
 class Shard(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     #: The hash of the uncompressed blocks. Each block repeats it.
     id: Hash
@@ -47,6 +72,21 @@ class Shard(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     #: counts lines from its own start, and only the last step of the build knows how many came before.
     input_base: int = 0
     line_base: int = 0
+    #: The hashes of its Parquet files, by slot. Where there is none, the slot's columns are null.
+    annotations: tuple[Hash | None, ...] = ()
+    #: The hash of the file with its documents' numbers in the ancestors, if they were copied from any.
+    lineage: Hash | None = None
+
+    def annotation_hash(self, slot: int) -> str | None:
+        return self.annotations[slot] if slot < len(self.annotations) else None
+
+    def side_files(self) -> dict[str, str]:
+        """The name and hash of each of its files other than the tar file and the index."""
+        files = {annotation_file(each): each for each in self.annotations if each}
+        return files | ({lineage_file(self.lineage): self.lineage} if self.lineage else {})
+
+    def files(self) -> set[str]:
+        return {self.file, self.index_file, *self.side_files()}
 
     @property
     def file(self) -> str:
@@ -82,7 +122,7 @@ class Provenance(msgspec.Struct, frozen=True, kw_only=True):
     counts: Counts
 
 
-class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+class Manifest(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     format_version: int
     fingerprint: str
     dtype: Literal["uint16", "uint32"]
@@ -92,6 +132,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     #: The hash of the table of block sizes.
     table: Hash
     provenance: Provenance
+    annotations: tuple[Annotation, ...] = ()
+    ancestors: Ancestors | None = None
     shards: list[Shard]
 
     @property
@@ -100,8 +142,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
 
     def files(self) -> set[str]:
         """Every file that the corpus needs."""
-        parts = {name for shard in self.shards for name in (shard.file, shard.index_file)}
-        return {MANIFEST, self.tokenizer.file, self.table_file, *parts}
+        of_shards = {name for shard in self.shards for name in shard.files()}
+        return {MANIFEST, self.tokenizer.file, self.table_file, *of_shards}
 
 
 def fingerprint_of(shards: Sequence[Shard], tokenizer: TokenizerInfo, block_tokens: int) -> str:

@@ -26,6 +26,9 @@ def verify_corpus(reader: ShardReader, progress: Callable[[int], None] = lambda 
         *(partial(_verify_shard, reader, shard) for shard in range(len(manifest.shards))),
     ]
     sizes = [0, *(shard.size for shard in manifest.shards)]
+    for file in {file: None for shard in manifest.shards for file in shard.side_files().items()}:
+        checks.append(partial(reader.read_checked, *file))
+        sizes.append(0)
     findings: dict[str, None] = {}
     with ThreadPoolExecutor(_THREADS) as pool:
         for finding, size in zip(pool.map(_finding, checks), sizes, strict=True):

@@ -10,7 +10,7 @@ import numpy as np
 
 from ...shards import Corpus, UsageError
 from ...shards.advice import option
-from ...shards.corpus import reader_of
+from ...shards.corpus import choice_of, reader_of
 from ...shards.scan import scan
 from ...shards.store import Location, whole_file
 from ...shards.urls import is_url, without_credentials
@@ -71,7 +71,7 @@ def export_megatron(
         whole_file(data_path) as data_file,
     ):
         index = IndexWriter(index_file, dtype, len(corpus))
-        for starts, ids, _ in scan(reader):
+        for starts, ids, _ in scan(reader, choice=choice_of(corpus)):
             index.add(starts)
             advance(data_file.write(np.asarray(ids, dtype).tobytes()))
         # The two files get their names one after the other. The old index must never meet the new ids.

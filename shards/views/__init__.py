@@ -1,0 +1,1 @@
+"""Facts about documents, and choices of documents. Only the facts need pyarrow, and only SQL needs DuckDB."""

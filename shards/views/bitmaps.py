@@ -1,0 +1,149 @@
+"""One bit for each document of a corpus, compressed shard by shard."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+import zstandard
+
+from ..arrays import FRAME_ERRORS, Array, Ints, starts_of
+from ..cache import user_cache
+from ..errors import DataError
+from ..manifest import digest
+from ..store import Range, Store
+
+# Up to this size the bits travel inside a pickle. Larger ones go through the cache folder.
+_PICKLED_BYTES = 1 << 18
+# Up to this size one request fetches the bits of all shards.
+_FETCHED_WHOLE_BYTES = 4 << 20
+# Unpacked bitmaps are dropped past this size, which holds those of two billion documents.
+_HELD_BYTES = 256 << 20
+
+
+class Bitmap(NamedTuple):
+    """The bits of one shard. Where none or all are set, `hash` is 0 and `frame` is empty."""
+
+    documents: int = 0
+    hash: int = 0
+    frame: bytes = b""
+
+    @staticmethod
+    def of(mask: Array) -> "Bitmap":
+        documents = int(np.count_nonzero(mask))
+        if documents in (0, len(mask)):
+            return Bitmap(documents)
+        bits = np.packbits(mask).tobytes()
+        return Bitmap(documents, _hash(bits), zstandard.compress(bits))
+
+
+def _hash(bits: bytes) -> int:
+    return xxhash.xxh3_64_intdigest(bits) >> 1
+
+
+class Bitmaps:
+    """The bitmaps of all shards. Those that are stored in a file are fetched when first needed.
+
+    `header` has the `documents` that are set, the `hashes` and the frames' `sizes`, each with one value a
+    shard, and the hash of the `file` that holds the frames end to end. `totals` has each shard's documents.
+    """
+
+    def __init__(self, totals: Ints, header: dict[str, Array], frames: bytes | None = None) -> None:
+        self.header = {name: header[name] for name in ("documents", "hashes", "sizes", "file")}
+        self.documents: Ints = header["documents"].astype(np.int64)
+        #: Where to look for the file, beside the cache folder.
+        self.stores: list[Store] = []
+        #: Works out a shard's mask again, if the file has been lost.
+        self.remake: Callable[[int], Array] | None = None
+        self._totals = totals
+        self._frames = frames
+        self._starts = starts_of(header["sizes"])
+        self._file = f"plans/view-{header['file'].tobytes().hex()}.bits"
+        self._held: dict[int, Array] = {}
+        self._held_bytes = 0
+
+    @staticmethod
+    def of(totals: Ints, bitmaps: Sequence[Bitmap]) -> "Bitmaps":
+        frames = b"".join(each.frame for each in bitmaps)
+        header = {
+            "documents": np.array([each.documents for each in bitmaps], np.int64),
+            "hashes": np.array([each.hash for each in bitmaps], np.int64),
+            "sizes": np.array([len(each.frame) for each in bitmaps], np.int64),
+            "file": np.frombuffer(bytes.fromhex(digest(frames)), np.uint8),
+        }
+        return Bitmaps(totals, header, frames)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        frames, cache = self._frames, user_cache()
+        if frames is not None and len(frames) > _PICKLED_BYTES:
+            with contextlib.suppress(DataError):
+                if not cache.exists(self._file):
+                    self.save(cache)
+                frames = None
+        return Bitmaps, (self._totals, self.header, frames), {"stores": self.stores, "remake": self.remake}
+
+    def digest(self) -> str:
+        """A hash of the bits alone, whatever compressed them."""
+        return digest(b"".join(self.header[name].astype("<i8").tobytes() for name in ("documents", "hashes")))
+
+    def mask(self, shard: int, first: int = 0, stop: int | None = None) -> Array:
+        """A new boolean array for the documents `first` to `stop` of a shard."""
+        total = int(self._totals[shard])
+        stop = total if stop is None else min(stop, total)
+        if self.documents[shard] in (0, total):
+            return np.full(stop - first, bool(self.documents[shard]))
+        bits = self._held.get(shard)
+        if bits is None:
+            bits = self._load([shard])[0]
+        return np.unpackbits(bits[first >> 3 : (stop + 7) >> 3])[first & 7 :][: stop - first].view(bool)
+
+    def fetch(self, shards: Iterable[int]) -> None:
+        """Get the bits of these shards ready for `mask`, with all reads in flight together."""
+        sizes = self.header["sizes"]
+        if wanted := sorted({int(shard) for shard in shards if sizes[shard] and shard not in self._held}):
+            self._load(wanted)
+
+    def save(self, store: Store) -> None:
+        if self._starts[-1]:
+            frames = self._frames or self._read([range(self._starts[-1])])[0]
+            if bytes.fromhex(digest(frames)) != self.header["file"].tobytes():
+                raise self._lost()
+            store.write(self._file, frames)
+
+    def _load(self, shards: list[int]) -> list[Array]:
+        if self._frames is None and self._starts[-1] <= _FETCHED_WHOLE_BYTES:
+            self._frames = self._read([range(self._starts[-1])])[0] or None
+        frames = self._read([range(*self._starts[shard : shard + 2]) for shard in shards])
+        found = [self._checked(shard, frame) for shard, frame in zip(shards, frames, strict=True)]
+        if self._held_bytes > _HELD_BYTES:
+            self._held, self._held_bytes = {}, 0
+        self._held.update(zip(shards, found, strict=True))
+        self._held_bytes += sum(map(len, found))
+        return found
+
+    def _read(self, spans: list[range]) -> list[bytes]:
+        """These bytes of the file. They are empty if no store has them."""
+        if self._frames is not None:
+            return [self._frames[span.start : span.stop] for span in spans]
+        for store in (user_cache(), *self.stores):
+            with contextlib.suppress(DataError):
+                return store.read_ranges([Range(self._file, span.start, len(span)) for span in spans])
+        return [b""] * len(spans)
+
+    def _checked(self, shard: int, frame: bytes) -> Array:
+        expected, bits = int(self.header["hashes"][shard]), b""
+        with contextlib.suppress(*FRAME_ERRORS):
+            bits = zstandard.decompress(frame)
+        if _hash(bits) != expected and self.remake:
+            bits = np.packbits(self.remake(shard)).tobytes()
+        if _hash(bits) != expected:
+            raise self._lost()
+        return np.frombuffer(bits, np.uint8)
+
+    def _lost(self) -> DataError:
+        folders = " and ".join(store.path("plans") for store in (user_cache(), *self.stores))
+        return DataError(
+            f"{self._file} holds a view's documents, and is missing or damaged. "
+            f"Delete the files view-* in {folders}, and select the documents again."
+        )

@@ -1,0 +1,123 @@
+"""Which documents a view has: worked out from its steps, and cached or stored like a plan."""
+
+import contextlib
+import functools
+import os
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import msgspec
+import numpy as np
+
+from ..arrays import Array, Ints, dump_arrays, load_arrays, starts_of
+from ..cache import user_cache
+from ..errors import DataError
+from ..manifest import digest
+from ..reader import ShardReader
+from ..store import Store
+from .bitmaps import Bitmap, Bitmaps
+from .steps import Step
+from .table import ShardTable
+
+# The choice of a corpus with fewer blocks is made about as quickly as it is loaded.
+_WORTH_CACHING = 2048
+_REMOTE_THREADS = 16
+_LOCAL_THREADS = 4
+
+_T = TypeVar("_T")
+
+
+def map_shards(reader: ShardReader, work: Callable[[int], _T], shards: Iterable[int]) -> list[_T]:
+    """`work` for each shard, on threads: most of its time goes to storage, zstd, Arrow or DuckDB."""
+    threads = _REMOTE_THREADS if reader.store.remote else min(_LOCAL_THREADS, os.cpu_count() or 1)
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(work, shards))
+
+
+class Choice:
+    """Some of a corpus's documents. It is safe to use from several threads."""
+
+    def __init__(self, reader: ShardReader, steps: Sequence[Step], bitmaps: Bitmaps, tokens: Array) -> None:
+        self.steps = tuple(steps)
+        #: (shards,) each: how many are chosen.
+        self.documents = bitmaps.documents
+        self.tokens: Ints = tokens.astype(np.int64)
+        #: (shards + 1,) the chosen documents before each shard.
+        self.starts = starts_of(self.documents)
+        #: A hash of the corpus and the documents chosen, whichever steps chose them.
+        self.fingerprint = digest(f"{reader.manifest.fingerprint} {bitmaps.digest()}".encode())
+        self._reader, self._bitmaps = reader, bitmaps
+        bitmaps.stores = [reader.store]
+        bitmaps.remake = functools.partial(_remade, reader, self.steps)
+
+    def mask(self, shard: int, first: int = 0, stop: int | None = None) -> Array:
+        """For the documents `first` to `stop` of a shard, whether each is chosen."""
+        return self._bitmaps.mask(shard, first, stop)
+
+    def fetch(self, shards: Iterable[int]) -> None:
+        """Prepare `mask` for these shards, which spares a large remote view one request after another."""
+        self._bitmaps.fetch(shards)
+
+    def save(self, store: Store) -> str:
+        """Store the choice where `find_choice` looks for it. Returns the file's full name."""
+        name = _name(self._reader, self.steps)
+        self._bitmaps.save(store)
+        arrays = {"name": np.frombuffer(name.encode(), np.uint8), "tokens": self.tokens}
+        store.write(name, dump_arrays(arrays | self._bitmaps.header))
+        return store.path(name)
+
+
+def _name(reader: ShardReader, steps: Sequence[Step]) -> str:
+    key = digest(msgspec.json.encode([reader.manifest.fingerprint, *(step.key(reader) for step in steps)]))
+    return f"plans/view-{key}.zst"
+
+
+def find_choice(reader: ShardReader, steps: Sequence[Step]) -> Choice | None:
+    """The choice that these steps make, if the cache folder or the corpus has it."""
+    name = _name(reader, steps)
+    for store in (user_cache(), reader.store):
+        try:
+            data = store.read(name)
+        except DataError:
+            continue
+        with contextlib.suppress(ValueError, KeyError):
+            arrays = load_arrays(data)
+            if arrays["name"].tobytes() == name.encode():
+                bitmaps = Bitmaps(np.diff(reader.document_starts), arrays)
+                return Choice(reader, steps, bitmaps, arrays["tokens"])
+        warnings.warn(f"{store.path(name)} is damaged, so it is not used. Delete it.", stacklevel=2)
+    return None
+
+
+def make_choice(reader: ShardReader, steps: Sequence[Step], begun: Choice | None) -> Choice:
+    """Apply the steps to every shard. `begun` is what the first few of them choose, if that is known."""
+    remaining = steps[len(begun.steps) :] if begun else steps
+
+    def choose(number: int) -> tuple[Bitmap, int]:
+        table = ShardTable(reader, number)
+        mask = _narrowed(table, remaining, begun.mask(number) if begun else None)
+        bitmap = Bitmap.of(mask)
+        if not bitmap.frame:
+            return bitmap, table.shard.tokens if bitmap.documents else 0
+        return bitmap, int(np.dot(table.index.length.astype(np.int64), mask))
+
+    bitmaps, tokens = zip(*map_shards(reader, choose, range(len(reader.manifest.shards))), strict=True)
+    choice = Choice(reader, steps, Bitmaps.of(np.diff(reader.document_starts), bitmaps), np.array(tokens))
+    if reader.block_starts[-1] >= _WORTH_CACHING:
+        with contextlib.suppress(DataError):
+            choice.save(user_cache())
+    return choice
+
+
+def _narrowed(table: ShardTable, steps: Sequence[Step], mask: Array | None = None) -> Array:
+    mask = np.ones(table.shard.documents, bool) if mask is None else mask
+    for step in steps:
+        if mask.any():
+            mask &= step.passes(table)
+    return mask
+
+
+def _remade(reader: ShardReader, steps: Sequence[Step], shard: int) -> Array:
+    return _narrowed(ShardTable(reader, shard), steps)

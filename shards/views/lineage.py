@@ -1,0 +1,50 @@
+"""Where the documents of a stored view, or of merged corpora, came from."""
+
+import numpy as np
+
+from ..arrays import Array, Ints, dump_arrays, load_arrays, starts_of
+from ..manifest import Ancestors, digest, lineage_file
+from ..reader import ShardReader
+from ..store import Store
+
+
+class Lineage:
+    """A parent is a corpus that documents were copied from. A root is the one first built from their text."""
+
+    def __init__(self, reader: ShardReader) -> None:
+        manifest = reader.manifest
+        ancestors = manifest.ancestors or Ancestors(parents=[], roots=[])
+        # Documents that were built or appended here have this corpus as their parent and root.
+        own = [manifest.fingerprint] * any(shard.lineage is None for shard in manifest.shards)
+        #: Fingerprints.
+        self.parents, self.roots = ancestors.parents + own, ancestors.roots + own
+        self._reader = reader
+
+    def of_shard(self, shard: int) -> tuple[Ints, Ints]:
+        """For each document of a shard: its root's index in `roots`, and its number there."""
+        return self._read(shard, "root", len(self.roots))
+
+    def parents_of_shard(self, shard: int) -> tuple[Ints, Ints]:
+        """For each document of a shard: its parent's index in `parents`, and its number there."""
+        return self._read(shard, "parent", len(self.parents))
+
+    def _read(self, shard: int, kind: str, count: int) -> tuple[Ints, Ints]:
+        file_hash = self._reader.manifest.shards[shard].lineage
+        if file_hash is None:
+            numbers = np.arange(*self._reader.document_starts[shard : shard + 2], dtype=np.int64)
+            return np.full(len(numbers), count - 1, np.int64), numbers
+        arrays = load_arrays(self._reader.read_checked(lineage_file(file_hash), file_hash))
+        steps = arrays[f"{kind}_step"].astype(np.int64)
+        return arrays[kind].astype(np.int64), starts_of((steps >> 1) ^ -(steps & 1))[1:]
+
+
+def write_lineage(store: Store, parents: tuple[Ints, Ints], roots: tuple[Ints, Ints]) -> str:
+    """Store one shard's lineage, given as `Lineage` returns it. Returns the file's hash."""
+    arrays: dict[str, Array] = {}
+    for kind, (corpora, numbers) in (("parent", parents), ("root", roots)):
+        # The distances between numbers are small and compress well. The lowest bit holds the sign.
+        steps = np.diff(numbers, prepend=0)
+        arrays |= {kind: corpora, f"{kind}_step": (steps << 1) ^ (steps >> 63)}
+    data = dump_arrays(arrays)
+    store.write(lineage_file(digest(data)), data)
+    return digest(data)

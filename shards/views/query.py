@@ -1,0 +1,121 @@
+"""The arguments of `select` and `split`, as steps that are run only when their result is needed."""
+
+import numbers
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ..advice import option
+from ..arrays import Ints
+from ..errors import UsageError
+from ..reader import ShardReader
+from .choice import Choice, find_choice, make_choice
+from .extras import arrow
+from .steps import Among, Sample, Step
+from .table import column_types, require_columns
+from .where import Where
+
+
+class Query:
+    """The steps from a stored corpus to a view. A whole corpus has none.
+
+    Nothing runs until `choice` is asked for. So in a chain of views whose last one is stored, the earlier
+    ones cost nothing.
+    """
+
+    def __init__(
+        self, reader: ShardReader, steps: tuple[Step, ...] = (), begun: Choice | None = None
+    ) -> None:
+        self.reader, self.steps = reader, steps
+        #: The furthest result that is known: what the first few steps choose, or all of them.
+        self._known = begun
+
+    @cached_property
+    def choice(self) -> Choice | None:
+        """The documents chosen, or None for all of them."""
+        found = self._result() if self.steps else None
+        return found if found and found.starts[-1] < self.reader.document_starts[-1] else None
+
+    @property
+    def starts(self) -> Ints:
+        """(shards + 1,) the chosen documents before each shard."""
+        return self.choice.starts if self.choice else self.reader.document_starts
+
+    def shards(self) -> list[int]:
+        """The shards with a chosen document."""
+        return np.flatnonzero(np.diff(self.starts)).tolist()
+
+    def chosen(self, shard: int) -> Ints:
+        """The chosen documents of a shard, by their numbers in it."""
+        if self.choice:
+            return np.flatnonzero(self.choice.mask(shard))
+        return np.arange(self.reader.manifest.shards[shard].documents, dtype=np.int64)
+
+    def save(self) -> list[str]:
+        """Store the result with the corpus. Returns the names of the files written."""
+        return [self._result().save(self.reader.store)] if self.steps else []
+
+    def _result(self) -> Choice:
+        if not self._is_known() or not self._known:
+            self._known = make_choice(self.reader, self.steps, self._known)
+        return self._known
+
+    def _is_known(self) -> bool:
+        if not self._known or len(self._known.steps) < len(self.steps):
+            self._known = find_choice(self.reader, self.steps) or self._known
+        return self._known is not None and len(self._known.steps) == len(self.steps)
+
+    def then(self, *steps: Step) -> "Query":
+        query = Query(self.reader, self.steps + steps, self._known)
+        filters = [step for step in steps if isinstance(step, Where)]
+        # A stored result shows that the filter was checked, and spares loading DuckDB.
+        if filters and not query._is_known():
+            for step in filters:
+                step.check(self.reader)
+        return query
+
+    def select(
+        self,
+        where: str | None,
+        documents: Iterable[int] | None,
+        exclude: Iterable[int] | None,
+        fraction: float | None,
+        seed: int,
+        by: str | None,
+    ) -> "Query":
+        steps: list[Step] = []
+        if documents is not None:
+            steps.append(Among.of_numbers(self.reader, documents, "documents", inside=True))
+        if exclude is not None:
+            steps.append(Among.of_numbers(self.reader, exclude, "exclude", inside=False))
+        if where is not None:
+            if not isinstance(where, str) or not where.strip():
+                raise UsageError(
+                    f"{option('where')} cannot be {where!r}. Give a condition in SQL, as in "
+                    f"{option('where', 'tokens >= 64')}."
+                )
+            steps.append(Where(where))
+        if fraction is not None:
+            steps.append(self.sample("fraction", fraction, seed, by))
+        elif by is not None:
+            raise UsageError(f"{option('by')} says how to draw a sample. Give {option('fraction')} too.")
+        return self.then(*steps)
+
+    def sample(self, use: str, fraction: Any, seed: Any, by: str | None, inside: bool = True) -> Sample:
+        if (
+            isinstance(fraction, bool)
+            or not isinstance(fraction, numbers.Real)
+            or not 0 <= float(fraction) <= 1
+        ):
+            raise UsageError(f"The fraction cannot be {fraction!r}. Give a share from 0 to 1, such as 0.1.")
+        if isinstance(seed, bool) or not isinstance(seed, numbers.Integral):
+            raise UsageError(f"The seed cannot be {seed!r}. Give a whole number.")
+        if by is not None:
+            require_columns(self.reader, [by])
+            arrow()
+            if column_types(self.reader.manifest)[by].startswith("list<"):
+                raise UsageError(f"{option('by', by)} names a column of lists. Name one of single values.")
+        earlier = [(each.use, each.seed, each.by) for each in self.steps if isinstance(each, Sample)]
+        return Sample(use, int(seed), by, earlier.count((use, int(seed), by)), float(fraction), inside)

@@ -1,0 +1,115 @@
+"""The ways of narrowing a choice of documents, other than SQL."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import xxhash
+
+from ..advice import option
+from ..arrays import Array, owner_of
+from ..errors import UsageError
+from ..reader import ShardReader
+from .bitmaps import Bitmap, Bitmaps
+from .extras import arrow
+from .table import ShardTable, columns_digest
+
+
+class Step(Protocol):
+    """A condition on documents. Each document passes or fails by itself, whatever the others do."""
+
+    def key(self, reader: ShardReader) -> Any:
+        """JSON values that are equal only for steps which pass the same documents of this corpus."""
+
+    def passes(self, table: ShardTable) -> Array:
+        """A boolean for each document of a shard."""
+
+
+@dataclass(frozen=True)
+class Among:
+    """The documents whose bits are set, or with `inside=False` all the others."""
+
+    bitmaps: Bitmaps
+    inside: bool = True
+
+    @staticmethod
+    def of_numbers(reader: ShardReader, given: Iterable[int], name: str, inside: bool) -> "Among":
+        """From numbers in the stored corpus. `name` is the argument that gave them."""
+        starts = reader.document_starts
+        listed = isinstance(given, Iterable) and not hasattr(given, "__array__")
+        numbers = np.asarray(list(given) if listed else given)
+        if numbers.ndim != 1 or (numbers.size and numbers.dtype.kind not in "iu"):
+            advice = ", as numpy.flatnonzero gives them" if numbers.dtype == bool else ", such as [17, 99]"
+            raise UsageError(f"{option(name)} takes a list of document numbers{advice}.")
+        if len(outside := numbers[(numbers < 0) | (numbers >= starts[-1])]):
+            raise UsageError(
+                f"{option(name)} has {outside[0]:,}, and the documents of {reader.store.url} are numbered "
+                f"from 0 to {starts[-1] - 1:,}. Give the stored corpus's numbers."
+            )
+        numbers = np.sort(numbers.astype(np.int64))
+        totals, bounds = np.diff(starts), numbers.searchsorted(starts)
+        bitmaps = [Bitmap()] * len(totals)
+        for shard in np.unique(owner_of(starts, numbers)).tolist():
+            mask = np.zeros(totals[shard], bool)
+            mask[numbers[bounds[shard] : bounds[shard + 1]] - starts[shard]] = True
+            bitmaps[shard] = Bitmap.of(mask)
+        return Among(Bitmaps.of(totals, bitmaps), inside)
+
+    def key(self, reader: ShardReader) -> Any:
+        return ["among", self.bitmaps.digest(), self.inside]
+
+    def passes(self, table: ShardTable) -> Array:
+        mask = self.bitmaps.mask(table.number)
+        return mask if self.inside else ~mask
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The documents whose hash is below `fraction`, or with `inside=False` all the others.
+
+    The hash decides which documents a run trains on, so it must never change. Tests pin literal choices.
+    """
+
+    #: "fraction" or "split". They hash differently, so that a sample does not favour one side of a split.
+    use: str
+    seed: int
+    by: str | None
+    #: How many earlier steps have this use, seed and column. With their hash, a second split would be empty.
+    repeat: int
+    fraction: float
+    inside: bool = True
+
+    def key(self, reader: ShardReader) -> Any:
+        values = self.by and columns_digest(reader.manifest, [self.by])
+        return [self.use, str(self.seed), self.by, values, self.repeat, self.fraction, self.inside]
+
+    def passes(self, table: ShardTable) -> Array:
+        values = table.documents().astype(np.uint64)
+        if self.by is not None:
+            _hash_values(table.column(self.by), values)
+        salt = xxhash.xxh3_64_intdigest(f"{self.use} {self.seed} {self.repeat}".encode())
+        below = _split_mix(values, salt) >> np.uint64(1) < np.uint64(int(self.fraction * 2**63))
+        return below if self.inside else ~below
+
+
+def _hash_values(column: Any, into: Array) -> None:
+    """Replace the numbers of documents by the hashes of their values. A null leaves its document on its own.
+
+    Values are hashed as text, so that 7 from JSON and "7" from CSV fall on the same side.
+    """
+    pa = arrow()
+    column = pa.chunked_array([column]) if isinstance(column, pa.Array) else column
+    texts = column if column.type == pa.binary() else column.cast(pa.string()).cast(pa.binary())
+    coded = texts.combine_chunks().dictionary_encode()
+    hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, coded.dictionary.to_pylist()), np.uint64)
+    into[coded.is_valid().to_numpy(zero_copy_only=False)] = hashes[coded.indices.drop_null().to_numpy()]
+
+
+def _split_mix(counters: Array, key: int) -> Array:
+    """The outputs of the generator SplitMix64 with these numbers."""
+    values = np.uint64(key) + counters * np.uint64(0x9E3779B97F4A7C15)
+    values = (values ^ values >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ values >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    mixed: Array = values ^ values >> np.uint64(31)
+    return mixed
