@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from ...shards import Corpus, UsageError
+from ...shards.advice import option
 from ...shards.arrays import Ints, owner_of, starts_of
 from ...shards.corpus import reader_of
 from ...shards.index import IndexPart
@@ -94,8 +95,8 @@ def _no_room(corpus: Corpus, document: int, wrapping: int, cutting: Cutting) -> 
     if room < 1:
         return UsageError(f"{finding} That leaves no room for the text. Make the rows longer.")
     return UsageError(
-        f"{finding} That leaves room for {room:,}, and overlap={cutting.overlap:,} must be smaller than the "
-        "room left. Lower overlap, or make the rows longer."
+        f"{finding} That leaves room for {room:,}, and {option('overlap', cutting.overlap)} must be smaller "
+        "than the room left. Lower overlap, or make the rows longer."
     )
 
 

@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar, Literal, NamedTuple
 
 from ...shards import UsageError
+from ...shards.advice import option
 from ...shards.arrays import Array, Ints
 from ..core.cutting import Cutting
 from ..core.settings import Settings
@@ -111,13 +112,12 @@ class PaddedLayout(Layout):
         self._check_choice("padding_side", ("right", "left"))
         if self.overlap >= self.max_len:
             raise UsageError(
-                f"overlap={self.overlap} is as large as the room in a row of max_len={self.max_len} or "
-                "larger, so pieces would never advance. Lower overlap, or raise max_len."
+                f"{option('overlap', self.overlap)} is as large as the room in a row of "
+                f"{option('max_len', self.max_len)} or larger, so pieces would never advance. Lower overlap."
             )
         if self.overlap and self.overflow == "truncate":
-            raise UsageError(
-                'overlap lies between pieces, and overflow="truncate" keeps only one. Drop either.'
-            )
+            truncate = option("overflow", "truncate")
+            raise UsageError(f"overlap lies between pieces, and {truncate} keeps only one. Drop either.")
 
     @property
     def width(self) -> int:

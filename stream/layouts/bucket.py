@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...shards import UsageError
+from ...shards.advice import option
 from ...shards.arrays import Array, Ints, starts_of
 from ..core.kernels import falling_sizes, kernel, longest_first, ranges
 from .base import Arrangement, PaddedLayout
@@ -25,13 +26,15 @@ class Bucket(PaddedLayout):
     def __post_init__(self) -> None:
         super().__post_init__()
         if (self.batch_size is None) == (self.max_tokens is None):
-            raise UsageError("Bucket takes exactly one of batch_size and max_tokens.")
+            raise UsageError(
+                f"Bucket takes exactly one of {option('batch_size')} and {option('max_tokens')}."
+            )
         self._check_number("batch_size", optional=True)
         self._check_number("max_tokens", optional=True)
         if self.max_tokens is not None and self.max_tokens < self.max_len:
             raise UsageError(
-                f"max_tokens={self.max_tokens} cannot hold one row of max_len={self.max_len}. "
-                "Raise max_tokens, or lower max_len."
+                f"{option('max_tokens', self.max_tokens)} cannot hold one row of "
+                f"{option('max_len', self.max_len)}. Raise the first, or lower the second."
             )
 
     @property

@@ -62,7 +62,8 @@ class TokenStream(FedDataset):
         seed, shuffle = whole_number("seed", seed, least=0), flag("shuffle", shuffle)
         lanes = None if lanes is None else whole_number("lanes", lanes)
         if not shuffle and lanes not in (None, 1):
-            raise UsageError("shuffle=False keeps the corpus order, which takes one lane. Leave out lanes.")
+            off, many = option("shuffle", False), option("lanes")
+            raise UsageError(f"{off} keeps the corpus order, which takes one lane. Leave out {many}.")
         ranks = Ranks(dp_rank, dp_world_size)
         corpora, blends = open_sources(source, storage_options)
         _check_objective(objective, layout, corpora[0].tokenizer)

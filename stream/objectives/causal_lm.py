@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from ...shards import UsageError
+from ...shards.advice import option
 from ...shards.arrays import Array, Ints
 from ...shards.manifest import LOSS_MASK, Column
 from ..core.batch import Batch, Constant
@@ -42,7 +43,8 @@ class CausalLM(Objective):
         self._check_flag("flash_keys")
         self._check_number("flash_pad_to", optional=True)
         if self.flash_pad_to and not self.flash_keys:
-            raise UsageError("flash_pad_to pads flash attention's keys, so it needs flash_keys=True.")
+            keys = option("flash_keys", True)
+            raise UsageError(f"{option('flash_pad_to')} pads flash attention's keys, so it needs {keys}.")
 
     @property
     def lookahead(self) -> bool:

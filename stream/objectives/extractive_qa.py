@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from ...shards import UsageError
+from ...shards.advice import option
 from ...shards.arrays import Ints
 from ...shards.columns import ANSWER_START, ANSWER_STOP
 from ...shards.manifest import Column
@@ -39,7 +40,9 @@ class ExtractiveQA(Objective):
         if not isinstance(layout, PaddedLayout):
             raise UsageError("ExtractiveQA has one answer a row, so it cannot be packed. Use Pad or Bucket.")
         if layout.pads_left:
-            raise UsageError('ExtractiveQA keeps column 0 for "no answer". Leave out padding_side="left".')
+            raise UsageError(
+                f'ExtractiveQA keeps column 0 for "no answer". Leave out {option("padding_side")}.'
+            )
         frame = Frame(context, positions=self.first_position is not None)
         return partial(self._widen, frame, layout, context.sources.tokenizer.token_types)
 
@@ -65,7 +68,9 @@ class ExtractiveQA(Objective):
 def require_qa(context: Context) -> None:
     for corpus, stores in zip(context.sources.corpora, context.stores(ANSWER_START), strict=True):
         if not stores:
-            raise UsageError(f"{corpus.url} holds no questions and answers. Build it with --kind qa.")
+            raise UsageError(
+                f"{corpus.url} holds no questions and answers. Build it with {option('kind', 'qa')}."
+            )
 
 
 def _answer_columns(rows: Rows, layout: PaddedLayout) -> Ints:
@@ -79,7 +84,7 @@ def _answer_columns(rows: Rows, layout: PaddedLayout) -> Ints:
     if (ahead & beyond & missed_by_the_next & (pieces["following"] != AT_END)).any():
         warnings.warn(
             'Some answers are whole in no window, so their questions are taught "no answer". Use '
-            'overflow="split", with an overlap as long as the longest answer.',
+            f"{option('overflow', 'split')}, with an overlap as long as the longest answer.",
             stacklevel=1,
         )
     columns: Ints = (np.stack([start, stop - 1]) - pieces["start"] + pieces["prefix"]) * (ahead & ~beyond)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import transformers
 
 from ...shards import UsageError
+from ...shards.advice import option
 from ...shards.scan import scan
 from ..objectives import CausalLM, MaskedLM
 from ..reading.pipeline import Pipeline
@@ -68,8 +69,8 @@ class _Pair:
                 yield Finding(
                     untouched,
                     f"The corpus was built with the tokenizer {ours.name}, and {facts.origin} has another: "
-                    f"{example}. Build the corpus with --tokenizer {facts.origin}, unless the model is to "
-                    "learn the new vocabulary.",
+                    f"{example}. Build the corpus with {option('tokenizer', facts.origin)}, unless the model "
+                    "is to learn the new vocabulary.",
                 )
                 return
             mask_id = mask_id if theirs.mask_token_id is None else theirs.mask_token_id
@@ -122,7 +123,7 @@ class _Pair:
             yield Finding(
                 facts.first_position is not None,
                 f"The batches number positions from {self._first}, and the model from {first}. "
-                f"Give the objective first_position={first}.",
+                f"Give the objective {option('first_position', first)}.",
             )
         setting = "seq_len" if self._layout.packed else "max_len"
         if facts.positions is not None and width > (room := facts.positions - first):
@@ -131,13 +132,13 @@ class _Pair:
             yield Finding(
                 True,
                 f"Rows have up to {width:,} tokens, and the model's {table}. "
-                f"Set {setting}={room}, or max_position_embeddings={width + first} for a new model.",
+                f"Set {option(setting, room)}, or max_position_embeddings={width + first} for a new model.",
             )
         elif facts.positions is None and facts.stated_length and width > facts.stated_length:
             yield Finding(
                 False,
                 f"Rows have up to {width:,} tokens, and the model was made for {facts.stated_length:,}. "
-                f"Set {setting}={facts.stated_length}, unless you mean to extend its context.",
+                f"Set {option(setting, facts.stated_length)}, unless you mean to extend its context.",
             )
 
     def padding(self) -> Iterator[Finding]:
@@ -158,7 +159,7 @@ class _Pair:
         verdict, name = isolates(self._config), self._config.model_type or "this model"
         cure = "Use Bucket or Pad"
         if isinstance(self._objective, CausalLM):
-            cure += ", or Concat with isolate=False to let documents see each other"
+            cure += f", or Concat with {option('isolate', False)} to let documents see each other"
         layout = type(self._layout).__name__
         # The miniature has transformers' code and plain attention. Others may have other means.
         model = self._facts.model

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ...shards.advice import option
 from ...shards.manifest import LOSS_MASK
 from ..planning.plan import CUT, EXTRA, PIECES, TOKENS
 from ..planning.sequence import GlobalSequence
@@ -176,8 +177,8 @@ def warn_of_rereading(sequence: GlobalSequence, readers: int) -> None:
         reads = reads_a_block(stage, readers)
         if len(stage.plan.counts) >= _LARGE_CORPUS_BUFFERS and reads > _MOST_READS + 0.5:
             warnings.warn(
-                f"With {readers:,} readers (ranks times workers) and lanes={stage.lanes.number}, each block "
-                f"is read {reads:.0f} times. Start the run with lanes={readers} to read it once.",
+                f"With {readers:,} readers (ranks times workers) and {stage.lanes.number} lanes, each block "
+                f"is read {reads:.0f} times. Start with {option('lanes', readers)} to read it once.",
                 stacklevel=2,
             )
             return

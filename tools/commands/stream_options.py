@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from ...stream import TokenStream
     from ...stream.layouts import Layout
 
-#: The most ranks or workers. Commands hold a few values for each, so a typing slip could fill memory.
+#: The most ranks, workers or lanes. Commands hold a few values for each, so a typing slip could fill memory.
 MOST_READERS = 1 << 20
 
 
@@ -31,6 +31,7 @@ def number_from(least: int, most: int = 10**18) -> Callable[[str], int]:
 
 
 _NUMBER: dict[str, Any] = {"type": number_from(0, 2**53), "metavar": "N"}
+_FEW = _NUMBER | {"type": number_from(0, MOST_READERS)}
 _SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
 
 # These repeat the classes' fields, since importing the classes would make `--help` load torch.
@@ -49,8 +50,7 @@ _OBJECTIVE = {
     "first_position": _NUMBER | {"help": "of each piece (default: by the tokenizer)"},
     "shift": _SWITCH | {"help": "whether CausalLM gives shifted targets (default: no)"},
     "flash_keys": _SWITCH | {"help": "whether CausalLM adds flash attention's keys (default: no)"},
-    "flash_pad_to": _NUMBER
-    | {"type": number_from(0, 1 << 20), "help": "pad those keys to a multiple of N sequences"},
+    "flash_pad_to": _FEW | {"help": "pad those keys to a multiple of N sequences"},
     "probability": {
         "type": float,
         "metavar": "FRACTION",
@@ -62,7 +62,7 @@ _ORDER = {
     "seed": _NUMBER | {"type": int, "help": "of every random choice (default: 0)"},
     "shuffle": _SWITCH | {"help": "--no-shuffle keeps the corpus order"},
     "drop_last": _SWITCH | {"help": "leave out the short batch and the uneven last step (default: no)"},
-    "lanes": _NUMBER | {"help": "stretches that the epoch is dealt from (default: by the corpus's size)"},
+    "lanes": _FEW | {"help": "stretches that the epoch is dealt from (default: by the corpus's size)"},
 }
 
 
