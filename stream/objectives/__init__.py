@@ -1,14 +1,11 @@
-"""Objectives: how rows become model inputs and labels."""
+"""Objectives: how rows become model inputs and labels. Importing one here registers it."""
 
-from .base import Objective
-from .causal_lm import CausalLM
-from .extractive_qa import ExtractiveQA
-from .masked_lm import MaskedLM
+from .base import Objective as Objective
+from .causal_lm import CausalLM as CausalLM
+from .extractive_qa import ExtractiveQA as ExtractiveQA
+from .masked_lm import MaskedLM as MaskedLM
 
-OBJECTIVES: dict[str, type[Objective]] = {
-    "CausalLM": CausalLM,
-    "MaskedLM": MaskedLM,
-    "ExtractiveQA": ExtractiveQA,
+#: By class name, for TOML files and the command line. The first is the default.
+OBJECTIVES: dict[str, type[Objective]] = {"CausalLM": CausalLM} | {
+    name: kind for name, kind in vars().items() if isinstance(kind, type) and kind is not Objective
 }
-
-__all__ = ["OBJECTIVES", "CausalLM", "ExtractiveQA", "MaskedLM", "Objective"]

@@ -1,6 +1,7 @@
 """`CausalLM`: predict each token from those before it."""
 
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
@@ -15,7 +16,7 @@ from ...shards.manifest import LOSS_MASK, Column
 from ..core.batch import Batch, Constant
 from ..core.kernels import copy, fill, kernel
 from ..core.rows import Rows
-from .base import IGNORE, Context, Objective, Widen
+from .base import IGNORE, Context, Finding, Objective, Widen
 from .frame import Frame
 
 _NO_MASK = np.zeros(0, np.uint8)
@@ -25,14 +26,29 @@ _NO_MASK = np.zeros(0, np.uint8)
 class CausalLM(Objective):
     """Next-token labels. Padding, a piece's first token, overlap and whatever a loss mask hides get -100.
 
-    `labels` are unshifted, as Hugging Face models take them. `shift=True` gives `targets` in their place: for
-    each cell the token that it predicts, also across a cut.
+    `labels` are unshifted, as Hugging Face models take them.
 
-    `flash_keys=True` adds flash attention's `cu_seq_lens_q` and the rest. Their sizes vary, unless
-    `flash_pad_to` rounds the number of sequences up to a multiple of it, for `torch.compile`.
+    Args:
+        shift: Give `targets` in place of `labels`, already shifted, for a nanoGPT-style model. Each cell has
+            the token that it predicts, also where a document is cut.
+        flash_keys: Add the document boundaries that flash attention needs with `Pack` and `Concat`. The keys
+            are `cu_seq_lens_q`, `cu_seq_lens_k`, `max_length_q` and `max_length_k`.
+        flash_pad_to: Round the number of sequences in the flash keys up to a multiple of this. Their sizes
+            then stay the same, for `torch.compile`.
+        first_position: The position of each piece's first token. The default is the tokenizer's.
+
+    Raises:
+        UsageError: An argument has a wrong value.
+
+    Example:
+        >>> from tokenfeed.stream import CausalLM, Pack, TokenStream
+        >>> stream = TokenStream("corpus/", Pack(64, batch_size=2), objective=CausalLM(shift=True))
+        >>> sorted(stream.batch_at(0))
+        ['input_ids', 'position_ids', 'targets']
     """
 
     wraps: ClassVar[bool] = False
+    causal: ClassVar[bool] = True
     shift: bool = False
     flash_keys: bool = False
     flash_pad_to: int | None = None
@@ -53,6 +69,12 @@ class CausalLM(Objective):
     def columns(self, context: Context) -> tuple[Column, ...]:
         return (LOSS_MASK,) if any(context.stores(LOSS_MASK)) else ()
 
+    def misfits(self, head: str, config: Any, context: Context) -> Iterator[Finding]:
+        if head.endswith("ForMaskedLM"):
+            yield Finding(
+                False, f"{head} sees the tokens that CausalLM labels, and learns to copy. Use MaskedLM()."
+            )
+
     def bind(self, context: Context) -> Widen:
         layout = context.layout
         if self.flash_keys and not layout.packed:
@@ -61,7 +83,7 @@ class CausalLM(Objective):
             )
         if layout.width == 1 and not self.shift:
             raise UsageError("A row of one token has nothing to predict. Make the rows longer.")
-        # Left padding moves a piece's tokens, and a model's own numbering would move with them.
+        # A model numbers a row from its first cell, so left padding would shift the tokens' positions.
         positions = layout.pads_left or self.first_position is not None
         frame = Frame(context, positions=positions, model_keys=not self.shift)
         rules = layout.cutting(False).overlap, layout.isolates, self.shift
@@ -73,7 +95,7 @@ class CausalLM(Objective):
         batch.num_labels = count = _label(rows.pieces, cells, rows.ids, mask, *rules, labels)
         batch["targets" if self.shift else "labels"] = torch.from_numpy(labels)
         if not count and not self.shift:
-            # The loss is a sum divided by this, which is otherwise 0 / 0.
+            # Hugging Face models divide the summed loss by this. Without it, no labels give 0 / 0.
             batch["num_items_in_batch"] = Constant(1)
         if len(mask) and not (labels[: rows.row_count] != IGNORE).any(axis=1).all():
             warnings.warn(
@@ -104,13 +126,13 @@ class CausalLM(Objective):
 def _label(
     pieces: Array, cells: Ints, ids: Array, mask: Array, overlap: int, isolates: bool, shift: bool, grid: Ints
 ) -> int:
-    """Fill `grid`, and count the terms of the loss."""
+    """Fill `grid` with labels, and return how many there are. `cells` has each piece's flat index in it."""
     flat, width = grid.reshape(-1), grid.shape[1]
     done, token, count = 0, 0, 0
     for i in range(len(pieces)):
         cell, size = cells[i], pieces[i]["size"]
-        # The piece's tokens from `first` on are labels. The piece before has had the overlap, and
-        # with `shift` one token more.
+        # The piece's tokens from `first` on are labels. Those of the overlap were labels in the document's
+        # previous piece, and with `shift` so was the token after them.
         first = max(int(isolates or shift), overlap + shift if pieces[i]["start"] else 0)
         to = cell + first - shift
         fill(flat, done, to, IGNORE)
@@ -126,7 +148,7 @@ def _label(
             flat[cell + size - 1] = following if following >= 0 else IGNORE
             count += following >= 0
         elif not first and cell % width == 0 and flat[cell] != IGNORE:
-            # No cell predicts the first of a row.
+            # The model's own shift drops the label in a row's first cell.
             count -= 1
         done, token = cell + size, token + size
     flat[done:] = IGNORE

@@ -27,9 +27,26 @@ class ExtractiveQA(Objective):
     `start_positions` and `end_positions` are the columns of the answer's first and last token. Both are 0
     where the window does not hold the whole answer, or there is none. `token_type_ids` come with tokenizers
     whose models take them.
+
+    Args:
+        first_position: Add `position_ids` that start here. By default the model numbers the row itself.
+
+    Raises:
+        UsageError: An argument has a wrong value.
+
+    Example:
+        >>> from tokenfeed.stream import ExtractiveQA, Pad, TokenStream
+        >>> from tokenfeed.tools import build
+        >>> answers = {"text": ["Paris"], "answer_start": [3]}
+        >>> record = {"question": "Where?", "context": "In Paris.", "answers": answers}
+        >>> corpus = build([record], "questions/", tokenizer="google-bert/bert-base-uncased", kind="qa")
+        >>> batch = TokenStream(corpus, Pad(16, batch_size=1), objective=ExtractiveQA()).batch_at(0)
+        >>> batch["start_positions"].tolist(), batch["end_positions"].tolist()
+        ([5], [5])
     """
 
     wraps: ClassVar[bool] = True
+    label_key: ClassVar[str] = "start_positions"
 
     def columns(self, context: Context) -> tuple[Column, ...]:
         return ANSWER_START, ANSWER_STOP
@@ -57,7 +74,7 @@ class ExtractiveQA(Objective):
         positions = np.full((2, height), width)
         positions[:, : len(pieces)] = _answer_columns(rows, layout)
         if not len(pieces) and layout.pad_to_multiple_of != layout.max_len:
-            # With every row ignored the loss is NaN. With one column to choose from, it is zero.
+            # A filler whose rows are all ignored has a NaN loss. Cut to one column, its loss is zero.
             batch.update({key: grid[:, :1].clone() for key, grid in batch.items()})
             positions[:] = 0
         batch["start_positions"], batch["end_positions"] = map(torch.from_numpy, positions)
@@ -78,7 +95,7 @@ def _answer_columns(rows: Rows, layout: PaddedLayout) -> Ints:
     pieces = rows.pieces
     start, stop = (rows.document_columns[each.name].astype(np.int64) for each in (ANSWER_START, ANSWER_STOP))
     window_stop = pieces["start"] + pieces["size"] - pieces["prefix"] - pieces["suffix"]
-    # A record with no answer has 0, which is before every window.
+    # A record with no answer stores 0 as the answer's start, which lies before every window.
     ahead, beyond = start >= pieces["start"], stop > window_stop
     missed_by_the_next = (layout.overflow == "truncate") | (start < window_stop - layout.overlap)
     if (ahead & beyond & missed_by_the_next & (pieces["following"] != AT_END)).any():

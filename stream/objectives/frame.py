@@ -19,7 +19,7 @@ _PUBLIC_PIECE = np.dtype(
 
 
 class Frame:
-    """Lays out the batches of one stream. It runs once a batch, so all else is settled beforehand.
+    """Lays out the batches of one stream. `lay_out` runs once a batch, so the constructor does all it can.
 
     Hugging Face models keep packed pieces apart only with restarting positions, no mask and no cache. Padded
     rows get a mask, and positions only on request.
@@ -60,7 +60,8 @@ class Frame:
 
 def _public_pieces(pieces: Array, cells: Ints, width: int, first_documents: Ints) -> Array:
     public = np.empty(len(pieces), _PUBLIC_PIECE)
-    # Only a document's first piece owns its prefix, and only its last the suffix.
+    # Every piece may repeat its document's opening and closing tokens. The opening ones count as part of the
+    # first piece only, and the closing ones as part of the last.
     repeated = np.where(pieces["start"] == pieces["prefix"], 0, pieces["prefix"])
     public["row"], public["column"] = np.divmod(cells + repeated, width)
     public["source"] = source = owner_of(first_documents, pieces["document"])
@@ -84,7 +85,7 @@ def _lay_out(
     mask: Ints,
     positions: Ints,
 ) -> Ints:
-    """Fill the grids that are not empty, and return the pieces' cells."""
+    """Fill `ids`, and `mask` and `positions` unless they are empty. Return each piece's flat index."""
     cells = _find_cells(pieces, ids.shape[1], left)
     _spread(pieces, cells, tokens, pad_id, ids)
     if mask.size:

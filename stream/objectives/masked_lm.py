@@ -1,8 +1,9 @@
 """`MaskedLM`: predict hidden tokens from those around them."""
 
 import numbers
+from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -14,15 +15,15 @@ from ..core.batch import Batch
 from ..core.kernels import kernel
 from ..core.randomness import Use, derive_key, draw
 from ..core.rows import Rows
-from .base import IGNORE, Context, Objective, Widen
+from .base import IGNORE, Context, Finding, Objective, Widen
 from .frame import Frame
 from .no_labels import NoLabels
 from .words import CLOSES, OPENS, word_edges
 
-#: A bit beside those of `word_edges`.
+#: Marks a token that is never masked, in the table whose other bits are OPENS and CLOSES.
 _SPECIAL = 4
-#: The probability is a whole number of these parts, so that no platform rounds it another way.
-_PARTS = 1 << 32
+#: The probability is kept as a whole number out of this, so that no platform rounds it another way.
+_SCALE = 1 << 32
 _NO_MASK = np.zeros(0, np.uint8)
 
 
@@ -30,12 +31,29 @@ _NO_MASK = np.zeros(0, np.uint8)
 class MaskedLM(Objective):
     """BERT's objective. Of the labelled tokens, 80% become the mask token, 10% a random one, and 10% stay.
 
-    Each piece has `probability` of its tokens labelled, or with `whole_words=True` of its words, and always
-    at least one. Special tokens, padding, overlap and whatever a loss mask hides are never chosen. Masks are
-    new in each epoch, and do not depend on ranks, workers or a resume.
+    Special tokens, padding, overlap and whatever a loss mask hides are never chosen. Masks are new in each
+    epoch, and do not depend on ranks, workers or a resume.
+
+    Args:
+        probability: The share of each piece's tokens that become labels (default: 0.15). A piece always has
+            at least one.
+        whole_words: Choose words in place of tokens, and label every token of a chosen word.
+        first_position: The position of each piece's first token. The default is the tokenizer's.
+
+    Raises:
+        UsageError: An argument has a wrong value.
+
+    Example:
+        >>> from tokenfeed.stream import Bucket, MaskedLM, TokenStream
+        >>> from tokenfeed.tools import build
+        >>> corpus = build(["Some of these words are hidden."], "mlm/", tokenizer="FacebookAI/roberta-base")
+        >>> batch = TokenStream(corpus, Bucket(16, batch_size=1), objective=MaskedLM(1.0)).batch_at(0)
+        >>> batch.num_labels
+        7
     """
 
     wraps: ClassVar[bool] = True
+    masks: ClassVar[bool] = True
     probability: float = 0.15
     _: KW_ONLY
     whole_words: bool = False
@@ -51,11 +69,17 @@ class MaskedLM(Objective):
     def columns(self, context: Context) -> tuple[Column, ...]:
         return (LOSS_MASK,) if any(context.stores(LOSS_MASK)) else ()
 
+    def misfits(self, head: str, config: Any, context: Context) -> Iterator[Finding]:
+        if head.endswith("ForCausalLM"):
+            yield Finding(False, f"{head} predicts the next token, not a masked one. Use CausalLM().")
+
     def bind(self, context: Context) -> Widen:
         return _Masker(self, context)
 
 
 class _Masker:
+    """Makes the batches of one `MaskedLM` stream."""
+
     def __init__(self, objective: MaskedLM, context: Context) -> None:
         tokenizer, layout = context.sources.tokenizer, context.layout
         if tokenizer.mask_id is None:
@@ -73,7 +97,7 @@ class _Masker:
             kinds,
             np.flatnonzero(kinds != _SPECIAL).astype(np.uint32),
             tokenizer.mask_id,
-            round(objective.probability * _PARTS),
+            round(objective.probability * _SCALE),
             layout.cutting(True).overlap,
             derive_key(context.seed, Use.OBJECTIVE),
         )
@@ -99,7 +123,7 @@ def _mask(
     kinds: Array,
     ordinary: Array,
     mask_id: int,
-    parts: int,
+    scaled_probability: int,
     overlap: int,
     key: int,
     epoch: int,
@@ -119,13 +143,13 @@ def _mask(
     token, count = 0, 0
     for i in range(len(pieces)):
         start, prefix, size = pieces[i]["start"], pieces[i]["prefix"], pieces[i]["size"]
-        # What a later piece repeats had its chance in an earlier one.
+        # A later piece's overlap could already be chosen in the document's previous piece.
         first = 0 if start == prefix else prefix + overlap
         stop = token + size
         found = _find_words(ids[token:stop], mask[token:stop], first, kinds, words)
         piece_key = draw(draw(batch_key, pieces[i]["document"]), start)
         # Rounding at random gives each word exactly the probability, in pieces long enough to have one.
-        wanted = min(found, max(1, (found * parts + draw(piece_key, 0) % _PARTS) // _PARTS))
+        wanted = min(found, max(1, (found * scaled_probability + draw(piece_key, 0) % _SCALE) // _SCALE))
         for turn in range(wanted):
             pick = turn + draw(piece_key, 2 * turn + 2) % (found - turn)
             for k in range(words[pick, 0], words[pick, 1]):

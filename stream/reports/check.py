@@ -4,14 +4,15 @@ import itertools
 import os
 import warnings
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import transformers
 
 from ...shards import UsageError
 from ...shards.advice import option
 from ...shards.scan import scan
-from ..objectives import CausalLM, MaskedLM
+from ..objectives.base import Finding
+from ..objectives.unlabelled import Unlabelled
 from ..reading.pipeline import Pipeline
 from .isolation import isolates
 from .models import ModelFacts, inspect_model
@@ -20,12 +21,6 @@ from .models import ModelFacts, inspect_model
 _STRETCHES_SEARCHED = 8
 #: Embeddings are often padded to a round size, with up to about this many rows.
 _SPARE_ROWS = 2048
-
-
-class Finding(NamedTuple):
-    #: Whether training would crash or go wrong. A doubt must not stop a run.
-    sure: bool
-    text: str
 
 
 def check_model(pipeline: Pipeline, model: Any) -> None:
@@ -49,10 +44,9 @@ class _Pair:
 
     def __init__(self, pipeline: Pipeline, facts: ModelFacts) -> None:
         self._facts, self._config = facts, facts.config
-        self._sources, self._first = pipeline.sources, pipeline.context.first_position
-        self._layout, self._objective = pipeline.layout, pipeline.objective
-        self._tokenizer = self._sources.tokenizer
-        self._masks = isinstance(pipeline.objective, MaskedLM)
+        self._context, self._sources = pipeline.context, pipeline.sources
+        self._layout, self._objective = pipeline.layout, pipeline.objective or Unlabelled()
+        self._tokenizer, self._masks = self._sources.tokenizer, self._objective.masks
         # The keys do not depend on the epoch, and a mixture has only this one.
         self._keys = pipeline.widen(pipeline.rows_at(0, 0)).keys()
 
@@ -118,11 +112,11 @@ class _Pair:
 
     def positions(self) -> Iterator[Finding]:
         facts, width = self._facts, self._layout.width
-        first = facts.first_position or 0
-        if "position_ids" in self._keys and self._config and self._first != first:
+        first, ours = facts.first_position or 0, self._context.first_position
+        if "position_ids" in self._keys and self._config and ours != first:
             yield Finding(
                 facts.first_position is not None,
-                f"The batches number positions from {self._first}, and the model from {first}. "
+                f"The batches number positions from {ours}, and the model from {first}. "
                 f"Give the objective {option('first_position', first)}.",
             )
         setting = "seq_len" if self._layout.packed else "max_len"
@@ -158,7 +152,7 @@ class _Pair:
             return
         verdict, name = isolates(self._config), self._config.model_type or "this model"
         cure = "Use Bucket or Pad"
-        if isinstance(self._objective, CausalLM):
+        if self._objective.causal:
             cure += f", or Concat with {option('isolate', False)} to let documents see each other"
         layout = type(self._layout).__name__
         # The miniature has transformers' code and plain attention. Others may have other means.
@@ -179,14 +173,8 @@ class _Pair:
             )
 
     def labels(self) -> Iterator[Finding]:
-        model = self._facts.model
-        head = "" if model is None else type(model).__name__
-        if isinstance(self._objective, CausalLM) and head.endswith("ForMaskedLM"):
-            yield Finding(
-                False, f"{head} sees the tokens that CausalLM labels, and learns to copy. Use MaskedLM()."
-            )
-        elif self._masks and head.endswith("ForCausalLM"):
-            yield Finding(False, f"{head} predicts the next token, not a masked one. Use CausalLM().")
+        head = "" if self._facts.model is None else type(self._facts.model).__name__
+        return self._objective.misfits(head, self._config, self._context)
 
 
 def _load_tokenizer(origin: str) -> Any:

@@ -67,7 +67,6 @@ def _show_document(arguments: argparse.Namespace) -> None:
 
 def _show_batches(arguments: argparse.Namespace) -> None:
     from ...shards import UsageError
-    from ...stream import ExtractiveQA, MaskedLM
     from ...stream.loading.feed import pipeline_of
     from ..inspection.batches import describe_batches
     from ..inspection.printing import counted, print_lines
@@ -95,8 +94,8 @@ def _show_batches(arguments: argparse.Namespace) -> None:
         _print_json(batches)
         return
     has_labels = stream.objective is not None
-    legend = LEGEND + MASK_LEGEND * isinstance(stream.objective, MaskedLM)
-    legend += QA_LEGEND * isinstance(stream.objective, ExtractiveQA)
+    legend = LEGEND + MASK_LEGEND * bool(stream.objective and stream.objective.masks)
+    legend += QA_LEGEND * bool(stream.objective and stream.objective.label_key == "start_positions")
     print_lines([*titles, legend] if has_labels else titles)
     several = len(pipeline.corpora) > 1
     for batch in batches:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from ..inspection.settings import fields_of, settings_for
+from .objective_flags import objective_flags
 
 if TYPE_CHECKING:
     from ...stream import TokenStream
@@ -46,18 +47,7 @@ _LAYOUT = {
     "pad_to_multiple_of": _NUMBER | {"help": "for the width of Bucket and Pad (default: 8)"},
     "isolate": _SWITCH | {"help": "whether Concat keeps documents apart (default: yes)"},
 }
-_OBJECTIVE = {
-    "first_position": _NUMBER | {"help": "of each piece (default: by the tokenizer)"},
-    "shift": _SWITCH | {"help": "whether CausalLM gives shifted targets (default: no)"},
-    "flash_keys": _SWITCH | {"help": "whether CausalLM adds flash attention's keys (default: no)"},
-    "flash_pad_to": _FEW | {"help": "pad those keys to a multiple of N sequences"},
-    "probability": {
-        "type": float,
-        "metavar": "FRACTION",
-        "help": "that MaskedLM masks a token (default: 0.15)",
-    },
-    "whole_words": _SWITCH | {"help": "whether MaskedLM masks whole words (default: no)"},
-}
+_OBJECTIVE_NAMES, _OBJECTIVE = objective_flags({"bool": _SWITCH, "int": _NUMBER, "float": {"type": float}})
 _ORDER = {
     "seed": _NUMBER | {"type": int, "help": "of every random choice (default: 0)"},
     "shuffle": _SWITCH | {"help": "--no-shuffle keeps the corpus order"},
@@ -75,7 +65,10 @@ def add_stream_arguments(parser: argparse.ArgumentParser) -> None:
     )
     kinds = {
         "layout": {"metavar": "Pack|Concat|Bucket|Pad", "help": "how rows are made (default: Pack)"},
-        "objective": {"metavar": "NAME", "help": "CausalLM (the default), MaskedLM, ExtractiveQA or None"},
+        "objective": {
+            "metavar": "NAME",
+            "help": f"{', '.join(_OBJECTIVE_NAMES)} or None (default: CausalLM)",
+        },
     }
     for title, options in {"layout": _LAYOUT, "objective": _OBJECTIVE, "order": _ORDER}.items():
         # An option that is not given stays out of the namespace, and so leaves the file's setting alone.
