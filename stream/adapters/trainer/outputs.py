@@ -1,4 +1,4 @@
-"""What a model gave for the real rows of batches, and how such parts join across steps and ranks."""
+"""What a model gave for the real rows of batches, and how these outputs join across steps and ranks."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map, tree_map_only
 
-from ...shards.arrays import Array
-from ..core.batch import Batch
-from ..objectives.base import IGNORE
+from ....shards.arrays import Array
+from ...core.batch import Batch
+from ...objectives.base import IGNORE
 
 
 class Outputs(NamedTuple):
     #: (rows, 3): the source, document and offset of each row's first piece.
-    places: Array
+    origins: Array
     #: Nested arrays, by the names that `EvalPrediction` takes.
     values: dict[str, Any]
 
@@ -26,19 +26,17 @@ def real_rows(batch: Batch, values: dict[str, Any]) -> Outputs:
 
     def trim(tensor: torch.Tensor) -> Array:
         kept = tensor[: len(firsts)] if tensor.shape[:1] == (height,) else tensor.reshape(tensor.shape or 1)
-        # numpy has no bfloat16.
-        return kept.to(
-            "cpu", torch.float32 if kept.dtype == torch.bfloat16 else kept.dtype, copy=True
-        ).numpy()
+        dtype = torch.float32 if kept.dtype == torch.bfloat16 else kept.dtype  # numpy has no bfloat16.
+        return kept.to("cpu", dtype, copy=True).numpy()
 
-    places = np.stack([firsts[name] for name in ("source", "document", "offset")], axis=1)
-    return Outputs(places, tree_map_only(torch.Tensor, trim, values))
+    origins = np.stack([firsts[name] for name in ("source", "document", "offset")], axis=1)
+    return Outputs(origins, tree_map_only(torch.Tensor, trim, values))
 
 
-def join(parts: Sequence[Outputs], pad_left: bool) -> dict[str, Any]:
+def join(outputs: Sequence[Outputs], pad_left: bool) -> dict[str, Any]:
     """All rows in corpus order, padded with -100 to the widest, on the side where the layout pads."""
-    parts = [part for part in parts if len(part.places)]
-    order = np.lexsort(np.concatenate([part.places for part in parts]).T[::-1])
+    outputs = [each for each in outputs if len(each.origins)]
+    order = np.lexsort(np.concatenate([each.origins for each in outputs]).T[::-1])
     destinations = np.argsort(order)
 
     def stack(*arrays: Any) -> Any:
@@ -58,5 +56,5 @@ def join(parts: Sequence[Outputs], pad_left: bool) -> dict[str, Any]:
             first += len(array)
         return whole
 
-    joined: dict[str, Any] = tree_map(stack, *(part.values for part in parts))
+    joined: dict[str, Any] = tree_map(stack, *(each.values for each in outputs))
     return joined

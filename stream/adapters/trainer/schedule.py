@@ -3,14 +3,15 @@
 import math
 from typing import NamedTuple
 
-from ...shards import UsageError
-from ..loading.feed import pipeline_of
-from ..loading.loader import Loader
+from ....shards import UsageError
+from ...loading.feed import pipeline_of
+from ...loading.loader import Loader
 
 
 class Schedule(NamedTuple):
-    #: The optimizer steps in a whole epoch, and the step and the epoch before which the run stops.
+    #: The optimizer steps in a whole epoch.
     epoch_steps: int
+    #: The run stops before this step, or before this epoch.
     max_steps: int
     epochs: int
 

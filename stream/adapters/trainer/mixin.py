@@ -7,52 +7,45 @@ import warnings
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-from unittest.mock import patch
+from typing import Any
 
 import torch
 import transformers
 from transformers import DataCollatorWithPadding, Trainer, TrainerState, default_data_collator
-from transformers.utils.import_utils import is_accelerate_available
 
-from ...shards import UsageError
-from ..core.batch import Batch
-from ..loading.dataset import TokenStream
-from ..loading.feed import FedDataset, pipeline_of
-from ..loading.loader import Loader
-from ..planning.plan import PIECES
-from .schedule import plan_run
-from .shares import check_shares
-
-if not (is_accelerate_available() and hasattr(Trainer, "get_resumed_dataloader")):
-    raise ImportError("TokenStreamTrainer needs: pip install 'transformers>=5.25' accelerate")
-
+from ....shards import UsageError
+from ...loading.dataset import TokenStream
+from ...loading.feed import FedDataset, pipeline_of
+from ...loading.loader import Loader
+from ...planning.plan import PIECES
+from ..shares import check_shares
 from .evaluation import Evaluation, has_labels
+from .private import STATE_FILE, PrivateOverrides, check_trainer
+from .schedule import plan_run
 
-#: The loader state in a checkpoint's folder.
-STATE_FILE = "loader_state.json"
-
-if TYPE_CHECKING:
-    _Base = Any
-else:
-    _Base = object
+check_trainer(Trainer)
 
 
-class TokenStreamMixin(_Base):  # type: ignore[misc]
+class TokenStreamMixin(PrivateOverrides):
     """Lets a `Trainer` take streams as its datasets. Name it first: `class Mine(TokenStreamMixin, Trainer)`.
 
     The layout sets the batch size. Checkpoints hold the loader state, and resume on any number of ranks. The
-    loss of a step or an evaluation is the mean over its labels. Other datasets are handled as before.
+    loss of a step or an evaluation is the mean over its labels. Datasets that are not streams are left to
+    the other bases. It takes no arguments of its own.
+
+    Raises:
+        UsageError: From `train`, `evaluate` or `predict`, if a stream does not fit the model, the training
+            arguments or the checkpoint.
+
+    Example:
+        >>> from transformers import Seq2SeqTrainer
+        >>> from tokenfeed.stream.adapters import TokenStreamMixin
+        >>> class Mine(TokenStreamMixin, Seq2SeqTrainer):
+        ...     check_streams = False
     """
 
     #: Whether `TokenStream.check` runs before a stream's first batch.
     check_streams = True
-
-    _loader: Loader | None = None
-    _checkpoint: str | None = None
-    _evaluating = False
-    #: A step whose batches were fetched, and the loader state before them.
-    _fetched: tuple[int, dict[str, Any]] | None = None
 
     @functools.cached_property
     def _checked(self) -> weakref.WeakSet[FedDataset]:
@@ -70,13 +63,11 @@ class TokenStreamMixin(_Base):  # type: ignore[misc]
         return self._open(dataset) if _is_stream(dataset) else super().get_eval_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
-        return (
-            self._open(test_dataset)
-            if _is_stream(test_dataset)
-            else super().get_test_dataloader(test_dataset)
-        )
+        opener = self._open if _is_stream(test_dataset) else super().get_test_dataloader
+        return opener(test_dataset)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        """A stream's loader has loaded its state, so it has no batches to skip."""
         if isinstance(dataloader, Loader):
             return dataloader
         return super().get_resumed_dataloader(dataloader, num_batches)
@@ -91,11 +82,7 @@ class TokenStreamMixin(_Base):  # type: ignore[misc]
                 f"{args.n_gpu}, or choose one GPU with CUDA_VISIBLE_DEVICES."
             )
         if collator is not default_data_collator and type(collator) is not DataCollatorWithPadding:
-            warnings.warn(
-                "data_collator is not used on a TokenStream. Its layout pads, and its objective makes "
-                "labels.",
-                stacklevel=3,
-            )
+            warnings.warn("data_collator is not used on a TokenStream: its batches are ready.", stacklevel=3)
         return stream.loader(
             args.dataloader_num_workers,
             pin_memory=args.dataloader_pin_memory and args.device.type != "cpu",
@@ -108,17 +95,11 @@ class TokenStreamMixin(_Base):  # type: ignore[misc]
         """The rows in an epoch."""
         if not isinstance(dataloader, Loader):
             return super().num_examples(dataloader)
-        sequence, layout = (
-            pipeline_of(dataloader.dataset).sequence(dataloader.epoch),
-            pipeline_of(dataloader.dataset).layout,
-        )
+        pipeline = pipeline_of(dataloader.dataset)
+        sequence, layout = pipeline.sequence(dataloader.epoch), pipeline.layout
         if layout.packed:
             return len(sequence) * layout.shape(torch.empty(0).numpy())[0]
         return sequence.total(PIECES)
-
-    def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
-        self._checkpoint, self._fetched = kwargs.get("resume_from_checkpoint"), None
-        return super()._inner_training_loop(*args, **kwargs)
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         self._loader = dataloader if isinstance(dataloader, Loader) else None
@@ -165,58 +146,10 @@ class TokenStreamMixin(_Base):  # type: ignore[misc]
             loader.set_epoch(loader.epoch + 1)
         return done
 
-    def _init_training_state(self, *args: Any, **kwargs: Any) -> Any:
-        place = super()._init_training_state(*args, **kwargs)
-        return place if self._loader is None else (self._loader.epoch, 0)
-
-    def _run_epoch(self, *args: Any, **kwargs: Any) -> Any:
-        if (loader := self._loader) is not None:
-            loader.set_epoch(kwargs["epoch"])
-            # Trainer groups batches by their number in the epoch, so what is left must start a group.
-            size, left = self.args.gradient_accumulation_steps, loader.remaining
-            behind = (len(loader) - left) // size * size
-            kwargs |= {
-                "steps_trained_in_current_epoch": behind,
-                "steps_in_epoch": behind + left,
-                "num_update_steps_per_epoch": math.ceil((behind + left) / size),
-            }
-        return super()._run_epoch(*args, **kwargs)
-
     def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
         if self._loader is not None:
             self._fetched = self.state.global_step, self._loader.state_dict()
         return super().get_batch_samples(epoch_iterator, *args, **kwargs)
-
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        if self._loader is not None and self.args.should_save:
-            step, state = self.state.global_step, self._loader.state_dict()
-            # A checkpoint on a signal can come between the fetch and the update.
-            if self._fetched and self._fetched[0] == step:
-                state = self._fetched[1]
-            folder = Path(self._get_output_dir(trial=trial), f"checkpoint-{step}")
-            folder.mkdir(parents=True, exist_ok=True)
-            (folder / STATE_FILE).write_text(json.dumps(state, indent=2) + "\n")
-        super()._save_checkpoint(model, trial)
-
-    def _prepare_inputs(self, inputs: Any) -> Any:
-        prepared = super()._prepare_inputs(inputs)
-        if isinstance(inputs, Batch) and isinstance(prepared, Batch):
-            vars(prepared).update(vars(inputs))
-        return prepared
-
-    def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
-        if not (batch_samples and all(has_labels(batch) for batch in batch_samples)):
-            return super()._get_num_items_in_batch(batch_samples, device)
-        count = torch.tensor(sum(batch.num_labels for batch in batch_samples), device=device)
-        if not self.args.average_tokens_across_devices:
-            return count.clamp(min=1)
-        # Trainer multiplies a loss by the number of ranks. An evaluation wants each batch's own mean.
-        if self._evaluating:
-            return count.clamp(min=1) * self._replicas()
-        return self.accelerator.gather(count).sum().clamp(min=1) / (self.args.world_size // self._replicas())
-
-    def _replicas(self) -> int:
-        return int(self.args.world_size // self.get_tp_size() // self.get_cp_size())
 
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
@@ -234,7 +167,7 @@ class TokenStreamMixin(_Base):  # type: ignore[misc]
             weight = weight * self._replicas()
         scaled = getattr(self, "loss_is_scaled_for_ga", None)
         if not self._evaluating and not (self.model_accepts_loss_kwargs if scaled is None else scaled):
-            # The training step is about to divide by this.
+            # `training_step` is about to divide the loss by the number of accumulated batches.
             weight = weight * self.current_gradient_accumulation_steps
         result = super().compute_loss(model, inputs, return_outputs=return_outputs, num_items_in_batch=None)
         loss = result[0] if return_outputs else result
@@ -256,24 +189,44 @@ class TokenStreamMixin(_Base):  # type: ignore[misc]
         if dataloader.dataset not in self._checked:
             self._check_model(dataloader.dataset)
         evaluation = Evaluation(self, dataloader, predicting=description == "Prediction")
-        # The stock loop still prepares the model and calls the callbacks, but has nothing to gather.
-        self.gather_function = lambda value: value
-        with patch.object(self, "prediction_step", evaluation.step), patch.object(self, "_evaluating", True):
-            try:
-                timings = super().evaluation_loop(*arguments).metrics
-            finally:
-                self.gather_function = self.accelerator.gather_for_metrics
+        # Trainer's loop still prepares the model and calls the callbacks, but is given nothing to gather.
+        # `prediction_step` is replaced on the instance, so that a subclass's own runs inside `step`.
+        usual = {name: getattr(self, name) for name in ("prediction_step", "gather_function", "_evaluating")}
+        vars(self).update(prediction_step=evaluation.step, gather_function=lambda x: x, _evaluating=True)
+        try:
+            timings = super().evaluation_loop(*arguments).metrics
+        finally:
+            vars(self).update(usual)
         output = evaluation.finish(metric_key_prefix)
         return output._replace(metrics=output.metrics | timings)
 
 
 class TokenStreamTrainer(TokenStreamMixin, Trainer):
-    """A `Trainer` whose datasets may be `TokenStream`s."""
+    """A `Trainer` whose datasets may be `TokenStream`s.
+
+    Args:
+        *args: Those of `transformers.Trainer`.
+        **kwargs: Those of `transformers.Trainer`. `train_dataset` and `eval_dataset` take streams.
+
+    Raises:
+        UsageError: From `train`, `evaluate` or `predict`, if a stream does not fit the model, the training
+            arguments or the checkpoint.
+
+    Example:
+        >>> from transformers import GPT2Config, GPT2LMHeadModel, PrinterCallback, TrainingArguments
+        >>> from tokenfeed.stream import Pack, TokenStream
+        >>> from tokenfeed.stream.adapters import TokenStreamTrainer
+        >>> model = GPT2LMHeadModel(GPT2Config(n_embd=8, n_layer=1, n_head=2))
+        >>> args = TrainingArguments("run/", max_steps=2, save_strategy="no", disable_tqdm=True)
+        >>> stream = TokenStream("corpus/", Pack(32, batch_size=2))
+        >>> trainer = TokenStreamTrainer(model, args, train_dataset=stream)
+        >>> trainer.remove_callback(PrinterCallback)
+        >>> trainer.train().global_step
+        2
+    """
 
 
 def _is_stream(dataset: Any) -> bool:
     if isinstance(dataset, Loader):
-        raise UsageError(
-            "Give the Trainer the stream itself. It makes the loader from its dataloader_ arguments."
-        )
+        raise UsageError("Give the Trainer the stream itself. Its dataloader_ arguments make the loader.")
     return isinstance(dataset, TokenStream)

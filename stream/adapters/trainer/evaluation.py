@@ -5,28 +5,30 @@ from typing import Any
 
 import numpy as np
 import torch
-from accelerate.utils import gather_object  # type: ignore[import-untyped]
 from torch.utils._pytree import tree_map_only
 from transformers.trainer_utils import EvalLoopOutput, EvalPrediction, denumpify_detensorize
 
-from ..core.batch import Batch
-from ..loading.feed import feed_of, pipeline_of
-from ..loading.loader import Loader
+from ...core.batch import Batch
+from ...loading.feed import feed_of
+from ...loading.loader import Loader
+from ...objectives import OBJECTIVES
 from .outputs import Outputs, join, real_rows
+
+_LABEL_KEYS = {"targets", *(kind.label_key for kind in OBJECTIVES.values())}
 
 
 def has_labels(batch: Any) -> bool:
     """Whether this is a batch of an objective, so that `num_labels` counts the terms of its loss."""
-    return hasattr(batch, "num_labels") and not batch.keys().isdisjoint(
-        ("labels", "targets", "start_positions")
-    )
+    return hasattr(batch, "num_labels") and not _LABEL_KEYS.isdisjoint(batch)
 
 
 class Evaluation:
-    """Stands in for `prediction_step`, and keeps what the stock loop would gather with its fillers."""
+    """Stands in for `prediction_step` and collects the outputs. Trainer's own loop would keep filler rows."""
 
     def __init__(self, trainer: Any, loader: Loader, predicting: bool) -> None:
-        self._trainer, self._args, self._stream = trainer, trainer.args, loader.dataset
+        self._trainer, self._args = trainer, trainer.args
+        feed = feed_of(loader.dataset)
+        self._rank, self._pads_left = feed.rank().number, feed.pipeline.layout.pads_left
         self._predict: Callable[..., Any] = trainer.prediction_step
         self._steps_left = len(loader)
         self._keeps = predicting or not self._args.batch_eval_metrics
@@ -58,13 +60,10 @@ class Evaluation:
             if self._keeps:
                 self._kept.append(outputs)
             if self._args.batch_eval_metrics and trainer.compute_metrics and labels is not None:
-                values = join(self._gather(outputs), pipeline_of(self._stream).layout.pads_left)
-                tensors = tree_map_only(
-                    np.ndarray, lambda a: torch.from_numpy(a).to(self._args.device), values
-                )
-                self._metrics = trainer.compute_metrics(
-                    EvalPrediction(**tensors), compute_result=not self._steps_left
-                )
+                values = join(self._gather(outputs), self._pads_left)
+                device, last = self._args.device, not self._steps_left
+                tensors = tree_map_only(np.ndarray, lambda a: torch.from_numpy(a).to(device), values)
+                self._metrics = trainer.compute_metrics(EvalPrediction(**tensors), compute_result=last)
         return None, None, None
 
     def finish(self, prefix: str) -> EvalLoopOutput:
@@ -75,32 +74,25 @@ class Evaluation:
             if compute and values["label_ids"] is not None and not self._args.batch_eval_metrics:
                 self._metrics = compute(EvalPrediction(**values))
         plain = denumpify_detensorize(self._metrics or {})  # type: ignore[no-untyped-call]
-        metrics = {
-            name if name.startswith(f"{prefix}_") else f"{prefix}_{name}": value
-            for name, value in plain.items()
-        }
+        metrics = {f"{prefix}_{name.removeprefix(f'{prefix}_')}": value for name, value in plain.items()}
         losses = torch.stack(self._losses).tolist() if self._losses else []
         total = sum(loss * weight for loss, weight in zip(losses, self._weights, strict=True) if weight)
-        total, labels, rows = map(
-            sum, zip(*self._gather((total, sum(self._weights), self._rows)), strict=True)
-        )
+        by_rank = self._gather((total, sum(self._weights), self._rows))
+        total, labels, rows = map(sum, zip(*by_rank, strict=True))
         if self._losses:
             metrics[f"{prefix}_loss"] = total / labels if labels else float("nan")
         return EvalLoopOutput(values["predictions"], values["label_ids"], metrics, rows)
 
     def _join_kept(self) -> dict[str, Any]:
-        steps, left = (
-            list(zip(*self._gather(self._kept), strict=True)),
-            pipeline_of(self._stream).layout.pads_left,
-        )
+        steps, left = list(zip(*self._gather(self._kept), strict=True)), self._pads_left
         if self._args.eval_do_concat_batches:
             return join([part for step in steps for part in step], left)
         joined = [join(step, left) for step in steps]
-        return {
-            name: None if joined[0][name] is None else [each[name] for each in joined] for name in joined[0]
-        }
+        return {name: None if one is None else [j[name] for j in joined] for name, one in joined[0].items()}
 
     def _gather(self, value: Any) -> list[Any]:
-        """One value for each data-parallel rank. Processes that share a rank made the same."""
-        by_rank = dict(gather_object([(feed_of(self._stream).rank().number, value)]))
+        """One value for each data-parallel rank. Processes with the same rank have equal values."""
+        from accelerate.utils import gather_object  # type: ignore[import-untyped]
+
+        by_rank = dict(gather_object([(self._rank, value)]))
         return [by_rank[rank] for rank in sorted(by_rank)]
