@@ -1,5 +1,6 @@
 """The loader state: a place in the global sequence, and enough to know that it is the same sequence."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +13,8 @@ from .sequence import GlobalSequence
 _MARK_LENGTH = 8
 #: Each stage's mark covers those before it, so the last few are enough, and the state stays small.
 _MARKS_KEPT = 24
+#: Arguments of an objective that change no token, position or label.
+_NO_DATA = ("flash_keys=", "flash_pad_to=")
 
 
 class States:
@@ -60,7 +63,7 @@ class States:
             whole_number(f"The state's {name}", state[name], least=0)
             for name in ("epoch", "position", "stages_entered")
         )
-        differing = [name for name, value in self._fixed.items() if state[name] != value]
+        differing = [name for name, value in self._fixed.items() if not _same_data(state[name], value)]
         # The default lanes follow from the rest, so they are named only when nothing else explains the
         # change.
         if differing != ["lanes"] and "lanes" in differing:
@@ -93,3 +96,12 @@ class States:
                     "corpora or their order, weights, tokens, lanes or drop_last) or is gone. Restore it, "
                     "and put the change in a later stage."
                 )
+
+
+def _same_data(saved: Any, present: Any) -> bool:
+    """Whether two values of a state's key are equal, but for the flash keys, which only restate positions."""
+    if not (isinstance(saved, str) and isinstance(present, str)):
+        return bool(saved == present)
+    words = (re.split(r"\(|, |\)", text) for text in (saved, present))
+    old, new = ([word for word in each if word and not word.startswith(_NO_DATA)] for each in words)
+    return old == new

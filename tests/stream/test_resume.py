@@ -183,3 +183,16 @@ def test_torchdata_resumes_at_the_next_batch(corpus, workers):
         stream.set_epoch(1)
         assert rest == plains(stream)[step + 1 :]
         assert plains(loader) == plains(stream)
+
+
+@pytest.mark.parametrize(
+    "saved", ["CausalLM()", "CausalLM(flash_keys=True)", "CausalLM(flash_keys=True, flash_pad_to=16)"]
+)
+@pytest.mark.parametrize("objective", [CausalLM(), CausalLM(flash_keys=True, flash_pad_to=4)], ids=str)
+def test_flash_keys_may_change_on_a_resume(corpus, saved, objective):
+    stream = TokenStream(corpus, Pack(16, batch_size=32), objective=objective)
+    loader = stream.loader()
+    loader.load_state_dict(loader.state_dict() | {"objective": saved, "position": 3})
+    assert plains(loader) == plains(stream)[3:]
+    with pytest.raises(UsageError, match=r"objective was CausalLM\(flash_keys=True, shift=True\)"):
+        loader.load_state_dict(loader.state_dict() | {"objective": "CausalLM(flash_keys=True, shift=True)"})
