@@ -3,17 +3,23 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
+from ...shards import UsageError
+from ...shards.advice import option
 from ...shards.manifest import Column
 from ..core.batch import Batch
 from ..core.rows import Rows
 from ..core.settings import Settings
 from ..core.sources import Sources
 from ..layouts import Layout
+from ..layouts.base import PackedLayout
+from .flash import with_flash_keys, with_flash_warning
 
 #: The label that PyTorch's cross entropy leaves out.
 IGNORE = -100
+_MOST_SEQUENCES = 1 << 20
 
 #: Turns the compact rows of a batch into its tensors.
 Widen = Callable[[Rows], Batch]
@@ -52,6 +58,8 @@ class Objective(Settings, ABC):
     Args:
         first_position: The position of each piece's first token (default: pad id + 1 for RoBERTa's family,
             and else 0).
+        flash_keys: Add the document boundaries that flash attention needs with Pack and Concat.
+        flash_pad_to: Round the number of sequences in the flash keys up to a multiple of this.
     """
 
     #: Whether every piece needs the special tokens that open and close its document.
@@ -63,9 +71,24 @@ class Objective(Settings, ABC):
     #: The key of the labels in a batch, or of their first part.
     label_key: ClassVar[str] = "labels"
     first_position: int | None = None
+    flash_keys: bool = False
+    flash_pad_to: int | None = None
 
     def __post_init__(self) -> None:
         self._check_number("first_position", least=0, optional=True)
+        self._check_flag("flash_keys")
+        self._check_number("flash_pad_to", optional=True)
+        if (self.flash_pad_to or 0) > _MOST_SEQUENCES:
+            raise UsageError(f"{option('flash_pad_to')} is at most {_MOST_SEQUENCES:,}. Try 256.")
+        if self.flash_pad_to and not self.flash_keys:
+            raise UsageError(
+                f"{option('flash_pad_to')} pads the flash keys, so it needs {option('flash_keys', True)}."
+            )
+
+    @property
+    def flash_cure(self) -> str:
+        """Advice for packed batches that reach flash attention without its keys."""
+        return f"Give the objective {option('flash_keys', True)}."
 
     @property
     def lookahead(self) -> bool:
@@ -80,8 +103,22 @@ class Objective(Settings, ABC):
         """Why these labels do not suit a transformers model. `head` is its class name, or "" for a config."""
         return iter(())
 
-    @abstractmethod
     def bind(self, context: Context) -> Widen:
+        """`widener`, with flash attention's keys added, or with a warning where they may be missing."""
+        widen, layout = self.widener(context), context.layout
+        if self.flash_keys and not layout.packed:
+            raise UsageError(
+                f"{option('flash_keys')} needs Pack or Concat. With Bucket and Pad, models use the "
+                "attention mask."
+            )
+        if self.flash_keys:
+            return partial(with_flash_keys, widen, self.flash_pad_to)
+        if isinstance(layout, PackedLayout) and layout.isolates and layout.batch_size > 1:
+            return partial(with_flash_warning, widen, self.flash_cure)
+        return widen
+
+    @abstractmethod
+    def widener(self, context: Context) -> Widen:
         """Refuse a stream that cannot work, or return a picklable function of `Rows` alone.
 
         The function runs once a batch in the training process, so it must be quick. It must also take a

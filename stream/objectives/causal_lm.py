@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from ...shards import UsageError
-from ...shards.advice import option
 from ...shards.arrays import Array, Ints
 from ...shards.manifest import LOSS_MASK, Column
 from ..core.batch import Batch, Constant
@@ -30,7 +29,8 @@ class CausalLM(Objective):
 
     Args:
         shift: Give `targets` in place of `labels`, already shifted, for a nanoGPT-style model. Each cell has
-            the token that it predicts, also where a document is cut.
+            the token that it predicts, also where a document is cut. These batches have no `use_cache`, so
+            a Hugging Face model needs `config.use_cache = False` to keep packed documents apart.
         flash_keys: Add the document boundaries that flash attention needs with `Pack` and `Concat`. The keys
             are `cu_seq_lens_q`, `cu_seq_lens_k`, `max_length_q` and `max_length_k`.
         flash_pad_to: Round the number of sequences in the flash keys up to a multiple of this. Their sizes
@@ -50,17 +50,10 @@ class CausalLM(Objective):
     wraps: ClassVar[bool] = False
     causal: ClassVar[bool] = True
     shift: bool = False
-    flash_keys: bool = False
-    flash_pad_to: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check_flag("shift")
-        self._check_flag("flash_keys")
-        self._check_number("flash_pad_to", optional=True)
-        if self.flash_pad_to and not self.flash_keys:
-            keys = option("flash_keys", True)
-            raise UsageError(f"{option('flash_pad_to')} pads flash attention's keys, so it needs {keys}.")
 
     @property
     def lookahead(self) -> bool:
@@ -70,26 +63,29 @@ class CausalLM(Objective):
         return (LOSS_MASK,) if any(context.stores(LOSS_MASK)) else ()
 
     def misfits(self, head: str, config: Any, context: Context) -> Iterator[Finding]:
-        if head.endswith("ForMaskedLM"):
+        if config.is_encoder_decoder:
+            yield Finding(
+                True,
+                f"{config.model_type} has an encoder and a decoder. Its encoder sees the tokens that "
+                "CausalLM labels, a completion included, so the decoder learns to copy. Train a decoder-only "
+                "model on these batches.",
+            )
+        elif head.endswith("ForMaskedLM"):
             yield Finding(
                 False, f"{head} sees the tokens that CausalLM labels, and learns to copy. Use MaskedLM()."
             )
 
-    def bind(self, context: Context) -> Widen:
+    def widener(self, context: Context) -> Widen:
         layout = context.layout
-        if self.flash_keys and not layout.packed:
-            raise UsageError(
-                "flash_keys needs Pack or Concat. With Bucket and Pad, models use the attention mask."
-            )
         if layout.width == 1 and not self.shift:
             raise UsageError("A row of one token has nothing to predict. Make the rows longer.")
         # A model numbers a row from its first cell, so left padding would shift the tokens' positions.
         positions = layout.pads_left or self.first_position is not None
         frame = Frame(context, positions=positions, model_keys=not self.shift)
         rules = layout.cutting(False).overlap, layout.isolates, self.shift
-        return partial(self._widen, frame, rules, context.first_position)
+        return partial(self._widen, frame, rules)
 
-    def _widen(self, frame: Frame, rules: tuple[int, bool, bool], first_position: int, rows: Rows) -> Batch:
+    def _widen(self, frame: Frame, rules: tuple[int, bool, bool], rows: Rows) -> Batch:
         batch, ids, cells = frame.lay_out(rows)
         labels, mask = np.empty(ids.shape, np.int64), rows.token_columns.get(LOSS_MASK.name, _NO_MASK)
         batch.num_labels = count = _label(rows.pieces, cells, rows.ids, mask, *rules, labels)
@@ -104,22 +100,7 @@ class CausalLM(Objective):
                 "left.",
                 stacklevel=1,
             )
-        if self.flash_keys:
-            batch.update(self._flash_keys(batch["position_ids"].numpy(), first_position))
         return batch
-
-    def _flash_keys(self, positions: Ints, first: int) -> dict[str, Any]:
-        starts = np.flatnonzero(positions == first)
-        # Sequences of no tokens make up the fixed number.
-        bounds = np.full(len(starts) + -len(starts) % (self.flash_pad_to or 1) + 1, positions.size, np.int32)
-        bounds[: len(starts)] = starts
-        longest = Constant(positions.shape[1] if self.flash_pad_to else np.diff(bounds).max())
-        return {
-            "cu_seq_lens_q": torch.from_numpy(bounds),
-            "cu_seq_lens_k": torch.from_numpy(bounds.copy()),
-            "max_length_q": longest,
-            "max_length_k": longest,
-        }
 
 
 @kernel

@@ -30,6 +30,8 @@ class ExtractiveQA(Objective):
 
     Args:
         first_position: Add `position_ids` that start here. By default the model numbers the row itself.
+        flash_keys: Of no use here, since rows are never packed. True is refused.
+        flash_pad_to: Likewise.
 
     Raises:
         UsageError: An argument has a wrong value.
@@ -51,7 +53,7 @@ class ExtractiveQA(Objective):
     def columns(self, context: Context) -> tuple[Column, ...]:
         return ANSWER_START, ANSWER_STOP
 
-    def bind(self, context: Context) -> Widen:
+    def widener(self, context: Context) -> Widen:
         require_qa(context)
         layout = context.layout
         if not isinstance(layout, PaddedLayout):

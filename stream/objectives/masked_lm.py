@@ -38,6 +38,8 @@ class MaskedLM(Objective):
         probability: The share of each piece's tokens that become labels (default: 0.15). A piece always has
             at least one.
         whole_words: Choose words in place of tokens, and label every token of a chosen word.
+        flash_keys: Add the document boundaries that flash attention needs with `Pack`.
+        flash_pad_to: Round the number of sequences in the flash keys up to a multiple of this.
         first_position: The position of each piece's first token. The default is the tokenizer's.
 
     Raises:
@@ -73,7 +75,7 @@ class MaskedLM(Objective):
         if head.endswith("ForCausalLM"):
             yield Finding(False, f"{head} predicts the next token, not a masked one. Use CausalLM().")
 
-    def bind(self, context: Context) -> Widen:
+    def widener(self, context: Context) -> Widen:
         return _Masker(self, context)
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
 
+from ...shards.advice import option
 from ..core.batch import Batch
 from ..core.rows import Rows
 from .base import Context, Objective, Widen
@@ -14,10 +15,14 @@ from .frame import Frame
 class Unlabelled(Objective):
     wraps: ClassVar[bool] = True
 
+    @property
+    def flash_cure(self) -> str:
+        return f"Use {option('batch_size', 1)}, or Bucket or Pad."
+
     def describe(self) -> str:
         return "None"
 
-    def bind(self, context: Context) -> Widen:
+    def widener(self, context: Context) -> Widen:
         return partial(_widen, Frame(context))
 
 

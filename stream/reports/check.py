@@ -3,7 +3,7 @@
 import itertools
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import transformers
@@ -11,11 +11,13 @@ import transformers
 from ...shards import UsageError
 from ...shards.advice import option
 from ...shards.scan import scan
+from ..layouts.base import PackedLayout
 from ..objectives.base import Finding
+from ..objectives.flash import no_flash_warning
 from ..objectives.unlabelled import Unlabelled
 from ..reading.pipeline import Pipeline
-from .isolation import isolates
 from .models import ModelFacts, inspect_model
+from .packing import find_leaks
 
 #: How much of each corpus is searched for a special token: about 16 million tokens.
 _STRETCHES_SEARCHED = 8
@@ -23,9 +25,12 @@ _STRETCHES_SEARCHED = 8
 _SPARE_ROWS = 2048
 
 
-def check_model(pipeline: Pipeline, model: Any) -> None:
-    """Warn of each doubt, then raise one `UsageError` that lists all that is sure to be wrong."""
-    findings = find_problems(pipeline, inspect_model(model))
+def check_model(pipeline: Pipeline, model: Any, added_keys: Collection[str] = ()) -> None:
+    """Warn of each doubt, then raise one `UsageError` that lists all that is sure to be wrong.
+
+    `added_keys` are keys that a trainer adds to each batch.
+    """
+    findings = find_problems(pipeline, inspect_model(model), added_keys)
     for finding in findings:
         if not finding.sure:
             warnings.warn(finding.text, stacklevel=3)
@@ -33,8 +38,8 @@ def check_model(pipeline: Pipeline, model: Any) -> None:
         raise UsageError("\n- ".join(["These batches do not fit the model:", *problems]))
 
 
-def find_problems(pipeline: Pipeline, facts: ModelFacts) -> list[Finding]:
-    pair = _Pair(pipeline, facts)
+def find_problems(pipeline: Pipeline, facts: ModelFacts, added_keys: Collection[str] = ()) -> list[Finding]:
+    pair = _Pair(pipeline, facts, added_keys)
     checks = (pair.vocabulary, pair.ids, pair.positions, pair.padding, pair.isolation, pair.labels)
     return [Finding(sure and facts.direct, text) for check in checks for sure, text in check()]
 
@@ -42,13 +47,14 @@ def find_problems(pipeline: Pipeline, facts: ModelFacts) -> list[Finding]:
 class _Pair:
     """A stream and a model. Each method looks at one thing that they must agree on."""
 
-    def __init__(self, pipeline: Pipeline, facts: ModelFacts) -> None:
+    def __init__(self, pipeline: Pipeline, facts: ModelFacts, added_keys: Collection[str]) -> None:
         self._facts, self._config = facts, facts.config
         self._context, self._sources = pipeline.context, pipeline.sources
         self._layout, self._objective = pipeline.layout, pipeline.objective or Unlabelled()
         self._tokenizer, self._masks = self._sources.tokenizer, self._objective.masks
-        # The keys do not depend on the epoch, and a mixture has only this one.
-        self._keys = pipeline.widen(pipeline.rows_at(0, 0)).keys()
+        # Every batch has the same keys, so the first one serves.
+        with no_flash_warning():
+            self._keys = {*pipeline.widen(pipeline.rows_at(0, 0)), *added_keys}
 
     def vocabulary(self) -> Iterator[Finding]:
         facts, ours = self._facts, self._tokenizer
@@ -120,13 +126,14 @@ class _Pair:
                 f"Give the objective {option('first_position', first)}.",
             )
         setting = "seq_len" if self._layout.packed else "max_len"
-        if facts.positions is not None and width > (room := facts.positions - first):
-            table = f"{facts.positions:,} positions hold {room:,}, since it starts at {first}"
-            table = table if first else f"position table holds {room:,}"
+        taken = first + facts.virtual_tokens
+        if facts.positions is not None and width > (room := facts.positions - taken):
+            table = f"{facts.positions:,} positions hold {room:,}, since a row starts at {taken}"
+            table = table if taken else f"position table holds {room:,}"
             yield Finding(
                 True,
                 f"Rows have up to {width:,} tokens, and the model's {table}. "
-                f"Set {option(setting, room)}, or max_position_embeddings={width + first} for a new model.",
+                f"Set {option(setting, room)}, or max_position_embeddings={width + taken} for a new model.",
             )
         elif facts.positions is None and facts.stated_length and width > facts.stated_length:
             yield Finding(
@@ -148,38 +155,18 @@ class _Pair:
             )
 
     def isolation(self) -> Iterator[Finding]:
-        if not (self._config and self._layout.packed and self._layout.isolates):
-            return
-        verdict, name = isolates(self._config), self._config.model_type or "this model"
-        cure = "Use Bucket or Pad"
-        if self._objective.causal:
-            cure += f", or Concat with {option('isolate', False)} to let documents see each other"
-        layout = type(self._layout).__name__
-        # The miniature has transformers' code and plain attention. Others may have other means.
-        model = self._facts.model
-        own_code = model is not None and not type(model).__module__.startswith("transformers.")
-        flash = "flash" in str(self._config._attn_implementation) or "cu_seq_lens_q" in self._keys
-        if verdict is False and not (own_code or flash):
-            yield Finding(
-                True,
-                f"{layout} puts several documents in a row, and {name} lets them attend to each other "
-                f"(transformers {transformers.__version__}). {cure}.",
-            )
-        elif not verdict:
-            yield Finding(
-                False,
-                f"{layout} needs a model that keeps documents apart where position_ids restart, and that "
-                f"could not be confirmed for {name}. If it does not: {cure[0].lower()}{cure[1:]}.",
-            )
+        if self._config and isinstance(self._layout, PackedLayout) and self._layout.isolates:
+            yield from find_leaks(self._layout, self._objective, self._keys, self._facts)
 
     def labels(self) -> Iterator[Finding]:
         head = "" if self._facts.model is None else type(self._facts.model).__name__
-        return self._objective.misfits(head, self._config, self._context)
+        if self._config:
+            yield from self._objective.misfits(head, self._facts.whole_config, self._context)
 
 
 def _load_tokenizer(origin: str) -> Any:
     """The tokenizer that is stored with a model, if it has one."""
-    # A model that was loaded without its tokenizer has none in the cache.
+    # Try the cache first, then the hub: a model may have been downloaded without its tokenizer.
     for local in (True, False) if origin else ():
         try:
             tokenizer = transformers.AutoTokenizer.from_pretrained(
@@ -199,12 +186,12 @@ def _saved_size(origin: str) -> int | None:
             origin, local_files_only=True, trust_remote_code=False
         )
         return int(config.get_text_config().vocab_size)
-    except Exception:  # As for the tokenizer.
+    except Exception:  # Hub, file and validation errors have no narrower common base.
         return None
 
 
 def _disagreement(ours: Any, theirs: Any) -> str | None:
-    """An id that means two things. Added tokens do not count, since fine-tunes add and rename them."""
+    """An id that has two meanings. Added tokens do not count, since fine-tunes add and rename them."""
     added = ours.get_added_tokens_decoder().keys() | theirs.get_added_tokens_decoder().keys()
     for id_ in range(min(ours.get_vocab_size(), theirs.get_vocab_size())):
         if id_ not in added and (own := ours.id_to_token(id_)) != (other := theirs.id_to_token(id_)):

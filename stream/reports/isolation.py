@@ -1,79 +1,104 @@
-"""Whether a model keeps packed pieces apart, found by trying a miniature of it.
+"""Whether a model keeps the documents of a packed row apart, found by running a miniature of it.
 
 The answer differs between architectures and between versions of transformers, so no list would stay true.
 """
 
-import copy
-import re
+import functools
+from collections.abc import Collection
 from typing import Any
 
 import torch
+import transformers
 
-from .models import make_base_model, read_tables
+from ..objectives.flash import flash_keys
+from .miniature import miniatures
+from .models import ModelFacts, base_model_class, build_model, read_tables
 
-_LAYERS = 4
-_MOST_PARAMETERS = 8_000_000
-#: The most that a miniature has of each setting.
-_LIMITS = {
-    "vocab_size.*|.*_vocab_size": 64,
-    "hidden_size.*|embedding_size|pooler_hidden_size|word_embed_proj_dim": 32,
-    ".*(intermediate|ffn_hidden|bottleneck|true_hidden)_size.*|(ffn|hidden)_dim|n_inner|d_ff|d_inner|dff": 32,
-    "num_attention_heads|num_key_value_heads|num_kv_heads|multi_query_group_num": 2,
-    ".*head_dim|attention_head_size|kv_channels|d_head|.*_lora_rank": 16,
-    "rotary_dim|(mamba_)?chunk_size": 8,
-    "max_position_embeddings|max_seq_len": 64,
-    "num_hidden_layers": _LAYERS,
-}
+#: The two documents of a trial row. The first ends inside a chunk, whatever a layer's chunk size.
+_FIRST, _SECOND = 7, 9
+#: transformers takes its flash attention paths for any implementation with "flash" in its name.
+_FLASH_STAND_IN = "tokenfeed_flash_stand_in"
 
 
-def isolates(config: Any) -> bool | None:
-    """Whether the output for a piece ignores the piece before it. None if no miniature can tell."""
-    try:
-        small = _shrink(config)
-        if sum(each.numel() for each in make_base_model(small, "meta").parameters()) > _MOST_PARAMETERS:
-            return None
-        with torch.random.fork_rng(devices=[]):
-            return _try(make_base_model(small, "cpu"))
-    except Exception:  # Settings that no longer fit each other fail in any way, and so do GPU-only kernels.
-        return None
+class Trial:
+    """Runs batches of so many packed rows through a miniature of one model, with a choice of keys."""
 
+    def __init__(self, facts: ModelFacts, rows: int) -> None:
+        self._facts, self._rows = facts, min(rows, 2)
 
-def _shrink(config: Any) -> Any:
-    small = copy.deepcopy(config)
-    usual_names = {own: usual for usual, own in config.attribute_map.items()}
-    for name, value in vars(config).items():
-        if name.endswith("_token_id") and isinstance(value, int):
-            vars(small)[name] = min(value, 1)
-        elif isinstance(value, list) and len(value) == config.num_hidden_layers:
-            vars(small)[name] = value[:_LAYERS]
-        elif type(value) is int:
-            for names, limit in _LIMITS.items():
-                if re.fullmatch(names, name) or re.fullmatch(names, usual_names.get(name, "")):
-                    vars(small)[name] = min(value, limit)
-    return small
+    def isolates(self, keys: Collection[str], flash: bool) -> bool | None:
+        """Whether a document's output ignores the document before it. None if that cannot be told."""
+        if self._facts.whole_config.is_encoder_decoder:
+            # The decoder attends to the encoder's whole row.
+            return False
+        model, plain = self._miniature
+        if model is None or (flash and not getattr(model, "_supports_flash_attn", False)):
+            return plain
+        found = _try(model, keys, self._rows, flash)
+        # Without GPU kernels a hybrid raises on flash keys. With them, its convolutions ignore the keys.
+        return False if found is None and plain is False else found
+
+    @functools.cached_property
+    def _miniature(self) -> tuple[Any, bool | None]:
+        """The first miniature that runs, or None, and the verdict with plain attention and no cache."""
+        facts = self._facts
+        # A head or a vision-language wrapper can drop keys, so the whole model is tried first.
+        whole = [kind for kind in type(facts.model).__mro__ if kind.__module__.startswith("transformers.")]
+        text = base_model_class(facts.config), facts.config
+        candidates = [(whole[0] if whole else base_model_class(facts.whole_config), facts.whole_config), text]
+        for kind, config in candidates[candidates[0][0] is text[0] :]:
+            for model in miniatures(kind, config):
+                if (found := _try(model, ["use_cache"], 1, flash=False)) is not None:
+                    return model, found
+        # A convolution along the row reads across documents, and each state-space layer has one.
+        empty = build_model(*text, "meta")
+        layers = empty.modules() if empty is not None else ()
+        convolves = any(isinstance(each, torch.nn.Conv1d) and each.kernel_size != (1,) for each in layers)
+        return None, False if convolves else None
 
 
 @torch.no_grad()
-def _try(model: Any) -> bool | None:
-    if hasattr(model, "encoder") and hasattr(model, "decoder"):
-        # The user's model may be only one of the halves.
-        return None
-    # Some layers start at zero, which would hide what passes through them.
-    generator = torch.Generator().manual_seed(0)
-    for weight in model.float().parameters():
-        if weight.dim() > 1:
-            weight.normal_(std=0.2, generator=generator)
-    positions = read_tables(model).get("first_position", 0) + torch.arange(16, device="cpu") % 8
+def _try(model: Any, keys: Collection[str], rows: int, flash: bool) -> bool | None:
+    if flash:
+        transformers.AttentionInterface.register(_FLASH_STAND_IN, _attend_like_flash)
+    model.config._attn_implementation = _FLASH_STAND_IN if flash else "eager"
+    first = read_tables(model).get("first_position", 0)
+    positions = first + torch.tensor([[*range(_FIRST), *range(_SECOND)]] * rows, device="cpu")
+    inputs: dict[str, Any] = {"position_ids": positions} | (
+        {"use_cache": False} if "use_cache" in keys else {}
+    )
+    if "cu_seq_lens_q" in keys:
+        inputs |= flash_keys(positions.numpy())
 
-    def second_piece(lowest_id: int) -> Any:
-        ids = torch.tensor([[*range(lowest_id, lowest_id + 8), *range(3, 11)]], device="cpu")
-        return model(input_ids=ids, position_ids=positions[None], use_cache=False)[0][:, 8:]
+    def second_document(lowest_id: int) -> Any:
+        ids = [*range(lowest_id, lowest_id + _FIRST), *range(3, 3 + _SECOND)]
+        with torch.random.fork_rng(devices=[]):
+            output = model(input_ids=torch.tensor([ids] * rows, device="cpu"), **inputs)[0]
+        return output[:, -_SECOND:] if output.shape[:2] == positions.shape else None
 
     try:
-        output = second_piece(11)
-    except TypeError as error:
-        return False if "position_ids" in str(error) else None
-    # An output that is random or NaN shows nothing.
-    if not torch.equal(output, second_piece(11)):
-        return None
-    return bool((second_piece(19) - output).abs().max() < 1e-3 * output.abs().max())
+        output = second_document(12)
+        # An output that is random, NaN or all zeros shows nothing.
+        if not (torch.equal(output, second_document(12)) and output.any()):
+            return None
+        return bool((second_document(20) - output).abs().max() < 1e-4 * output.abs().max())
+    except Exception as error:  # Settings that no longer fit each other fail in any way, as do GPU kernels.
+        return False if isinstance(error, TypeError) and "position_ids" in str(error) else None
+
+
+def _attend_like_flash(module: Any, query: Any, key: Any, value: Any, *_: Any, **given: Any) -> Any:
+    """Attention on a CPU that finds a row's documents only where transformers' flash attention does.
+
+    That is in `cu_seq_lens_q`, or else in `position_ids` if the batch has one row. It gets no mask.
+    """
+    rows, heads, width, _size = query.shape
+    starts = torch.zeros(rows * width, dtype=torch.bool, device=query.device)
+    if given.get("cu_seq_lens_q") is not None:
+        starts[given["cu_seq_lens_q"][:-1]] = True
+    elif rows == 1 and (positions := given.get("position_ids")) is not None:
+        starts = positions == positions.min()
+    documents = starts.view(rows, 1, width).cumsum(-1)
+    key, value = (each.repeat_interleave(heads // each.shape[1], 1) for each in (key, value))
+    together = documents[..., None] == documents[..., None, :]
+    output = torch.nn.functional.scaled_dot_product_attention(query, key, value, together)
+    return output.transpose(1, 2).contiguous(), None

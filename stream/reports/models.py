@@ -1,6 +1,7 @@
-"""What a model says about the batches that it can take. It is read, and never run or changed."""
+"""The facts about a model that decide which batches it can take. The model is never run or changed."""
 
 import copy
+import importlib
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ from torch import nn
 
 from ...shards import UsageError
 
-#: Their wrappers pass a batch on as it is.
+#: Libraries whose wrappers around a model pass a batch on as it is.
 _WRAPPING_LIBRARIES = ("torch", "peft", "accelerate", "deepspeed")
 _LENGTH_SETTINGS = ("max_position_embeddings", "max_seq_len")
 
@@ -20,25 +21,38 @@ _LENGTH_SETTINGS = ("max_position_embeddings", "max_seq_len")
 class ModelFacts:
     """None stands for what the model does not show."""
 
-    #: The transformers config of the text model.
+    #: The transformers config of the text model, and that of the whole model, which may also see or hear.
     config: Any = None
+    whole_config: Any = None
     #: The transformers model inside any wrappers. A name or a config has none.
     model: Any = None
-    #: Whether the batches are known to reach the model unchanged, as the user's own module need not do.
+    #: Whether the batches are known to reach the model unchanged. A user's own module may change them.
     direct: bool = False
-    #: The rows of the embeddings.
+    #: The tokens that PEFT's prompt, prefix or p-tuning puts in front of each row.
+    virtual_tokens: int = 0
+    #: The number of rows in each embedding table.
     tokens: int | None = None
     positions: int | None = None
     token_types: int | None = None
     #: The position that the model gives a row's first token.
     first_position: int | None = None
-    #: The id that it skips as it numbers a row, in the RoBERTa family.
+    #: The pad id of a model of RoBERTa's family, which gives that id no position.
     skipped_id: int | None = None
     #: The longest row that the config speaks of.
     stated_length: int | None = None
     #: The hub name or folder that it was loaded from, and whether its weights came from there too.
     origin: str = ""
     pretrained: bool = False
+
+    @property
+    def own_code(self) -> bool:
+        """Whether the model's class is not one of transformers', so that a miniature may behave otherwise."""
+        return self.model is not None and not type(self.model).__module__.startswith("transformers.")
+
+    @property
+    def attention(self) -> str:
+        """The name of the attention implementation. It is "" for a config that has not chosen one."""
+        return getattr(self.config, "_attn_implementation", None) or ""
 
 
 def inspect_model(given: Any) -> ModelFacts:
@@ -53,8 +67,8 @@ def inspect_model(given: Any) -> ModelFacts:
         )
     config = _text_config(given)
     stated = {"tokens": getattr(config, "vocab_size", None)}
-    tables = read_tables(make_base_model(config, "meta"))
-    return _facts(config, given.name_or_path, direct=True, pretrained=True, **stated | tables)
+    tables = read_tables(build_model(base_model_class(config), config, "meta"))
+    return _facts(given, direct=True, pretrained=True, **stated | tables)
 
 
 def _load_config(name: str) -> Any:
@@ -75,7 +89,7 @@ def _text_config(config: Any) -> Any:
     try:
         return config.get_text_config()
     except ValueError:
-        # It has several.
+        # The model has several text models.
         return config
 
 
@@ -83,7 +97,7 @@ def _from_module(outer: nn.Module) -> ModelFacts:
     for path, model in outer.named_modules():
         if isinstance(model, transformers.PreTrainedModel):
             steps = path.split(".") if path else []
-            wrappers = (outer.get_submodule(".".join(steps[:depth])) for depth in range(len(steps)))
+            wrappers = [outer.get_submodule(".".join(steps[:depth])) for depth in range(len(steps))]
             direct = all(type(each).__module__.partition(".")[0] in _WRAPPING_LIBRARIES for each in wrappers)
             config = _text_config(model.config)
             tables = read_tables(model)
@@ -92,28 +106,43 @@ def _from_module(outer: nn.Module) -> ModelFacts:
                 tables["tokens"] = max(tables["tokens"], getattr(config, "vocab_size", 0))
             # Only `from_pretrained` marks parameters so.
             pretrained = any(getattr(each, "_is_hf_initialized", False) for each in model.parameters())
-            origin = model.config.name_or_path
-            return _facts(config, origin, model=model, direct=direct, pretrained=pretrained, **tables)
+            tunings = (getattr(each, "active_peft_config", None) for each in wrappers)
+            tables["virtual_tokens"] = max(
+                (getattr(each, "num_virtual_tokens", 0) or 0 for each in tunings), default=0
+            )
+            return _facts(model.config, model=model, direct=direct, pretrained=pretrained, **tables)
     # The largest embedding is nearly always that of the tokens.
     sizes = [each.num_embeddings for each in outer.modules() if isinstance(each, nn.Embedding)]
     return ModelFacts(tokens=max(sizes, default=None))
 
 
-def _facts(config: Any, origin: str | None, **facts: Any) -> ModelFacts:
+def _facts(whole: Any, **facts: Any) -> ModelFacts:
+    config, origin = _text_config(whole), str(whole.name_or_path or "")
     lengths = (getattr(config, name, None) for name in _LENGTH_SETTINGS)
     stated = next((length for length in lengths if isinstance(length, int) and length > 0), None)
-    return ModelFacts(config=config, stated_length=stated, origin=str(origin or ""), **facts)
+    return ModelFacts(config=config, whole_config=whole, stated_length=stated, origin=origin, **facts)
 
 
-def make_base_model(config: Any, device: str) -> Any:
-    """A new model without a head, or None if transformers cannot make one from `config`."""
+def base_model_class(config: Any) -> Any:
+    """The transformers class of a model of `config` without a head, or None."""
     try:
-        kind: Any = transformers.MODEL_MAPPING[type(config)]
+        if kind := transformers.MODEL_MAPPING.get(type(config), None):
+            return kind[0] if isinstance(kind, tuple) else kind
+        # The text half of a vision-language model is often not registered.
+        module = importlib.import_module(type(config).__module__.replace(".configuration_", ".modeling_"))
+    except ImportError:
+        return None
+    return getattr(module, type(config).__name__.removesuffix("Config") + "Model", None)
+
+
+def build_model(kind: Any, config: Any, device: str) -> Any:
+    """A new model of the class `kind` that needs no GPU kernel, or None if it cannot be made."""
+    try:
         # The caller's random state decides its dropout, so a check must leave it alone.
         with torch.random.fork_rng(devices=[]), torch.device(device):
             config = copy.deepcopy(config)
-            config._attn_implementation = "eager"
-            return (kind[0] if isinstance(kind, tuple) else kind)(config).eval()
+            config._attn_implementation = config._experts_implementation = "eager"
+            return kind(config).eval()
     except Exception:  # Hundreds of constructors, each with its own ways to fail.
         return None
 
@@ -127,7 +156,7 @@ def read_tables(model: Any) -> dict[str, Any]:
     if not _rows(tokens):
         return {}
     facts = {"tokens": _rows(tokens)}
-    # Only tables beside the tokens' count: a vision tower has positions too.
+    # Only the tables in the same module as the token embedding count, since a vision tower has positions too.
     owner = next((each for each in model.modules() if tokens in each.children()), None)
     for name, table in owner.named_children() if owner else ():
         if name == "token_type_embeddings":
@@ -137,7 +166,7 @@ def read_tables(model: Any) -> dict[str, Any]:
             if skipped is not None and skipped == getattr(owner, "padding_idx", None):
                 facts |= {"skipped_id": skipped, "first_position": skipped + 1}
             else:
-                # A few models keep the positions of a row, and start them at 2.
+                # A few models store a row's position numbers in a buffer, and start them at 2.
                 facts["first_position"] = 2 if _starts_at_two(owner, table) else 0
             # OPT and BioGPT add an offset to each position themselves.
             facts["positions"] = _rows(table) - getattr(table, "offset", 0)
@@ -150,6 +179,6 @@ def _starts_at_two(owner: Any, table: Any) -> bool:
 
 
 def _rows(table: Any) -> int:
-    """Not from the weight, which sharding flattens. Adapters keep the embedding as a child."""
+    """An embedding's size, also inside an adapter. The weight's shape would not do: sharding flattens it."""
     parts = table.modules() if isinstance(table, nn.Module) else ()
     return max((each.num_embeddings for each in parts if isinstance(each, nn.Embedding)), default=0)

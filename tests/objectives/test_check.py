@@ -2,42 +2,20 @@
 
 import copy
 import json
-import warnings
 
 import peft
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForMaskedLM, LlavaConfig, LlavaForConditionalGeneration
 
-from support.corpora import make_documents, write_corpus
+from support.checking import make_stream, pair_for, verdict
 from support.families import tiny_config, tiny_model
 from support.vocabularies import CODE, HUB, loaded
-from tokenfeed.shards import UsageError
 from tokenfeed.stream import Bucket, CausalLM, Concat, ExtractiveQA, MaskedLM, Pack, Pad, TokenStream
 from tokenfeed.tools import build
 from tokenfeed.tools.cli import main
 
-DOCUMENTS = [[2 + id_ % 990 for id_ in ids] for ids in make_documents([5, 9, 7, 70])]
 LINES = [{"text": line} for line in CODE.splitlines()[:60] if line]
-DECODERS = ("gpt2", "llama", "opt", "bloom", "mpt", "mamba")
-
-
-def make_stream(path, layout, objective=None, documents=DOCUMENTS, **facts):
-    facts = {"pad_id": 1, "mask_id": 999, "special_ids": (0, 1, 999)} | facts
-    corpus = write_corpus(path, documents, **facts)
-    return TokenStream(corpus, layout, objective=objective or MaskedLM(), shuffle=False)
-
-
-def verdict(stream, model):
-    """The error and the warnings, as two texts."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        try:
-            stream.check(model)
-            error = ""
-        except UsageError as raised:
-            error = str(raised)
-    return error, "\n".join(str(each.message) for each in caught if each.filename == __file__)
 
 
 def crashes(stream, model):
@@ -47,12 +25,6 @@ def crashes(stream, model):
     except (IndexError, RuntimeError):
         return True
     return False
-
-
-def pair_for(path, family, layout, **settings):
-    first = 2 if family in ("roberta", "xlm-roberta", "mpnet") else 0
-    objective, head = (CausalLM(), "CausalLM") if family in DECODERS else (MaskedLM(), "MaskedLM")
-    return make_stream(path, layout, objective, first_position=first), tiny_model(family, head, **settings)
 
 
 @pytest.mark.parametrize(
@@ -84,18 +56,15 @@ def test_concat_needs_isolation_only_when_it_promises_it(tmp_path):
     )
 
 
-def test_isolation_by_other_means_is_only_doubted(tmp_path):
+def test_a_leak_in_a_class_of_ones_own_is_only_doubted(tmp_path):
     stream, model = pair_for(tmp_path, "modernbert", Pack(80, batch_size=1))
-    config = copy.deepcopy(model.config)
-    config._attn_implementation = "flash_attention_2"
 
     class Mine(type(model)):
         pass
 
-    for given in config, Mine(model.config), AutoConfig.for_model("bart", vocab_size=1000):
-        error, doubts = verdict(stream, given)
-        assert not error
-        assert "could not be confirmed" in doubts
+    error, doubts = verdict(stream, Mine(model.config))
+    assert not error
+    assert "could not be confirmed" in doubts
 
 
 @pytest.mark.parametrize(("family", "room"), [("roberta", 32), ("bert", 34), ("gpt2", 34), ("opt", 34)])
@@ -227,7 +196,7 @@ def test_what_cannot_be_checked_is_not_passed_in_silence(tmp_path):
     assert not error
     assert "shows no embedding of tokens" in doubts
     empty = TokenStream(tmp_path, stream.layout, objective=None, drop_last=True)
-    assert "drop_last=True leaves no batch" in verdict(empty, tiny_config("bert"))[0]
+    assert "drop_last=True leaves no step" in verdict(empty, tiny_config("bert"))[0]
 
 
 def test_a_check_changes_neither_the_model_nor_the_random_state(tmp_path):

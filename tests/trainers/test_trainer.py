@@ -141,7 +141,7 @@ def test_a_resume_reads_no_earlier_batch(data, tmp_path, monkeypatch):
     make_trainer(tmp_path, causal_model(), causal_stream(data), save_strategy="steps", save_steps=7).run()
     stream, made = causal_stream(data), []
     widen = pipeline_of(stream).widen
-    monkeypatch.setattr(stream, "check", lambda model: None)
+    monkeypatch.setattr(TokenStreamTrainer, "check_streams", False)
     monkeypatch.setitem(
         vars(pipeline_of(stream)), "widen", lambda rows: made.append(rows.position) or widen(rows)
     )

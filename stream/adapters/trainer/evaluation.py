@@ -77,8 +77,9 @@ class Evaluation:
         metrics = {f"{prefix}_{name.removeprefix(f'{prefix}_')}": value for name, value in plain.items()}
         losses = torch.stack(self._losses).tolist() if self._losses else []
         total = sum(loss * weight for loss, weight in zip(losses, self._weights, strict=True) if weight)
-        by_rank = self._gather((total, sum(self._weights), self._rows))
-        total, labels, rows = map(sum, zip(*by_rank, strict=True))
+        # Under context parallelism each process has the loss of a part of its rows, so all processes count.
+        total, labels = map(sum, zip(*_from_all((total, sum(self._weights))), strict=True))
+        rows = sum(self._gather(self._rows))
         if self._losses:
             metrics[f"{prefix}_loss"] = total / labels if labels else float("nan")
         return EvalLoopOutput(values["predictions"], values["label_ids"], metrics, rows)
@@ -92,7 +93,12 @@ class Evaluation:
 
     def _gather(self, value: Any) -> list[Any]:
         """One value for each data-parallel rank. Processes with the same rank have equal values."""
-        from accelerate.utils import gather_object  # type: ignore[import-untyped]
-
-        by_rank = dict(gather_object([(self._rank, value)]))
+        by_rank = dict(_from_all((self._rank, value)))
         return [by_rank[rank] for rank in sorted(by_rank)]
+
+
+def _from_all(value: Any) -> list[Any]:
+    """The value of each process."""
+    from accelerate.utils import gather_object  # type: ignore[import-untyped]
+
+    return list(gather_object([value]))

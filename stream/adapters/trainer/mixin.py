@@ -10,18 +10,21 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from transformers import DataCollatorWithPadding, Trainer, TrainerState, default_data_collator
 
 from ....shards import UsageError
 from ...loading.dataset import TokenStream
 from ...loading.feed import FedDataset, pipeline_of
 from ...loading.loader import Loader
+from ...objectives.base import IGNORE
+from ...objectives.flash import no_flash_warning
 from ...planning.plan import PIECES
+from ...reports.check import check_model
 from ..shares import check_shares
 from .evaluation import Evaluation, has_labels
 from .private import STATE_FILE, PrivateOverrides, check_trainer
 from .schedule import plan_run
+from .supply import Supply
 
 check_trainer(Trainer)
 
@@ -55,6 +58,11 @@ class TokenStreamMixin(PrivateOverrides):
     def get_train_dataloader(self) -> Any:
         if not _is_stream(self.train_dataset):
             return super().get_train_dataloader()
+        if self.get_sp_size() > 1:
+            raise UsageError(
+                "Ulysses sequence parallelism wraps the loader in one that hides its epochs, position and "
+                "label counts. Set sp_size=1. To split long rows, use cp_size with Concat(isolate=False)."
+            )
         return self._open(self.train_dataset, persistent_workers=self.args.dataloader_persistent_workers)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
@@ -74,6 +82,11 @@ class TokenStreamMixin(PrivateOverrides):
 
     def _open(self, stream: TokenStream, **options: Any) -> Loader:
         args, collator = self.args, self.data_collator
+        if self.get_cp_size() > 1 and stream.layout.packed and stream.layout.isolates:
+            raise UsageError(
+                "Context parallelism drops the attention mask, so the documents of a packed row would attend "
+                "to each other. Use Bucket or Pad, or Concat with isolate=False to accept that."
+            )
         check_shares(stream, self._replicas(), "the Trainer")
         if args.n_gpu > 1:
             raise UsageError(
@@ -107,7 +120,8 @@ class TokenStreamMixin(PrivateOverrides):
             return super().set_initial_training_values(args, dataloader)
         if args.auto_find_batch_size:
             raise UsageError("auto_find_batch_size cannot change a layout's batch size. Turn it off.")
-        self._check_model(self._loader.dataset)
+        self._checked.discard(self._loader.dataset)
+        self._fit_model(self._loader.dataset)
         # Trainer counts epochs from 0, whatever the stream was last used for.
         self._loader.set_epoch(0)
         done = self._resume(self._loader, Path(self._checkpoint)) if self._checkpoint else 0
@@ -119,10 +133,12 @@ class TokenStreamMixin(PrivateOverrides):
         samples = round(step_rows * run.max_steps)
         return run.epochs, run.epoch_steps, rows, samples, round(step_rows), len(dataloader), run.max_steps
 
-    def _check_model(self, stream: Any) -> None:
+    def _fit_model(self, stream: FedDataset) -> None:
+        """Find the keys that the model needs, and check the stream as it is with them."""
         model = self.accelerator.unwrap_model(self.model)
-        if self.check_streams and isinstance(getattr(model, "config", None), transformers.PreTrainedConfig):
-            stream.check(model)
+        self._supply = Supply(model, self.args.torch_compile)
+        if self.check_streams and self._supply.facts.config and stream not in self._checked:
+            check_model(pipeline_of(stream), model, self._supply.keys)
         self._checked.add(stream)
 
     def _resume(self, loader: Loader, checkpoint: Path) -> int:
@@ -149,7 +165,8 @@ class TokenStreamMixin(PrivateOverrides):
     def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
         if self._loader is not None:
             self._fetched = self.state.global_step, self._loader.state_dict()
-        return super().get_batch_samples(epoch_iterator, *args, **kwargs)
+        with no_flash_warning():
+            return super().get_batch_samples(epoch_iterator, *args, **kwargs)
 
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
@@ -158,11 +175,20 @@ class TokenStreamMixin(PrivateOverrides):
 
         Many models accept `num_items_in_batch` and ignore it, so they are not asked to divide by it.
         """
+        if "targets" in inputs and self._supply and self._supply.is_stock and not self.compute_loss_func:
+            raise UsageError(
+                "A transformers model computes no loss from shifted targets. Leave out shift=True, or "
+                "override compute_loss."
+            )
         if num_items_in_batch is None or self.compute_loss_func or not has_labels(inputs):
             return super().compute_loss(
                 model, inputs, return_outputs=return_outputs, num_items_in_batch=num_items_in_batch
             )
-        weight = inputs.num_labels / num_items_in_batch
+        labels = inputs.num_labels
+        if self.get_cp_size() > 1 and "shift_labels" in inputs:
+            # This process has one part of each row, and the parts' losses are averaged with equal weights.
+            labels = int((inputs["shift_labels"] != IGNORE).sum()) * self.get_cp_size()
+        weight = labels / num_items_in_batch
         if self.args.average_tokens_across_devices:
             weight = weight * self._replicas()
         scaled = getattr(self, "loss_is_scaled_for_ga", None)
@@ -172,7 +198,7 @@ class TokenStreamMixin(PrivateOverrides):
         result = super().compute_loss(model, inputs, return_outputs=return_outputs, num_items_in_batch=None)
         loss = result[0] if return_outputs else result
         # The mean of no labels is NaN, with gradients of zero.
-        loss = (loss if inputs.num_labels else loss.nan_to_num()) * weight
+        loss = (loss if labels else loss.nan_to_num()) * weight
         return (loss, result[1]) if return_outputs else loss
 
     def evaluation_loop(
@@ -186,15 +212,15 @@ class TokenStreamMixin(PrivateOverrides):
         arguments = dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
         if not isinstance(dataloader, Loader):
             return super().evaluation_loop(*arguments)
-        if dataloader.dataset not in self._checked:
-            self._check_model(dataloader.dataset)
+        self._fit_model(dataloader.dataset)
         evaluation = Evaluation(self, dataloader, predicting=description == "Prediction")
         # Trainer's loop still prepares the model and calls the callbacks, but is given nothing to gather.
         # `prediction_step` is replaced on the instance, so that a subclass's own runs inside `step`.
         usual = {name: getattr(self, name) for name in ("prediction_step", "gather_function", "_evaluating")}
         vars(self).update(prediction_step=evaluation.step, gather_function=lambda x: x, _evaluating=True)
         try:
-            timings = super().evaluation_loop(*arguments).metrics
+            with no_flash_warning():
+                timings = super().evaluation_loop(*arguments).metrics
         finally:
             vars(self).update(usual)
         output = evaluation.finish(metric_key_prefix)

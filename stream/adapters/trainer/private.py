@@ -13,6 +13,7 @@ from transformers.utils.import_utils import is_accelerate_available
 from ...core.batch import Batch
 from ...loading.loader import Loader
 from .evaluation import has_labels
+from .supply import Supply
 
 #: The loader state in a checkpoint's folder.
 STATE_FILE = "loader_state.json"
@@ -53,6 +54,7 @@ class PrivateOverrides(_Base):  # type: ignore[misc]
     _loader: Loader | None = None
     _checkpoint: str | None = None
     _evaluating = False
+    _supply: Supply | None = None
     #: The last step whose batches were fetched, and the loader state before them.
     _fetched: tuple[int, dict[str, Any]] | None = None
 
@@ -91,7 +93,9 @@ class PrivateOverrides(_Base):  # type: ignore[misc]
         super()._save_checkpoint(model, trial)
 
     def _prepare_inputs(self, inputs: Any) -> Any:
-        """Trainer rebuilds a batch from its items, which would lose `num_labels` and `pieces`."""
+        """Add the keys that the model needs, and keep the attributes, which Trainer's copy would lose."""
+        if isinstance(inputs, Batch) and self._supply:
+            self._supply.add_to(inputs := inputs.copy())
         prepared = super()._prepare_inputs(inputs)
         if isinstance(inputs, Batch) and isinstance(prepared, Batch):
             vars(prepared).update(vars(inputs))

@@ -1,0 +1,44 @@
+"""The keys that a model needs to keep packed documents apart, where a stream's batches lack them."""
+
+import inspect
+from typing import Any
+
+from ...core.batch import Batch, Constant
+from ...objectives.flash import flash_keys
+from ...reports.models import inspect_model
+
+#: Under `torch.compile`, flash keys are padded to a multiple of this many sequences, to limit recompiling.
+_COMPILED_SEQUENCES = 256
+
+
+class Supply:
+    """Adds those keys for one model. It adds none that the model's `forward` would not take."""
+
+    def __init__(self, model: Any, compiled: bool) -> None:
+        self.facts = facts = inspect_model(model)
+        needed = {
+            "cu_seq_lens_q": "flash" in facts.attention,
+            "use_cache": getattr(facts.config, "use_cache", False),
+        }
+        #: `cu_seq_lens_q` stands for all four flash keys.
+        self.keys = {key for key in needed if needed[key] and _takes(model, key) and _takes(facts.model, key)}
+        #: Whether the batch goes straight to a class of transformers' own.
+        self.is_stock = facts.direct and not facts.own_code
+        self._pad_to = _COMPILED_SEQUENCES if compiled else None
+
+    def add_to(self, batch: Batch) -> None:
+        missing = self.keys - batch.keys()
+        if not missing or "position_ids" not in batch or "attention_mask" in batch:
+            return
+        positions = batch["position_ids"].cpu().numpy()
+        # A batch with one document a row needs nothing, and a hybrid model would raise on the flash keys.
+        if (positions[:, 1:] == positions[0, 0]).any():
+            if "use_cache" in missing:
+                batch["use_cache"] = Constant(0)
+            if "cu_seq_lens_q" in missing:
+                batch.update(flash_keys(positions, self._pad_to))
+
+
+def _takes(model: Any, key: str) -> bool:
+    arguments = inspect.signature(model.forward).parameters.values()
+    return any(each.name == key or each.kind is each.VAR_KEYWORD for each in arguments)
