@@ -13,6 +13,7 @@ from .inference.answers import Answer
 from .inference.results import Result
 from .loading.dataset import TokenStream
 from .loading.loader import Loader
+from .objectives.zero_loss import ZeroLossLabels
 from .planning.mix import Mix
 from .reports.explain import ExplainedPiece
 from .reports.summary import SourceSummary, Summary
@@ -41,6 +42,7 @@ _MODULES: dict[str, list[type | str]] = {
     "loader": [Loader],
     "mix": [Mix],
     "mixture": ["MixtureBuffers"],
+    "objectives.no_labels": [],
     "plan": ["CorpusBuffers", "Plan"],
     "ranks": ["Rank", "Ranks"],
     "results": [Result],
@@ -57,3 +59,4 @@ for _name, _classes in _MODULES.items():
     vars(_module).update(
         (each, Retired) if isinstance(each, str) else (each.__name__, each) for each in _classes
     )
+vars(sys.modules[f"{__package__}.objectives.no_labels"])["NoLabels"] = ZeroLossLabels

@@ -17,8 +17,8 @@ from ..core.randomness import Use, derive_key, draw
 from ..core.rows import Rows
 from .base import IGNORE, Context, Finding, Objective, Widen
 from .frame import Frame
-from .no_labels import NoLabels
 from .words import CLOSES, OPENS, word_edges
+from .zero_loss import ZeroLossLabels
 
 #: Marks a token that is never masked, in the table whose other bits are OPENS and CLOSES.
 _SPECIAL = 4
@@ -112,7 +112,7 @@ class _Masker:
         )
         batch["labels"] = torch.from_numpy(labels)
         if not batch.num_labels:
-            batch["labels"] = batch["labels"].as_subclass(NoLabels)
+            batch["labels"] = batch["labels"].as_subclass(ZeroLossLabels)
         return batch
 
 

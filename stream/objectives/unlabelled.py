@@ -13,6 +13,8 @@ from .frame import Frame
 
 @dataclass(frozen=True, kw_only=True)
 class Unlabelled(Objective):
+    """What a stream uses in place of `objective=None`. Users never see it."""
+
     wraps: ClassVar[bool] = True
 
     @property

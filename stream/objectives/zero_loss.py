@@ -1,4 +1,4 @@
-"""Labels for a batch that has none, such as a filler."""
+"""Labels that give a loss of zero, for a `MaskedLM` batch with nothing to predict, such as a filler."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 
-class NoLabels(torch.Tensor):
+class ZeroLossLabels(torch.Tensor):
     """A tensor of ignored labels, whose mean cross entropy is 0 rather than 0 / 0.
 
     Encoders call `CrossEntropyLoss()` themselves and ignore `num_items_in_batch`, so only the labels can
