@@ -8,4 +8,5 @@ from .store import LocalStore
 
 
 def user_cache() -> LocalStore:
+    """The folder that TOKENFEED_CACHE names, or else the system's usual one, such as ~/.cache/tokenfeed."""
     return LocalStore(os.environ.get("TOKENFEED_CACHE") or platformdirs.user_cache_dir("tokenfeed"))

@@ -23,7 +23,7 @@ _T = TypeVar("_T")
 
 
 class RemoteStore(Store):
-    """Holds only the URL and the options, so that each process makes its own connections."""
+    """A `Store` behind a URL. It holds no connection: each process that uses it makes its own."""
 
     remote = True
 
@@ -60,7 +60,7 @@ class RemoteStore(Store):
         async def read_run(run: list[Range]) -> list[bytes]:
             bounds = [0, *itertools.accumulate(wanted.size for wanted in run)]
             whole = run[0]._replace(size=bounds[-1])
-            attempt = partial(self._read_range, path=self._place(root, whole.name), wanted=whole)
+            attempt = partial(self._read_range, path=self._full_path(root, whole.name), wanted=whole)
             try:
                 data = await self._retried(fs, "read", whole.name, attempt) if whole.size else b""
             except PastTheEndError:
@@ -86,7 +86,7 @@ class RemoteStore(Store):
                 "files. Use a server that honours them, or copy the corpus to a disk."
             )
         if len(data) < wanted.size:
-            # Is the reply short, or the file? Asked for a byte past the end, a server answers 416.
+            # Either the reply or the file is short. If it is the file, asking for the last byte gives a 416.
             if not await self._call(fs, "cat_file", path, start=end - 1, end=end) and not fs.async_impl:
                 raise PastTheEndError
             raise ConnectionError(f"the reply held {len(data):,} of {wanted.size:,} bytes")
@@ -148,22 +148,23 @@ class RemoteStore(Store):
     def _open(self) -> tuple[Any, str]:
         return self._server.request("opened", self._server.open)
 
-    def _place(self, root: str, name: str) -> str:
-        # A web address keeps its query, which may be a signature, after the file's name.
+    def _full_path(self, root: str, name: str) -> str:
+        """A file's full path. The query of a web address, which may be a signature, stays at the end."""
         base, mark, query = root.partition("?") if is_http(root) else (root, "", "")
         return posixpath.join(base, name).rstrip("/") + mark + query
 
     async def _call(self, fs: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+        """Call a file system's method. fsspec names the asynchronous form of `cat_file` `_cat_file`."""
         if fs.async_impl:
             return await getattr(fs, f"_{method}")(*args, **kwargs)
         if "start" in kwargs:
-            # Otherwise a file object reads megabytes ahead of the range.
+            # A blocking back end opens a file object, which by default reads megabytes past the range.
             kwargs["cache_type"] = "none"
         return await self._server.in_thread(method, *args, **kwargs)
 
     def _request(self, action: str, name: str, attempt: Callable[[Any, str], Awaitable[_T]]) -> _T:
         fs, root = self._open()
-        return wait_for(self._retried(fs, action, name, lambda fs: attempt(fs, self._place(root, name))))
+        return wait_for(self._retried(fs, action, name, lambda fs: attempt(fs, self._full_path(root, name))))
 
     async def _retried(self, fs: Any, action: str, name: str, attempt: Callable[[Any], Awaitable[_T]]) -> _T:
         try:

@@ -1,4 +1,4 @@
-"""Where a corpus's files live."""
+"""`Store`, the interface to a corpus's files, and `LocalStore`, which keeps them in a folder."""
 
 import itertools
 import operator
@@ -28,7 +28,7 @@ class MissingFileError(DataError):
 
 
 class DeniedError(DataError):
-    """The server refused access. A bucket that may not be listed also says this of a missing file."""
+    """The server refused access. S3 also answers so for a missing file, if the bucket may not be listed."""
 
 
 class Store(ABC):
@@ -51,7 +51,7 @@ class Store(ABC):
         """A whole file. Raises `MissingFileError` if there is none."""
 
     def read_intact(self, name: str, is_intact: Callable[[bytes], bool], finding: str) -> bytes:
-        """A whole file that passes a check. `finding` says what is wrong with one that does not."""
+        """Read a whole file. If `is_intact` rejects it, raise a `DataError` with `finding` as the cause."""
         data = self.read(name)
         if not is_intact(data):
             raise self.damaged(name, finding)
@@ -78,14 +78,17 @@ class Store(ABC):
         """Remove a file if it exists."""
 
     def missing(self, name: str) -> MissingFileError:
+        """The error to raise for a file that is not there."""
         return MissingFileError(
             f"{self.path(name)} is missing. Restore it from a copy, or rebuild the corpus."
         )
 
     def cut_short(self, wanted: Range) -> DataError:
+        """The error to raise for a file that ends before the range `wanted` does."""
         return self.damaged(wanted.name, f"it ends before byte {wanted.start + wanted.size:,}")
 
     def damaged(self, name: str, finding: str) -> DataError:
+        """The error to raise for a file with wrong content. `finding` says what is wrong."""
         return DataError(
             f"{self.path(name)} is damaged: {finding}. Restore it from a copy, or rebuild the corpus."
         )
@@ -93,7 +96,7 @@ class Store(ABC):
 
 @contextmanager
 def whole_file(target: Path) -> Iterator[BinaryIO]:
-    """A file to write, which gets its name only once the block has ended without an error."""
+    """Write to a temporary file, which is renamed to `target` if the `with` block ends without an error."""
     partial = target.with_name(f"{target.name}.{uuid.uuid4().hex}.partial")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)

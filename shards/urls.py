@@ -8,7 +8,7 @@ from urllib.parse import unquote
 _URL = re.compile(r"(?:[a-z][\w+.-]*::)*[a-z][\w+.-]+://", re.IGNORECASE)
 # A password may hold `/` and `@`. Digits between the colon and a slash are a port, not a password.
 _LOGIN = re.compile(r"(?<=://)(?:[^/:@\[]*:(?!\d+[/?#])[^@]*@(?:[^/?#]*@)?|[^/?#]*@)")
-# In these, `name@` before the host is a container, not a user.
+# In Azure's URLs, `name@` before the host is a container, not a user.
 _CONTAINER = re.compile(r"(?:abfss?|wasbs?|az)://[^/:@]*@", re.IGNORECASE)
 # Outside HTTP, a `?` with no `=` after it is a wildcard or part of a name.
 _QUERY = re.compile(r"\?[^=]*=.*", re.DOTALL)
@@ -18,6 +18,7 @@ _SECRET_OPTION = re.compile("key|secret|token|pass|auth|credential|header|cookie
 
 
 def is_url(location: str) -> bool:
+    """Whether a location starts with a protocol, such as `s3://` or `simplecache::s3://`."""
     return _URL.match(location) is not None
 
 
@@ -27,11 +28,12 @@ def protocols(url: str) -> list[str]:
 
 
 def is_http(url: str) -> bool:
+    """Whether a URL is a web address."""
     return url.lower().startswith(("http://", "https://"))
 
 
 def without_credentials(url: str) -> str:
-    """A URL without its user, password and query, where signatures go. A local path comes back as it is."""
+    """A URL without its login and its query, which may be a signature. A local path comes back as it is."""
     return "::".join(_split(link)[0] for link in _NEXT_IN_CHAIN.split(url)) if is_url(url) else url
 
 
@@ -50,6 +52,7 @@ def _split(url: str) -> tuple[str, list[str]]:
 
 
 def has_login(url: str) -> bool:
+    """Whether a URL has `user@` or `user:password@` before its host."""
     return _LOGIN.match(url, url.find("://") + 3) is not None
 
 
@@ -60,13 +63,14 @@ def scrub(text: str, url: str, storage_options: Mapping[str, Any]) -> str:
     secrets = {*in_url, *pieces, *map(unquote, pieces), *_secret_values(storage_options, secret=False)}
     text = re.sub(r"\w+://[^\s'\"]+", lambda found: without_credentials(found[0]), text)
     for secret in sorted(secrets, key=len, reverse=True):
-        # Hiding every "1" or "sv" of a query would leave nothing of the message.
+        # Short pieces of a query, such as "1" or "sv", are no secrets and would match all over the text.
         if len(secret) > 3:
             text = text.replace(secret, "***").replace(repr(secret)[1:-1], "***")
     return text
 
 
 def _secret_values(value: Any, secret: bool) -> Iterator[str]:
+    """The strings that lie, at any depth, below an option whose name suggests a credential."""
     if isinstance(value, Mapping):
         for name, inner in value.items():
             yield from _secret_values(inner, secret or _SECRET_OPTION.search(str(name)) is not None)
