@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
+# urllib.parse, yarl and fsspec's own parser cannot replace these patterns. They miss the password in
+# `s3://key:se/cret@bucket` and in `zip://a::ftp://me:pw@host`, and take the `?` in `part-?.txt` for a query.
 _URL = re.compile(r"(?:[a-z][\w+.-]*::)*[a-z][\w+.-]+://", re.IGNORECASE)
 # A password may hold `/` and `@`. Digits between the colon and a slash are a port, not a password.
 _LOGIN = re.compile(r"(?<=://)(?:[^/:@\[]*:(?!\d+[/?#])[^@]*@(?:[^/?#]*@)?|[^/?#]*@)")
