@@ -7,6 +7,7 @@ import numba
 import numpy as np
 
 from ...shards.arrays import Array, Ints
+from .compiling import compile_cached
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _VECTOR = 32
@@ -14,11 +15,7 @@ _VECTOR = 32
 
 def kernel(function: _Function) -> _Function:
     """Compile on first use, and keep the result on disk wherever numba finds a folder to write to."""
-    try:
-        compiled = numba.njit(cache=True, nogil=True)(function)
-    except RuntimeError:
-        compiled = numba.njit(nogil=True)(function)
-    return cast(_Function, compiled)
+    return cast(_Function, compile_cached(function))
 
 
 def _inlined(function: _Function) -> _Function:

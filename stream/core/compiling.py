@@ -1,0 +1,85 @@
+"""Compiling with numba, through a disk cache that can fail without stopping a run.
+
+numba's own cache raises on a damaged file or a full disk. It also keeps one index of numbered files for each
+function, so processes that race, or a write that fails, can leave the index pointing at other code. numba has
+no public hook for this, so the classes here replace the part of it that stores the files.
+"""
+
+import contextlib
+import pickle
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+import xxhash
+from numba.core.caching import FunctionCache
+from numba.core.registry import CPUDispatcher
+from numba.core.serialize import dumps
+
+from ...shards import DataError
+from ...shards.store import whole_file
+
+_CHECKSUM_BYTES = 8
+
+
+def compile_cached(function: Callable[..., Any]) -> Any:
+    """Like `numba.njit(cache=True, nogil=True)`. Only a call with new argument types reads the cache."""
+    if numba.config.DISABLE_JIT:
+        return function
+    compiled = _Dispatcher(function, targetoptions={"nopython": True, "nogil": True})
+    # numba raises RuntimeError if it can write to no folder. The function is then compiled in each process.
+    with contextlib.suppress(RuntimeError, OSError):
+        compiled.enable_caching()
+    return compiled
+
+
+class _Dispatcher(CPUDispatcher):  # type: ignore[misc]
+    def enable_caching(self) -> None:
+        self._cache = _Cache(self.py_func)
+
+
+class _Cache(FunctionCache):  # type: ignore[misc]
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        version = (numba.__version__, self._impl.locator.get_source_stamp())
+        self._cache_file = _CheckedFiles(Path(self.cache_path), self._impl.filename_base, repr(version))
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        # With a full disk or quota, this process goes on with the code that it has compiled.
+        with contextlib.suppress(OSError, DataError):
+            super().save_overload(signature, compiled)
+
+
+class _CheckedFiles:
+    """One file for each key, which numba makes from the argument types and the CPU. There is no index.
+
+    A file starts with a checksum of its content, its key and the version of the code. One that does not match
+    counts as absent, so numba compiles again and replaces it. Racing writers each rename a whole file.
+    """
+
+    def __init__(self, folder: Path, prefix: str, version: str) -> None:
+        self._folder, self._prefix, self._version = folder, prefix, version
+
+    def load(self, key: Any) -> Any:
+        try:
+            stored = self._path(key).read_bytes()
+        except OSError:
+            return None
+        content = stored[_CHECKSUM_BYTES:]
+        return pickle.loads(content) if stored[:_CHECKSUM_BYTES] == self._checksum(key, content) else None
+
+    def save(self, key: Any, compiled: Any) -> None:
+        content = dumps(compiled)
+        with whole_file(self._path(key)) as file:
+            file.write(self._checksum(key, content) + content)
+
+    def flush(self) -> None:
+        for path in self._folder.glob(f"{self._prefix}.*.nbc"):
+            path.unlink(missing_ok=True)
+
+    def _path(self, key: Any) -> Path:
+        return self._folder / f"{self._prefix}.{xxhash.xxh3_64_hexdigest(repr(key).encode())}.nbc"
+
+    def _checksum(self, key: Any, content: bytes) -> bytes:
+        return xxhash.xxh3_64_digest(f"{self._version} {key!r}".encode() + content)
