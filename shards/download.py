@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, BinaryIO
 
+import fsspec.asyn
 import xxhash
 
 from .errors import DataError
@@ -100,7 +101,10 @@ class _Download(io.RawIOBase):
     def _disconnect(self) -> None:
         connection, self._connection = self._connection, None
         if connection is not None:
-            connection.close()
+            self._hang_up(connection)
+
+    def _hang_up(self, connection: Any) -> None:
+        connection.close()
 
 
 class _RangeDownload(_Download):
@@ -202,9 +206,6 @@ class _WebDownload(_Download):
         self._received.update(data)
         return data
 
-    def _disconnect(self) -> None:
-        async def on_the_loop() -> None:
-            _Download._disconnect(self)
-
-        if self._connection is not None:
-            wait_for(on_the_loop())
+    def _hang_up(self, connection: Any) -> None:
+        # Waiting for the event loop here could hang, as the garbage collector may close a file at any time.
+        fsspec.asyn.get_loop().call_soon_threadsafe(connection.close)

@@ -124,12 +124,13 @@ class Server:
         """Settings for tenacity. On giving up it returns its state, which `_checked` makes an error of."""
         return {
             "retry": tenacity.retry_if_exception(lambda error: isinstance(error, Exception)),
+            "after": self._note_failure,
             "stop": self._gives_up,
             "wait": retry.pause,
             "retry_error_callback": lambda state: state,
         }
 
-    def _gives_up(self, state: tenacity.RetryCallState) -> bool:
+    def _note_failure(self, state: tenacity.RetryCallState) -> None:
         error = _error_of(state)
         refusal = retry.refusal_behind(error)
         self._reached |= refusal is not None or isinstance(error, FileNotFoundError)
@@ -137,6 +138,9 @@ class Server:
             # The next `open` then makes a new client, which looks the credentials up again.
             _process().next_renewal = time.monotonic() + RENEWAL_SECONDS
             fsspec.get_filesystem_class("s3").clear_instance_cache()
+
+    def _gives_up(self, state: tenacity.RetryCallState) -> bool:
+        error = _error_of(state)
         tries = retry.TRIES if self._reached else retry.TRIES_WHILE_UNREACHED
         return state.attempt_number >= tries or isinstance(error, TokenfeedError) or not retry.may_pass(error)
 

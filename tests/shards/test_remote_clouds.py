@@ -17,6 +17,7 @@ from support.proxy import Proxy
 from support.servers import KEY, SECRET, s3_endpoint, serve_app, serve_folder
 from tokenfeed.shards import Corpus, DataError, server
 from tokenfeed.shards.download import open_remote
+from tokenfeed.shards.listing import list_remote, remote_stamp
 from tokenfeed.shards.opening import open_store
 from tokenfeed.shards.store import DeniedError, MissingFileError, Range
 
@@ -154,7 +155,11 @@ def test_a_silent_google_is_asked_again(google, monkeypatch):
 
 
 @pytest.fixture
-def hub(folder):
+def hub(folder, pauses, monkeypatch):
+    # huggingface_hub waits by itself for some kinds of request.
+    clock = SimpleNamespace(sleep=pauses.append, time=time.time, monotonic=time.monotonic)
+    monkeypatch.setattr("huggingface_hub.utils._http.time", clock)
+
     def entry(name):
         return {"type": "file", "path": name, "oid": "0", "size": (folder / name).stat().st_size}
 
@@ -177,13 +182,18 @@ def hub(folder):
 
 @pytest.mark.parametrize("header", [{"Retry-After": "200"}, {"RateLimit": '"api";r=0;t=200'}])
 @pytest.mark.parametrize("path", ["/api/", "/resolve/"])
-def test_the_hubs_rate_limit_is_waited_out(hub, pauses, monkeypatch, header, path):
-    # huggingface_hub waits by itself for some kinds of request.
-    clock = SimpleNamespace(sleep=pauses.append, time=time.time, monotonic=time.monotonic)
-    monkeypatch.setattr("huggingface_hub.utils._http.time", clock)
+def test_the_hubs_rate_limit_is_waited_out(hub, pauses, header, path):
     hub.proxy.inject((429, header, b""), times=2, on=path)
     assert [ids.tolist() for ids in Corpus(hub.url, storage_options=hub.options)] == DOCUMENTS
     assert [200 <= pause <= 201 for pause in pauses] == [True, True]
+
+
+def test_inputs_on_the_hub_are_listed_and_read_through_its_rate_limit(hub, pauses):
+    hub.proxy.inject((429, {"Retry-After": "200"}, b""), on="/tree/")
+    ((name, info),) = list_remote(f"{hub.url}/*.tar", hub.options).entries.items()
+    with open_remote(f"hf://{name}", hub.options, remote_stamp(info)) as file:
+        assert file.read() == DATA
+    assert [200 <= pause <= 201 for pause in pauses] == [True]
 
 
 def test_a_web_servers_wait_is_respected_up_to_ten_minutes_and_its_limit_is_named(folder, pauses):
