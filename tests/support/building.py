@@ -68,7 +68,8 @@ def read(inputs, **options):
         for task in cut_tasks(Job(0, [source], 1 << 30), "key", reading):
             for _, chunk in task.chunks:
                 records = chunk.parse(reading)
-                found += sorted([*zip(records.lines, records.values, strict=True), *records.rejected])
+                numbered = [*zip(records.lines, records.values, strict=True), *records.rejected]
+                found += sorted(numbered, key=lambda each: each[0])
     return [tuple(each) for each in found]
 
 

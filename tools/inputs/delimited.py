@@ -14,7 +14,7 @@ from .chunks import Chunk, Problem, RejectedError, reject, too_large
 from .encoding import decode
 from .fields import gather
 from .headers import DELIMITERS, Row, columns_of, find_header, key
-from .quoting import OPENING_QUOTE, in_doubt, quoting_shown
+from .quoting import in_doubt, may_show_quoting, quoting_shown
 from .reading import STEP_BYTES, Reading
 from .splitting import line_ends, split
 from .streams import Stream, steps_of
@@ -26,9 +26,11 @@ _FOLLOW_BYTES = 16 << 20
 _SPACED_WITHIN = 20
 _QUOTINGS = {None: None, "csv": csv.QUOTE_MINIMAL, "none": csv.QUOTE_NONE}
 _UNDECODED = re.compile("[\udc80-\udcff]")
+_TOTALS_LINE = re.compile(r"(?i)(grand )?totals?:?\t[-+\d\s.,%]*\d[-+\d\s.,%]*")
 _AS_TEXT = methodcaller("decode", "utf-8", "surrogateescape")
 _ABOVE_HEADER = Problem("above the header", "it stands above the header", bad=False)
 _REPEATED_HEADER = Problem("repeated header", "it repeats the header", bad=False)
+_TOTALS = Problem("row of totals", "it is a last row that holds only totals", bad=False)
 _CODE_FENCE = Problem("code fence", "it closes the code fence around the table", bad=False)
 
 
@@ -50,12 +52,15 @@ def is_table(head: bytes, reading: Reading) -> bool:
     try:
         header = find_header(top or [""], reading)
     except RejectedError:
-        return False
+        # A table without the wanted column is refused as a table, so that its rows are not stored as text.
+        first = Row(0, 1, "\t", "".join(top[:1]).split("\t"))
+        is_even = len(top) > 1 and top[1].count("\t") + 1 == len(first.cells) == len(first.filled) > 1
+        return reading.wants_fields and is_even and first.has_only_names
     if reading.delimiter or reading.header_line:
         return True
     is_first = not "".join(top[: header.start]).strip()
-    if len(header.cells) == 1:
-        return is_first and reading.wants_fields and header.cells[0] in reading.columns
+    if len(header.filled) == 1:
+        return is_first and reading.wants_fields and top[header.start].rstrip() in reading.columns
     if header.delimiter == "\t":
         return reading.wants_fields or (is_first and header.has_only_names)
     # A sentence can hold the name between two commas, but then with a space.
@@ -130,7 +135,7 @@ def _rows(blocks: _Blocks, line: int, dialect: dict[str, Any], width: int) -> It
     """The line and cells of each row, or a `Problem`. A quoting of None is taken from the file."""
     quoting, removed_quotes = dialect["quoting"], False
     while block := blocks.take():
-        if quoting is None and b'"' in block and OPENING_QUOTE.search(block):
+        if quoting is None and may_show_quoting(block, removed_quotes):
             blocks.put_back(block)
             lines, to_the_end = blocks.look_ahead()
             quoting = _QUOTINGS[quoting_shown(lines, line, width, to_the_end=to_the_end)]
@@ -172,6 +177,16 @@ def _broken_quote(line: bytes) -> Problem:
     return Problem("broken CSV", f"{finding}. {advice}")
 
 
+def _without_totals(rows: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
+    """A spreadsheet ends with "Total" and sums. In the first column, that word would pass for a text."""
+    if last := next(rows, None):
+        for row in rows:
+            yield last
+            last = row
+        is_totals = type(last[1]) is list and _TOTALS_LINE.fullmatch("\t".join(last[1]))
+        yield (last[0], _TOTALS) if is_totals else last
+
+
 def _is_spaced(top: Sequence[str], header: Row) -> bool:
     """Whether the delimiter comes with a space, as in `id, text`, in the header and in the rows below."""
 
@@ -209,7 +224,8 @@ def _values(blocks: _Blocks, reading: Reading, *, is_tsv: bool) -> Iterator[tupl
         "strict": True,
     }
     fence = ["```"] if header.start and top[0].startswith("```") else None
-    for number, row in _rows(blocks, header.stop + 1, dialect, width):
+    rows = _rows(blocks, header.stop + 1, dialect, width)
+    for number, row in _without_totals(rows) if 0 in columns.values() else rows:
         if type(row) is Problem:
             yield number, row
         elif len(row) == width > 1 and row[at].isascii() and row[-1] != names[-1] and not reading.keys:

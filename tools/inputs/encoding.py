@@ -6,11 +6,12 @@ from collections.abc import Iterable, Iterator
 
 from ...shards.advice import option
 from .chunks import Problem, UnreadableError
-from .reading import STEP_BYTES
 from .streams import HEAD_BYTES, Stream, steps_of, stream_of
 
 # UTF-32 comes first, because its little-endian mark starts with that of UTF-16.
-_MARKED = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "utf-8")
+_MARKS = {
+    "\ufeff".encode(name): name for name in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "utf-8")
+}
 _KEEP_INVALID = "tokenfeed.keep_invalid"
 
 
@@ -29,12 +30,12 @@ def encoding_of(head: bytes, given: str | None) -> tuple[str, int]:
 
     The content never chooses an encoding. It only refuses the two mistakes that decode without an error.
     """
-    for name in _MARKED:
-        if head.startswith(mark := "\ufeff".encode(name)):
+    for mark, name in _MARKS.items():
+        if head.startswith(mark):
             return name, len(mark)
     name = codecs.lookup(given or "utf-8").name.removesuffix("-sig")
     # Latin text in UTF-16 or UTF-32 has zeros in fixed places. They give the byte order that a mark would.
-    columns = [head[at:4096:4] for at in range(4)] if len(head) >= 8 else []
+    columns = [head[at:4096:4] for at in range(4)] if len(head) >= 8 and b"\0" in head else []
     zeros = "".join("0" if 2 * column.count(0) > len(column) else "x" for column in columns)
     wide = {"x0x0": "utf-16-le", "0x0x": "utf-16-be", "x000": "utf-32-le", "000x": "utf-32-be"}.get(zeros)
     if name in ("utf-16", "utf-32"):
@@ -66,7 +67,7 @@ def as_text(stream: Stream, given: str | None) -> Stream:
     stream.read(mark_size)
     # UTF-8 stays bytes until a worker parses it: decoding it here would slow the one process that feeds all.
     if name == "utf-8":
-        return stream_of(with_newlines(steps_of(stream, STEP_BYTES)))
+        return stream_of(with_newlines(steps_of(stream)))
     text = io.TextIOWrapper(stream, name, _KEEP_INVALID)
     return stream_of(iter(lambda: text.read(HEAD_BYTES).encode("utf-8", "surrogatepass"), b""))
 

@@ -15,7 +15,7 @@ from ...shards.urls import is_url, without_credentials
 from .arguments import places_or_objects
 from .chunks import UnreadableError
 from .files import STDIN, File, stamp_of
-from .folders import folder_data, matched_data, some_of, without_notes
+from .folders import folder_data, matched_data, prose_beside_records, some_of, without_notes
 from .objects import Objects
 from .reading import Reading
 from .unused import warn_of_unused_options
@@ -58,6 +58,8 @@ def find_sources(
     if notes := [file.label for file in files.values() if file.label not in data]:
         warnings.warn(f"Left out, as notes of the tool that wrote the data: {some_of(notes)}.", stacklevel=2)
     chosen = [file for file in files.values() if file.label in data]
+    if about := prose_beside_records([file.label for file in chosen], reading):
+        warnings.warn(f"{some_of(about)} is stored as text. If it is no data, leave it out.", stacklevel=2)
     empty = [file.label for file in chosen if file.size == 0]
     if 0 < len(empty) < len(chosen) and reading.unit != "file":
         warnings.warn(f"Empty, as after a failed download: {some_of(empty)}.", stacklevel=2)

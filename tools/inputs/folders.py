@@ -52,13 +52,20 @@ def without_notes(paths: Sequence[str]) -> list[str]:
 
 
 def matched_data(pattern: str, paths: Sequence[str], reading: Reading) -> list[str]:
-    """The matches of a pattern that are data. A README is not, if all the others have fields."""
+    """The matches of a pattern that are data."""
     paths = without_notes(paths)
-    data = [path for path in paths if not _is_about_the_data(path)]
-    if _takes_everything(reading) or not data or any(format_named(path) in (None, "text") for path in data):
-        return paths
+    about = set(prose_beside_records(paths, reading))
+    data = [path for path in paths if path not in about]
     _warn_of_left_out(pattern, paths, data)
     return data
+
+
+def prose_beside_records(paths: Sequence[str], reading: Reading) -> list[str]:
+    """The READMEs and licences among these files, if all the others have fields."""
+    formats = {format_named(path) for path in paths if not _is_about_the_data(path)}
+    if _takes_everything(reading) or not formats or formats & {None, "text"}:
+        return []
+    return list(filter(_is_about_the_data, paths))
 
 
 def folder_data(folder: str, paths: Sequence[str], reading: Reading, read: ReadFile) -> list[str]:

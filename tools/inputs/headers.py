@@ -52,10 +52,15 @@ def find_header(top: Sequence[str], reading: Reading) -> Row:
     rows = list(_rows(top, start, delimiters, reading))
     if reading.header_line:
         rows = [row for row in rows if row.start == start]
+        if not rows:
+            message = f"it has no line {start + 1} with a header near its top. Check {option('header_line')}"
+            raise RejectedError(0, Problem("missing field", message), skippable=False)
     at = next((at for at, row in enumerate(rows) if _is_named(row, reading)), None)
     if at is None:
-        likely = next((row for row in rows if len(row.filled) > 1), rows[0] if rows else Row(0, 0, ",", []))
-        raise _refusal(likely, top, reading)
+        # The header has several cells, or is one long cell because its delimiter is an unusual one.
+        unsplit = re.compile(rf"(\S*[^\w\s])?{re.escape(reading.field)}([^\w\s]\S*)?")
+        likely = [row for row in rows if len(row.filled) > 1 or unsplit.fullmatch(row.filled[0])]
+        raise _refusal([*likely, *rows, Row(0, 0, ",", [])][0], top, reading)
     header, above, below = rows[at], rows[:at], rows[at + 1 :]
     # Python's `csv` module on Windows can put an empty line after every row. Those set nothing apart.
     gaps = [after.start > row.stop for row, after in itertools.pairwise(rows[at:])]
@@ -64,12 +69,17 @@ def find_header(top: Sequence[str], reading: Reading) -> Row:
     spaced_out &= len(gaps) > 1 or rows[-1].stop < len(top)
     set_apart = gaps[:1] == [True] and not spaced_out
 
-    if below and _is_named(below[0], reading) and (set_apart or _is_wider(below[0], header)):
-        return below[0]
-    if below and _may_be_title(header, below, set_apart):
+    if below and _is_named(below[0], reading):
+        is_sentence = set_apart and _has_spaced_commas(header, below[0], top)
+        if _is_wider(below[0], header) or (is_sentence and below[0].has_only_names):
+            return below[0]
+    if below and _may_be_title(header, below, top, set_apart):
         raise _refusal(below[0], top, reading, rival=header)
-    if header.has_only_names and not spaced_out:
-        above = _adjoining(above, header)
+    if header.has_only_names:
+        above = [row for row in above if row.has_only_names] if spaced_out else _adjoining(above, header)
+    # Above one column, a lone line of several words is a title, and one word is the column's name.
+    if len(above) == len(header.cells) == 1 and " " in top[above[0].start].strip():
+        return header
     if rival := next((row for row in above if _may_be_header(row, header, top, reading)), None):
         raise _refusal(rival, top, reading, rival=header)
     return header
@@ -109,17 +119,23 @@ def _is_wider(row: Row, title: Row) -> bool:
     if not all(map(str.strip, title.cells[:count])) or count >= len(row.filled):
         return False
     # Otherwise `title` may be a header whose last columns have no name.
-    return count == 1 or len(title.cells) < len(row.cells) or row.has_only_names
+    return len(title.cells) == 1 or (row.delimiter == title.delimiter and (count == 1 or row.has_only_names))
 
 
-def _may_be_title(named: Row, below: Sequence[Row], set_apart: bool) -> bool:
+def _has_spaced_commas(row: Row, table_row: Row, top: Sequence[str]) -> bool:
+    """Whether the delimiter has a space after it, as in a sentence, where that of the table has none."""
+    return f"{row.delimiter} " in top[row.start] and f"{table_row.delimiter} " not in top[table_row.start]
+
+
+def _may_be_title(named: Row, below: Sequence[Row], top: Sequence[str], set_apart: bool) -> bool:
     """Whether the row with the wanted name stands above another that would do as the header."""
     under = below[0]
-    if len(under.filled) < 2 or not under.has_only_names or len(below) < 2:
+    if len(under.filled) < 2 or not under.has_only_names:
         return False
     if len(named.cells) == 1:
         # One column of prose has commas too, but not the same number of them in every line.
-        return all((row.delimiter, len(row.cells)) == (under.delimiter, len(under.cells)) for row in below)
+        is_even = all((row.delimiter, len(row.cells)) == (under.delimiter, len(under.cells)) for row in below)
+        return is_even and len(below) > 1 and f"{under.delimiter} " not in top[under.start]
     return set_apart or _is_wider(under, named)
 
 
@@ -135,13 +151,13 @@ def _adjoining(above: Sequence[Row], header: Row) -> list[Row]:
 
 def _may_be_header(row: Row, named: Row, top: Sequence[str], reading: Reading) -> bool:
     """Whether `row` has the shape of the table, so that the wanted name below it may be only a value."""
-    line = top[row.start]
-    if line.startswith(("#", "```")) or row.filled[0].endswith(":"):
+    if top[row.start].startswith(("#", "```")) or row.filled[0].endswith(":"):
         return False
-    delimiter = row.delimiter if len(row.cells) > 1 else named.delimiter
-    if f"{delimiter} " in line and f"{delimiter} " not in top[named.start] and not row.has_only_names:
-        return False  # A comma in a sentence.
-    under = _row(top, named.start, delimiter, reading)
+    if _has_spaced_commas(row, named, top) and not row.has_only_names:
+        return False
+    if len(row.filled) == 1 < len(row.cells) and row.cells[0]:
+        return False  # A title in a spreadsheet's first cell.
+    under = _row(top, named.start, row.delimiter if len(row.cells) > 1 else named.delimiter, reading)
     # pandas leaves the first name empty, for its index.
     unnamed_index = len(row.cells) > 1 and all(map(str.strip, row.cells[1:]))
     return len(row.cells) == len(under.cells) and (len(row.filled) >= len(under.filled) or unnamed_index)

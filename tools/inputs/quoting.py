@@ -8,8 +8,17 @@ from typing import Literal
 from ...shards.advice import option
 from .chunks import Problem, RejectedError
 
-#: Until a cell starts with a quote, both ways of reading give the same cells.
-OPENING_QUOTE = re.compile(rb'(?:^|[\t\n])"')
+_OPENING_QUOTE = re.compile(rb'(?:^|[\t\n])"')
+# A quoted cell with nothing in it that any writer would quote. Excel quotes commas also between tabs.
+_NEEDLESS = re.compile(r'"\w[^",;]*(?<! )"')
+
+
+def may_show_quoting(block: bytes, follows_quoted_cells: bool) -> bool:
+    """Whether some lines are worth a look by `quoting_shown`, which takes as long as reading them."""
+    if follows_quoted_cells:
+        return any(line.count(b'"') % 2 for line in block.split(b"\n"))
+    # Until a cell starts with a quote, both ways of reading give the same cells.
+    return b'"' in block and _OPENING_QUOTE.search(block) is not None
 
 
 def quoting_shown(
@@ -21,6 +30,7 @@ def quoting_shown(
     """
     broken = inner_quote = False
     doubt = start = 0
+    quoted_for_nothing: set[int] = set()
     while start < len(lines):
         if '"' not in lines[start]:
             start += 1
@@ -47,9 +57,13 @@ def quoting_shown(
                 return "csv"
             broken |= bool(numbered)
             doubt = doubt or first_line + start
+        else:
+            quoted_for_nothing.update(at for at, cell in enumerate(plain[0]) if _NEEDLESS.fullmatch(cell))
         start += reader.line_num
-    # A CSV writer quotes every cell that holds a quote.
-    if broken or (doubt and inner_quote):
+    # A CSV writer quotes every cell that holds a quote, and either all of a column's words or none.
+    rows = (line.split("\t") for line in lines) if quoted_for_nothing else ()
+    uneven = any(row[at][:1].isalpha() for row in rows if len(row) == width for at in quoted_for_nothing)
+    if broken or uneven or (doubt and inner_quote):
         return "none"
     if doubt:
         raise in_doubt(doubt, "the quote that opens here may hold several lines together, or be only text")

@@ -66,8 +66,8 @@ class _Forward:
 
 
 def _entries(stream: Stream) -> Iterator[tuple[tarfile.TarFile, tarfile.TarInfo]]:
-    file: Any = _Forward(stream)
     while True:
+        file: Any = _Forward(stream)
         with tarfile.TarFile(fileobj=file) as archive:
             while entry := archive.next():
                 archive.members.clear()  # type: ignore[attr-defined]
@@ -127,7 +127,9 @@ def _values(members: Iterator[_Member], reading: Reading) -> Iterable[Any]:
     numbered = all(
         member.stem.rpartition(".")[2].isdecimal() and member.stem != member.key for member in sample
     )
-    return filled if len(filled) == 1 and not numbered else values
+    if numbered or len(filled) > 1:
+        return values
+    return filled or [max(values, key=lambda value: getattr(value, "bad", True))]
 
 
 def _lacks_text(value: Any, reading: Reading) -> bool:

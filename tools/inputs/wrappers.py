@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 import re
 from collections.abc import Iterator
 
@@ -53,11 +54,19 @@ def _drained(held: list[Chunk]) -> Iterator[Chunk]:
         yield held.pop(0)
 
 
+def _members(content: bytes) -> _Object:
+    try:
+        return msgspec.json.decode(content, type=_Object)
+    except msgspec.DecodeError:
+        # Python writes NaN, which is not JSON. msgspec writes it back as null.
+        return msgspec.json.decode(msgspec.json.encode(json.loads(content)), type=_Object)
+
+
 def _listed(content: bytes, reading: Reading) -> list[msgspec.Raw]:
     """The records of an object that lacks the field, if exactly one of its lists holds objects with it."""
     try:
-        members = msgspec.json.decode(content, type=_Object)
-    except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError):
+        members = _members(content)
+    except (ValueError, msgspec.MsgspecError, RecursionError):
         return []
     lists = []
     for member in members.values():
