@@ -8,8 +8,8 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from .chunks import BLANK, Chunk, Problem, RejectedError, UnreadableError, too_large
-from .compression import decompressed, plain_name
-from .encoding import as_text, decode
+from .compression import decompressed, is_compressed, plain_name
+from .encoding import as_text, decode, encoding_of, with_newlines
 from .fields import gather
 from .jsonl import pick_from_json
 from .reading import Reading
@@ -106,7 +106,16 @@ def _is_metadata(name: str) -> bool:
 
 
 def _content(file: Any, reading: Reading) -> bytes:
-    text = as_text(decompressed(stream_of(steps_of(file))), reading.encoding)
+    """A member as UTF-8. It stops soon after the limit of a record, which a small compressed one may pass."""
+    head = file.read(HEAD_BYTES)
+    # Most members are small and plain. Streams for each would make the whole archive a third slower.
+    if (
+        len(head) < HEAD_BYTES
+        and not is_compressed(head)
+        and encoding_of(head, reading.encoding) == ("utf-8", 0)
+    ):
+        return b"".join(with_newlines([head]))
+    text = as_text(decompressed(stream_of(itertools.chain([head], steps_of(file)))), reading.encoding)
     return b"".join(itertools.islice(steps_of(text), reading.max_record_bytes // HEAD_BYTES + 1))
 
 
