@@ -43,6 +43,6 @@ def starts_of(counts: Any) -> Ints:
     return starts
 
 
-def owner_of(starts: Ints, places: Any) -> Any:
-    """For each place, the `i` with `starts[i] <= place < starts[i + 1]`."""
-    return starts.searchsorted(places, side="right") - 1
+def owner_of(starts: Ints, values: Any) -> Any:
+    """For each value, the `i` with `starts[i] <= value < starts[i + 1]`."""
+    return starts.searchsorted(values, side="right") - 1

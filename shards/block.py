@@ -52,7 +52,7 @@ def encode_block(
     lengths[0] = extent.tokens - lengths[1:].sum()
     directory = msgspec.json.encode(columns) if columns else b""
     id_bytes = np.dtype(dtype).itemsize
-    parts = [
+    fields = [
         _HEADER.pack(
             number_in_shard, extent.offset, full_length, extent.count, extent.tokens, id_bytes, len(directory)
         ),
@@ -62,15 +62,15 @@ def encode_block(
     ]
     for column in columns:
         if column.per == "token":
-            parts.append(_raw(documents.token_columns[column.name][tokens], column.dtype))
+            fields.append(_raw(documents.token_columns[column.name][tokens], column.dtype))
         elif column.dtype != "text":
-            parts.append(_raw(documents.document_columns[column.name][held], column.dtype))
+            fields.append(_raw(documents.document_columns[column.name][held], column.dtype))
         else:
             texts = [text.encode() for text in documents.document_columns[column.name][held]]
             if extent.offset:
                 texts[0] = b""
-            parts += [_raw(np.array([len(text) for text in texts]), "uint64"), *texts]
-    return b"".join(parts)
+            fields += [_raw(np.array([len(text) for text in texts]), "uint64"), *texts]
+    return b"".join(fields)
 
 
 @functools.cache
@@ -84,19 +84,19 @@ def _raw(values: Array, dtype: str) -> bytes:
 
 @dataclass(frozen=True, slots=True)
 class Blocks:
-    """`b` decoded blocks, joined. They hold `n` parts: a part is a document, or one cut of a long one."""
+    """`b` decoded blocks, joined. Each of their `n` segments is a document, or a stretch of a long one."""
 
-    #: (b,) the number of parts in each block.
+    #: (b,) the number of segments in each block.
     counts: Ints
-    #: (n,) each: a part's document, counted from the start of its shard; the tokens `offset` to `stop` of the
-    #: document that it holds; and the whole document's length, prefix and suffix.
+    #: (n,) each: a segment's document, counted from the start of its shard; the tokens `offset` to `stop` of
+    #: the document that it holds; and the whole document's length, prefix and suffix.
     document: Ints
     offset: Ints
     stop: Ints
     length: Ints
     prefix: Ints
     suffix: Ints
-    #: (n + 1,) where each part starts in `ids` and in the token columns.
+    #: (n + 1,) where each segment starts in `ids` and in the token columns.
     starts: Ints
     ids: Array
     token_columns: dict[str, Array]
@@ -123,14 +123,14 @@ def parse_blocks(payloads: Sequence[Payload], wanted: Sequence[Column] = ()) -> 
 
     first_document, first_offset, first_length, counts = np.array(headers, np.int64).T[:4]
     size, prefix, suffix = (
-        np.frombuffer(b"".join(parts), "<u4").astype(np.int64) for parts in (sizes, prefixes, suffixes)
+        np.frombuffer(b"".join(each), "<u4").astype(np.int64) for each in (sizes, prefixes, suffixes)
     )
     firsts = starts_of(counts)[:-1]
     offset = np.zeros_like(size)
     offset[firsts] = first_offset
     length = size.copy()
     length[firsts] = first_length
-    columns = [(column, np.concatenate(parts)) for column, parts in zip(wanted, found, strict=True)]
+    columns = [(column, np.concatenate(each)) for column, each in zip(wanted, found, strict=True)]
     return Blocks(
         counts=counts,
         document=np.arange(len(size)) + np.repeat(first_document - firsts, counts),
@@ -182,7 +182,8 @@ def decode_block(key: str, data: bytes) -> list[dict[str, Any]] | None:
     """A handler for `webdataset`'s `.decode()`. It turns the `block` member into a list of dicts.
 
     Each has `ids`, `document` (its number in the shard), `offset`, `length` (of the whole document),
-    `prefix`, `suffix`, and an entry for each column. A document longer than a block comes in several parts.
+    `prefix`, `suffix`, and an entry for each column. A document longer than a block comes in several
+    segments.
     """
     if key.rpartition(".")[2] != "block":
         return None
@@ -194,10 +195,13 @@ def decode_block(key: str, data: bytes) -> list[dict[str, Any]] | None:
         raise DataError("A `.block` member is not in a format that this tokenfeed reads. Upgrade tokenfeed.")
     blocks = parse_blocks([payload], _directory(payload)[0])
     numbers = {name: getattr(blocks, name) for name in ("document", "offset", "length", "prefix", "suffix")}
-    per_part = {name: values.tolist() for name, values in (numbers | blocks.document_columns).items()}
+    per_segment = {name: values.tolist() for name, values in (numbers | blocks.document_columns).items()}
     per_token = {"ids": blocks.ids, **blocks.token_columns}
     return [
-        {name: values[part] for name, values in per_part.items()}
-        | {name: values[blocks.starts[part] : blocks.starts[part + 1]] for name, values in per_token.items()}
-        for part in range(len(blocks.document))
+        {name: values[segment] for name, values in per_segment.items()}
+        | {
+            name: values[blocks.starts[segment] : blocks.starts[segment + 1]]
+            for name, values in per_token.items()
+        }
+        for segment in range(len(blocks.document))
     ]

@@ -51,20 +51,20 @@ class Documents:
         return starts_of(self.lengths)
 
     @staticmethod
-    def join(parts: Sequence["Documents"]) -> "Documents":
-        """One or more parts with the same columns, end to end."""
-        if len(parts) == 1:
-            return parts[0]
+    def join(groups: Sequence["Documents"]) -> "Documents":
+        """One or more groups with the same columns, end to end."""
+        if len(groups) == 1:
+            return groups[0]
         return Documents(
-            ids=np.concatenate([part.ids for part in parts]),
-            **{name: np.concatenate([getattr(part, name) for part in parts]) for name in _PER_DOCUMENT},
-            token_columns=join_columns([part.token_columns for part in parts]),
-            document_columns=join_columns([part.document_columns for part in parts]),
+            ids=np.concatenate([each.ids for each in groups]),
+            **{name: np.concatenate([getattr(each, name) for each in groups]) for name in _PER_DOCUMENT},
+            token_columns=join_columns([each.token_columns for each in groups]),
+            document_columns=join_columns([each.document_columns for each in groups]),
         )
 
 
 _PER_DOCUMENT = ("lengths", "prefix", "suffix", "inputs", "lines")
 
 
-def join_columns(parts: Sequence[dict[str, Array]]) -> dict[str, Array]:
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+def join_columns(groups: Sequence[dict[str, Array]]) -> dict[str, Array]:
+    return {name: np.concatenate([each[name] for each in groups]) for name in groups[0]}

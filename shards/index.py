@@ -1,4 +1,4 @@
-"""A shard's index part: its documents' lengths and sources, without the tokens."""
+"""A shard's index: its documents' lengths and sources, without the tokens."""
 
 from dataclasses import dataclass, fields
 
@@ -8,7 +8,7 @@ from .arrays import Array, Ints, dump_arrays, load_arrays, starts_of
 
 
 @dataclass(frozen=True, slots=True)
-class IndexPart:
+class ShardIndex:
     """Arrays keep their narrow stored types, so widen them before arithmetic."""
 
     #: One value a document.
@@ -18,7 +18,7 @@ class IndexPart:
     input: Array
     #: The line itself for the first document of an input, else the distance from the line before.
     line_step: Array
-    #: One value a block: its first document, its number of parts, and the offset of its first part.
+    #: One value a block: its first document, its number of segments, and the offset of its first segment.
     block_document: Array
     block_parts: Array
     block_offset: Array
@@ -27,9 +27,9 @@ class IndexPart:
         return dump_arrays({field.name: getattr(self, field.name) for field in fields(self)})
 
     @staticmethod
-    def load(data: bytes) -> "IndexPart":
+    def load(data: bytes) -> "ShardIndex":
         arrays = load_arrays(data)
-        return IndexPart(*(arrays[field.name] for field in fields(IndexPart)))
+        return ShardIndex(*(arrays[field.name] for field in fields(ShardIndex)))
 
     def lines(self) -> Ints:
         """Each document's line, before the shard's `line_base` is added."""
@@ -48,7 +48,7 @@ def _starts_input(inputs: Array) -> Array:
 
 
 def line_steps(inputs: Array, lines: Ints) -> Ints:
-    """Lines as `IndexPart.line_step` stores them. Steps of 1 compress to almost nothing."""
+    """Lines as `ShardIndex.line_step` stores them. Steps of 1 compress to almost nothing."""
     steps = np.where(_starts_input(inputs), lines, np.diff(lines, prepend=0))
     if steps.min() < 0:
         raise ValueError("the lines of one input must not go backwards")

@@ -60,7 +60,7 @@ def lineage_file(file_hash: str) -> str:
 class Shard(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     #: The hash of the uncompressed blocks. Each block repeats it.
     id: Hash
-    #: The hashes of the tar file and of its index part, which name those files. Another zstd version gives
+    #: The hashes of the tar file and of its index, which name those files. Another zstd version gives
     #: the same id and other bytes, and a rebuild with it must not overwrite a file that is in use.
     checksum: Hash
     index: Hash
@@ -68,7 +68,7 @@ class Shard(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     blocks: int
     documents: int
     tokens: int
-    #: Added to the input and line numbers in the index part. A task that starts in the middle of a file
+    #: Added to the input and line numbers in the index. A task that starts in the middle of a file
     #: counts lines from its own start, and only the last step of the build knows how many came before.
     input_base: int = 0
     line_base: int = 0

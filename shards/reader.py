@@ -1,4 +1,4 @@
-"""Checked reads of a corpus's blocks and index parts."""
+"""Checked reads of a corpus's blocks and indexes."""
 
 import functools
 import os
@@ -11,7 +11,7 @@ import zstandard
 
 from .arrays import FRAME_ERRORS, Array, Ints, load_arrays, owner_of, starts_of
 from .block import LABEL_SIZE, Payload, label
-from .index import IndexPart
+from .index import ShardIndex
 from .manifest import Manifest, Shard, digest
 from .store import Range, Store
 from .tar import SECTOR, unwrap_member
@@ -101,21 +101,21 @@ class ShardReader:
                     self._sectors = load_arrays(table)["sectors"]
         return self._sectors
 
-    def index(self, shard: int) -> IndexPart:
+    def index(self, shard: int) -> ShardIndex:
         entry = self.manifest.shards[shard]
-        return IndexPart.load(self.read_checked(entry.index_file, entry.index))
+        return ShardIndex.load(self.read_checked(entry.index_file, entry.index))
 
     def fetch(self, blocks: Ints) -> list[Member]:
         """The given blocks, with all their reads in flight together where the store allows."""
         sectors = self.sectors
         owners = owner_of(self.block_starts, blocks)
-        places, ranges = [], []
+        wanted, ranges = [], []
         for block, owner, first in zip(
             blocks.tolist(), owners.tolist(), self.block_starts[owners].tolist(), strict=True
         ):
             shard = self.manifest.shards[owner]
-            places.append((shard, block - first))
+            wanted.append((shard, block - first))
             start = int(sectors[first:block].sum())
             ranges.append(Range(shard.file, SECTOR * start, SECTOR * int(sectors[block])))
         found = self.store.read_ranges(ranges)
-        return [Member(self.store, *place, data) for place, data in zip(places, found, strict=True)]
+        return [Member(self.store, *block, data) for block, data in zip(wanted, found, strict=True)]

@@ -76,7 +76,7 @@ def _scan_all(reader: ShardReader, columns: Sequence[Column]) -> Iterator[Stretc
         lengths = blocks.length[blocks.stop == blocks.length]
         if len(lengths):
             starts = starts_of(lengths)
-            joined = [np.concatenate(parts) for parts in zip(*held, strict=True)]
+            joined = [np.concatenate(arrays) for arrays in zip(*held, strict=True)]
             ids, *others = (values[: starts[-1]] for values in joined)
             yield Stretch(starts, ids, dict(zip(blocks.token_columns, others, strict=True)))
             held = [[values[starts[-1] :] for values in joined]]

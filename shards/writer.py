@@ -9,7 +9,7 @@ import xxhash
 from .arrays import Array, Ints, compressor, dump_arrays, owner_of
 from .block import BLOCK_TOKENS, Extent, encode_block, label
 from .documents import Documents
-from .index import IndexPart, line_steps
+from .index import ShardIndex, line_steps
 from .manifest import (
     FORMAT_VERSION,
     Column,
@@ -45,7 +45,7 @@ class WrittenShard(msgspec.Struct, frozen=True):
 
 
 class ShardWriter:
-    """Turns documents into shards and index parts.
+    """Turns documents into shards and indexes.
 
     The bytes depend on the sequence of documents alone, not on how `add` calls divide it. A shard waits in
     memory until it is full, because each block carries the hash of them all.
@@ -132,7 +132,7 @@ class ShardWriter:
 
         length, prefix, suffix, inputs, lines = map(np.concatenate, zip(*self._indexed, strict=True))
         first, count, offset, tokens = np.array(self._extents, np.int64).T
-        index = IndexPart(
+        index = ShardIndex(
             length, prefix, suffix, inputs, line_steps(inputs, lines), first, count, offset
         ).dump()
         shard = Shard(

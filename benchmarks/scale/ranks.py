@@ -15,7 +15,7 @@ from tokenfeed.stream.core.rows import Rows
 from tokenfeed.stream.loading.feed import pipeline_of
 from tokenfeed.stream.planning.sequence import GlobalSequence
 from tokenfeed.stream.reading.batches import read_positions, read_steps
-from tokenfeed.tools.inspection.costs import estimate_costs
+from tokenfeed.stream.reports.costs import estimate_costs
 
 from ..data import Data
 from ..report import Table, Target
@@ -111,7 +111,7 @@ def epoch_traffic(sequence: GlobalSequence, ranks: int, meter: Meter) -> Traffic
     steps, stage = sequence.steps(0, ranks), sequence.stages[0]
     readers, total = ranks * _WORKERS, np.zeros(2)
     followed = stage.lanes.followed(readers)
-    from_a_buffer = max(1, stage.buffer_batches / stage.lanes.sharing(readers))
+    from_a_buffer = max(1, stage.buffer_batches / stage.lanes.followers(readers))
     stretch = followed * round(max(1, _BUFFERS_SAMPLED / followed) * from_a_buffer)
     for number in range(_READERS_SAMPLED):
         rank = (2 * number + 1) * ranks // (2 * _READERS_SAMPLED)

@@ -1,4 +1,4 @@
-"""How documents become pieces. Planning and reading share this, so they cannot disagree."""
+"""How documents become pieces. Planning and reading both use this, so they cannot disagree."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from .kernels import kernel
 
 
 class Cutting(NamedTuple):
-    #: The most tokens in a piece. With 0, each part of a block is a piece.
+    #: The most tokens in a piece. With 0, each segment is a piece, and the layout cuts those into rows.
     width: int
     overlap: int = 0
     truncate: bool = False
@@ -17,15 +17,19 @@ class Cutting(NamedTuple):
     wrap: bool = False
 
 
-class Parts(NamedTuple):
-    """The parts of some blocks, as in `Blocks`: `counts` has a value a block, the others one a part."""
+class Segments(NamedTuple):
+    """What some blocks hold. A segment is a document, or as much of a long one as fits in a block."""
 
+    #: For each block, its number of segments.
     counts: Ints
+    #: For each segment: it has the tokens `offset` to `stop` of its document.
     offset: Ints
     stop: Ints
+    #: That document's length, the special tokens at its two ends, and its number through all sources.
     length: Ints
     prefix: Ints
     suffix: Ints
+    document: Ints
 
 
 class Pieces(NamedTuple):
@@ -33,7 +37,7 @@ class Pieces(NamedTuple):
 
     #: (blocks + 1,) the number of each block's first piece.
     starts: Ints
-    part: Ints
+    segment: Ints
     #: Where the body starts in the document.
     start: Ints
     #: All tokens of the piece.
@@ -44,17 +48,17 @@ class Pieces(NamedTuple):
     cut: Array
 
 
-def too_tight(parts: Parts, cutting: Cutting) -> Ints:
-    """The parts whose wrapping leaves no room to advance through the document."""
+def too_tight(segments: Segments, cutting: Cutting) -> Ints:
+    """The segments whose wrapping leaves no room to advance through the document."""
     if not cutting.wrap:
         return np.zeros(0, np.int64)
-    room = cutting.width - parts.prefix - parts.suffix
-    return np.flatnonzero((parts.length > cutting.width) & (room <= cutting.overlap))
+    room = cutting.width - segments.prefix - segments.suffix
+    return np.flatnonzero((segments.length > cutting.width) & (room <= cutting.overlap))
 
 
-def cut_pieces(parts: Parts, cutting: Cutting) -> Pieces:
-    """No part may be `too_tight`."""
-    return Pieces(*_cut(*parts, *cutting))
+def cut_pieces(segments: Segments, cutting: Cutting) -> Pieces:
+    """No segment may be `too_tight`."""
+    return Pieces(*_cut(*segments[:6], *cutting))
 
 
 @kernel
@@ -70,8 +74,8 @@ def _cut(
     truncate: bool,
     wrap: bool,
 ) -> tuple[Ints, Ints, Ints, Ints, Ints, Array]:
-    # A part holds the pieces `firsts` to `stops` of its document: those whose body starts in it, but that
-    # piece 0 always goes with the document's first token.
+    # A segment owns the pieces `firsts` to `stops` of its document, which are those whose body starts in it.
+    # The exception is piece 0, which belongs to the first segment even if its prefix fills that.
     firsts, stops = np.zeros(len(offset), np.int64), np.ones(len(offset), np.int64)
     total = 0
     for i in range(len(offset)):
@@ -86,14 +90,14 @@ def _cut(
         total += stops[i] - firsts[i]
 
     starts = np.zeros(len(counts) + 1, np.int64)
-    part, start, size = np.empty(total, np.int64), np.empty(total, np.int64), np.empty(total, np.int64)
+    segment, start, size = np.empty(total, np.int64), np.empty(total, np.int64), np.empty(total, np.int64)
     extra, cut = np.zeros(total, np.int64), np.zeros(total, np.bool_)
-    at, first_part = 0, 0
+    at, first_segment = 0, 0
     for block in range(len(counts)):
-        for i in range(first_part, first_part + counts[block]):
+        for i in range(first_segment, first_segment + counts[block]):
             repeated = (prefix[i] + suffix[i]) * wrap + overlap
             for number in range(firsts[i], stops[i]):
-                part[at] = i
+                segment[at] = i
                 if width:
                     passed = number * (width - repeated)
                     start[at] = prefix[i] * wrap + passed
@@ -103,6 +107,6 @@ def _cut(
                 else:
                     start[at], size[at] = offset[i], stop[i] - offset[i]
                 at += 1
-        first_part += counts[block]
+        first_segment += counts[block]
         starts[block + 1] = at
-    return starts, part, start, size, extra, cut
+    return starts, segment, start, size, extra, cut

@@ -57,7 +57,7 @@ def permutation(key: int, count: int) -> Ints:
 
 
 @kernel
-def permuted(key: int, count: int, place: int) -> int:
+def permuted(key: int, count: int, index: int) -> int:
     """One value of a random order of `range(count)`, without making the others."""
     half = 1
     while 1 << 2 * half < count:
@@ -65,9 +65,9 @@ def permuted(key: int, count: int, place: int) -> int:
     mask = (1 << half) - 1
     # A Feistel network permutes a power of four. Walking on until the value is in range keeps it one-to-one.
     while True:
-        left, right = place >> half, place & mask
-        for turn in range(_FEISTEL_ROUNDS):
-            left, right = right, left ^ draw(key, right * _FEISTEL_ROUNDS + turn) & mask
-        place = left << half | right
-        if place < count:
-            return place
+        left, right = index >> half, index & mask
+        for round_ in range(_FEISTEL_ROUNDS):
+            left, right = right, left ^ draw(key, right * _FEISTEL_ROUNDS + round_) & mask
+        index = left << half | right
+        if index < count:
+            return index

@@ -21,7 +21,8 @@ PIECE = np.dtype(
         ("following", np.int32),
     ]
 )
-#: `following` is the id that the piece's last token predicts, or one of these.
+#: `following` is the id that the piece's last token predicts. It is `AT_END` where the document ends, and
+#: `NO_TARGET` where it goes on but the next token is no label, or was not looked up.
 AT_END, NO_TARGET = -1, -2
 
 
@@ -36,7 +37,7 @@ class Rows:
     token_columns: dict[str, Array]
     document_columns: dict[str, Array]
 
-    def part(self, position: int, first: int, stop: int, first_token: int, stop_token: int) -> "Rows":
+    def slice(self, position: int, first: int, stop: int, first_token: int, stop_token: int) -> "Rows":
         """The pieces `first` to `stop`, which hold the given tokens, as the batch at `position`."""
         per_token, per_piece = self.token_columns, self.document_columns
         return Rows(
@@ -49,16 +50,16 @@ class Rows:
         )
 
     @staticmethod
-    def join(parts: Sequence["Rows"]) -> "Rows":
-        """A copy of the parts, end to end."""
+    def join(slices: Sequence["Rows"]) -> "Rows":
+        """A copy of the slices, end to end."""
         return Rows(
-            parts[0].epoch,
-            parts[0].position,
+            slices[0].epoch,
+            slices[0].position,
             # numpy is slow to join structured arrays, since it looks for a common type field by field.
-            np.frombuffer(bytearray().join([part.pieces.tobytes() for part in parts]), PIECE),
-            np.concatenate([part.ids for part in parts]),
-            join_columns([part.token_columns for part in parts]),
-            join_columns([part.document_columns for part in parts]),
+            np.frombuffer(bytearray().join([each.pieces.tobytes() for each in slices]), PIECE),
+            np.concatenate([each.ids for each in slices]),
+            join_columns([each.token_columns for each in slices]),
+            join_columns([each.document_columns for each in slices]),
         )
 
     @property
@@ -74,13 +75,13 @@ class Rows:
         else:
             first, stop = len(self.pieces) * number // portions, len(self.pieces) * (number + 1) // portions
         tokens = starts_of(self.pieces["size"])
-        portion = Rows.join([self.part(self.position, first, stop, tokens[first], tokens[stop])])
+        portion = Rows.join([self.slice(self.position, first, stop, tokens[first], tokens[stop])])
         portion.pieces["row"] -= portion.pieces["row"][0]
         return portion
 
     def filler(self) -> "Rows":
         """A batch like this one with no pieces."""
-        return self.part(self.position, 0, 0, 0, 0)
+        return self.slice(self.position, 0, 0, 0, 0)
 
     def continuations(self) -> Array:
         """Which pieces, from the second on, carry on the same document in the same row as the one before."""
@@ -90,7 +91,7 @@ class Rows:
         return found
 
     def fused(self) -> "Rows":
-        """The same tokens, with each continuation made part of the piece before it."""
+        """The same tokens, with each continuation joined to the piece before it."""
         firsts = np.flatnonzero(np.concatenate([[True], ~self.continuations()]))
         pieces = self.pieces[firsts]
         pieces["size"] = np.add.reduceat(self.pieces["size"], firsts)

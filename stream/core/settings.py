@@ -27,7 +27,7 @@ def flag(name: str, value: Any) -> bool:
 
 
 class Settings:
-    """The base of frozen dataclasses whose fields are checked once, and then name them in a loader state."""
+    """The base of layouts, objectives and `Mix`: frozen dataclasses that check their fields when made."""
 
     def _check_number(self, name: str, least: int = 1, optional: bool = False) -> None:
         value = getattr(self, name)
@@ -43,7 +43,7 @@ class Settings:
             raise UsageError(f"{type(self).__name__}'s {name} must be {wanted}, not {getattr(self, name)!r}.")
 
     def describe(self) -> str:
-        """The call that makes this value. Defaults are left out, so a new field changes no stored state."""
+        """The call that makes this value. States hold it, so defaults are left out to allow new fields."""
         fields = dataclasses.fields(self)  # type: ignore[arg-type]
         given = [field for field in fields if getattr(self, field.name) != field.default]
         words = [

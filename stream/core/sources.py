@@ -9,10 +9,10 @@ from ...shards import Corpus, UsageError
 from ...shards.advice import option
 from ...shards.arrays import Ints, owner_of, starts_of
 from ...shards.corpus import reader_of
-from ...shards.index import IndexPart
+from ...shards.index import ShardIndex
 from ...shards.reader import Member
 from ...shards.tokenizer import tokenizer_difference
-from .cutting import Cutting, Parts, Pieces, cut_pieces, too_tight
+from .cutting import Cutting, Pieces, Segments, cut_pieces, too_tight
 
 _READS_AT_ONCE = 16
 
@@ -55,34 +55,41 @@ class Sources:
         return [member for source in involved for member in fetch_from(source)]
 
     def pieces_of(self, shards: Sequence[int], cutting: Cutting) -> Iterator[Pieces]:
-        """Each shard's pieces, from its index part alone."""
-        with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
-            indexes = (pool.map if self.remote else map)(self._index, shards)
-            for shard, index in zip(shards, indexes, strict=True):
-                yield self._cut(shard, index, cutting)
+        """Each shard's pieces, from its index alone."""
+        for segments in self.segments_of(shards):
+            if len(tight := too_tight(segments, cutting)):
+                document, wrapping = (
+                    segments.document[tight[0]],
+                    (segments.prefix + segments.suffix)[tight[0]],
+                )
+                source = owner_of(self.first_documents, document)
+                number = int(document - self.first_documents[source])
+                raise _no_room(self.corpora[source], number, int(wrapping), cutting)
+            yield cut_pieces(segments, cutting)
 
-    def _index(self, shard: int) -> IndexPart:
+    def segments_of(self, shards: Sequence[int]) -> Iterator[Segments]:
+        """Each shard's segments, from its index alone."""
+        with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
+            indexes = (pool.map if self.remote else map)(self.index, shards)
+            for shard, index in zip(shards, indexes, strict=True):
+                counts = index.block_parts.astype(np.int64)
+                firsts = starts_of(counts)
+                document = np.arange(firsts[-1]) + np.repeat(
+                    index.block_document.astype(np.int64) - firsts[:-1], counts
+                )
+                length, prefix, suffix = (
+                    values[document].astype(np.int64) for values in (index.length, index.prefix, index.suffix)
+                )
+                offset = np.zeros_like(length)
+                offset[firsts[:-1]] = index.block_offset
+                stop = np.minimum(length, offset + self.block_tokens)
+                yield Segments(
+                    counts, offset, stop, length, prefix, suffix, document + self.document_starts[shard]
+                )
+
+    def index(self, shard: int) -> ShardIndex:
         source = int(owner_of(self.shard_starts, shard))
         return self.readers[source].index(shard - int(self.shard_starts[source]))
-
-    def _cut(self, shard: int, index: IndexPart, cutting: Cutting) -> Pieces:
-        counts = index.block_parts.astype(np.int64)
-        firsts = starts_of(counts)
-        document = np.arange(firsts[-1]) + np.repeat(
-            index.block_document.astype(np.int64) - firsts[:-1], counts
-        )
-        length, prefix, suffix = (
-            values[document].astype(np.int64) for values in (index.length, index.prefix, index.suffix)
-        )
-        offset = np.zeros_like(length)
-        offset[firsts[:-1]] = index.block_offset
-        parts = Parts(counts, offset, np.minimum(length, offset + self.block_tokens), length, prefix, suffix)
-        tight = too_tight(parts, cutting)
-        if len(tight):
-            part, source = tight[0], int(owner_of(self.shard_starts, shard))
-            number = int(self.document_starts[shard] - self.first_documents[source] + document[part])
-            raise _no_room(self.corpora[source], number, int(prefix[part] + suffix[part]), cutting)
-        return cut_pieces(parts, cutting)
 
 
 def _no_room(corpus: Corpus, document: int, wrapping: int, cutting: Cutting) -> UsageError:

@@ -1,4 +1,8 @@
-"""What the stream asks of a layout."""
+"""What the stream asks of a layout.
+
+A layout counts what a buffer yields in items, of which every full batch has the same number. An item is a row
+for most layouts, a token for `Concat`, and a whole batch for `Bucket(max_tokens=...)`.
+"""
 
 from abc import ABC, abstractmethod
 from dataclasses import KW_ONLY, dataclass
@@ -22,15 +26,15 @@ class Arrangement(NamedTuple):
     #: The batch, numbered through the stage in buffer order, and the row in it.
     batch: Ints
     row: Ints
-    #: The units that the buffer yields. It equals `Layout.count`.
-    units: int
+    #: The items that the buffer yields. It equals `Layout.count`.
+    items: int
     #: Only from a layout that cuts pieces again: the tokens of the piece to pass over, and those to take.
     skip: Ints | None = None
     size: Ints | None = None
 
 
 class Layout(Settings, ABC):
-    """The base of `Pack`, `Concat`, `Bucket` and `Pad`. Its methods are not public."""
+    """The base of `Pack`, `Concat`, `Bucket` and `Pad`. Only their constructors and fields are public."""
 
     #: Whether a row can hold several pieces.
     packed: ClassVar[bool]
@@ -42,12 +46,12 @@ class Layout(Settings, ABC):
 
     @property
     @abstractmethod
-    def batch_units(self) -> int:
-        """The units in a full batch."""
+    def batch_items(self) -> int:
+        """The items in a full batch."""
 
     @property
     def isolates(self) -> bool:
-        """Whether each piece stands alone."""
+        """Whether the pieces of a row are kept from attending to each other."""
         return True
 
     @property
@@ -60,11 +64,11 @@ class Layout(Settings, ABC):
 
     @abstractmethod
     def count(self, sizes: Array, bounds: Ints) -> Ints:
-        """The units in each buffer, whose pieces are `sizes[bounds[i] : bounds[i + 1]]` in any order."""
+        """The items in each buffer, whose pieces are `sizes[bounds[i] : bounds[i + 1]]` in any order."""
 
     @abstractmethod
-    def arrange(self, sizes: Ints, first_unit: int, shuffler: Shuffler) -> Arrangement:
-        """Place the pieces, at least one, of a buffer that has `first_unit` units before it."""
+    def arrange(self, sizes: Ints, first_item: int, shuffler: Shuffler) -> Arrangement:
+        """Give a row to each of a buffer's pieces, at least one. `first_item` items come before them."""
 
     @abstractmethod
     def shape(self, sizes: Array) -> tuple[int, int]:
@@ -137,7 +141,8 @@ class PaddedLayout(Layout):
 
     def shape(self, sizes: Array) -> tuple[int, int]:
         multiple = self.pad_to_multiple_of
-        # Asking for one width is asking for one shape. The default asks for nothing, even on tiny rows.
+        # pad_to_multiple_of=max_len is how users ask for one shape, so the rows are fixed too. It does not
+        # count where max_len merely equals the default multiple.
         if multiple == self.max_len != _DEFAULT_MULTIPLE:
             return self.full_rows, self.max_len
         # On a small array, `max` takes several times as long as `argmax`.

@@ -16,8 +16,23 @@ from .shuffler import Shuffler
 class Bucket(PaddedLayout):
     """Pieces of similar length in a batch, one a row, padded to the longest.
 
-    Give `batch_size` for a fixed number of rows, or `max_tokens` for as many rows as fit in that many tokens,
-    padding included. The other arguments are those of `Pad`.
+    Args:
+        max_len: The most tokens in a row.
+        batch_size: A fixed number of rows in one rank's batch. Give this or `max_tokens`.
+        max_tokens: A batch has as many rows as fit in this many tokens, padding included.
+        overflow: "split" cuts a document longer than `max_len` into pieces. "truncate" keeps only its start.
+        overlap: The tokens that a later piece repeats from the one before. They are no labels there.
+        padding_side: "right" or "left".
+        pad_to_multiple_of: Rounds a batch's width up. `max_len` here gives every batch one shape.
+
+    Raises:
+        UsageError: An argument is out of range, or two do not go together.
+
+    Example:
+        >>> from tokenfeed.stream import Bucket, TokenStream
+        >>> batch = TokenStream("corpus/", Bucket(256, max_tokens=1024)).batch_at(0)
+        >>> batch["input_ids"].numel() <= 1024
+        True
     """
 
     batch_size: int | None = None
@@ -38,7 +53,7 @@ class Bucket(PaddedLayout):
             )
 
     @property
-    def batch_units(self) -> int:
+    def batch_items(self) -> int:
         return self.batch_size or 1
 
     @property
@@ -50,27 +65,27 @@ class Bucket(PaddedLayout):
             return np.diff(bounds)
         return _count_batches(sizes, bounds, self.max_tokens, self.pad_to_multiple_of, self.max_len)
 
-    def arrange(self, sizes: Ints, first_unit: int, shuffler: Shuffler) -> Arrangement:
+    def arrange(self, sizes: Ints, first_item: int, shuffler: Shuffler) -> Arrangement:
         falling = longest_first(sizes, shuffler.pieces(len(sizes)))
         count = len(falling)
         if self.max_tokens is not None:
             bounds = _fill_batches(sizes[falling], self.max_tokens, self.pad_to_multiple_of, self.max_len)
             piece, rows = _shuffle_batches(falling, sizes, bounds, shuffler)
-            batch = first_unit + np.repeat(np.arange(len(rows)), rows)
+            batch = first_item + np.repeat(np.arange(len(rows)), rows)
             return Arrangement(piece, batch, ranges(np.zeros_like(rows), rows), len(rows))
-        # The batches shared with the buffers before and after get the shortest pieces, so that both sides
-        # match.
-        head = min(-first_unit % self.batch_units, count)
-        bounds = np.arange(0, count - head + 1, self.batch_units)
+        # A batch can straddle two buffers. Both give it their shortest pieces, so that it needs little
+        # padding.
+        head = min(-first_item % self.batch_items, count)
+        bounds = np.arange(0, count - head + 1, self.batch_items)
         whole = _shuffle_batches(falling, sizes, bounds, shuffler)[0] if len(bounds) > 1 else falling[:0]
         piece = np.concatenate([falling[count - head :], whole, falling[bounds[-1] : count - head]])
-        batch, row = np.divmod(first_unit + np.arange(count), self.batch_units)
+        batch, row = np.divmod(first_item + np.arange(count), self.batch_items)
         return Arrangement(piece, batch, row, count)
 
 
 def _shuffle_batches(falling: Ints, sizes: Ints, bounds: Ints, shuffler: Shuffler) -> tuple[Ints, Ints]:
     """The pieces of the batches between `bounds` in their new order, and the rows of each batch."""
-    order = shuffler.units(np.diff(starts_of(sizes[falling])[bounds]), falling[bounds[:-1]])
+    order = shuffler.items(np.diff(starts_of(sizes[falling])[bounds]), falling[bounds[:-1]])
     return falling[ranges(bounds[order], bounds[order + 1])], np.diff(bounds)[order]
 
 

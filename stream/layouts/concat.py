@@ -15,8 +15,20 @@ from .shuffler import Shuffler
 class Concat(PackedLayout):
     """Documents end to end, cut every `seq_len` tokens. Only the epoch's last batch has padding.
 
-    With `isolate=False` documents attend across, as GPT-2 was trained: positions run through the row and
-    every real token is a label. Every batch has the shape `(batch_size, seq_len)`.
+    Args:
+        seq_len: The tokens in a row.
+        batch_size: The rows in one rank's batch. Every batch has the shape `(batch_size, seq_len)`.
+        isolate: With False, documents attend across, as GPT-2 was trained: positions run through the row,
+            and every real token is a label.
+
+    Raises:
+        UsageError: An argument is out of range, or two do not go together.
+
+    Example:
+        >>> from tokenfeed.stream import Concat, TokenStream
+        >>> batch = TokenStream("corpus/", Concat(256, batch_size=4)).batch_at(0)
+        >>> int(batch.pieces.length.sum())
+        1024
     """
 
     isolate: bool = True
@@ -26,7 +38,7 @@ class Concat(PackedLayout):
         self._check_flag("isolate")
 
     @property
-    def batch_units(self) -> int:
+    def batch_items(self) -> int:
         return self.batch_size * self.seq_len
 
     @property
@@ -39,13 +51,13 @@ class Concat(PackedLayout):
     def count(self, sizes: Array, bounds: Ints) -> Ints:
         return np.diff(starts_of(sizes)[bounds])
 
-    def arrange(self, sizes: Ints, first_unit: int, shuffler: Shuffler) -> Arrangement:
-        order = shuffler.units(sizes, np.arange(len(sizes)))
-        starts = first_unit + starts_of(sizes[order])
+    def arrange(self, sizes: Ints, first_item: int, shuffler: Shuffler) -> Arrangement:
+        order = shuffler.items(sizes, np.arange(len(sizes)))
+        starts = first_item + starts_of(sizes[order])
         first_rows, stop_rows = starts[:-1] // self.seq_len, (starts[1:] - 1) // self.seq_len + 1
         rows = ranges(first_rows, stop_rows)
-        turn = np.repeat(np.arange(len(order)), stop_rows - first_rows)
-        cuts = np.maximum(rows * self.seq_len, starts[turn])
+        owner = np.repeat(np.arange(len(order)), stop_rows - first_rows)
+        cuts = np.maximum(rows * self.seq_len, starts[owner])
         batch, row = np.divmod(rows, self.batch_size)
         size = np.diff(cuts, append=starts[-1])
-        return Arrangement(order[turn], batch, row, int(starts[-1]) - first_unit, cuts - starts[turn], size)
+        return Arrangement(order[owner], batch, row, int(starts[-1]) - first_item, cuts - starts[owner], size)

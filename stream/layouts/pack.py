@@ -13,10 +13,21 @@ from .shuffler import Shuffler
 
 @dataclass(frozen=True, kw_only=True)
 class Pack(PackedLayout):
-    """Rows of `seq_len` tokens, filled with whole documents by best fit. `batch_size` is for one rank.
+    """Rows filled with whole documents by best fit. Documents in a row do not attend to each other.
 
-    Only a document longer than a row is cut: into pieces, or with `overflow="truncate"` to its start.
-    Documents in a row do not attend to each other. Every batch has the shape `(batch_size, seq_len)`.
+    Args:
+        seq_len: The tokens in a row. Only a document longer than this is cut.
+        batch_size: The rows in one rank's batch. Every batch has the shape `(batch_size, seq_len)`.
+        overflow: "split" cuts a longer document into pieces. "truncate" keeps only its start.
+
+    Raises:
+        UsageError: An argument is out of range, or two do not go together.
+
+    Example:
+        >>> from tokenfeed.stream import Pack, TokenStream
+        >>> batch = TokenStream("corpus/", Pack(256, batch_size=4)).batch_at(0)
+        >>> batch["input_ids"].shape
+        torch.Size([4, 256])
     """
 
     overflow: Overflow = "split"
@@ -26,7 +37,7 @@ class Pack(PackedLayout):
         self._check_choice("overflow", ("split", "truncate"))
 
     @property
-    def batch_units(self) -> int:
+    def batch_items(self) -> int:
         return self.batch_size
 
     def cutting(self, wrap: bool) -> Cutting:
@@ -35,7 +46,7 @@ class Pack(PackedLayout):
     def count(self, sizes: Array, bounds: Ints) -> Ints:
         return _count_rows(sizes, bounds, self.seq_len)
 
-    def arrange(self, sizes: Ints, first_unit: int, shuffler: Shuffler) -> Arrangement:
+    def arrange(self, sizes: Ints, first_item: int, shuffler: Shuffler) -> Arrangement:
         mixed = shuffler.pieces(len(sizes))
         falling = longest_first(sizes, mixed)
         rows = np.empty_like(sizes)
@@ -43,12 +54,13 @@ class Pack(PackedLayout):
         leads = falling[opened]
         # Unshuffled, rows follow the corpus order of their longest pieces.
         natural = leads.argsort()
-        turn = np.empty_like(natural)
-        turn[natural[shuffler.units((self.seq_len - room)[natural], leads[natural])]] = np.arange(len(turn))
-        rows = turn[rows]
+        order = natural[shuffler.items((self.seq_len - room)[natural], leads[natural])]
+        new_row = np.empty_like(natural)
+        new_row[order] = np.arange(len(order))
+        rows = new_row[rows]
         piece = sort_by(rows, mixed)
-        batch, row = np.divmod(first_unit + rows[piece], self.batch_size)
-        return Arrangement(piece, batch, row, len(turn))
+        batch, row = np.divmod(first_item + rows[piece], self.batch_size)
+        return Arrangement(piece, batch, row, len(new_row))
 
 
 @kernel

@@ -11,10 +11,24 @@ from .shuffler import Shuffler
 
 @dataclass(frozen=True, kw_only=True)
 class Pad(PaddedLayout):
-    """`batch_size` pieces a batch, one a row, padded to the longest. With `shuffle=False`, in corpus order.
+    """One piece a row, padded to the longest of the batch. With `shuffle=False`, in corpus order.
 
-    A document longer than `max_len` is split into pieces that share `overlap` tokens, or with
-    `overflow="truncate"` cut to its start. `pad_to_multiple_of=max_len` gives every batch one shape.
+    Args:
+        max_len: The most tokens in a row.
+        batch_size: The rows in one rank's batch.
+        overflow: "split" cuts a document longer than `max_len` into pieces. "truncate" keeps only its start.
+        overlap: The tokens that a later piece repeats from the one before. They are no labels there.
+        padding_side: "right" or "left".
+        pad_to_multiple_of: Rounds a batch's width up. `max_len` here gives every batch one shape.
+
+    Raises:
+        UsageError: An argument is out of range, or two do not go together.
+
+    Example:
+        >>> from tokenfeed.stream import Pad, TokenStream
+        >>> batch = TokenStream("corpus/", Pad(256, batch_size=4), shuffle=False).batch_at(0)
+        >>> batch.pieces.document.tolist()
+        [0, 1, 2, 3]
     """
 
     batch_size: int
@@ -24,7 +38,7 @@ class Pad(PaddedLayout):
         self._check_number("batch_size")
 
     @property
-    def batch_units(self) -> int:
+    def batch_items(self) -> int:
         return self.batch_size
 
     @property
@@ -34,7 +48,7 @@ class Pad(PaddedLayout):
     def count(self, sizes: Array, bounds: Ints) -> Ints:
         return np.diff(bounds)
 
-    def arrange(self, sizes: Ints, first_unit: int, shuffler: Shuffler) -> Arrangement:
+    def arrange(self, sizes: Ints, first_item: int, shuffler: Shuffler) -> Arrangement:
         numbers = np.arange(len(sizes))
-        batch, row = np.divmod(first_unit + numbers, self.batch_size)
-        return Arrangement(shuffler.units(sizes, numbers), batch, row, len(sizes))
+        batch, row = np.divmod(first_item + numbers, self.batch_size)
+        return Arrangement(shuffler.items(sizes, numbers), batch, row, len(sizes))

@@ -18,13 +18,14 @@ class Shuffler:
         self._sources = sources
 
     def pieces(self, count: int) -> Ints:
-        """An order that decides which pieces meet."""
+        """A random order of the pieces, which decides which of them end up in one row or batch."""
         return self._permutation(0, count)
 
-    def units(self, tokens: Ints, leads: Ints) -> Ints:
-        """The order in which to yield units of `tokens` each, whose main pieces are `leads`.
+    def items(self, tokens: Ints, leads: Ints) -> Ints:
+        """The order in which to yield items of `tokens` each, whose main pieces are `leads`.
 
-        In a mixture each source is spread evenly, so that any part of a buffer has the shares of the whole.
+        In a mixture each source is spread evenly, so that any stretch of a buffer has the shares of the
+        whole.
         """
         order = self._permutation(1, len(tokens))
         if self._sources is None:
@@ -38,7 +39,7 @@ class Shuffler:
 
 @kernel
 def _midpoints(sources: Ints, tokens: Ints) -> Array:
-    """How far through its source's tokens the middle of each unit lies, from 0 to 1."""
+    """How far through its source's tokens the middle of each item lies, from 0 to 1."""
     totals = np.zeros(sources.max() + 1, np.int64)
     times = np.empty(len(tokens), np.float64)
     for i in range(len(tokens)):

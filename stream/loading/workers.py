@@ -44,7 +44,7 @@ class _Message(NamedTuple):
         first, first_token = 0, 0
         for position, stop, stop_token in self.ends:
             assert self.rows is not None
-            yield self.rows.part(position, first, stop, first_token, stop_token)
+            yield self.rows.slice(position, first, stop, first_token, stop_token)
             first, first_token = stop, stop_token
         if self.error:
             raise self.error

@@ -2,7 +2,7 @@
 
 A source is an endless loop through its dealt blocks. A stage takes one stretch of each loop, so all pieces of
 a source come equally often, give or take one, and the next stage goes on from there. Each buffer takes the
-next part of every stretch, by token quota.
+next bit of every stretch, by token quota.
 """
 
 import functools
@@ -16,17 +16,18 @@ from ..core.cutting import Cutting
 from ..core.kernels import ranges
 from ..core.sources import Sources
 from ..layouts import Layout
-from .deal import Deal, Lengths, Region
+from .deal import Deal, PieceSizes, Region
 from .plan import TOKENS, Plan, Selection, buffer_tokens
 
 # Planning holds a region of every source at once, so these are smaller than for one corpus.
 _REGION_SHARDS = 32
 _REGION_DOCUMENTS = 1 << 22
 _BUFFERS_AT_ONCE = 32
-# Most sources give whole blocks, and miss a buffer's quota by up to one. Larger buffers make that matter
-# less.
+# Most sources give whole blocks, and miss a buffer's quota by up to one block.
+# A mixture's buffers are twice the usual size, so that the miss matters less.
 _BUFFER_SCALE = 2
-# The lightest sources give parts of blocks, so that they are in every buffer. Each costs a buffer one read.
+# The lightest sources give single pieces, not whole blocks, so that they are in every buffer.
+# Each of them costs a buffer one more read.
 _FINE_SOURCES = 4
 
 
@@ -51,14 +52,14 @@ class MixtureBuffers:
         block, end_block, piece, end_piece = block[used], end_block[used], piece[used], end_piece[used]
         counts = end_block + (end_piece > 0) - block
         source = np.repeat(used, counts)
-        places = (
+        slots = (
             self._first_blocks[source] + ranges(block, block + counts) % np.diff(self._first_blocks)[source]
         )
         bounds = starts_of(counts)
-        first, stop = np.zeros(len(places), np.int64), np.full(len(places), 1 << 62)
+        first, stop = np.zeros(len(slots), np.int64), np.full(len(slots), 1 << 62)
         first[bounds[:-1]] = piece
         stop[bounds[1:][end_piece > 0] - 1] = end_piece[end_piece > 0]
-        return Selection(self._deal.blocks(places), first, stop)
+        return Selection(self._deal.blocks(slots), first, stop)
 
 
 def plan_stage(
@@ -93,12 +94,14 @@ def plan_stage(
     for first in range(0, buffers, _BUFFERS_AT_ONCE):
         ends = np.arange(first, min(first + _BUFFERS_AT_ONCE, buffers)) + 1
         sizes, marks = [], []
-        for turn, (source, share) in enumerate(shares.items()):
+        for phase, (source, share) in enumerate(shares.items()):
             quota = int(budget * share)
             targets = quota // buffers * ends + quota % buffers * ends // buffers
             whole_blocks = (ends < buffers) & (source not in fine)
             # Each source has its own phase, or equal sources would all give a block to the same buffers.
-            targets = np.minimum(targets + whole_blocks * (turn * sources.block_tokens // len(shares)), quota)
+            targets = np.minimum(
+                targets + whole_blocks * (phase * sources.block_tokens // len(shares)), quota
+            )
             taken, bounds, block, piece = tapes[source].take(targets, whole_blocks)
             cursors["block"][ends, source], cursors["piece"][ends, source] = block, piece
             totals[source] += taken.totals()
@@ -130,9 +133,9 @@ class _Tape:
         plain = not (cutting.wrap or cutting.overlap or cutting.truncate)
         self._plain_tokens = sources.corpora[source].num_tokens if plain else None
 
-        place = first + block % (stop - first)
-        self._region = int(owner_of(deal.region_starts, place))
-        skipped = int(place - deal.region_starts[self._region])
+        slot = first + block % (stop - first)
+        self._region = int(owner_of(deal.region_starts, slot))
+        skipped = int(slot - deal.region_starts[self._region])
         region = self._measure(self._region)
         self._lengths = region.lengths
         #: The tokens of this stage before each piece of the window, and after the last.
@@ -147,10 +150,10 @@ class _Tape:
             int(self._measure(each).totals[:, TOKENS].sum()) for each in self._regions
         )
 
-    def take(self, targets: Ints, whole_blocks: Array) -> tuple[Lengths, Ints, Ints, Ints]:
+    def take(self, targets: Ints, whole_blocks: Array) -> tuple[PieceSizes, Ints, Ints, Ints]:
         """Move on to each target in turn, or to the start of its block where `whole_blocks` is true.
 
-        Returns the pieces passed, the bounds between the turns, and the cursor after each.
+        Returns the pieces passed, the bounds between the moves, and the cursor after each.
         """
         self._reach(int(targets[-1]))
         targets = np.maximum(targets, self._tokens[0])
@@ -158,7 +161,7 @@ class _Tape:
         nearest = floor + (self._tokens[floor + 1] - targets < targets - self._tokens[floor])
         marks = np.where(whole_blocks, np.maximum(self._starts[owner_of(self._starts, floor)], 0), nearest)
         blocks = owner_of(self._starts, marks)
-        taken = Lengths(*(values[: marks[-1]] for values in self._lengths))
+        taken = PieceSizes(*(values[: marks[-1]] for values in self._lengths))
         result = taken, np.concatenate([[0], marks]), self._block + blocks, marks - self._starts[blocks]
         self._drop(int(marks[-1]))
         return result
@@ -168,7 +171,7 @@ class _Tape:
         self._block += blocks
         self._starts = self._starts[blocks:] - pieces
         self._tokens = self._tokens[pieces:]
-        self._lengths = Lengths(*(values[pieces:] for values in self._lengths))
+        self._lengths = PieceSizes(*(values[pieces:] for values in self._lengths))
 
     def _reach(self, target: int) -> None:
         """Grow the window until a whole piece lies past the one that holds token number `target`."""
@@ -178,8 +181,8 @@ class _Tape:
             # A source of a few tokens may be needed a million times over.
             missing = max(0, target - int(self._tokens[-1]))
             times = 1 + missing // int(region.totals[:, TOKENS].sum()) if len(self._regions) == 1 else 1
-            more = Lengths(*(np.tile(values, times) for values in region.lengths))
+            more = PieceSizes(*(np.tile(values, times) for values in region.lengths))
             starts = starts_of(np.tile(np.diff(region.starts), times))
             self._starts = np.concatenate([self._starts[:-1], self._starts[-1] + starts])
             self._tokens = np.concatenate([self._tokens[:-1], self._tokens[-1] + starts_of(more.size)])
-            self._lengths = Lengths(*map(np.concatenate, zip(self._lengths, more, strict=True)))
+            self._lengths = PieceSizes(*map(np.concatenate, zip(self._lengths, more, strict=True)))

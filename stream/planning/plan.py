@@ -25,11 +25,11 @@ _REGION_DOCUMENTS = 1 << 25
 
 @dataclass(frozen=True)
 class Plan:
-    #: (buffers,) the layout's units in each buffer.
+    #: (buffers,) the layout's items in each buffer.
     counts: Array
     #: (sources, 4) the tokens in pieces, the pieces, the documents cut, and the sum of `Pieces.extra`.
     totals: Array
-    #: What else a mixture needs to find its buffers.
+    #: In a mixture, where each buffer begins in each source. `MixtureBuffers` reads them.
     cursors: dict[str, Array] = field(default_factory=dict)
 
 
@@ -39,6 +39,11 @@ class Selection(NamedTuple):
     blocks: Ints
     first: Ints | None = None
     stop: Ints | None = None
+
+    @property
+    def distinct(self) -> Ints:
+        """The blocks to read, in rising order."""
+        return np.unique(self.blocks)
 
 
 class Buffers(Protocol):
@@ -64,7 +69,7 @@ class CorpusBuffers:
                 deal.region_starts, np.diff(deal.region_starts), counts, strict=False
             )
         ]
-        #: (buffers + 1,) each buffer's first place in the deal.
+        #: (buffers + 1,) each buffer's first slot in the deal.
         self._starts = np.concatenate([*firsts, deal.region_starts[-1:]])
 
     def select(self, buffer: int) -> Selection:
@@ -79,5 +84,5 @@ class CorpusBuffers:
 
     def _plan_region(self, number: int, cutting: Cutting) -> tuple[Ints, Ints]:
         region = self._deal.measure(number, cutting)
-        places = self._starts[self._region_buffers[number] : self._region_buffers[number + 1] + 1]
-        return self._layout.count(region.lengths.size, region.starts[places - places[0]]), region.totals
+        slots = self._starts[self._region_buffers[number] : self._region_buffers[number + 1] + 1]
+        return self._layout.count(region.lengths.size, region.starts[slots - slots[0]]), region.totals

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from ...shards import UsageError
-from ...shards.arrays import starts_of
+from ...shards.arrays import owner_of, starts_of
 from ...shards.manifest import digest
 from ..core.randomness import derive_key
 from .mix import Blend
@@ -95,3 +95,10 @@ class GlobalSequence:
         if batches == ranks or (sum(rows) >= ranks and not has_short):
             return count_portions(rows, rows, ranks)
         return None
+
+    def positions_to_read(self, group: RankGroup, rank: int) -> range:
+        """What a rank reads for its portion: one batch where the plan tells which, or else the group's."""
+        if (portions := self.planned_portions(group)) is None:
+            return group.positions
+        own = int(owner_of(starts_of(portions), group.ranks.index(rank)))
+        return group.positions[own : own + 1]

@@ -11,13 +11,15 @@ from .recipe import Recipe
 
 
 class Stage:
+    """A plan's buffers, the batches that they yield, and the lanes that those are dealt from."""
+
     def __init__(
         self, recipe: Recipe, buffers: Buffers, plan: Plan, key: str, seed: int | None, lanes: int | None
     ) -> None:
         """`key` names the plan. `seed` is None where nothing is shuffled."""
         self.recipe, self.buffers, self.plan, self.key, self.seed = recipe, buffers, plan, key, seed
-        self.units = int(plan.counts.sum(dtype=np.int64))
-        full, rest = divmod(self.units, recipe.layout.batch_units)
+        self.items = int(plan.counts.sum(dtype=np.int64))
+        full, rest = divmod(self.items, recipe.layout.batch_items)
         self.lanes = Lanes(lanes or (1 if seed is None else default_lanes(len(plan.counts))), full)
         #: The full batches and the short one.
         self.batches = full + bool(rest)
@@ -39,7 +41,7 @@ class Stage:
 
 
 class Order:
-    """A stage's buffers in the order of one epoch. A buffer's place is its number in that order."""
+    """A stage's buffers in the order of one epoch. A buffer's turn is its index in that order."""
 
     def __init__(self, stage: Stage, epoch: int) -> None:
         self.stage, self.epoch = stage, epoch
@@ -51,16 +53,18 @@ class Order:
         )
         self._starts = starts_of(stage.plan.counts[self._buffers])
 
-    def place_of(self, unit: int) -> int:
-        return int(owner_of(self._starts, unit))
+    def turn_of(self, item: int) -> int:
+        """The buffer that yields an item."""
+        return int(owner_of(self._starts, item))
 
-    def units(self, place: int) -> range:
-        return range(self._starts[place], self._starts[place + 1])
+    def items(self, turn: int) -> range:
+        """What a buffer yields, numbered through the stage."""
+        return range(self._starts[turn], self._starts[turn + 1])
 
-    def select(self, place: int) -> Selection:
-        return self.stage.buffers.select(int(self._buffers[place]))
+    def select(self, turn: int) -> Selection:
+        return self.stage.buffers.select(int(self._buffers[turn]))
 
-    def key(self, place: int) -> int | None:
+    def key(self, turn: int) -> int | None:
         """What shuffles the pieces of a buffer, or None where nothing is shuffled."""
         seed = self.stage.seed
-        return None if seed is None else derive_key(seed, Use.PIECES, self.epoch, int(self._buffers[place]))
+        return None if seed is None else derive_key(seed, Use.PIECES, self.epoch, int(self._buffers[turn]))

@@ -1,4 +1,4 @@
-"""The loader state: a place in the global sequence, and enough to know that it is the same sequence."""
+"""The loader state: an epoch and a position, and enough to know that they mean the same batches."""
 
 import re
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from .plan import PLAN_VERSION
 from .sequence import GlobalSequence
 
 _MARK_LENGTH = 8
-#: Each stage's mark covers those before it, so the last few are enough, and the state stays small.
+#: A mark is a hash of a mixture's stage and all before it. The last few are enough, and keep the state small.
 _MARKS_KEPT = 24
 #: Arguments of an objective that change no token, position or label.
 _NO_DATA = ("flash_keys=", "flash_pad_to=")

@@ -1,4 +1,4 @@
-"""Steps: how the positions from some point to the end of an epoch are shared among the ranks."""
+"""Steps: how the positions from some point to the end of an epoch are divided among the ranks."""
 
 import heapq
 from collections.abc import Sequence
@@ -34,7 +34,7 @@ class Steps:
         return own[steps.start : steps.stop : steps.step]
 
     def group(self, step: int, rank: int) -> "RankGroup":
-        """The batches of an uneven step that a rank shares with its neighbours."""
+        """The batches of an uneven step that a rank splits with its neighbours."""
         first = self.position(step)
         batches = self.position(step + 1) - first
         groups = -(-batches // _GROUP)
@@ -47,6 +47,8 @@ class Steps:
 
 
 class RankGroup(NamedTuple):
+    """Ranks that split some batches between them, in a step that has fewer batches than ranks."""
+
     positions: range
     ranks: range
 

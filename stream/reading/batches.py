@@ -2,7 +2,6 @@
 
 from collections.abc import Generator
 
-from ...shards.arrays import owner_of, starts_of
 from ..core.rows import Rows
 from ..planning.sequence import GlobalSequence
 from ..planning.stage import Order
@@ -37,10 +36,9 @@ def _read_portion(sequence: GlobalSequence, epoch: int, group: RankGroup, rank: 
     portions = sequence.planned_portions(group)
     if portions is None:
         return read_group(sequence, epoch, group)[member]
-    starts = starts_of(portions)
-    own = int(owner_of(starts, member))
-    batch = next(read_positions(sequence, epoch, group.positions[own : own + 1]))
-    return batch.portion(member - int(starts[own]), portions[own])
+    (batch,) = read_positions(sequence, epoch, sequence.positions_to_read(group, rank))
+    own = group.positions.index(batch.position)
+    return batch.portion(member - sum(portions[:own]), portions[own])
 
 
 def read_group(sequence: GlobalSequence, epoch: int, group: RankGroup) -> list[Rows]:

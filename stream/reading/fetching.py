@@ -4,10 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 
-import numpy as np
-
 from ...shards import DataError
-from ...shards.arrays import Ints
 from ...shards.block import Payload
 from ...shards.reader import Member, decompress, decompress_ahead
 from ..planning.plan import Selection
@@ -16,34 +13,32 @@ from .buffer import Buffer
 from .decoded import Decoded
 
 
-def read_buffer(order: Order, place: int) -> Buffer:
+def read_buffer(order: Order, turn: int) -> Buffer:
     """Read a buffer that yields something."""
-    selection, numbers, members = _fetch(order, place)
-    return _decode(order, place, selection, numbers, decompress(members))
+    selection, members = _fetch(order, turn)
+    return _decode(order, turn, selection, decompress(members))
 
 
-def read_ahead(order: Order, place: int, pool: Executor) -> Callable[[], Buffer]:
+def read_ahead(order: Order, turn: int, pool: Executor) -> Callable[[], Buffer]:
     """Start `read_buffer` on the pool, and return a function that finishes it. Only that function raises."""
     if order.stage.recipe.sources.remote:
-        return pool.submit(read_buffer, order, place).result
+        return pool.submit(read_buffer, order, turn).result
     # A local read is quick, and Python on a second thread would only fight this one for the GIL.
     try:
-        selection, numbers, members = _fetch(order, place)
+        selection, members = _fetch(order, turn)
     except DataError:
-        return functools.partial(read_buffer, order, place)
+        return functools.partial(read_buffer, order, turn)
     payloads = decompress_ahead(members, pool)
-    return lambda: _decode(order, place, selection, numbers, payloads())
+    return lambda: _decode(order, turn, selection, payloads())
 
 
-def _fetch(order: Order, place: int) -> tuple[Selection, Ints, list[Member]]:
-    selection = order.select(place)
-    numbers = np.unique(selection.blocks)
-    return selection, numbers, order.stage.recipe.sources.fetch(numbers)
+def _fetch(order: Order, turn: int) -> tuple[Selection, list[Member]]:
+    selection = order.select(turn)
+    return selection, order.stage.recipe.sources.fetch(selection.distinct)
 
 
-def _decode(
-    order: Order, place: int, selection: Selection, numbers: Ints, payloads: Sequence[Payload]
-) -> Buffer:
+def _decode(order: Order, turn: int, selection: Selection, payloads: Sequence[Payload]) -> Buffer:
     recipe = order.stage.recipe
-    decoded = Decoded(recipe.sources, numbers, payloads, recipe.columns)
-    return Buffer(recipe, selection, decoded, order.key(place), order.units(place), order.epoch)
+    return Buffer(
+        order, turn, selection, Decoded(recipe.sources, selection.distinct, payloads, recipe.columns)
+    )

@@ -59,7 +59,7 @@ def repeated_before(rows: Rows, batch: Batch) -> Ints:
 def find_origins(batches: Sequence[Rows], sources: Sources) -> dict[int, Origin]:
     """The origin of each document in the batches, by its number through all sources.
 
-    Each index part is read once, however many batches need it.
+    Each index is read once, however many batches need it.
     """
     documents = np.unique(np.concatenate([rows.pieces["document"] for rows in batches]))
     bounds = documents.searchsorted(sources.document_starts)
@@ -67,7 +67,7 @@ def find_origins(batches: Sequence[Rows], sources: Sources) -> dict[int, Origin]
     def look_up(shard: int) -> list[Origin]:
         source = int(owner_of(sources.shard_starts, shard))
         reader, own = sources.readers[source], shard - int(sources.shard_starts[source])
-        index, entry = reader.index(own), reader.manifest.shards[own]
+        index, entry = sources.index(shard), reader.manifest.shards[own]
         numbers = documents[bounds[shard] : bounds[shard + 1]] - sources.document_starts[shard]
         inputs = reader.manifest.provenance.inputs
         return [
@@ -79,6 +79,8 @@ def find_origins(batches: Sequence[Rows], sources: Sources) -> dict[int, Origin]
 
     with ThreadPoolExecutor(_READS_AT_ONCE if sources.remote else 1) as pool:
         found = [
-            origin for part in pool.map(look_up, np.flatnonzero(np.diff(bounds)).tolist()) for origin in part
+            origin
+            for shard in pool.map(look_up, np.flatnonzero(np.diff(bounds)).tolist())
+            for origin in shard
         ]
     return dict(zip(documents.tolist(), found, strict=True))

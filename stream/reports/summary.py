@@ -106,16 +106,18 @@ def _packed_fill(sequence: GlobalSequence) -> float:
     """Rows that only fill up a short batch are not counted."""
     recipe = sequence.recipe
     width = recipe.layout.width
-    rows = sum(-(-stage.units // width) if recipe.fuses else stage.units for stage in sequence.stages)
+    rows = sum(-(-stage.items // width) if recipe.fuses else stage.items for stage in sequence.stages)
     return sequence.total(TOKENS) / (rows * width)
 
 
 def _padded_cells(stage: Stage, epoch: int) -> float:
     order, layout = Order(stage, epoch), stage.recipe.layout
-    places = [place for place in range(len(stage.plan.counts)) if order.units(place)]
-    sampled = min(len(places), _BUFFERS_SAMPLED)
-    buffers = (read_buffer(order, places[len(places) * number // sampled]) for number in range(sampled))
-    batch, size = map(np.concatenate, zip(*((buffer.batch, buffer.size) for buffer in buffers), strict=True))
+    turns = [turn for turn in range(len(stage.plan.counts)) if order.items(turn)]
+    sampled = min(len(turns), _BUFFERS_SAMPLED)
+    buffers = (read_buffer(order, turns[len(turns) * number // sampled]) for number in range(sampled))
+    batch, size = map(
+        np.concatenate, zip(*((buffer.placed.batch, buffer.placed.size) for buffer in buffers), strict=True)
+    )
     shapes = map(layout.shape, np.split(size, np.flatnonzero(np.diff(batch)) + 1))
     return (
         sum(rows * width for rows, width in shapes)
@@ -142,7 +144,7 @@ def report_plan(sequence: GlobalSequence, world_size: int) -> None:
         log.warning(
             f"drop_last leaves out {dropped:,} batches of each epoch. stream.summary() counts their tokens."
         )
-    if recipe.layout.packed and len(sequence) > 1 and sequence.stages[0].units > 10:
+    if recipe.layout.packed and len(sequence) > 1 and sequence.stages[0].items > 10:
         fill = _packed_fill(sequence)
         if fill < _LEAST_FILL and not recipe.fuses:
             warnings.warn(
@@ -164,17 +166,17 @@ def report_plan(sequence: GlobalSequence, world_size: int) -> None:
             log.info(passes)
 
 
-def reads_a_block(stage: Stage, readers: int) -> float:
+def _reads_a_block(stage: Stage, readers: int) -> float:
     """How many times so many readers in all read each block of a stage, on average."""
     buffers, lanes = len(stage.plan.counts), stage.lanes
     # A batch that straddles two buffers reads both.
-    batches_touching = stage.buffer_batches + (stage.recipe.layout.batch_units > 1)
-    return min(lanes.sharing(readers) * (1 + (lanes.number - 1) / buffers), max(batches_touching, 1))
+    batches_touching = stage.buffer_batches + (stage.recipe.layout.batch_items > 1)
+    return min(lanes.followers(readers) * (1 + (lanes.number - 1) / buffers), max(batches_touching, 1))
 
 
 def warn_of_rereading(sequence: GlobalSequence, readers: int) -> None:
     for stage in sequence.stages:
-        reads = reads_a_block(stage, readers)
+        reads = _reads_a_block(stage, readers)
         if len(stage.plan.counts) >= _LARGE_CORPUS_BUFFERS and reads > _MOST_READS + 0.5:
             warnings.warn(
                 f"With {readers:,} readers (ranks times workers) and {stage.lanes.number} lanes, each block "

@@ -216,7 +216,7 @@ def test_read_amplification_holds_for_a_mixtures_stages(command, records, monkey
 def test_read_amplification_counts_the_reads_of_a_reader_short_of_memory(
     command, many_buffers, monkeypatch, kilobytes
 ):
-    monkeypatch.setattr("tokenfeed.stream.reading.reader.MEMORY", kilobytes << 10)
+    monkeypatch.setattr("tokenfeed.stream.planning.visits.MEMORY", kilobytes << 10)
     plan = command("plan --seq-len 16 --batch-size 8 --lanes 12 --json", many_buffers.url)
     read = bytes_read(monkeypatch, many_buffers, Pack(16, batch_size=8), 1, 0, lanes=12)
     read /= int(reader_of(many_buffers).sectors.sum()) * 512

@@ -17,7 +17,7 @@ from tokenfeed.shards import Corpus, writer
 from tokenfeed.shards.arrays import dump_arrays, load_arrays, starts_of
 from tokenfeed.shards.block import BLOCK_TOKENS, label, parse_blocks
 from tokenfeed.shards.corpus import reader_of
-from tokenfeed.shards.index import IndexPart
+from tokenfeed.shards.index import ShardIndex
 from tokenfeed.shards.manifest import LOSS_MASK, Column, Counts, Input, Provenance, digest, write_manifest
 from tokenfeed.shards.opening import open_store
 from tokenfeed.shards.reader import decompress
@@ -194,7 +194,7 @@ def test_totals_and_byte_offsets_past_32_bits_equal_those_from_python_integers(t
     """Only the manifest, index and table are this large: the tokens are never read."""
     store, small = open_store(tmp_path), reader_of(write_corpus(tmp_path, [[1]])).manifest
     zeros, ones = np.zeros(3, int), np.ones(3, int)
-    index = IndexPart(
+    index = ShardIndex(
         np.array([2**31, 2**32, 5]), zeros, zeros, zeros, ones, np.arange(3), ones, zeros
     ).dump()
     table = dump_arrays({"sectors": np.full(2 * 70_000, 255)})

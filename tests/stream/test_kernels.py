@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenfeed.stream.core.cutting import Cutting, Parts, cut_pieces
+from tokenfeed.stream.core.cutting import Cutting, Segments, cut_pieces
 from tokenfeed.stream.core.kernels import falling_sizes, longest_first, ranges
 from tokenfeed.stream.core.randomness import derive_key, draw, permutation, permuted
 from tokenfeed.stream.layouts.pack import best_fit
@@ -58,10 +58,10 @@ def test_cutting_does_not_depend_on_where_blocks_end(length, prefix, suffix, wid
         start += body - overlap
     offsets = np.arange(0, length, block)
     same = [np.full(len(offsets), value) for value in (1, length, prefix, suffix)]
-    parts = Parts(same[0], offsets, np.minimum(offsets + block, length), *same[1:])
-    pieces = cut_pieces(parts, Cutting(width, overlap, False, True))
+    segments = Segments(same[0], offsets, np.minimum(offsets + block, length), *same[1:], document=same[0])
+    pieces = cut_pieces(segments, Cutting(width, overlap, False, True))
     assert list(zip(pieces.start.tolist(), pieces.size.tolist(), strict=True)) == expected
-    assert pieces.part.tolist() == [0] + [start // block for start, _ in expected[1:]]
+    assert pieces.segment.tolist() == [0] + [start // block for start, _ in expected[1:]]
     assert pieces.size.sum() - pieces.extra.sum() == length
 
 

@@ -12,8 +12,8 @@ from ...stream.layouts import LAYOUTS, Layout
 from ...stream.layouts.base import PaddedLayout
 from ...stream.loading.feed import pipeline_of
 from ...stream.planning.sequence import GlobalSequence
+from ...stream.reports.costs import estimate_costs
 from ...stream.reports.summary import summarize
-from .costs import estimate_costs
 from .printing import counted, percent, size, table
 from .settings import settings_for
 

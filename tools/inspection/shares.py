@@ -6,7 +6,7 @@ import numpy as np
 
 from ...shards.arrays import Array, Ints, owner_of
 from ...stream.planning.sequence import GlobalSequence
-from ...stream.planning.stage import Order, Stage
+from ...stream.planning.stage import Order
 from ...stream.reading.fetching import read_buffer
 
 _WINDOWS = 32
@@ -29,41 +29,36 @@ def count_shares(sequence: GlobalSequence) -> Shares:
             windows = min(batches, -(-_WINDOWS * batches // len(sequence)))
             own = np.arange(windows + 1) * batches // windows
             order = Order(stage, 0)
-            places = _choose_places(order, own)
+            turns = _choose_turns(order, own)
             bounds.append(first + own[1:])
-            tokens.append(sum(_count(order, place, own) for place in places))
-            exact &= len(places) == np.count_nonzero(stage.plan.counts)
+            tokens.append(sum(_count(order, turn, own) for turn in turns))
+            exact &= len(turns) == np.count_nonzero(stage.plan.counts)
     return Shares(np.concatenate(bounds), np.concatenate(tokens), exact)
 
 
-def _choose_places(order: Order, bounds: Ints) -> list[int]:
+def _choose_turns(order: Order, bounds: Ints) -> list[int]:
     """All buffers if they are few, or else those that some positions of each window begin in."""
     stage, count = order.stage, len(order.stage.plan.counts)
     if count <= _WINDOWS * _BUFFERS_A_WINDOW:
-        return [place for place in range(count) if order.units(place)]
-    lanes, places = stage.lanes, set()
+        return [turn for turn in range(count) if order.items(turn)]
+    lanes, turns = stage.lanes, set()
     for window in range(len(bounds) - 1):
         first, stop = bounds[window : window + 2].tolist()
         # Neighbouring positions lie in different lanes.
         for position in range(first, stop)[(stop - first) // 2 :][:_BUFFERS_A_WINDOW]:
-            turn, lane = divmod(position, lanes.number)
-            batch = lanes.start(lane) + turn if position < lanes.full else position
-            places.add(order.place_of(batch * stage.recipe.layout.batch_units))
-    return sorted(places)
+            batch = lanes.tracks(range(position, position + 1))[0].batches[0]
+            turns.add(order.turn_of(batch * stage.recipe.layout.batch_items))
+    return sorted(turns)
 
 
-def _count(order: Order, place: int, bounds: Ints) -> Array:
-    sources, buffer = order.stage.recipe.sources, read_buffer(order, place)
-    source = owner_of(sources.first_documents, buffer._decoded.document[buffer._part])
+def _count(order: Order, turn: int, bounds: Ints) -> Array:
+    sources, buffer = order.stage.recipe.sources, read_buffer(order, turn)
+    source = owner_of(sources.first_documents, buffer.decoded.segments.document[buffer.placed.segment])
     # One more window takes the short batch, where `drop_last` leaves it out.
     tokens = np.zeros((len(bounds), len(sources.corpora)), np.int64)
-    np.add.at(tokens, (owner_of(bounds, _positions(order.stage, buffer.batch)), source), buffer.size)
+    np.add.at(
+        tokens,
+        (owner_of(bounds, order.stage.lanes.positions_of(buffer.placed.batch)), source),
+        buffer.placed.size,
+    )
     return tokens[:-1]
-
-
-def _positions(stage: Stage, batches: Ints) -> Ints:
-    """Where in the stage these batches, numbered in buffer order, are dealt."""
-    lanes = stage.lanes
-    starts = np.array([lanes.start(lane) for lane in range(lanes.number)])
-    lane = owner_of(starts, batches)
-    return np.where(batches < lanes.full, (batches - starts[lane]) * lanes.number + lane, batches)

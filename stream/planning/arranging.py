@@ -1,0 +1,54 @@
+"""Where each piece of a buffer goes. Lengths alone decide it, from its blocks or from the index."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ...shards import DataError
+from ...shards.arrays import Ints, owner_of
+from ..core.cutting import Segments, cut_pieces
+from ..core.kernels import ranges
+from ..layouts.shuffler import Shuffler
+from .plan import Selection
+from .stage import Order
+
+
+class Placed(NamedTuple):
+    """One value for each piece of a buffer, in the order in which they are yielded."""
+
+    #: The segment that the piece starts in, and where its body starts in the document.
+    segment: Ints
+    start: Ints
+    size: Ints
+    #: The batch, numbered through the stage in buffer order, and the row in it.
+    batch: Ints
+    row: Ints
+
+
+def arrange_buffer(order: Order, turn: int, selection: Selection, segments: Segments) -> Placed:
+    """`segments` are those of `selection.distinct`."""
+    recipe, items = order.stage.recipe, order.items(turn)
+    pieces = cut_pieces(segments, recipe.cutting)
+    segment, start, size, sources = pieces.segment, pieces.start, pieces.size, None
+    if selection.first is not None and selection.stop is not None:
+        blocks = selection.distinct.searchsorted(selection.blocks)
+        firsts = pieces.starts[blocks]
+        stops = np.minimum(firsts + selection.stop, pieces.starts[blocks + 1])
+        chosen = ranges(np.minimum(firsts + selection.first, stops), stops)
+        segment, start, size = segment[chosen], start[chosen], size[chosen]
+        sources = owner_of(recipe.sources.first_documents, segments.document[segment])
+
+    shuffler = Shuffler(order.key(turn), sources)
+    arranged = recipe.layout.arrange(size, items.start, shuffler) if len(size) else None
+    if arranged is None or arranged.items != len(items):
+        raise DataError(
+            f"The blocks of {recipe.sources.corpora[0].url} do not hold what the plan says. Run `tokenfeed "
+            "verify`, and delete any stored plans."
+        )
+    return Placed(
+        segment[arranged.piece],
+        start[arranged.piece] + (0 if arranged.skip is None else arranged.skip),
+        size[arranged.piece] if arranged.size is None else arranged.size,
+        arranged.batch,
+        arranged.row,
+    )

@@ -1,0 +1,89 @@
+"""Which buffers one reader reads, and in which order, to keep within its memory.
+
+A reader follows one or more lanes in step. Each time it reads a buffer it copies out the next batches of one
+lane, and lets the buffer go. That is a visit. Reading and the cost report both walk the schedule that is made
+here.
+"""
+
+import heapq
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from .lanes import Track
+from .stage import Order
+
+#: A reader's memory for buffers.
+MEMORY = 512 << 20
+#: This much of it is for reading ahead, and as much again for buffers that two lanes need.
+_SPARE = 3 / 32
+_REMOTE_READS = 16
+
+
+class Visit(NamedTuple):
+    """Consecutive batches of a lane that take from one buffer. Visits sort in the order of need."""
+
+    position: int
+    turn: int
+    track: Track
+    #: Whether the last batch goes on in the next buffer.
+    open_ended: bool
+    #: Whether the buffer stays in memory afterwards, since another lane will visit it.
+    kept: bool = False
+
+
+class Schedule:
+    """The visits that give some evenly spaced positions of a stage."""
+
+    def __init__(self, order: Order, positions: range) -> None:
+        self.order, self.positions = order, positions
+        stage = order.stage
+        self._tracks = stage.lanes.tracks(positions)
+        #: How many lanes the positions lie in.
+        self.followed = min(stage.lanes.followed(positions.step), len(positions))
+        # A decoded buffer takes about twice the memory of its batches.
+        self._spare_buffers = int(MEMORY * _SPARE) // (2 * stage.buffer_bytes)
+        # Lanes tend to change buffers at the same time, so a local reader looks ahead by one for each.
+        wanted = _REMOTE_READS if stage.recipe.sources.remote else self.followed
+        #: How many buffers to read before they are needed.
+        self.ahead = max(1, min(wanted, self._spare_buffers))
+        buffers = MEMORY * (1 - 2 * _SPARE) / self.followed / stage.buffer_bytes
+        self._most_batches = max(1, int(buffers * stage.buffer_batches))
+
+    @property
+    def short_of_memory(self) -> bool:
+        """Whether a lane must visit a buffer several times, since its batches there do not fit in memory."""
+        batches = self._tracks[0].batches
+        return self._most_batches < min(self.order.stage.buffer_batches / batches.step, len(batches))
+
+    def __iter__(self) -> Iterator[Visit]:
+        order, size = self.order, self.order.stage.recipe.layout.batch_items
+        lanes = range(1, order.stage.lanes.number) if self.followed > 1 else ()
+        # The buffers in which one lane ends and the next begins.
+        seams = {order.turn_of(order.stage.lanes.start(lane) * size) for lane in lanes}
+        kept: set[int] = set()
+        for visit in heapq.merge(*map(self._visits, self._tracks)):
+            if visit.turn in seams and len(kept) < self._spare_buffers:
+                kept.add(visit.turn)
+            yield visit._replace(kept=True) if visit.turn in kept else visit
+
+    def _visits(self, track: Track) -> Iterator[Visit]:
+        order, batches = self.order, track.batches
+        size = order.stage.recipe.layout.batch_items
+        first, item = 0, batches[0] * size
+        while first < len(batches):
+            turn = order.turn_of(item)
+            end = order.items(turn).stop
+            begun = len(range(batches.start, -(-end // size), batches.step))
+            stop = min(begun, len(batches), first + self._most_batches)
+            open_ended = end < min((batches[stop - 1] + 1) * size, order.stage.items)
+            own = Track(track.positions[first:stop], batches[first:stop])
+            yield Visit(track.positions[first], turn, own, open_ended)
+            first = stop - open_ended
+            item = end if open_ended else (batches.start + first * batches.step) * size
+
+
+def schedules(order: Order, positions: range) -> list[Schedule]:
+    """One schedule, and another for the stage's short batch where that is in no lane's rotation."""
+    lanes = order.stage.lanes
+    rotating = len(positions) - (lanes.number > 1 and lanes.full in positions)
+    return [Schedule(order, own) for own in (positions[:rotating], positions[rotating:]) if own]

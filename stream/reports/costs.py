@@ -1,0 +1,116 @@
+"""What reading an epoch costs a cluster: a worker's memory, and the tokens fetched for each one delivered.
+
+The schedules of a few readers say how often buffers are read. What one buffer costs is measured on a few real
+ones, since that depends on the documents: a piece can reach into a block that its buffer does not hold.
+"""
+
+import itertools
+import math
+import tracemalloc
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+
+from ...shards.arrays import starts_of
+from ..planning.lanes import Track
+from ..planning.sequence import GlobalSequence
+from ..planning.stage import Order
+from ..planning.visits import Schedule, schedules
+from ..reading.fetching import read_buffer
+
+_BUFFERS_MEASURED = 4
+_RANKS_SAMPLED = 12
+_WORKERS_SAMPLED = 4
+#: Of a longer stage, only the start is walked.
+_BUFFERS_WALKED = 10_000
+
+
+class Costs(NamedTuple):
+    #: The most bytes of buffers and tables in a worker. Python and torch themselves come on top.
+    worker_memory: int
+    read_amplification: float
+
+
+class _BufferCosts(NamedTuple):
+    tokens_fetched: float
+    #: The bytes that it takes once decoded, and at most while it is decoded and its batches are copied out.
+    decoded: float
+    peak: float
+
+
+def estimate_costs(sequence: GlobalSequence, ranks: int, workers: int, tokens: int) -> Costs:
+    """`tokens` is what the epoch delivers. With no workers, each rank is its own reader."""
+    steps, workers = sequence.steps(0, ranks), max(workers, 1)
+    orders = {stage: Order(stage, 0) for stage in sequence.stages}
+    average = {stage: _average_buffer(order) for stage, order in orders.items()}
+    sampled_ranks, sampled_workers = _spread(ranks, _RANKS_SAMPLED), _spread(workers, _WORKERS_SAMPLED)
+    #: Positions that one reader reads in one go, with the number of readers that it stands for.
+    reads = [
+        (steps.even_positions(rank, range(worker, steps.count, workers)), workers / len(sampled_workers))
+        for rank, worker in itertools.product(sampled_ranks, sampled_workers)
+    ] + [
+        (sequence.positions_to_read(steps.group(step, rank), rank), 1)
+        for rank, step in itertools.product(sampled_ranks, range(steps.even, steps.count))
+    ]
+    fetched, memory = 0.0, 0.0
+    for positions, readers in reads:
+        for stage, _, own in sequence.by_stage(positions):
+            walked = own[: math.ceil(len(own) * _BUFFERS_WALKED / len(stage.plan.counts))]
+            for schedule in schedules(orders[stage], walked):
+                buffers, most = _walk(schedule, average[stage])
+                fetched += buffers * average[stage].tokens_fetched * readers * len(own) / len(walked)
+                memory = max(memory, most)
+    tables = sum(each.sectors.nbytes for each in sequence.recipe.sources.readers)
+    return Costs(round(memory) + tables, fetched * ranks / len(sampled_ranks) / tokens)
+
+
+def _spread(count: int, most: int) -> list[int]:
+    """Up to `most` evenly spaced numbers below `count`."""
+    return sorted({count * (2 * number + 1) // (2 * most) for number in range(most)})
+
+
+def _walk(schedule: Schedule, buffer: _BufferCosts) -> tuple[int, float]:
+    """How many buffers a schedule reads, and the most bytes that it holds."""
+    stage, visits = schedule.order.stage, list(schedule)
+    kept = len({visit.turn for visit in visits if visit.kept})
+    passing = starts_of([not visit.kept for visit in visits]).tolist()
+    #: For each lane, the batches of its latest visit.
+    copied: Counter[int] = Counter()
+    batches, most = 0, 0.0
+    for number, visit in enumerate(visits, 1):
+        lane = visit.position % stage.lanes.number
+        batches, copied[lane] = batches + len(visit.track.batches) - copied[lane], len(visit.track.batches)
+        ahead = passing[min(number + schedule.ahead, len(visits))] - passing[number]
+        copies = batches / stage.buffer_batches * stage.buffer_bytes
+        most = max(most, copies + (kept - visit.kept + ahead) * buffer.decoded)
+    # The epoch's order of buffers has two 64-bit numbers for each.
+    order = stage.plan.counts.nbytes + 16 * len(stage.plan.counts)
+    return kept + passing[-1], most + buffer.peak + order
+
+
+def _average_buffer(order: Order) -> _BufferCosts:
+    stage = order.stage
+    turns = [order.turn_of(item) for item in _spread(stage.items, _BUFFERS_MEASURED)]
+    # The first read also loads tables and compiled code, which are no cost of a buffer.
+    _measure(order, turns[0])
+    tracing = tracemalloc.is_tracing()
+    tracemalloc.start()
+    try:
+        found = np.array([_measure(order, turn) for turn in turns])
+    finally:
+        if not tracing:
+            tracemalloc.stop()
+    items = sum(len(order.items(turn)) for turn in turns)
+    return _BufferCosts(*(found.sum(axis=0) / items * stage.items / len(stage.plan.counts)).tolist())
+
+
+def _measure(order: Order, turn: int) -> _BufferCosts:
+    tracemalloc.reset_peak()
+    before = tracemalloc.get_traced_memory()[0]
+    buffer = read_buffer(order, turn)
+    decoded = tracemalloc.get_traced_memory()[0]
+    batches = range(buffer.placed.batch[0], buffer.placed.batch[-1] + 1)
+    buffer.take(Track(batches, batches), 0)
+    peak = tracemalloc.get_traced_memory()[1]
+    return _BufferCosts(buffer.decoded.tokens_fetched, decoded - before, peak - before)
