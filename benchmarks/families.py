@@ -14,7 +14,7 @@ from tokenfeed.stream.reports.isolation import Trial
 from tokenfeed.stream.reports.models import ModelFacts
 
 _ROTARY = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
-#: Settings of the text model that checkpoints have, and without which the default config does not run.
+#: Settings of the text model that checkpoints have, and that the default config lacks.
 _COMPLETIONS: dict[str, dict[str, object]] = {
     "deepseek_v2": {"num_experts_per_tok": 6},
     "dots1": {"n_routed_experts": 128, "n_shared_experts": 2, "num_experts_per_tok": 6},
@@ -23,6 +23,7 @@ _COMPLETIONS: dict[str, dict[str, object]] = {
     "glm4v_moe_text": {"head_dim": 128},
     "hunyuan_v1_dense": {"head_dim": 128},
     "hunyuan_v1_moe": {"head_dim": 128},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 16},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 16},
     "ministral": {"head_dim": 128},
     "nemotron": {"num_key_value_heads": 8},

@@ -32,11 +32,17 @@ class Trial:
             # The decoder attends to the encoder's whole row.
             return False
         model, plain = self._miniature
-        if model is None or (flash and not getattr(model, "_supports_flash_attn", False)):
+        if model is None:
             return plain
         found = _try(model, keys, self._rows, flash)
         # Without GPU kernels a hybrid raises on flash keys. With them, its convolutions ignore the keys.
         return False if found is None and plain is False else found
+
+    def offers_flash(self) -> bool:
+        """Whether transformers can load this model with flash attention."""
+        return not self._facts.whole_config.is_encoder_decoder and getattr(
+            self._miniature[0], "_supports_flash_attn", False
+        )
 
     @functools.cached_property
     def _miniature(self) -> tuple[Any, bool | None]:

@@ -37,7 +37,9 @@ def find_leaks(
     best = {_NO_CACHE, _BOUNDARIES} if flash else {_NO_CACHE}
     at_best = trial.isolates(best, flash)
     if at_best is False and sure:
-        if not flash and trial.isolates({_NO_CACHE, _BOUNDARIES}, flash=True):
+        if flash and trial.isolates({_NO_CACHE}, flash=False):
+            cure += ". Or load the model without flash attention"
+        elif not flash and trial.offers_flash() and trial.isolates({_NO_CACHE, _BOUNDARIES}, flash=True):
             cure += f". Or load the model with flash attention, and set {option('flash_keys', True)}"
         yield Finding(
             True,

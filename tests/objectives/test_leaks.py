@@ -75,6 +75,15 @@ def test_flash_attention_with_keys_cures_an_encoder_that_mixes_documents_without
         assert verdict(stream, model) == FINE
 
 
+def test_a_model_that_drops_the_flash_keys_is_refused(tmp_path):
+    stream = make_stream(tmp_path, Pack(24, batch_size=3), CausalLM(flash_keys=True))
+    model = tiny_model("falcon", "CausalLM")
+    assert verdict(stream, model) == FINE
+    with flash_attention(model):
+        assert leak(stream, model)
+        assert "without flash attention" in verdict(stream, model)[0]
+
+
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_shifted_targets_need_a_model_without_a_cache(tmp_path, family):
     stream = make_stream(tmp_path, Pack(24, batch_size=3), CausalLM(shift=True))
