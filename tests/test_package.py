@@ -50,7 +50,7 @@ def test_every_folder_of_source_is_installed():
             "Batch Bucket CausalLM Concat ExtractiveQA Loader MaskedLM Mix Pack Pad TokenStream "
             "best_answers in_input_order",
         ),
-        ("stream.adapters", "TokenStreamMixin TokenStreamTrainer"),
+        ("stream.adapters", "TokenStreamDataModule TokenStreamMixin TokenStreamTrainer prepare"),
         ("tools", "build export_megatron import_tokens"),
     ],
 )

@@ -1,17 +1,22 @@
-"""Hugging Face's `Trainer` on a stream. `accelerate` and Lightning take `stream.loader()` as it is."""
+"""Streams in training frameworks: Hugging Face's `Trainer`, accelerate and Lightning."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
+# These two register with loading/seam.py, and import no framework.
+from . import lightning  # noqa: F401
+from .accelerate import prepare
+
 if TYPE_CHECKING:
+    from .data_module import TokenStreamDataModule
     from .trainer import TokenStreamMixin, TokenStreamTrainer
 
-__all__ = ["TokenStreamMixin", "TokenStreamTrainer"]
+__all__ = ["TokenStreamDataModule", "TokenStreamMixin", "TokenStreamTrainer", "prepare"]
 
 
 def __getattr__(name: str) -> Any:
-    # The loader imports this package, and must not load transformers.
+    # Importing tokenfeed.stream imports this package, and must not load transformers or Lightning.
     if name in __all__:
-        from . import trainer
-
-        return getattr(trainer, name)
+        module = ".data_module" if name == "TokenStreamDataModule" else ".trainer"
+        return getattr(importlib.import_module(module, __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,60 +1,110 @@
-"""A loader that `accelerator.prepare` has taken, and a refusal of the ways in which it would lose data."""
+"""accelerate: loaders that an `Accelerator` uses, and a refusal of the ways in which it would lose data.
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+Three of accelerate's private names are used, all here: `_is_accelerate_prepared` on a loader, and
+`_add_dataloader` and `_remove_dataloader` of `GradientState`. Importing this file does not import accelerate.
+"""
+
+from typing import Any
 
 from ...shards import UsageError
 from ..core.batch import Batch
+from ..loading.cursor import Cursor, Move
 from ..loading.feed import FedDataset, feed_of
+from ..loading.loader import Loader, adapter_of, attach
+from ..loading.seam import STREAM_GUARDS, Adapter, answer
 from .callers import callers
-from .shares import check_shares
-
-if TYPE_CHECKING:
-    from ..loading.loader import Loader
+from .checks import check_ranks, require_names
 
 
-class Prepared:
+def prepare(accelerator: Any, loader: Loader, *, device_placement: bool | None = None) -> Loader:
+    """Fit a loader to an `Accelerator`, and register it for `save_state` and `load_state`.
+
+    Its batches then arrive on the accelerator's device, and `accumulate` makes an update at a loop's last
+    batch. With DeepSpeed, call this before `accelerator.prepare(model, optimizer)`.
+
+    Args:
+        accelerator: The `accelerate.Accelerator`.
+        loader: What `stream.loader()` returned.
+        device_placement: Whether to move batches to the device. The default is the accelerator's.
+
+    Returns:
+        The same loader.
+
+    Raises:
+        UsageError: If the accelerator would split batches or rows, or has other ranks than the stream.
+
+    Example:
+        >>> from accelerate import Accelerator
+        >>> from tokenfeed.stream import Pack, TokenStream
+        >>> from tokenfeed.stream.adapters import prepare
+        >>> accelerator = Accelerator()
+        >>> loader = prepare(accelerator, TokenStream("corpus/", Pack(64, batch_size=2)).loader())
+        >>> next(iter(loader))["input_ids"].device.type == accelerator.device.type
+        True
+    """
+    if not isinstance(loader, Loader):
+        raise UsageError(f"Write prepare(accelerator, stream.loader()). This is a {type(loader).__name__}.")
+    attach(loader, Prepared(loader.dataset, accelerator, device_placement, saves_state=True))
+    accelerator.register_for_checkpointing(loader)
+    return loader
+
+
+class Prepared(Adapter):
     """Does for a loader what accelerate's own wrapper would, but for the sharding."""
 
     #: No row is repeated to even out the ranks, so `gather_for_metrics` has none to cut off.
     remainder = 0
 
-    def __init__(self, loader: "Loader", accelerator: Any, device_placement: bool | None) -> None:
-        stream, config = loader.dataset, accelerator.parallelism_config
+    def __init__(self, stream: FedDataset, accelerator: Any, placement: bool | None, saves_state: bool):
+        config = accelerator.parallelism_config
+        require_names("accelerate", accelerator.gradient_state, "_add_dataloader", "_remove_dataloader")
         if accelerator.split_batches and accelerator.num_processes > 1:
             raise UsageError("A layout's batch_size is for one process. Set split_batches=False.")
         if not feed_of(stream).ranks.given:
             copies = config.tp_size * config.cp_size if config else 1
-            check_shares(stream, accelerator.num_processes // copies, "the Accelerator")
-        places = accelerator.device_placement if device_placement is None else device_placement
-        self._device = accelerator.device if places else None
+            check_ranks(stream, accelerator.num_processes // copies, "the Accelerator")
+        moves = accelerator.device_placement if placement is None else placement
+        self._device = accelerator.device if moves else None
         self._non_blocking: bool = accelerator.non_blocking
-        self.saves_state: bool = accelerator.use_stateful_dataloader
-        self.end_of_dataloader = False
+        self.saves_state, self.end_of_dataloader = saves_state, False
 
-    def deliver(self, batches: Iterator[tuple[Batch, bool]]) -> Iterator[Batch]:
-        """`accumulate` takes a step at a loop's last batch, however few have accumulated."""
+    def before_rewind(self, cursor: Cursor, ranks: int) -> None:
+        # `load_state` also restores the loaders of evaluations that had finished. They must start again.
+        if self.saves_state and cursor.move is Move.LOAD and not cursor.remaining(ranks):
+            cursor.move = None
+
+    def begin_loop(self) -> None:
         from accelerate.state import GradientState  # type: ignore[import-untyped]
 
-        gradients = GradientState()
-        gradients._add_dataloader(self)
-        try:
-            for batch, last in batches:
-                self.end_of_dataloader = last
-                yield batch.to(self._device, non_blocking=self._non_blocking) if self._device else batch
-        finally:
-            self.end_of_dataloader = False
-            if gradients.initialized:
-                gradients._remove_dataloader(self)
+        self._gradients = GradientState()
+        self._gradients._add_dataloader(self)
+
+    def deliver(self, batch: Batch, last: bool) -> Batch:
+        # `accumulate` reads this, and makes an update at a loop's last batch however few have accumulated.
+        self.end_of_dataloader = last
+        return batch.to(self._device, non_blocking=self._non_blocking) if self._device else batch
+
+    def end_loop(self) -> None:
+        self.end_of_dataloader = False
+        if self._gradients.initialized:
+            self._gradients._remove_dataloader(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_gradients": None}
 
 
-def find_accelerator(loader: "Loader") -> Prepared | None:
-    for caller in callers("accelerate.accelerator"):
-        return Prepared(loader, caller.owner, caller.arguments.get("device_placement"))
-    return None
+def _is_prepared(loader: Loader) -> bool:
+    """`accelerator.prepare(loader)` asks this, and on a yes leaves the loader as it is."""
+    if caller := next(callers("accelerate.accelerator"), None):
+        placement, saves_state = (
+            caller.arguments.get("device_placement"),
+            caller.owner.use_stateful_dataloader,
+        )
+        attach(loader, Prepared(loader.dataset, caller.owner, placement, saves_state))
+    return isinstance(adapter_of(loader), Prepared)
 
 
-def refuse_wrapping(stream: FedDataset) -> None:
+def _refuse_wrapping(stream: FedDataset) -> None:
     """Raise if one of accelerate's own loaders is reading the stream."""
     for caller in callers("accelerate.data_loader"):
         if type(caller.owner).__name__ == "SkipDataLoader":
@@ -71,3 +121,9 @@ def refuse_wrapping(stream: FedDataset) -> None:
                 "first among your trainer's bases. With an Accelerator, write "
                 "accelerator.prepare(stream.loader())."
             )
+
+
+answer(Loader, "_is_accelerate_prepared", _is_prepared)
+# `accelerator.save_state` saves the prepared loaders for which this is true.
+answer(Loader, "use_stateful_dataloader", lambda loader: getattr(adapter_of(loader), "saves_state", False))
+STREAM_GUARDS.append(_refuse_wrapping)

@@ -1,80 +1,86 @@
-"""Lightning tells a loader its epoch through `loader.sampler`, and counts the epoch's batches itself."""
+"""Lightning: it tells a loader its epoch through `loader.sampler`, and counts the epoch's batches itself.
 
-import weakref
-from typing import TYPE_CHECKING, Any
+Lightning has no public way to correct those counts after a resume, so this file, and no other, uses the
+insides of its fit loop. Importing this file does not import Lightning.
+"""
+
+from typing import Any
 
 from ...shards import UsageError
-from ..loading.feed import feed_of, pipeline_of
+from ..core.batch import Batch, trace
+from ..loading.cursor import Move
+from ..loading.feed import feed_of
+from ..loading.loader import Loader, adapter_of, attach, cursor_of
+from ..loading.seam import EPOCH_HOOKS, Adapter
 from .callers import callers
-from .shares import check_shares
+from .checks import check_ranks, require_names
 
-if TYPE_CHECKING:
-    from ..loading.loader import Loader
-
-
-class EpochRelay:
-    """Stands where a `DataLoader` has its sampler."""
-
-    def __init__(self, loader: "Loader") -> None:
-        self._loader = weakref.ref(loader)
-
-    def set_epoch(self, epoch: int) -> None:
-        if (loader := self._loader()) is None:
-            return
-        caller = next(callers("lightning.pytorch.loops", "pytorch_lightning.loops"), None)
-        if caller is None:
-            loader.set_epoch(epoch)
-            return
-        loop, stream = caller.owner, loader.dataset
-        loader._traced = True
-        if not feed_of(stream).ranks.given:
-            sharding = loop.trainer.distributed_sampler_kwargs
-            check_shares(stream, sharding["num_replicas"] if sharding else 1, "Lightning's strategy")
-        if loop is not loop.trainer.fit_loop:
-            # Each validation gets the same batches and masks, so that its losses compare.
-            loader.set_epoch(feed_of(stream).epoch.value)
-            return
-        if len(loop._combined_loader.flattened) > 1:
-            raise UsageError(
-                "Lightning repeats or cuts short training loaders of unequal length. Give it one loader, of "
-                "a TokenStream over a list of corpora or a Mix."
-            )
-        inside = not loop.epoch_loop.batch_progress.is_last_batch
-        # Lightning restores no loader in an epoch that it has closed, and it closes one at any early stop.
-        states, loop._combined_loader_states_to_load = loop._combined_loader_states_to_load, []
-        if states and inside:
-            loader.load_state_dict(states[0])
-        if not loader._loaded:
-            loader.set_epoch(epoch)
-        elif inside and loader.position and loader.remaining:
-            _resume_inside(loader, loop, epoch)
-        else:
-            _resume_between(loader, loop, epoch)
+_FIT_LOOP_NAMES = """
+    _combined_loader.flattened _combined_loader_states_to_load restarted_mid_epoch reset_restart_stage
+    epoch_progress.current.processed epoch_progress.total.completed epoch_loop.restarting
+    epoch_loop.restarted_on_train_batch_end epoch_loop.update_restart_stage epoch_loop.reset_restart_stage
+    epoch_loop.batch_progress.is_last_batch epoch_loop.batch_progress.current.increment_by
+"""
 
 
-def _resume_inside(loader: "Loader", loop: Any, epoch: int) -> None:
+class Traced(Adapter):
+    """Lightning rebuilds batches from their items. Tracing lets them keep their attributes."""
+
+    def deliver(self, batch: Batch, last: bool) -> Batch:
+        return trace(batch)
+
+
+def set_trainers_epoch(loader: Loader, trainer: Any, epoch: int) -> None:
+    """Put a loader where a Lightning `Trainer` that begins `epoch`, or an evaluation, should find it."""
+    stream, loop = loader.dataset, trainer.fit_loop
+    if not feed_of(stream).ranks.given:
+        sharding = trainer.distributed_sampler_kwargs
+        check_ranks(stream, sharding["num_replicas"] if sharding else 1, "Lightning's strategy")
+    if not trainer.training:
+        # Each validation gets the same batches and masks, so that its losses compare.
+        loader.set_epoch(feed_of(stream).epoch.value)
+        return
+    require_names(type(loop).__module__.partition(".")[0], loop, *_FIT_LOOP_NAMES.split())
+    if len(loop._combined_loader.flattened) > 1:
+        raise UsageError(
+            "Lightning repeats or cuts short training loaders of unequal length. Give it one loader, of "
+            "a TokenStream over a list of corpora or a Mix."
+        )
+    inside = not loop.epoch_loop.batch_progress.is_last_batch
+    # After an early stop Lightning counts the epoch as done, and then does not load the loader's state.
+    states, loop._combined_loader_states_to_load = loop._combined_loader_states_to_load, []
+    if states and inside:
+        loader.load_state_dict(states[0])
+    if not cursor_of(loader).loaded:
+        loader.set_epoch(epoch)
+    elif inside and loader.position and loader.remaining:
+        _resume_inside(loader, loop, epoch)
+    else:
+        _resume_between(loader, loop, epoch)
+
+
+def _resume_inside(loader: Loader, loop: Any, epoch: int) -> None:
     loader.set_epoch(min(epoch, loader.epoch))
     if not loop.restarted_mid_epoch:
         _open_epoch(loop, loader.epoch)
         loop.epoch_loop.restarting = True
         loop.epoch_loop.update_restart_stage()
-    # The count in the checkpoint is in steps of the earlier cluster, and would end the epoch early or late.
+    # The checkpoint counts the batches of the cluster that saved it, which would end the epoch early or late.
     _count_batches(loop, min(len(loader) - loader.remaining, loop.trainer.num_training_batches - 1))
 
 
-def _resume_between(loader: "Loader", loop: Any, epoch: int) -> None:
+def _resume_between(loader: Loader, loop: Any, epoch: int) -> None:
     batches = loop.epoch_loop
     following = loader.epoch + bool(loader.position)
     if batches.batch_progress.is_last_batch and epoch == following - 1:
         # Lightning has yet to close the epoch that the loader has left, and takes no more batches from it.
-        loader._loaded = False
-        loader.set_epoch(epoch)
-        loader.seek(len(pipeline_of(loader.dataset).sequence(loader.epoch)))
+        cursor = cursor_of(loader)
+        cursor.go_to(epoch, len(cursor.pipeline.sequence(epoch)), Move.SEEK)
     else:
         loader.set_epoch(epoch)
         _open_epoch(loop, epoch)
         if not batches.restarted_on_train_batch_end:
-            # With the last epoch's count of batches, it would pass over this one.
+            # Lightning would keep its count of the previous epoch's batches, and so skip this epoch.
             batches.restarting = False
             batches.reset_restart_stage()
     _count_batches(loop, loop.trainer.num_training_batches)
@@ -90,3 +96,14 @@ def _open_epoch(loop: Any, epoch: int) -> None:
 def _count_batches(loop: Any, done: int) -> None:
     count = loop.epoch_loop.batch_progress.current
     count.increment_by(done - count.processed)
+
+
+def _set_callers_epoch(loader: Loader, epoch: int) -> bool:
+    """Serves `trainer.fit(module, loader)`, in which nobody tells the loader of the trainer."""
+    if caller := next(callers("lightning.pytorch.loops", "pytorch_lightning.loops"), None):
+        attach(loader, adapter_of(loader) or Traced())
+        set_trainers_epoch(loader, caller.owner.trainer, epoch)
+    return caller is not None
+
+
+EPOCH_HOOKS.append(_set_callers_epoch)

@@ -44,7 +44,7 @@ class _Attribute:
     def __get__(self, batch: "Batch | None", owner: type) -> Any:
         if batch is None:
             return self
-        if self._name not in (known := batch._attributes()):
+        if self._name not in (known := _attributes(batch)):
             raise AttributeError(
                 "This batch was rebuilt from its items, and has lost num_labels, pieces, epoch and position. "
                 "Move batches with batch.to(device), or read those first."
@@ -87,19 +87,28 @@ class Batch(dict[str, Any]):
         batch = Batch(
             {key: change(value) if torch.is_tensor(value) else value for key, value in self.items()}
         )
-        batch.__dict__.update(self._attributes())
-        return batch._trace() if _TRACED else batch
+        batch.__dict__.update(_attributes(self))
+        return trace(batch) if _TRACED else batch
 
-    def _trace(self) -> Self:
-        """Let a batch that is rebuilt around the same ids find these attributes."""
-        if torch.is_tensor(ids := self.get("input_ids")):
-            _TRACED[ids] = self.__dict__
-        return self
 
-    def _attributes(self) -> dict[str, Any]:
-        if "position" in self.__dict__ or not torch.is_tensor(ids := self.get("input_ids")):
-            return self.__dict__
-        return {**_TRACED.get(ids, {}), **self.__dict__}  # type: ignore[no-untyped-call]
+def new_batch(input_ids: torch.Tensor, epoch: int, position: int, find_pieces: Callable[[], Array]) -> Batch:
+    """A batch with no labels yet. `find_pieces` is called only if its `pieces` are asked for."""
+    batch = Batch(input_ids=input_ids)
+    batch.__dict__ = {"num_labels": 0, "epoch": epoch, "position": position, "_find_pieces": find_pieces}
+    return batch
+
+
+def trace(batch: Batch) -> Batch:
+    """Let any batch that is later rebuilt around the same `input_ids` find this one's attributes."""
+    if torch.is_tensor(ids := batch.get("input_ids")):
+        _TRACED[ids] = vars(batch)
+    return batch
+
+
+def _attributes(batch: Batch) -> dict[str, Any]:
+    if "position" in vars(batch) or not torch.is_tensor(ids := batch.get("input_ids")):
+        return vars(batch)
+    return {**_TRACED.get(ids, {}), **vars(batch)}  # type: ignore[no-untyped-call]
 
 
 def _refuse_to_collate(batches: Any, *, collate_fn_map: Any = None) -> NoReturn:

@@ -8,7 +8,6 @@ from ...shards import UsageError
 from ...shards.advice import option, spelled
 from ...shards.store import Location
 from ...shards.tokenizer import TokenizerInfo
-from ..adapters.accelerate import refuse_wrapping
 from ..core.batch import Batch
 from ..core.settings import flag, whole_number
 from ..layouts import Concat, Layout
@@ -22,6 +21,7 @@ from .feed import FedDataset, Feed
 from .iterator import StreamIterator
 from .loader import Loader
 from .ranks import Ranks, in_group
+from .seam import guard
 
 # A sentinel: "is" tells the default apart from a CausalLM() that the caller passed.
 _DEFAULT_OBJECTIVE = CausalLM()
@@ -104,14 +104,14 @@ class TokenStream(FedDataset):
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next loop, over this stream or over its loaders."""
-        refuse_wrapping(self)
+        guard(self)
         self._feed.set_epoch(epoch)
 
     def __len__(self) -> int:
         return self._feed.pipeline.steps(self.epoch, 0, self._feed.rank().world_size).count
 
     def __iter__(self) -> StreamIterator:
-        refuse_wrapping(self)
+        guard(self)
         return StreamIterator(self._feed)
 
     def loader(self, num_workers: int = 0, **options: Any) -> Loader:
@@ -144,7 +144,7 @@ class TokenStream(FedDataset):
         check_model(self._feed.pipeline, model)
 
     def __getstate__(self) -> dict[str, Any]:
-        refuse_wrapping(self)
+        guard(self)
         # A spawned worker has no process group to ask. A spawned rank has none yet, and must ask later.
         if multiprocessing.context.get_spawning_popen() and in_group():
             self._feed.rank()

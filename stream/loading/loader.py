@@ -1,22 +1,23 @@
-"""`Loader`: a `DataLoader` that knows its place in the global sequence."""
+"""`Loader`: a `DataLoader` that knows its epoch and position, and so can resume."""
 
-import contextlib
+import dataclasses
 import warnings
-from collections.abc import Generator, Iterator, Mapping
+import weakref
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, default_convert
 
 from ...shards import UsageError
-from ..adapters.accelerate import Prepared, find_accelerator
-from ..adapters.lightning import EpochRelay
 from ..core.batch import Batch
 from ..core.rows import Rows
 from ..core.settings import whole_number
 from ..reports.summary import warn_of_rereading
+from .cursor import Cursor, Leg, Move
 from .feed import FedDataset, feed_of
-from .ranks import Rank
+from .loop import Loop
+from .seam import Adapter
 from .workers import Workers
 
 _WORKER_OPTIONS = (
@@ -26,7 +27,7 @@ _WORKER_OPTIONS = (
     "worker_init_fn",
     "timeout",
 )
-#: What a `DataLoader` of ready batches has anyway. Lightning passes these when it makes a loader again.
+#: The values that a loader has anyway. Frameworks pass them when they rebuild a loader from its attributes.
 _HARMLESS = {
     "in_order": True,
     "batch_size": None,
@@ -45,11 +46,28 @@ _REFUSED = {
 
 
 class Loader(DataLoader[Batch]):
-    """What `TokenStream.loader` returns.
+    """What `TokenStream.loader` returns: a `DataLoader` of ready batches that can resume.
 
-    Its place is what the loop has received, whatever workers have read ahead. A new loop starts the epoch
-    from the beginning, or once from a position that was loaded or sought. A shuffling loader that has
-    yielded an epoch's last batch stands at the start of the next.
+    Its `epoch` and `position` count what the loop has received, whatever workers have read ahead. A new loop
+    starts the epoch from its beginning, except for the first loop after `load_state_dict` or `seek`. A
+    shuffling loader that has yielded an epoch's last batch stands at the start of the next.
+
+    Args:
+        dataset: The `TokenStream`.
+        num_workers: The worker processes. With none, batches are read in this process.
+        **options: `DataLoader`'s `pin_memory`, `persistent_workers`, `prefetch_factor`,
+            `multiprocessing_context`, `worker_init_fn` and `timeout`.
+
+    Raises:
+        UsageError: For any other option, such as `batch_size` or `shuffle`.
+
+    Example:
+        >>> from tokenfeed.stream import Pack, TokenStream
+        >>> loader = TokenStream("corpus/", Pack(512, batch_size=8)).loader()
+        >>> sum(1 for batch in loader) == len(loader)
+        True
+        >>> loader.epoch, loader.position
+        (1, 0)
     """
 
     dataset: FedDataset
@@ -68,174 +86,163 @@ class Loader(DataLoader[Batch]):
         self._worker_options = {name: value for name, value in options.items() if name in _WORKER_OPTIONS}
         self._workers: Workers | None = None
         self._feed = feed_of(dataset)
-        self._pipeline = self._feed.pipeline
-        self._epoch, self._position = self._feed.epoch.value, 0
-        #: Whether the next loop starts at `_position`, and whether that came from a state.
-        self._pending = self._loaded = False
-        #: The loop that the workers serve and that `_position` follows.
-        self._loop: object = None
-        #: Whether `set_epoch` was called since a state was loaded.
-        self._told = False
-        self._prepared: Prepared | None = None
-        #: Whether batches pass through Lightning, which rebuilds them without their attributes.
-        self._traced = False
+        self._cursor = Cursor(self._feed.pipeline, self._feed.epoch.value)
+        self._adapter: Adapter | None = None
         self._link()
 
     def _link(self) -> None:
         self._feed.loaders.add(self)
-        # Trainers tell a loader its epoch through its sampler.
-        object.__setattr__(self, "sampler", EpochRelay(self))
+        vars(self)["sampler"] = _EpochSampler(self)
 
     def __getstate__(self) -> dict[str, Any]:
         # torch cannot hand a generator to a spawned process, and no batch depends on this one.
-        return self.__dict__ | {"_workers": None, "_loop": None, "sampler": None, "generator": None}
+        unsent = dict.fromkeys(["_workers", "sampler", "generator"])
+        return vars(self) | unsent | {"_cursor": dataclasses.replace(self._cursor, leg=None)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, generator=torch.Generator())
-        if "_feed" not in state:
+        vars(self).update(state, generator=torch.Generator())
+        if "_cursor" not in state:
             # Pickled by the first release.
-            self._feed = feed_of(self.dataset)
-            self._pipeline = self._feed.pipeline
+            self._feed, self._adapter = feed_of(self.dataset), state["_prepared"]
+            load = Move.LOAD_CONFIRMED if state["_told"] else Move.LOAD
+            move = load if state["_loaded"] else Move.SEEK if state["_pending"] else None
+            self._cursor = Cursor(self._feed.pipeline, state["_epoch"], state["_position"], move)
         self._link()
 
-    @property
-    def _is_accelerate_prepared(self) -> bool:
-        """`accelerator.prepare` reads this, and then leaves the loader as it is."""
-        self._prepared = find_accelerator(self) or self._prepared
-        return self._prepared is not None
+    def __len__(self) -> int:
+        return self._cursor.pipeline.steps(self.epoch, 0, self._feed.rank().world_size).count
 
-    @_is_accelerate_prepared.setter
-    def _is_accelerate_prepared(self, value: bool) -> None:
-        """It sets the flag afterwards, when there is nothing left to do."""
-
-    @property
-    def use_stateful_dataloader(self) -> bool:
-        """Whether `accelerator.save_state` saves this loader unasked."""
-        return self._prepared is not None and self._prepared.saves_state
+    def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
+        return Loop(self._cursor, self._connect, self._read)
 
     @property
     def epoch(self) -> int:
-        return self._epoch
+        """The epoch of the next batch, counted from 0."""
+        return self._cursor.epoch
 
     @property
     def position(self) -> int:
         """The batches of this epoch that all ranks together have received."""
-        return self._position
+        return self._cursor.position
 
     @property
     def remaining(self) -> int:
         """The steps from `position` to the end of the epoch. `len` stays the whole epoch's."""
-        return self._pipeline.steps(self._epoch, self._position, self._feed.rank().world_size).count
+        return self._cursor.remaining(self._feed.rank().world_size)
 
     def set_epoch(self, epoch: int) -> None:
-        """Go to the start of an epoch. A position that was just loaded or sought in that epoch is kept."""
-        epoch = self._pipeline.check_epoch(epoch)
-        if self._loaded and epoch < self._epoch:
-            raise UsageError(
-                f"The loaded state is in epoch {self._epoch}, so set_epoch({epoch}) would train on data "
-                "again. Write `for epoch in range(loader.epoch, epochs)`."
-            )
-        self._told = True
-        if not (self._pending and epoch == self._epoch):
-            self._epoch, self._position, self._pending, self._loaded = epoch, 0, True, False
+        """Go to the start of an epoch. A position that was just loaded or sought in that epoch is kept.
+
+        Args:
+            epoch: The epoch, counted from 0.
+
+        Raises:
+            UsageError: If a state of a later epoch was just loaded, or a mixture has no such epoch.
+
+        Example:
+            >>> from tokenfeed.stream import Pack, TokenStream
+            >>> loader = TokenStream("corpus/", Pack(64, batch_size=2)).loader()
+            >>> loader.set_epoch(3)
+            >>> next(iter(loader)).epoch
+            3
+        """
+        self._cursor.set_epoch(epoch)
 
     def seek(self, position: int) -> None:
-        """Go to a position of this epoch, also from inside a loop. Every rank must make the same call."""
-        position, end = whole_number("position", position, least=0), len(self._pipeline.sequence(self._epoch))
-        if position > end:
-            raise UsageError(f"There is no position {position:,}: the epoch ends at {end:,}.")
-        self._position, self._pending = position, True
+        """Go to a position of this epoch. Inside a loop, that is the epoch of the latest batch.
+
+        Args:
+            position: The position of the next step's first batch. Every rank must give the same.
+
+        Raises:
+            UsageError: If the position lies past the end of the epoch.
+
+        Example:
+            >>> from tokenfeed.stream import Pack, TokenStream
+            >>> loader = TokenStream("corpus/", Pack(64, batch_size=2)).loader()
+            >>> loader.seek(40)
+            >>> [batch.position for batch in loader.steps(2)]
+            [40, 41]
+        """
+        self._cursor.seek(position)
 
     def state_dict(self) -> dict[str, Any]:
-        """A few JSON values, the same on every rank."""
-        return self._pipeline.write_state(self._epoch, self._position)
+        """The epoch and position, with enough to recognise the stream.
+
+        Returns:
+            A few JSON values, the same on every rank.
+
+        Example:
+            >>> from tokenfeed.stream import Pack, TokenStream
+            >>> loader = TokenStream("corpus/", Pack(64, batch_size=2)).loader()
+            >>> batches = list(loader.steps(3))
+            >>> loader.state_dict()["position"]
+            3
+        """
+        return self._cursor.pipeline.write_state(self.epoch, self.position)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a state that any rank saved, with any number of ranks and workers."""
-        self._epoch, self._position = self._feed.load(state)
-        if self._pipeline is not self._feed.pipeline:
-            self._pipeline, self._workers = self._feed.pipeline, None
-        self._pending, self._loaded, self._told = True, True, False
+        """Go on from a state, with any number of ranks and workers.
 
-    def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
-        # A generator, so that nothing is fixed before the first batch: trainers set the epoch after iter().
-        if self.use_stateful_dataloader and self._loaded and not (self._told or self.remaining):
-            # accelerate also restores the loaders of evaluations that had finished. They start again.
-            self._pending = False
-        if not self._pending:
-            if self._pipeline.shuffle and self._position and not self.remaining:
-                self._pipeline.check_epoch(self._epoch + 1)
-            self._position = 0
-        yield from self._deliver(self._rest_of_epoch())
+        Args:
+            state: What `state_dict` returned, on any rank.
+
+        Raises:
+            UsageError: If the state is from a stream with other data or settings. It names the difference.
+
+        Example:
+            >>> from tokenfeed.stream import Pack, TokenStream
+            >>> stream = TokenStream("corpus/", Pack(64, batch_size=2))
+            >>> first, second = stream.loader(), stream.loader()
+            >>> batches = list(first.steps(3))
+            >>> second.load_state_dict(first.state_dict())
+            >>> next(iter(second)).position
+            3
+        """
+        self._cursor.go_to(*self._feed.load(state), Move.LOAD)
+        if self._cursor.pipeline is not self._feed.pipeline:
+            self._cursor.pipeline, self._workers = self._feed.pipeline, None
 
     def steps(self, count: int) -> Iterator[Batch]:
-        """The next `count` batches from the current position, across the ends of epochs."""
+        """The next batches from the current position, across the ends of epochs.
+
+        Args:
+            count: How many. Fewer come only if a `seek` inside the loop brings a mixture's end nearer.
+
+        Returns:
+            An iterator of this rank's batches.
+
+        Raises:
+            UsageError: If a mixture has fewer steps left.
+
+        Example:
+            >>> from tokenfeed.stream import Pack, TokenStream
+            >>> loader = TokenStream("corpus/", Pack(512, batch_size=8)).loader()
+            >>> [batch.epoch for batch in loader.steps(len(loader) + 1)][-2:]
+            [0, 1]
+        """
         count = whole_number("count", count, least=0)
-        if self._pipeline.is_last(self._epoch) and count > self.remaining:
+        if self._cursor.pipeline.is_last(self.epoch) and count > self.remaining:
             raise UsageError(
                 f"A mixture is one epoch, and this one has {self.remaining:,} steps left, not {count:,}. "
                 "Raise its tokens or add a stage."
             )
-        return self._deliver(self._steps(count))
+        return Loop(self._cursor, self._connect, self._read, count)
 
-    def _deliver(self, batches: Generator[tuple[Batch, bool], None, None]) -> Iterator[Batch]:
-        """`batches` come with whether each is its loop's last."""
-        with contextlib.closing(batches):
-            if self._prepared:
-                yield from self._prepared.deliver(batches)
-                return
-            for batch, _ in batches:
-                yield batch._trace() if self._traced else batch
+    def _connect(self) -> tuple[int, Adapter | None]:
+        return self._feed.rank().world_size, self._adapter
 
-    def _steps(self, count: int) -> Generator[tuple[Batch, bool], None, None]:
-        while count:
-            if not self.remaining:
-                self._epoch, self._position = self._pipeline.check_epoch(self._epoch + 1), 0
-            with contextlib.closing(self._rest_of_epoch()) as batches:
-                for batch, _ in batches:
-                    count -= 1
-                    yield batch, not count
-                    if not count:
-                        break
-
-    def _rest_of_epoch(self) -> Generator[tuple[Batch, bool], None, None]:
-        rank, widen, loop = self._feed.rank(), self._pipeline.widen, object()
-        pin = self._can_pin()
-        rolls_over = self._pipeline.shuffle and not self._pipeline.is_last(self._epoch)
+    def _read(self, leg: Leg) -> Iterator[Batch]:
+        pipeline, rank, epoch = self._cursor.pipeline, self._feed.rank(), leg.epoch
         if rank.number == 0:
-            warn_of_rereading(
-                self._pipeline.sequence(self._epoch), rank.world_size * max(self.num_workers, 1)
-            )
-        epoch, position = self._epoch, self._position
-        # `DataLoader.__setattr__` is Python, and would take a tenth of a small batch's time.
-        own = vars(self)
-        while True:
-            if self._pending:
-                epoch, position = self._epoch, self._position
-            self._pending, self._loaded, self._loop = False, False, loop
-            steps = self._pipeline.steps(epoch, position, rank.world_size)
-            if rolls_over and not steps.count:
-                self._epoch, self._position = epoch + 1, 0
-            with contextlib.closing(self._read(epoch, position, rank)) as found:
-                for step, rows in enumerate(found, 1):
-                    batch = widen(rows).pin_memory() if pin else widen(rows)
-                    # The place moves first, since a trainer may never come back from the last yield.
-                    position, last = steps.position(step), step == steps.count
-                    own["_epoch"], own["_position"] = (
-                        (epoch + 1, 0) if last and rolls_over else (epoch, position)
-                    )
-                    yield batch, last
-                    if not last and (self._pending or self._loop is not loop):
-                        break
-                else:
-                    return
-
-    def _read(self, epoch: int, position: int, rank: Rank) -> Generator[Rows, None, None]:
-        if not self.num_workers:
-            steps = self._pipeline.steps(epoch, position, rank.world_size)
-            return self._pipeline.read_steps(epoch, steps, rank.number, range(steps.count))
-        self._workers = self._workers or Workers(self._pipeline, self.num_workers, self._worker_options)
-        return self._workers.read(epoch, position, rank)
+            warn_of_rereading(pipeline.sequence(epoch), rank.world_size * max(self.num_workers, 1))
+        if self.num_workers:
+            self._workers = self._workers or Workers(pipeline, self.num_workers, self._worker_options)
+            rows: Iterator[Rows] = self._workers.read(epoch, leg.steps.start, rank)
+        else:
+            rows = pipeline.read_steps(epoch, leg.steps, rank.number, range(leg.steps.count))
+        batches = map(pipeline.widen, rows)
+        return map(Batch.pin_memory, batches) if self._can_pin() else batches
 
     def _can_pin(self) -> bool:
         if self.pin_memory and not torch.accelerator.is_available():
@@ -245,3 +252,27 @@ class Loader(DataLoader[Batch]):
             return False
         # Apple's GPUs share the host's memory, and refuse to pin it.
         return self.pin_memory and not torch.backends.mps.is_available()
+
+
+class _EpochSampler:
+    """Stands where a `DataLoader` has its sampler, since scripts and trainers set the epoch through that."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = weakref.ref(loader)
+
+    def set_epoch(self, epoch: int) -> None:
+        if (loader := self._loader()) is not None:
+            (adapter_of(loader) or Adapter()).set_epoch(loader, epoch)
+
+
+# Functions and not members, because every member of a loader without an underscore is public.
+def cursor_of(loader: Loader) -> Cursor:
+    return loader._cursor
+
+
+def adapter_of(loader: Loader) -> Adapter | None:
+    return loader._adapter
+
+
+def attach(loader: Loader, adapter: Adapter) -> None:
+    loader._adapter = adapter

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from ...shards.arrays import Array, Ints, owner_of
-from ..core.batch import Batch, Constant
+from ..core.batch import Batch, Constant, new_batch
 from ..core.kernels import copy, fill, kernel, rounded
 from ..core.rows import AT_END, Rows
 from .base import Context
@@ -46,15 +46,14 @@ class Frame:
         positions = np.empty(shape, np.int64) if self._numbers else _NO_GRID
         cells = _lay_out(pieces, rows.ids, *self._rules, ids, mask, positions)
 
-        batch = Batch(input_ids=torch.from_numpy(ids))
+        find_pieces = partial(_public_pieces, pieces, cells, shape[1], self._first_documents)
+        batch = new_batch(torch.from_numpy(ids), rows.epoch, rows.position, find_pieces)
         if self._masks:
             batch["attention_mask"] = torch.from_numpy(mask)
         if self._numbers:
             batch["position_ids"] = torch.from_numpy(positions)
         if self._stops_cache:
             batch["use_cache"] = _NO_CACHE
-        batch.num_labels, batch.epoch, batch.position = 0, rows.epoch, rows.position
-        batch._find_pieces = partial(_public_pieces, pieces, cells, shape[1], self._first_documents)
         return batch, ids, cells
 
 

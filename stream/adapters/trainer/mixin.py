@@ -20,7 +20,7 @@ from ...objectives.base import IGNORE
 from ...objectives.flash import no_flash_warning
 from ...planning.plan import PIECES
 from ...reports.check import check_model
-from ..shares import check_shares
+from ..checks import check_ranks
 from .evaluation import Evaluation, has_labels
 from .private import STATE_FILE, PrivateOverrides, check_trainer
 from .schedule import plan_run
@@ -87,7 +87,7 @@ class TokenStreamMixin(PrivateOverrides):
                 "Context parallelism drops the attention mask, so the documents of a packed row would attend "
                 "to each other. Use Bucket or Pad, or Concat with isolate=False to accept that."
             )
-        check_shares(stream, self._replicas(), "the Trainer")
+        check_ranks(stream, self._replicas(), "the Trainer")
         if args.n_gpu > 1:
             raise UsageError(
                 f"This process sees {args.n_gpu} GPUs, so Trainer would cut each batch up with DataParallel, "

@@ -1,0 +1,87 @@
+"""`Cursor`: a loader's epoch and position, and the rules by which they move. It reads no data."""
+
+import dataclasses
+import enum
+
+from ...shards import UsageError
+from ..core.settings import whole_number
+from ..planning.steps import Steps
+from ..reading.pipeline import Pipeline
+
+
+class Move(enum.Enum):
+    """What has moved a cursor since its latest batch."""
+
+    SET_EPOCH = enum.auto()
+    SEEK = enum.auto()
+    LOAD = enum.auto()
+    #: A state was loaded, and then `set_epoch` named the state's own epoch.
+    LOAD_CONFIRMED = enum.auto()
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Leg:
+    """What a loop reads without a jump: the `steps` from some position to the end of `epoch`."""
+
+    epoch: int
+    steps: Steps
+    taken: int = 0
+
+
+@dataclasses.dataclass(eq=False)
+class Cursor:
+    """The epoch and position of a loader's next batch.
+
+    A cursor follows the batches of one `leg`, until a `move` takes it elsewhere. A running loop then jumps
+    to the cursor, and a new loop starts there. With no move, a new loop starts the epoch again.
+    """
+
+    pipeline: Pipeline
+    epoch: int
+    position: int = 0
+    move: Move | None = None
+    leg: Leg | None = None
+
+    @property
+    def loaded(self) -> bool:
+        return self.move in (Move.LOAD, Move.LOAD_CONFIRMED)
+
+    def remaining(self, ranks: int) -> int:
+        return self.pipeline.steps(self.epoch, self.position, ranks).count
+
+    def go_to(self, epoch: int, position: int, move: Move | None) -> None:
+        self.epoch, self.position, self.move, self.leg = epoch, position, move, None
+
+    def set_epoch(self, epoch: int) -> None:
+        epoch = self.pipeline.check_epoch(epoch)
+        if self.loaded and epoch < self.epoch:
+            raise UsageError(
+                f"The loaded state is in epoch {self.epoch}, so set_epoch({epoch}) would train on data "
+                "again. Write `for epoch in range(loader.epoch, epochs)`."
+            )
+        if not self.move or epoch != self.epoch:
+            self.go_to(epoch, 0, Move.SET_EPOCH)
+        elif self.loaded:
+            self.move = Move.LOAD_CONFIRMED
+
+    def seek(self, position: int) -> None:
+        # During an epoch's last batch the cursor is already in the next epoch, and the loop is not.
+        epoch = self.leg.epoch if self.leg else self.epoch
+        position, end = whole_number("position", position, least=0), len(self.pipeline.sequence(epoch))
+        if position > end:
+            raise UsageError(f"There is no position {position:,}: the epoch ends at {end:,}.")
+        self.go_to(epoch, position, self.move if self.loaded else Move.SEEK)
+
+    def rewind(self, ranks: int) -> None:
+        """Go to where a new loop over an epoch starts."""
+        if self.position and not self.move:
+            if self.pipeline.shuffle and not self.remaining(ranks):
+                # Only a last epoch leaves a shuffling cursor at its end, so this raises.
+                self.pipeline.check_epoch(self.epoch + 1)
+            self.position = 0
+
+    def follow(self, leg: Leg) -> None:
+        """Stand after the steps that were taken of `leg`. A shuffled epoch's end is the next one's start."""
+        self.epoch, self.position, self.move = leg.epoch, leg.steps.position(leg.taken), None
+        if leg.taken == leg.steps.count and self.pipeline.shuffle and not self.pipeline.is_last(leg.epoch):
+            self.epoch, self.position = leg.epoch + 1, 0
