@@ -59,7 +59,9 @@ def tokenizer_difference(
     Their names do not count. `files` gives their two tokenizer.json files, and is called only if those
     differ. Without `rules`, only what the ids mean counts, and not how a text is split into them.
     """
-    configs = list(map(msgspec.json.decode, files())) if first.digest != second.digest else [None, None]
+    configs: list[Any] = (
+        list(map(msgspec.json.decode, files())) if first.digest != second.digest else [None, None]
+    )
     ours, theirs = map(_vocabulary, configs)
     if unequal := sorted(ours.items() ^ theirs.items(), key=lambda entry: entry[::-1]):
         token = unequal[0][0]

@@ -8,7 +8,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, TextIO
+from typing import Any, TextIO, cast
 
 from .terminal import printable
 
@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0 for success, 1 for bad data and 2 for a bad call."""
     stdout = _Stdout(sys.stdout or io.StringIO())
     try:
-        with contextlib.redirect_stdout(stdout):
+        with contextlib.redirect_stdout(cast(TextIO, stdout)):
             try:
                 return _dispatch(list(sys.argv[1:] if argv is None else argv))
             finally:

@@ -150,9 +150,10 @@ def run_task(recipe: BuildRecipe, task: Task) -> dict[int, Done]:
             recipe.encoder.refuse_templated(group.values)
         stored, listed = sorter.sort(group)
         listing.add(listed)
-        for receivers in (writers, tallies):
-            for receiver, documents in zip(receivers, stored, strict=False):
-                receiver.add(documents)
+        for writer, documents in zip(writers, stored, strict=False):
+            writer.add(documents)
+        for tally, documents in zip(tallies, stored, strict=False):
+            tally.add(documents)
     done = Done(
         last=task.last,
         content=task.content,
