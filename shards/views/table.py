@@ -10,7 +10,7 @@ import numpy as np
 
 from ..arrays import Ints
 from ..errors import UsageError
-from ..index import IndexPart
+from ..index import ShardIndex
 from ..manifest import Manifest, annotation_file, digest
 from ..reader import ShardReader
 from ..store import Store
@@ -92,7 +92,7 @@ class ShardTable:
         self._files: dict[str, Any] = {}
 
     @cached_property
-    def index(self) -> IndexPart:
+    def index(self) -> ShardIndex:
         return self.reader.index(self.number)
 
     def documents(self) -> Ints:
