@@ -34,7 +34,10 @@ def test_stored_ids_are_the_tokenizers_with_one_terminator(tmp_path, build, fami
     end = [tokenizer.eos_token_id] if family == "gpt2" else []
     expected = [ids + end for ids in tokenizer(texts, split_special_tokens=True).input_ids]
     assert [ids.tolist() for ids in corpus] == expected
-    assert counts_of(corpus).noted == {"spells a special token": 1, "special tokens left as text": 1}
+    noted = {"spells a special token": 1, "special tokens left as text": 1}
+    if family == "bert":
+        noted["unknown tokens"] = sum(ids.count(tokenizer.unk_token_id) for ids in expected)
+    assert counts_of(corpus).noted == noted
 
 
 def test_each_document_knows_its_input_and_line_across_sections_streams_and_runs(tmp_path, build):

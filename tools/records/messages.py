@@ -53,7 +53,7 @@ def _read_message(value: Any, where: str) -> Message:
         message.pop("tool_calls", None)
     content = message.pop("content", message.pop("value", "" if any(map(message.get, CALL_KEYS)) else None))
     if isinstance(content, list) and all(isinstance(part, dict) for part in content):
-        texts = [part.get("text") if part.get("type") not in _MEDIA else None for part in content]
+        texts: list[Any] = [part.get("text") if part.get("type") not in _MEDIA else None for part in content]
         content = "".join(texts) if all(isinstance(text, str) for text in texts) else None
     if not isinstance(content, str):
         raise BadRecordError(WRONG_SHAPE, f"{where} needs text, and only text, as its content")
