@@ -47,7 +47,7 @@ _LAYOUT = {
     "pad_to_multiple_of": _NUMBER | {"help": "for the width of Bucket and Pad (default: 8)"},
     "isolate": _SWITCH | {"help": "whether Concat keeps documents apart (default: yes)"},
 }
-_OBJECTIVE_NAMES, _OBJECTIVE = objective_flags({"bool": _SWITCH, "int": _NUMBER, "float": {"type": float}})
+_OBJECTIVE_NAMES, _OBJECTIVE = objective_flags({"bool": _SWITCH, "int": _FEW, "float": {"type": float}})
 _ORDER = {
     "seed": _NUMBER | {"type": int, "help": "of every random choice (default: 0)"},
     "shuffle": _SWITCH | {"help": "--no-shuffle keeps the corpus order"},
