@@ -82,7 +82,9 @@ def open_stream(arguments: argparse.Namespace, default_layout: "Layout | None" =
     from ...stream import TokenStream
     from ..inspection.batches import refuse_huge_batches
 
-    stream = TokenStream(**dict(stream_arguments(arguments, default_layout), dp_rank=0, dp_world_size=1))
+    settings = stream_arguments(arguments, default_layout)
+    settings.update(dp_rank=0, dp_world_size=1)
+    stream = TokenStream(**settings)
     refuse_huge_batches(stream)
     return stream
 
