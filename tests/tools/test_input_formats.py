@@ -209,10 +209,10 @@ def test_each_bad_json_record_has_its_line_and_reason(tmp_path):
 
 
 def test_broken_json_is_shown_where_it_breaks(tmp_path):
-    path = save(tmp_path / "a.jsonl", b'// An export, made on the first of May\n{"text": "a",}\n{"text": ')
+    path = save(tmp_path / "a.jsonl", b'// An export, made on the first of May\n{"text": "a",5}\n{"text": ')
     assert [problem.message for _, problem in read(path)] == [
         "broken JSON (expecting value at column 1, before '// An export, made o')",
-        "broken JSON (expecting property name enclosed in double quotes at column 14, before '}')",
+        "broken JSON (expecting property name enclosed in double quotes at column 14, before '5}')",
         "broken JSON (expecting value at column 10)",
     ]
 
