@@ -1,4 +1,6 @@
+import contextlib
 import os
+import shutil
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -23,3 +25,19 @@ def production(tmp_path_factory):
     from support.production import write_corpora
 
     return write_corpora(tmp_path_factory.mktemp("production"))
+
+
+@pytest.fixture(scope="session")
+def example_files(tmp_path_factory):
+    from support.examples import write_example_files
+
+    folder = tmp_path_factory.mktemp("examples")
+    with contextlib.chdir(folder):
+        write_example_files()
+    return folder
+
+
+@pytest.fixture
+def example_folder(example_files, tmp_path, monkeypatch):
+    """Run the test in a new folder with the files that examples read."""
+    monkeypatch.chdir(shutil.copytree(example_files, tmp_path, dirs_exist_ok=True))

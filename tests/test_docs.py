@@ -1,36 +1,20 @@
 """The examples in the README and docs/ run, and their links lead somewhere."""
 
-import json
 import re
 from pathlib import Path
 
 import pytest
 
-from tokenfeed.tools import build
-
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(python|toml)\n(.*?)^```", re.MULTILINE | re.DOTALL)
-TEXT = "the a loader reads each token once and every rank takes equal steps from one plan"
-
-
-def sentence(number, length):
-    words = TEXT.split()
-    return " ".join(words[(number * 7 + place * place) % len(words)] for place in range(length)) + "."
 
 
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
 )
-def test_a_pages_examples_run(page, tmp_path, monkeypatch):
+def test_a_pages_examples_run(page, example_folder):
     """`python` blocks run in order, in one namespace. A `toml` block is the file config.toml."""
-    monkeypatch.chdir(tmp_path)
-    records = [{"text": sentence(number, 5 + number * 37 % 211)} for number in range(300)]
-    Path("data").mkdir()
-    Path("data/part-0.jsonl").write_text("".join(f"{json.dumps(record)}\n" for record in records))
-    Path("lines.txt").write_text("".join(f"{sentence(n, 3 + n * 5 % 23)}\n" for n in range(200)))
-    build("data/part-0.jsonl", "corpus/", tokenizer="openai-community/gpt2", workers=1)
-
     text, namespace = page.read_text(), {"__name__": "__main__"}
     for block in BLOCK.finditer(text):
         if block[1] == "toml":

@@ -1,7 +1,7 @@
-"""Who is calling.
+"""Finding the framework that is calling a loader, for programs that use no explicit way in.
 
 `accelerate` and Lightning pass a loader nothing of themselves, and with a loader that they do not know they
-train on part of the data without an error. The call stack is the one place where a loader can find them.
+train on part of the data without an error. The call stack is the only way to find them.
 """
 
 import inspect

@@ -28,14 +28,15 @@ class Constant(int):
     cuda = cpu = to
 
 
-#: The attributes of traced batches, by their `input_ids`.
+#: The attributes of the batches that were given to `trace`, by their tensor of `input_ids`.
 _TRACED = WeakIdKeyDictionary()
 
 
 class _Attribute:
     """Stands in for an attribute that a batch lacks, since it was rebuilt as `type(batch)(items)`.
 
-    DDP, FSDP and Lightning's precision plugins do that, and keep the tensor of ids.
+    DDP, FSDP and Lightning's precision plugins do that. They keep the tensor of ids, by which `trace` lets
+    the attribute be found again.
     """
 
     def __set_name__(self, owner: type, name: str) -> None:
@@ -53,11 +54,24 @@ class _Attribute:
 
 
 class Batch(dict[str, Any]):
-    """A dict whose keys are only what the model takes: call `model(**batch)`."""
+    """A dict whose keys are only what the model takes: call `model(**batch)`. Streams and loaders make them.
 
-    #: The terms in this batch's loss.
+    Attributes:
+        num_labels: The number of terms in this batch's loss.
+        epoch: The batch's epoch.
+        position: Its number in the epoch's global sequence. In an epoch's last two steps, several ranks can
+            have portions of one batch, and so the same position.
+
+    Example:
+        >>> from tokenfeed.stream import Pack, TokenStream
+        >>> batch = TokenStream("corpus/", Pack(64, batch_size=2)).batch_at(5)
+        >>> sorted(batch)
+        ['input_ids', 'labels', 'position_ids', 'use_cache']
+        >>> batch.position, batch.num_labels == int((batch["labels"] != -100).sum())
+        (5, True)
+    """
+
     num_labels: int
-    #: Where the batch is in the global sequence. In an epoch's last two steps, ranks can share a position.
     epoch: int
     position: int
     _find_pieces: Callable[[], Array]
@@ -70,17 +84,63 @@ class Batch(dict[str, Any]):
 
         `source` numbers the corpora of a union or mixture. Special tokens or a question that a piece repeats
         lie outside that stretch, so the stretches of a document join up to the document.
+
+        Example:
+            >>> from tokenfeed.stream import Pack, TokenStream
+            >>> batch = TokenStream("corpus/", Pack(64, batch_size=2)).batch_at(5)
+            >>> batch.pieces.dtype.names
+            ('row', 'column', 'source', 'document', 'offset', 'length')
         """
         return self._find_pieces().view(np.recarray)
 
     def to(self, *args: Any, **kwargs: Any) -> "Batch":
-        """A batch with `Tensor.to` applied to each tensor."""
+        """Move or convert the tensors.
+
+        Args:
+            *args: Those of `Tensor.to`, such as a device.
+            **kwargs: Those of `Tensor.to`, such as `non_blocking`.
+
+        Returns:
+            A new batch with the same attributes.
+
+        Example:
+            >>> from tokenfeed.stream import Pack, TokenStream
+            >>> batch = TokenStream("corpus/", Pack(64, batch_size=2)).batch_at(5)
+            >>> batch.to("cpu").position
+            5
+        """
         return self._map(lambda tensor: tensor.to(*args, **kwargs))
 
     def pin_memory(self) -> "Batch":
+        """Copy the tensors to pinned memory. `stream.loader(pin_memory=True)` does this for each batch.
+
+        Returns:
+            A new batch with the same attributes.
+
+        Raises:
+            RuntimeError: If there is no accelerator.
+
+        Example:
+            >>> import torch
+            >>> from tokenfeed.stream import Pack, TokenStream
+            >>> batch = TokenStream("corpus/", Pack(64, batch_size=2)).batch_at(5)
+            >>> batch = batch.pin_memory() if torch.cuda.is_available() else batch
+        """
         return self._map(torch.Tensor.pin_memory)
 
     def copy(self) -> "Batch":
+        """Copy the dict, and not its tensors.
+
+        Returns:
+            A new batch with the same attributes.
+
+        Example:
+            >>> from tokenfeed.stream import Pack, TokenStream
+            >>> batch = TokenStream("corpus/", Pack(64, batch_size=2)).batch_at(5)
+            >>> labels = batch.copy().pop("labels")
+            >>> "labels" in batch
+            True
+        """
         return copy.copy(self)
 
     def _map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":

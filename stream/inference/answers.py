@@ -13,8 +13,9 @@ from ...shards.columns import CHAR_START, CHAR_STOP, CONTEXT, RECORD_ID
 from ..core.batch import Batch
 from ..core.settings import whole_number
 from ..loading.dataset import TokenStream
-from ..loading.feed import feed_of, pipeline_of
+from ..loading.feed import pipeline_of
 from ..objectives.extractive_qa import require_qa
+from .results import from_all_ranks
 
 
 class Answer(NamedTuple):
@@ -29,8 +30,8 @@ class Answer(NamedTuple):
 
 
 class _Window(NamedTuple):
-    #: (2, n) the start and end logits of the document's tokens from `offset` on.
     offset: int
+    #: Two rows: the start and the end logits of the document's tokens from `offset` on.
     logits: Array
     null_score: float
 
@@ -42,17 +43,41 @@ def best_answers(
     max_answer_tokens: int = 30,
     null_threshold: float | None = None,
 ) -> list[Answer]:
-    """One answer for each record of the stream's corpus, in its order.
+    """Turn the logits of an `ExtractiveQA` stream's windows into one answer for each record.
 
-    `predictions` has `(batch, start_logits, end_logits)` for every batch of an epoch, in any order. With a
-    `null_threshold`, the text is "" where `null_score` is more than that above `score`, as in SQuAD 2.
     With several ranks, each must call this with its own batches, and each gets all answers.
+
+    Args:
+        stream: The stream that the batches came from.
+        predictions: `(batch, start_logits, end_logits)` for every batch of an epoch, in any order.
+        max_answer_tokens: The longest span that may be an answer.
+        null_threshold: If given, the text is "" where `null_score` is more than this above `score`, as in
+            SQuAD 2.
+
+    Returns:
+        An `Answer` for each record, in the order of the corpus.
+
+    Raises:
+        UsageError: If a window is missing, logits have another shape, or the corpus holds no questions.
+
+    Example:
+        >>> from torch.nn.functional import one_hot
+        >>> from tokenfeed.stream import ExtractiveQA, Pad, TokenStream, best_answers
+        >>> from tokenfeed.tools import build
+        >>> answers = {"text": ["blue"], "answer_start": [11]}
+        >>> records = [{"id": "1", "question": "Colour?", "context": "The sky is blue.", "answers": answers}]
+        >>> corpus = build(records, "qa/", tokenizer="FacebookAI/roberta-base", kind="qa", workers=1)
+        >>> stream = TokenStream(corpus, Pad(32, batch_size=1), objective=ExtractiveQA())
+        >>> batch = stream.batch_at(0)
+        >>> logits = [one_hot(batch[key], 32) for key in ("start_positions", "end_positions")]  # a model's
+        >>> best_answers(stream, [(batch, *logits)])[0].text
+        'blue'
     """
     context = pipeline_of(stream).context
     require_qa(context)
     longest = whole_number("max_answer_tokens", max_answer_tokens)
     windows: dict[tuple[int, int], list[_Window]] = {}
-    for key, window in _from_all_ranks(stream, [each for given in predictions for each in _windows(*given)]):
+    for key, window in from_all_ranks(stream, [each for given in predictions for each in _windows(*given)]):
         windows.setdefault(key, []).append(window)
 
     answers = []
@@ -88,14 +113,6 @@ def _windows(batch: Batch, start_logits: Any, end_logits: Any) -> list[tuple[tup
         )
         for row, at, source, document, offset, length in batch.pieces.tolist()
     ]
-
-
-def _from_all_ranks(stream: TokenStream, items: list[Any]) -> list[Any]:
-    if feed_of(stream).rank().world_size == 1 or not torch.distributed.is_initialized():
-        return items
-    shares: list[Any] = [None] * torch.distributed.get_world_size()
-    torch.distributed.all_gather_object(shares, items)
-    return [item for share in shares for item in share]
 
 
 def _cover(windows: list[_Window], length: int) -> bool:

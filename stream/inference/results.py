@@ -29,31 +29,46 @@ class Result(NamedTuple):
     length: int
 
 
-class _Part(NamedTuple):
+class _BatchValues(NamedTuple):
     #: The records of one batch's `pieces`, and its values by row.
     pieces: list[tuple[int, ...]]
     values: Any
 
 
 def in_input_order(stream: TokenStream, results: Iterable[tuple[Batch, Any]]) -> list[Result]:
-    """One result for each row of an epoch of `Bucket` or `Pad`, in the order of the input.
+    """Put what a model gave for each row of an epoch of `Bucket` or `Pad` back into the order of the input.
 
-    `results` has `(batch, values)` for every batch, in any order. `values` is a tensor, an array or a list
-    with one entry for each row of `input_ids`. Tensors are copied to the CPU, and the entries of rows that
-    only fill a batch are left out. With several ranks, each must call this with its own batches, and each
-    gets all results. A missing or repeated row raises a `UsageError`.
+    With several ranks, each must call this with its own batches, and each gets all results.
+
+    Args:
+        stream: The stream that the batches came from.
+        results: `(batch, values)` for every batch, in any order. `values` is a tensor, an array or a list
+            with one entry for each row of `input_ids`. Tensors are copied to the CPU.
+
+    Returns:
+        A `Result` for each row, with its `value`, input file and line. Rows that only fill a batch have none.
+
+    Raises:
+        UsageError: If a row is missing or repeated, or the stream packs rows or is a mixture.
+
+    Example:
+        >>> from tokenfeed.stream import Bucket, TokenStream, in_input_order
+        >>> stream = TokenStream("corpus/", Bucket(512, batch_size=32), objective=None)
+        >>> lengths = ((batch, batch["attention_mask"].sum(1)) for batch in stream)
+        >>> [result.line for result in in_input_order(stream, lengths)[:3]]
+        [1, 2, 3]
     """
     _require_rows(stream)
-    parts = _from_all_ranks(stream, [_part(*pair) for pair in results])
+    batches = from_all_ranks(stream, [_batch_values(*pair) for pair in results])
     rows = [
-        ((source, document, offset, length), part.values[row])
-        for part in parts
-        for row, _, source, document, offset, length in part.pieces
+        ((source, document, offset, length), each.values[row])
+        for each in batches
+        for row, _, source, document, offset, length in each.pieces
     ]
     rows.sort(key=lambda row: row[0])
-    _require_each_once(stream, [place for place, _ in rows])
+    _require_each_once(stream, [key for key, _ in rows])
     corpora = pipeline_of(stream).corpora
-    return [Result(value, *corpora[place[0]].origin(place[1]), *place) for place, value in rows]
+    return [Result(value, *corpora[key[0]].origin(key[1]), *key) for key, value in rows]
 
 
 def _require_rows(stream: TokenStream) -> None:
@@ -66,7 +81,7 @@ def _require_rows(stream: TokenStream) -> None:
         raise UsageError("A mixture repeats or leaves out documents. Stream a list of the corpora instead.")
 
 
-def _part(batch: Batch, values: Any) -> _Part:
+def _batch_values(batch: Batch, values: Any) -> _BatchValues:
     if not isinstance(batch, Batch):
         raise UsageError(
             f"Each result is a pair (batch, values), and this one starts with a {type(batch).__name__}. "
@@ -82,7 +97,7 @@ def _part(batch: Batch, values: Any) -> _Part:
             f"A batch of {rows:,} rows needs {rows:,} values, not {found}. Give a tensor, an array or a list "
             "with one entry for each row of input_ids."
         )
-    return _Part(batch.pieces.tolist(), _own_copy(values))
+    return _BatchValues(batch.pieces.tolist(), _own_copy(values))
 
 
 def _own_copy(values: Any) -> Any:
@@ -93,25 +108,26 @@ def _own_copy(values: Any) -> Any:
     return tree_map_only(torch.Tensor, lambda tensor: tensor.detach().to("cpu", copy=True), values)
 
 
-def _from_all_ranks(stream: TokenStream, parts: list[_Part]) -> list[_Part]:
+def from_all_ranks(stream: TokenStream, items: list[Any]) -> list[Any]:
+    """The `items` of every data-parallel rank, joined. Each process must make this call."""
     rank = feed_of(stream).rank()
     if rank.world_size == 1 or not torch.distributed.is_initialized():
-        return parts
-    shares: list[Any] = [None] * torch.distributed.get_world_size()
-    torch.distributed.all_gather_object(shares, (rank.number, parts))
+        return items
+    gathered: list[Any] = [None] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(gathered, (rank.number, items))
     # Under tensor parallelism, the processes of one data-parallel rank hold the same rows.
-    return [part for share in dict(shares).values() for part in share]
+    return [item for of_rank in dict(gathered).values() for item in of_rank]
 
 
-def _require_each_once(stream: TokenStream, places: list[tuple[int, int, int, int]]) -> None:
-    for place, following in itertools.pairwise(places):
-        if place == following:
+def _require_each_once(stream: TokenStream, keys: list[tuple[int, int, int, int]]) -> None:
+    for key, following in itertools.pairwise(keys):
+        if key == following:
             raise UsageError(
-                f"Document {place[1]:,} has two results for one row. Pass each batch of one epoch once."
+                f"Document {key[1]:,} has two results for one row. Pass each batch of one epoch once."
             )
     expected = pipeline_of(stream).sequence(stream.epoch).total(PIECES)
-    if len(places) != expected:
+    if len(keys) != expected:
         raise UsageError(
-            f"There are results for {len(places):,} rows, and the stream has {expected:,}. Pass every batch "
+            f"There are results for {len(keys):,} rows, and the stream has {expected:,}. Pass every batch "
             "of one of its epochs, without drop_last. With several ranks, start the process group."
         )

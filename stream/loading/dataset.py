@@ -31,12 +31,33 @@ class TokenStream(FedDataset):
     """Ready batches from a corpus, a list of corpora, a `Mix` or a list of `Mix`es.
 
     The batches of an epoch form one global sequence, fixed by the source, `layout`, `objective`, `seed`,
-    `shuffle`, the epoch and `lanes`. Ranks and workers only share it out. `len` is this rank's exact number
-    of batches, and is the same on all ranks.
+    `shuffle`, the epoch and `lanes`. Ranks and workers only divide it among them. `len` is this rank's exact
+    number of batches, and is the same on all ranks.
 
-    `dp_rank` and `dp_world_size` default to those of `torch.distributed`, torch_xla or the environment. Give
-    them under tensor or pipeline parallelism. With more than 128 readers (ranks times workers), set `lanes`
-    to the readers of the largest cluster that the run will use. `objective=None` gives no labels.
+    Args:
+        source: A corpus or its path or URL, a list of those, a `Mix`, or a list of `Mix`es to run in turn.
+        layout: How documents become rows and batches: `Pack`, `Concat`, `Bucket` or `Pad`.
+        objective: How rows become inputs and labels. None gives no labels.
+        seed: Decides the order, and an objective's random masks.
+        shuffle: Whether each epoch has a new random order.
+        drop_last: Whether to leave out the short batch, and the last batches that do not go round all ranks.
+        dp_rank: This process's data-parallel rank. The default is from `torch.distributed`, torch_xla or the
+            environment. Give it under tensor or pipeline parallelism.
+        dp_world_size: The number of data-parallel ranks. Give it with `dp_rank`.
+        lanes: The stretches of an epoch from which batches come in turn. With more than 128 readers (ranks
+            times workers), give the readers of the largest cluster that the run will use.
+        storage_options: fsspec's options for a corpus in a bucket.
+
+    Raises:
+        UsageError: If the settings cannot work together, or with these corpora.
+        DataError: If a corpus is damaged or cannot be reached.
+
+    Example:
+        >>> from tokenfeed.stream import Pack, TokenStream
+        >>> stream = TokenStream("corpus/", Pack(64, batch_size=2))
+        >>> batch = next(iter(stream))  # for model(**batch)
+        >>> batch["input_ids"].shape
+        torch.Size([2, 64])
     """
 
     def __init__(
@@ -82,15 +103,36 @@ class TokenStream(FedDataset):
 
     @classmethod
     def from_config(cls, path: Location, **overrides: Any) -> "TokenStream":
-        """The stream that a TOML file describes. Keyword arguments add to the file's, or replace them."""
+        """The stream that a TOML file describes.
+
+        Args:
+            path: The file. Relative paths inside it start from its folder.
+            **overrides: Arguments of `TokenStream`, which add to the file's or replace them.
+
+        Returns:
+            A new stream.
+
+        Raises:
+            UsageError: If the file cannot be read, or has a wrong setting.
+
+        Example:
+            >>> from pathlib import Path
+            >>> from tokenfeed.stream import TokenStream
+            >>> text = 'source = "corpus/"\\nlayout = { type = "Pack", seq_len = 64, batch_size = 2 }'
+            >>> _ = Path("stream.toml").write_text(text)
+            >>> TokenStream.from_config("stream.toml", seed=1).layout.seq_len
+            64
+        """
         return cls(**read_config(path) | overrides)
 
     @property
     def layout(self) -> Layout:
+        """The layout that the stream was given."""
         return self._feed.pipeline.layout
 
     @property
     def objective(self) -> Objective | None:
+        """The objective that the stream was given, or the default `CausalLM()`."""
         return self._feed.pipeline.objective
 
     @property
@@ -100,10 +142,25 @@ class TokenStream(FedDataset):
 
     @property
     def epoch(self) -> int:
+        """The epoch of a loop over the stream itself, or of a new loader. Only `set_epoch` changes it."""
         return self._feed.epoch.value
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next loop, over this stream or over its loaders."""
+        """Choose the epoch of the next loop, over this stream or over its loaders.
+
+        Args:
+            epoch: The epoch, counted from 0.
+
+        Raises:
+            UsageError: If a mixture has no such epoch, or a loader has just loaded a state of a later one.
+
+        Example:
+            >>> from tokenfeed.stream import Pack, TokenStream
+            >>> stream = TokenStream("corpus/", Pack(64, batch_size=2))
+            >>> stream.set_epoch(1)
+            >>> next(iter(stream)).epoch
+            1
+        """
         guard(self)
         self._feed.set_epoch(epoch)
 
@@ -117,28 +174,104 @@ class TokenStream(FedDataset):
     def loader(self, num_workers: int = 0, **options: Any) -> Loader:
         """A `DataLoader` of this stream that can resume, and moves batches from workers in compact form.
 
-        `options` are `DataLoader`'s: `pin_memory`, `persistent_workers`, `prefetch_factor`,
-        `multiprocessing_context`, `worker_init_fn` and `timeout`.
+        Args:
+            num_workers: The worker processes. With a local corpus, none is the fastest.
+            **options: `DataLoader`'s `pin_memory`, `persistent_workers`, `prefetch_factor`,
+                `multiprocessing_context`, `worker_init_fn` and `timeout`.
+
+        Returns:
+            A `Loader` at the start of the stream's `epoch`.
+
+        Raises:
+            UsageError: For any other option, such as `batch_size` or `shuffle`.
+
+        Example:
+            >>> from tokenfeed.stream import Pack, TokenStream
+            >>> stream = TokenStream("corpus/", Pack(64, batch_size=2))
+            >>> [batch.position for batch in stream.loader().steps(3)]
+            [0, 1, 2]
         """
         return Loader(self, num_workers, **options)
 
     def summary(self) -> Summary:
-        """What an epoch delivers, leaves out and repeats, over all ranks."""
+        """What the epoch in use delivers, leaves out and repeats, over all ranks.
+
+        Returns:
+            The counts. Print them for a report.
+
+        Example:
+            >>> from tokenfeed.stream import Pack, TokenStream
+            >>> stream = TokenStream("corpus/", Pack(64, batch_size=2))
+            >>> stream.summary().batches == len(stream)
+            True
+        """
         return summarize(self._feed.pipeline.sequence(self.epoch), self.epoch, self._feed.rank().world_size)
 
     def batch_at(self, position: int, *, epoch: int | None = None) -> Batch:
-        """The batch at a position of the global sequence, in `epoch` or the stream's current one."""
+        """One batch, with no loop. It is whole, also where an epoch's last steps split it among ranks.
+
+        Args:
+            position: The batch's number in the global sequence, as in `batch.position`.
+            epoch: The default is the epoch in use: that of the latest batch, `set_epoch` or loaded state, of
+                this stream or any of its loaders.
+
+        Returns:
+            The batch.
+
+        Raises:
+            UsageError: If there is no such epoch or position.
+
+        Example:
+            >>> from tokenfeed.stream import Pack, TokenStream
+            >>> stream = TokenStream("corpus/", Pack(64, batch_size=2))
+            >>> batch = stream.batch_at(7, epoch=2)
+            >>> batch.epoch, batch.position
+            (2, 7)
+        """
         pipeline = self._feed.pipeline
         return pipeline.widen(pipeline.rows_at(self.epoch if epoch is None else epoch, position))
 
     def explain(self, position: int, *, epoch: int | None = None) -> list[ExplainedPiece]:
-        """Each piece of `batch_at(position)`, with its text and the file and line that it came from."""
+        """Where the tokens of `batch_at(position)` came from.
+
+        Args:
+            position: The batch's number in the global sequence, as in `batch.position`.
+            epoch: The default is the epoch in use: that of the latest batch, `set_epoch` or loaded state, of
+                this stream or any of its loaders.
+
+        Returns:
+            Each piece of the batch, with its text and its input file and line.
+
+        Raises:
+            UsageError: If there is no such epoch or position.
+
+        Example:
+            >>> from tokenfeed.stream import Pack, TokenStream
+            >>> stream = TokenStream("corpus/", Pack(64, batch_size=2))
+            >>> stream.explain(7)[0].input.endswith("part-0.jsonl")
+            True
+        """
         pipeline = self._feed.pipeline
         rows = pipeline.rows_at(self.epoch if epoch is None else epoch, position)
         return explain_batch(rows, pipeline.widen(rows), pipeline.sources)
 
     def check(self, model: Any) -> None:
-        """Raise a `UsageError` that lists why these batches would not work with a model, config or name."""
+        """Find out before training whether these batches work with a model.
+
+        Args:
+            model: A Hugging Face model, its config, or its name or folder.
+
+        Raises:
+            UsageError: With each reason why they would not, and its cure.
+
+        Example:
+            >>> from transformers import GPT2Config
+            >>> from tokenfeed.stream import Pack, TokenStream
+            >>> stream = TokenStream("corpus/", Pack(64, batch_size=2))
+            >>> stream.check(GPT2Config(n_positions=32))
+            Traceback (most recent call last):
+            UsageError: ...
+        """
         from ..reports.check import check_model
 
         check_model(self._feed.pipeline, model)

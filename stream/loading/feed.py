@@ -1,4 +1,4 @@
-"""`Feed`: what a stream shares with its loaders and adapters, and keeps from its users."""
+"""`Feed`: the insides of a stream, which its loaders and adapters use and its users do not see."""
 
 import weakref
 from typing import Any, Protocol
@@ -55,13 +55,13 @@ class Feed:
 
 
 class FedDataset(IterableDataset[Batch]):
-    """The base of `TokenStream`. Code that a stream itself imports names its streams by this class."""
+    """The base of `TokenStream`. Files that dataset.py imports use this type, to avoid an import circle."""
 
     _feed: Feed
 
 
 def feed_of(stream: FedDataset) -> Feed:
-    """A function and no attribute, because every attribute of a stream without an underscore is public."""
+    """A function and not a member, because every member of a stream without an underscore is public."""
     return stream._feed
 
 

@@ -69,7 +69,7 @@ def _detect() -> tuple[Rank, str]:
         found, absent = ("WORLD_SIZE", "RANK") if world_size else ("RANK", "WORLD_SIZE")
         raise UsageError(
             f"{found} is {world_size or rank} but {absent} is not set, so this process cannot know its "
-            f"share. Set {absent}, start the process group first, or pass dp_rank and dp_world_size."
+            f"rank. Set {absent}, start the process group first, or pass dp_rank and dp_world_size."
         )
     number, size = (int(text) if text.isdecimal() else text for text in (rank or "0", world_size))
     return _checked(number, size, "RANK", "WORLD_SIZE"), "RANK and WORLD_SIZE"

@@ -9,7 +9,7 @@ from torch.utils.data import get_worker_info
 
 
 class SharedEpoch:
-    """Shared with the processes that its owner starts, and with no other copy. The memory has no name."""
+    """An epoch in memory that the process which set it shares with its workers. A copy has its own."""
 
     def __init__(self, value: int = 0, shared: Any = None) -> None:
         self._value = value
@@ -32,15 +32,15 @@ class SharedEpoch:
         self._value = self._shared.value = value
 
     def adopt(self) -> None:
-        """Become the owner, unless this is a worker. A forked rank then leads its own workers."""
+        """Make this process the owner, unless it is a worker. A forked rank then has memory of its own."""
         if get_worker_info() is None:
             self.set(self._value)
 
     def for_iterator(self) -> int:
         """The epoch of a new iterator.
 
-        A worker's first one belongs to the moment when the worker was started, which the copied value holds.
-        By the time it runs, the shared value may have moved on.
+        A worker's first iterator takes the epoch that was copied when the worker started, since the owner may
+        have set another by the time it runs. A persistent worker's later iterators read the shared memory.
         """
         if get_worker_info() is not None:
             if not self._fresh:

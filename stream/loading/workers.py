@@ -23,7 +23,7 @@ _MESSAGE_BATCHES = 256
 
 
 class _Task(NamedTuple):
-    """Everything is in the task, so that workers share no state with the main process."""
+    """A request for one message. It says all that a worker needs, so workers need no shared memory."""
 
     epoch: int
     start: int
@@ -53,6 +53,7 @@ class _Message(NamedTuple):
 class _Worker(Dataset[_Message]):
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
+        #: The task that would go on where `_rows` stands. Any other starts a new read.
         self._expected: tuple[Any, ...] = ()
         self._rows: Iterator[Rows] = iter(())
 
@@ -128,5 +129,5 @@ class Workers:
                         received.append(next(messages).unpack())
                     yield next(received[turn % workers])
         finally:
-            # A traceback keeps this frame, and the workers end only when their iterator is gone.
+            # Workers end only when their iterator is freed, and a traceback would keep it in this frame.
             del messages
