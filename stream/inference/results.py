@@ -125,7 +125,7 @@ def _require_each_once(stream: TokenStream, keys: list[tuple[int, int, int, int]
             raise UsageError(
                 f"Document {key[1]:,} has two results for one row. Pass each batch of one epoch once."
             )
-    expected = pipeline_of(stream).sequence(stream.epoch).total(PIECES)
+    expected = pipeline_of(stream).sequence(feed_of(stream).epoch_in_use).total(PIECES)
     if len(keys) != expected:
         raise UsageError(
             f"There are results for {len(keys):,} rows, and the stream has {expected:,}. Pass every batch "

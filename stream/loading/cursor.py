@@ -2,11 +2,13 @@
 
 import dataclasses
 import enum
+import warnings
 
 from ...shards import UsageError
 from ..core.settings import whole_number
 from ..planning.steps import Steps
 from ..reading.pipeline import Pipeline
+from .replays import RESTARTED
 
 
 class Move(enum.Enum):
@@ -40,7 +42,11 @@ class Cursor:
     epoch: int
     position: int = 0
     move: Move | None = None
+    #: The leg of the running loop, and the leg that was followed last, which outlives its loop.
     leg: Leg | None = None
+    followed: Leg | None = None
+    #: The epoch in which a loop has looked at the first batch and stopped.
+    peeked_in: int | None = None
 
     @property
     def loaded(self) -> bool:
@@ -74,14 +80,26 @@ class Cursor:
 
     def rewind(self, ranks: int) -> None:
         """Go to where a new loop over an epoch starts."""
-        if self.position and not self.move:
-            if self.pipeline.shuffle and not self.remaining(ranks):
+        if self.move or not self.position:
+            return
+        if not self.remaining(ranks):
+            if self.pipeline.shuffle:
                 # Only a last epoch leaves a shuffling cursor at its end, so this raises.
                 self.pipeline.check_epoch(self.epoch + 1)
-            self.position = 0
+        elif not self._meant_to_restart():
+            warnings.warn(RESTARTED, stacklevel=5)
+        self.position = 0
+
+    def _meant_to_restart(self) -> bool:
+        """A partial evaluation is meant to start again, and so is a loop after one look at a first batch."""
+        if not self.followed or self.followed.steps.start or self.pipeline.is_last(self.epoch):
+            return False
+        first_look, self.peeked_in = self.followed.taken == 1 and self.peeked_in != self.epoch, self.epoch
+        return first_look or not self.pipeline.shuffle
 
     def follow(self, leg: Leg) -> None:
         """Stand after the steps that were taken of `leg`. A shuffled epoch's end is the next one's start."""
         self.epoch, self.position, self.move = leg.epoch, leg.steps.position(leg.taken), None
+        self.followed = leg
         if leg.taken == leg.steps.count and self.pipeline.shuffle and not self.pipeline.is_last(leg.epoch):
             self.epoch, self.position = leg.epoch + 1, 0

@@ -205,7 +205,8 @@ class TokenStream(FedDataset):
             >>> stream.summary().batches == len(stream)
             True
         """
-        return summarize(self._feed.pipeline.sequence(self.epoch), self.epoch, self._feed.rank().world_size)
+        epoch = self._feed.epoch_in_use
+        return summarize(self._feed.pipeline.sequence(epoch), epoch, self._feed.rank().world_size)
 
     def batch_at(self, position: int, *, epoch: int | None = None) -> Batch:
         """One batch, with no loop. It is whole, also where an epoch's last steps split it among ranks.
@@ -229,7 +230,7 @@ class TokenStream(FedDataset):
             (2, 7)
         """
         pipeline = self._feed.pipeline
-        return pipeline.widen(pipeline.rows_at(self.epoch if epoch is None else epoch, position))
+        return pipeline.widen(pipeline.rows_at(self._feed.epoch_in_use if epoch is None else epoch, position))
 
     def explain(self, position: int, *, epoch: int | None = None) -> list[ExplainedPiece]:
         """Where the tokens of `batch_at(position)` came from.
@@ -252,7 +253,7 @@ class TokenStream(FedDataset):
             True
         """
         pipeline = self._feed.pipeline
-        rows = pipeline.rows_at(self.epoch if epoch is None else epoch, position)
+        rows = pipeline.rows_at(self._feed.epoch_in_use if epoch is None else epoch, position)
         return explain_batch(rows, pipeline.widen(rows), pipeline.sources)
 
     def check(self, model: Any) -> None:

@@ -21,6 +21,8 @@ class Feed:
 
     def __init__(self, pipeline: Pipeline, ranks: Ranks, epoch: int = 0) -> None:
         self.pipeline, self.ranks, self.epoch = pipeline, ranks, SharedEpoch(epoch)
+        #: The epoch of the latest batch, `set_epoch` or state, of the stream or any of its loaders.
+        self.epoch_in_use = epoch
         #: The loaders that follow `set_epoch`.
         self.loaders: weakref.WeakSet[Follower] = weakref.WeakSet()
 
@@ -36,10 +38,12 @@ class Feed:
             for loader in self.loaders:
                 loader.set_epoch(epoch)
         self.epoch.set(epoch)
+        self.epoch.uses, self.epoch_in_use = 0, epoch
 
     def load(self, state: Any) -> tuple[int, int]:
         """The epoch and position of a loader state. From here on, `pipeline` has the state's plan version."""
         self.pipeline, epoch, position = self.pipeline.read_state(state)
+        self.epoch_in_use = epoch
         return epoch, position
 
     def rank(self) -> Rank:

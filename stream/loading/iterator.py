@@ -1,5 +1,6 @@
 """Iterating over a stream itself: directly, in a plain `DataLoader`, or in torchdata's stateful one."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -7,9 +8,9 @@ from torch.utils.data import get_worker_info
 
 from ...shards import UsageError
 from ..core.batch import Batch
-from ..core.rows import Rows
 from ..reports.summary import warn_of_rereading
 from .feed import Feed
+from .replays import SAME_EPOCH, may_be_cycled, warn_if_cycled
 
 
 class StreamIterator(Iterator[Batch]):
@@ -19,31 +20,49 @@ class StreamIterator(Iterator[Batch]):
         self._feed, self._rank = feed, feed.rank()
         worker, epoch = get_worker_info(), feed.epoch.for_iterator()
         self._workers = worker.num_workers if worker else 1
+        self._begin(epoch, 0, worker.id if worker else 0)
+        self._may_be_cycled = may_be_cycled()
         if self._rank.number == 0 and not (worker and worker.id):
             warn_of_rereading(feed.pipeline.sequence(epoch), self._rank.world_size * self._workers)
-        self._begin(epoch, 0, worker.id if worker else 0)
+            if feed.pipeline.shuffle:
+                # A worker reads ahead of the loop, so only its last step shows more than a look at a batch.
+                self._counted_steps = (0, range(0, self._steps.count, self._workers)[-1] if worker else 1)
 
     def _begin(self, epoch: int, position: int, step: int) -> None:
         self._pipeline = pipeline = self._feed.pipeline
         self._epoch, self._step = epoch, step
         self._steps = steps = pipeline.steps(epoch, position, self._rank.world_size)
         wanted = range(step, steps.count, self._workers)
-        self._rows: Iterator[Rows] = pipeline.read_steps(epoch, steps, self._rank.number, wanted)
-        self._failure: Exception | None = None
+        self._rows = pipeline.read_steps(epoch, steps, self._rank.number, wanted)
+        self._failure: BaseException | None = None
+        #: The steps that each count as one use of the epoch.
+        self._counted_steps: tuple[int, ...] = ()
 
     def __next__(self) -> Batch:
         # A generator that has raised is finished, and that would pass for the end of a short epoch.
         if self._failure:
             raise self._failure
+        if self._step >= self._steps.count:
+            self._rows.close()
+            raise StopIteration
+        if self._step in self._counted_steps:
+            self._count_use()
         try:
-            rows = next(self._rows, None)
-        except Exception as error:
+            batch = self._pipeline.widen(next(self._rows))
+        except BaseException as error:
             self._failure = error
             raise
-        if rows is None:
-            raise StopIteration
         self._step += self._workers
-        return self._pipeline.widen(rows)
+        self._feed.epoch_in_use = self._epoch
+        return batch
+
+    def _count_use(self) -> None:
+        """Warn of a loop that repeats another. One look at a first batch is free, except on a mixture."""
+        if not self._step and self._feed.epoch.uses > (0 if self._pipeline.is_last(self._epoch) else 1):
+            warnings.warn(SAME_EPOCH, stacklevel=3)
+        if not self._step and self._may_be_cycled:
+            warn_if_cycled(self)
+        self._feed.epoch.uses += 1
 
     def state_dict(self) -> dict[str, Any]:
         state = self._pipeline.write_state(self._epoch, self._steps.position(self._step))

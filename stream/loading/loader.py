@@ -1,5 +1,6 @@
 """`Loader`: a `DataLoader` that knows its epoch and position, and so can resume."""
 
+import contextlib
 import dataclasses
 import warnings
 import weakref
@@ -11,7 +12,6 @@ from torch.utils.data import DataLoader, default_convert
 
 from ...shards import UsageError
 from ..core.batch import Batch
-from ..core.rows import Rows
 from ..core.settings import whole_number
 from ..reports.summary import warn_of_rereading
 from .cursor import Cursor, Leg, Move
@@ -97,7 +97,7 @@ class Loader(DataLoader[Batch]):
     def __getstate__(self) -> dict[str, Any]:
         # torch cannot hand a generator to a spawned process, and no batch depends on this one.
         unsent = dict.fromkeys(["_workers", "sampler", "generator"])
-        return vars(self) | unsent | {"_cursor": dataclasses.replace(self._cursor, leg=None)}
+        return vars(self) | unsent | {"_cursor": dataclasses.replace(self._cursor, leg=None, followed=None)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, generator=torch.Generator())
@@ -147,6 +147,7 @@ class Loader(DataLoader[Batch]):
             3
         """
         self._cursor.set_epoch(epoch)
+        self._feed.epoch_in_use = self.epoch
 
     def seek(self, position: int) -> None:
         """Go to a position of this epoch. Inside a loop, that is the epoch of the latest batch.
@@ -165,6 +166,7 @@ class Loader(DataLoader[Batch]):
             [40, 41]
         """
         self._cursor.seek(position)
+        self._feed.epoch_in_use = self.epoch
 
     def state_dict(self) -> dict[str, Any]:
         """The epoch and position, with enough to recognise the stream.
@@ -238,11 +240,14 @@ class Loader(DataLoader[Batch]):
             warn_of_rereading(pipeline.sequence(epoch), rank.world_size * max(self.num_workers, 1))
         if self.num_workers:
             self._workers = self._workers or Workers(pipeline, self.num_workers, self._worker_options)
-            rows: Iterator[Rows] = self._workers.read(epoch, leg.steps.start, rank)
+            found = self._workers.read(epoch, leg.steps.start, rank)
         else:
-            rows = pipeline.read_steps(epoch, leg.steps, rank.number, range(leg.steps.count))
-        batches = map(pipeline.widen, rows)
-        return map(Batch.pin_memory, batches) if self._can_pin() else batches
+            found = pipeline.read_steps(epoch, leg.steps, rank.number, range(leg.steps.count))
+        feed, widen, pin = self._feed, pipeline.widen, self._can_pin()
+        with contextlib.closing(found):
+            for rows in found:
+                feed.epoch_in_use = epoch
+                yield widen(rows).pin_memory() if pin else widen(rows)
 
     def _can_pin(self) -> bool:
         if self.pin_memory and not torch.accelerator.is_available():

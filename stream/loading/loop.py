@@ -1,11 +1,13 @@
 """`Loop`: the iterator of a loader, which reads where the cursor says and moves it with each batch."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 from ..core.batch import Batch
 from .cursor import Cursor, Leg, Move
+from .replays import OVERTAKEN, may_be_cycled, warn_if_cycled
 from .seam import Adapter
 
 _NO_BATCHES: Iterator[Batch] = iter(())
@@ -30,6 +32,7 @@ class Loop(Iterator[Batch]):
         self._counted, self._left = count is not None, math.inf if count is None else count
         # `Loader.steps` has checked the count against a last epoch, so only a seek can end such a loop early.
         self._may_end_early = cursor.pipeline.is_last(cursor.epoch)
+        self._may_be_cycled = cursor.pipeline.shuffle and may_be_cycled()
         self._adapter: Adapter | None = None
         self._leg: Leg | None = None
         #: The batches of `_leg`, and how many more of them to deliver.
@@ -68,6 +71,8 @@ class Loop(Iterator[Batch]):
             self._begin()
         epoch, position = cursor.epoch, cursor.position
         if old and old.taken < old.steps.count:
+            if cursor.leg not in (None, old):
+                warnings.warn(OVERTAKEN, stacklevel=3)
             if not cursor.move:
                 epoch, position = old.epoch, old.steps.position(old.taken)
         elif old and not self._counted and (cursor.move in (None, Move.SET_EPOCH) or epoch > old.epoch):
@@ -86,6 +91,8 @@ class Loop(Iterator[Batch]):
 
     def _begin(self) -> None:
         ranks, adapter = self._connect()
+        if self._may_be_cycled:
+            warn_if_cycled(self)
         if not self._counted:
             if adapter:
                 adapter.before_rewind(self._cursor, ranks)

@@ -14,7 +14,7 @@ class SharedEpoch:
     def __init__(self, value: int = 0, shared: Any = None) -> None:
         self._value = value
         self._owner = os.getpid() if shared is None else None
-        self._shared = multiprocessing.RawValue("q", value) if shared is None else shared
+        self._shared = multiprocessing.RawArray("q", [value, 0]) if shared is None else shared
         self._fresh = True
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -25,11 +25,20 @@ class SharedEpoch:
     def value(self) -> int:
         return self._value
 
+    @property
+    def uses(self) -> int:
+        """How far loops have used this epoch since it was set: see `StreamIterator`. Workers write it too."""
+        return int(self._shared[1])
+
+    @uses.setter
+    def uses(self, count: int) -> None:
+        self._shared[1] = count
+
     def set(self, value: int) -> None:
         if self._owner != os.getpid():
             # Another rank, or a worker that sets its own epoch: it must not write to its parent's.
-            self._owner, self._shared = os.getpid(), multiprocessing.RawValue("q", value)
-        self._value = self._shared.value = value
+            self._owner, self._shared = os.getpid(), multiprocessing.RawArray("q", [value, 0])
+        self._value = self._shared[0] = value
 
     def adopt(self) -> None:
         """Make this process the owner, unless it is a worker. A forked rank then has memory of its own."""
@@ -44,6 +53,6 @@ class SharedEpoch:
         """
         if get_worker_info() is not None:
             if not self._fresh:
-                self._value = self._shared.value
+                self._value = self._shared[0]
             self._fresh = False
         return self._value
