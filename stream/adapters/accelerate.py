@@ -13,7 +13,9 @@ from ..loading.feed import FedDataset, feed_of
 from ..loading.loader import Loader, adapter_of, attach
 from ..loading.seam import STREAM_GUARDS, Adapter, answer
 from .callers import callers
-from .checks import check_ranks, require_names
+from .checks import check_ranks, check_split_rows, refuse_ulysses, require_names, rows_in_a_batch
+
+_MICRO_BATCH = "train_micro_batch_size_per_gpu"
 
 
 def prepare(accelerator: Any, loader: Loader, *, device_placement: bool | None = None) -> Loader:
@@ -56,13 +58,11 @@ class Prepared(Adapter):
     remainder = 0
 
     def __init__(self, stream: FedDataset, accelerator: Any, placement: bool | None, saves_state: bool):
-        config = accelerator.parallelism_config
         require_names("accelerate", accelerator.gradient_state, "_add_dataloader", "_remove_dataloader")
-        if accelerator.split_batches and accelerator.num_processes > 1:
-            raise UsageError("A layout's batch_size is for one process. Set split_batches=False.")
-        if not feed_of(stream).ranks.given:
-            copies = config.tp_size * config.cp_size if config else 1
-            check_ranks(stream, accelerator.num_processes // copies, "the Accelerator")
+        _check_parallelism(stream, accelerator)
+        if (deepspeed := accelerator.deepspeed_plugin) and deepspeed.is_auto(_MICRO_BATCH):
+            # accelerate would take it from `loader.batch_size`, which is None for ready batches.
+            deepspeed.deepspeed_config[_MICRO_BATCH] = rows_in_a_batch(stream)
         moves = accelerator.device_placement if placement is None else placement
         self._device = accelerator.device if moves else None
         self._non_blocking: bool = accelerator.non_blocking
@@ -91,6 +91,20 @@ class Prepared(Adapter):
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_gradients": None}
+
+
+def _check_parallelism(stream: FedDataset, accelerator: Any) -> None:
+    tp_size, cp_size, sp_size = (
+        getattr(accelerator.parallelism_config, name, 1) for name in ("tp_size", "cp_size", "sp_size")
+    )
+    if deepspeed := accelerator.deepspeed_plugin:
+        tp_size *= deepspeed.get_value("tensor_parallel.autotp_size") or 1
+    refuse_ulysses(sp_size)
+    check_split_rows(stream, cp_size)
+    if accelerator.split_batches and accelerator.num_processes > 1:
+        raise UsageError("A layout's batch_size is for one process. Set split_batches=False.")
+    if not feed_of(stream).ranks.given:
+        check_ranks(stream, accelerator.num_processes // (tp_size * cp_size), "the Accelerator")
 
 
 def _is_prepared(loader: Loader) -> bool:

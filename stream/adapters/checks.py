@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from ...shards import UsageError
-from ..loading.feed import FedDataset, feed_of
+from ..loading.feed import FedDataset, feed_of, pipeline_of
 
 
 def check_ranks(stream: FedDataset, replicas: int, trainer: str) -> None:
@@ -16,6 +16,31 @@ def check_ranks(stream: FedDataset, replicas: int, trainer: str) -> None:
             f"The stream is split among {rank.world_size} ranks, but {trainer} has {replicas} data-parallel "
             f"ones. Pass dp_rank and dp_world_size={replicas} to TokenStream. Processes that split one "
             "model or one row between them take the same dp_rank."
+        )
+
+
+def rows_in_a_batch(stream: FedDataset) -> int:
+    """DeepSpeed wants this number, for its logs of throughput. A budget of tokens has none, and gives 1."""
+    return getattr(pipeline_of(stream).layout, "batch_size", None) or 1
+
+
+def check_split_rows(stream: FedDataset, cp_size: int) -> None:
+    """Raise if accelerate's context parallelism over `cp_size` processes would misread the stream's rows."""
+    layout, cause = pipeline_of(stream).layout, "Context parallelism drops the attention mask, so"
+    if cp_size > 1 and layout.packed and layout.isolates:
+        raise UsageError(
+            f"{cause} the documents of a packed row would attend to each other. Use Bucket or Pad, or Concat "
+            "with isolate=False to accept that."
+        )
+    if cp_size > 1 and layout.pads_left:
+        raise UsageError(f'{cause} tokens would attend to the padding before them. Use padding_side="right".')
+
+
+def refuse_ulysses(sp_size: int) -> None:
+    if sp_size > 1:
+        raise UsageError(
+            "Ulysses sequence parallelism wraps the loader in one that hides its epochs, position and label "
+            "counts. Set sp_size=1. To split long rows, use cp_size with Concat(isolate=False)."
         )
 
 

@@ -4,6 +4,7 @@ Lightning has no public way to correct those counts after a resume, so this file
 insides of its fit loop. Importing this file does not import Lightning.
 """
 
+from types import SimpleNamespace
 from typing import Any
 
 from ...shards import UsageError
@@ -11,9 +12,9 @@ from ..core.batch import Batch, trace
 from ..loading.cursor import Move
 from ..loading.feed import feed_of
 from ..loading.loader import Loader, adapter_of, attach, cursor_of
-from ..loading.seam import EPOCH_HOOKS, Adapter
+from ..loading.seam import EPOCH_HOOKS, Adapter, answer
 from .callers import callers
-from .checks import check_ranks, require_names
+from .checks import check_ranks, require_names, rows_in_a_batch
 
 _FIT_LOOP_NAMES = """
     _combined_loader.flattened _combined_loader_states_to_load restarted_mid_epoch reset_restart_stage
@@ -106,4 +107,28 @@ def _set_callers_epoch(loader: Loader, epoch: int) -> bool:
     return caller is not None
 
 
-EPOCH_HOOKS.append(_set_callers_epoch)
+def _set_fabrics_epoch(loader: Loader, loops_before: int) -> bool:
+    """Fabric's wrapper gives each loop the next epoch, by a count of its own that no checkpoint holds."""
+    caller = next(callers("lightning.fabric.wrappers", "lightning_fabric.wrappers"), None)
+    if not (caller and hasattr(caller.owner, "dataset")):
+        return False
+    cursor = cursor_of(loader)
+    if cursor.move is Move.LOAD and not (loader.remaining or cursor.pipeline.is_last(cursor.epoch)):
+        loader.set_epoch(cursor.epoch + 1)
+    elif loops_before and cursor.followed and not cursor.move:
+        loader.set_epoch(cursor.followed.epoch + 1)
+    return True
+
+
+def _batch_sampler(loader: Loader) -> Any:
+    """A loader of ready batches has none, but `DeepSpeedStrategy` reads `batch_sampler.batch_size` anyway."""
+    strategies = "lightning.pytorch.strategies.deepspeed", "pytorch_lightning.strategies.deepspeed"
+    # The strategy may call `train_dataloader`, in which `DataLoader.__init__` asks too.
+    caller = next(callers("torch.utils.data", *strategies), None)
+    if caller and hasattr(caller.owner, "lightning_module"):
+        return SimpleNamespace(batch_size=rows_in_a_batch(loader.dataset))
+    return None
+
+
+EPOCH_HOOKS.extend([_set_fabrics_epoch, _set_callers_epoch])
+answer(Loader, "batch_sampler", _batch_sampler)

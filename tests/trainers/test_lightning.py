@@ -1,10 +1,15 @@
 """Lightning, in one process."""
 
+import itertools
+
+import lightning
 import pytest
 import torch
+from lightning.pytorch.loops import _FitLoop
+from lightning.pytorch.strategies import DeepSpeedStrategy
 
 from support.batches import plains, rejoin
-from support.lightning_module import fit, saver
+from support.lightning_module import Module, fit, saver
 from support.training import (
     DOCUMENTS,
     PACK,
@@ -14,7 +19,7 @@ from support.training import (
     plain_loop,
 )
 from tokenfeed.shards import UsageError
-from tokenfeed.stream import Mix, Pad, TokenStream
+from tokenfeed.stream import Mix, Pad, TokenStream, adapters
 
 
 def short_loader(data, **options):
@@ -146,3 +151,63 @@ def test_a_stream_that_finds_more_ranks_than_lightning_is_refused(data, monkeypa
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(UsageError, match="split among 2 ranks, but Lightning's strategy has 1"):
         fit(causal_stream(data).loader(), max_epochs=1)
+
+
+def test_the_data_module_trains_validates_and_resumes_with_no_call_stack(data, tmp_path, monkeypatch):
+    monkeypatch.setattr(adapters.lightning, "callers", lambda *packages: iter(()))
+
+    def run(**options):
+        streams = adapters.TokenStreamDataModule(short_loader(data).dataset, short_loader(data).dataset)
+        return fit(streams, precision="64-true", **options)
+
+    first = run(max_steps=6, save=saver(tmp_path))
+    second = run(max_epochs=3, checkpoint=tmp_path / "step=6.ckpt")
+    assert plains(first.batches + second.batches) == plains(short_loader(data).steps(12))
+    assert plains(second.validated) == plains(short_loader(data)) * 2
+
+
+def test_a_lightning_whose_insides_have_changed_is_named(data, monkeypatch):
+    monkeypatch.delattr(_FitLoop, "restarted_mid_epoch")
+    with pytest.raises(UsageError, match=r"does not work with lightning 2\.\d+.*restarted_mid_epoch"):
+        fit(short_loader(data), max_epochs=1)
+
+
+@pytest.mark.parametrize("made_on_demand", [False, True])
+def test_deepspeed_gets_its_micro_batch_size_from_the_layout(data, made_on_demand):
+    """The strategy's constructor needs DeepSpeed. The method that fills in its default config does not."""
+    module, loader = Module(), short_loader(data)
+    if made_on_demand:
+        module.train_dataloader = lambda: short_loader(data)
+    trainer = lightning.Trainer(accelerator="cpu", devices=1, logger=False, enable_checkpointing=False)
+    trainer._data_connector.attach_data(module, None if made_on_demand else loader)
+    strategy = DeepSpeedStrategy.__new__(DeepSpeedStrategy)
+    strategy.config, strategy._lightning_module = {}, module
+    trainer.strategy.connect(module)
+    strategy._format_batch_size_and_grad_accum_config()
+    assert strategy.config["train_micro_batch_size_per_gpu"] == 3
+    assert loader.batch_sampler is None
+
+
+@pytest.mark.parametrize("shuffle", [True, False])
+@pytest.mark.parametrize("stop", [2, 4, 6, 9])
+def test_fabric_goes_on_in_the_saved_epoch(data, tmp_path, stop, shuffle):
+    def run(steps, resume):
+        fabric = lightning.Fabric(accelerator="cpu", devices=1)
+        state = {"loader": fabric.setup_dataloaders(short_loader(data, shuffle=shuffle))}
+        if resume:
+            fabric.load(tmp_path / "run.ckpt", state)
+        loops = [iter(state["loader"]) for _ in range(4)]
+        # A loop that came out empty would cost a run that counts its loops an epoch.
+        batches = list(itertools.islice(itertools.chain(*loops[: 4 - stop // 4 * resume]), steps))
+        fabric.save(tmp_path / "run.ckpt", state)
+        return batches
+
+    seen = run(stop, resume=False) + run(None, resume=True)
+    assert plains(seen) == plains(short_loader(data, shuffle=shuffle).steps(16))
+
+
+def test_fabric_keeps_an_epoch_that_was_set_and_starts_the_next_after_a_break(data):
+    loader = short_loader(data)
+    wrapped = lightning.Fabric(accelerator="cpu", devices=1).setup_dataloaders(loader)
+    loader.set_epoch(5)
+    assert [next(iter(wrapped)).epoch for _ in range(2)] == [5, 6]

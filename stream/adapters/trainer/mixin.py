@@ -20,7 +20,7 @@ from ...objectives.base import IGNORE
 from ...objectives.flash import no_flash_warning
 from ...planning.plan import PIECES
 from ...reports.check import check_model
-from ..checks import check_ranks
+from ..checks import check_ranks, check_split_rows, refuse_ulysses
 from .evaluation import Evaluation, has_labels
 from .private import STATE_FILE, PrivateOverrides, check_trainer
 from .schedule import plan_run
@@ -58,11 +58,7 @@ class TokenStreamMixin(PrivateOverrides):
     def get_train_dataloader(self) -> Any:
         if not _is_stream(self.train_dataset):
             return super().get_train_dataloader()
-        if self.get_sp_size() > 1:
-            raise UsageError(
-                "Ulysses sequence parallelism wraps the loader in one that hides its epochs, position and "
-                "label counts. Set sp_size=1. To split long rows, use cp_size with Concat(isolate=False)."
-            )
+        refuse_ulysses(self.get_sp_size())
         return self._open(self.train_dataset, persistent_workers=self.args.dataloader_persistent_workers)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
@@ -82,11 +78,7 @@ class TokenStreamMixin(PrivateOverrides):
 
     def _open(self, stream: TokenStream, **options: Any) -> Loader:
         args, collator = self.args, self.data_collator
-        if self.get_cp_size() > 1 and stream.layout.packed and stream.layout.isolates:
-            raise UsageError(
-                "Context parallelism drops the attention mask, so the documents of a packed row would attend "
-                "to each other. Use Bucket or Pad, or Concat with isolate=False to accept that."
-            )
+        check_split_rows(stream, self.get_cp_size())
         check_ranks(stream, self._replicas(), "the Trainer")
         if args.n_gpu > 1:
             raise UsageError(
