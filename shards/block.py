@@ -179,11 +179,26 @@ def _read_columns(payload: Payload, wanted: Sequence[Column]) -> list[Array]:
 
 
 def decode_block(key: str, data: bytes) -> list[dict[str, Any]] | None:
-    """A handler for `webdataset`'s `.decode()`. It turns the `block` member into a list of dicts.
+    """A handler for `webdataset`'s `.decode()`. It turns the `block` member into a list of segments.
 
-    Each has `ids`, `document` (its number in the shard), `offset`, `length` (of the whole document),
-    `prefix`, `suffix`, and an entry for each column. A document longer than a block comes in several
-    segments.
+    Args:
+        key: The member's name or extension.
+        data: The member's bytes.
+
+    Returns:
+        None for any other member, or else a dict for each segment. It has `ids`, `document` (its number in
+        the shard), `offset`, `length` (of the whole document), `prefix`, `suffix`, and an entry for each
+        column. A document longer than a block comes in several segments.
+
+    Raises:
+        DataError: If the block is damaged, or in a newer format.
+
+    Example:
+        >>> import glob, webdataset
+        >>> from tokenfeed.shards import decode_block
+        >>> shards = webdataset.WebDataset(sorted(glob.glob("corpus/shards/*.tar")), shardshuffle=False)
+        >>> next(iter(shards.decode(decode_block)))["block"][0]["document"]
+        0
     """
     if key.rpartition(".")[2] != "block":
         return None

@@ -2,12 +2,32 @@
 
 
 class TokenfeedError(Exception):
-    """The base of every error that tokenfeed raises on purpose."""
+    """The base of every error that tokenfeed raises on purpose.
+
+    Example:
+        >>> from tokenfeed.shards import DataError, TokenfeedError, UsageError
+        >>> issubclass(DataError, TokenfeedError) and issubclass(UsageError, TokenfeedError)
+        True
+    """
 
 
 class DataError(TokenfeedError):
-    """An input or a corpus is missing, damaged or out of reach. The command line exits with 1."""
+    """An input or a corpus is missing, damaged or out of reach. The command line exits with 1.
+
+    Example:
+        >>> from tokenfeed.shards import Corpus
+        >>> Corpus("no-such-folder/")
+        Traceback (most recent call last):
+        DataError: ...
+    """
 
 
 class UsageError(TokenfeedError, ValueError):
-    """The arguments cannot work as given. The command line exits with 2."""
+    """The arguments cannot work as given. The command line exits with 2.
+
+    Example:
+        >>> from tokenfeed.stream import Pack
+        >>> Pack(0, batch_size=8)
+        Traceback (most recent call last):
+        UsageError: ...
+    """
