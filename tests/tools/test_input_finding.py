@@ -8,7 +8,7 @@ import fsspec
 import pytest
 
 from support.building import COMPRESSORS, as_jsonl, as_lines, make_texts, save, snapshot, texts_of, values
-from support.servers import new_bucket, s3_endpoint, s3_environment, serve_folder
+from support.servers import new_bucket, s3_endpoint, s3_environment, serve_app, serve_folder
 from tokenfeed.shards import DataError, UsageError
 
 
@@ -154,6 +154,18 @@ def test_a_download_keeps_its_signature_out_of_the_corpus_and_of_errors(tmp_path
             values(f"{url}/a.txt?sig=hush-wrong")
     assert (texts_of(corpus), corpus.origin(0)) == (texts * 2, (f"{url}/a.txt", 1))
     assert "hush" not in str(caught.value) + (tmp_path / "out" / "manifest.json").read_text()
+
+
+@pytest.mark.parametrize(("status", "cause"), [(401, "401"), (404, "404|does not exist"), (410, "410")])
+def test_a_download_that_fails_names_the_cause(monkeypatch, status, cause):
+    from werkzeug import Response
+
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with (
+        serve_app(lambda request: Response(status=status)) as url,
+        pytest.raises(DataError, match=rf"a\.txt .*({cause})"),
+    ):
+        values(f"{url}/a.txt")
 
 
 def test_chained_urls_and_memory(tmp_path, build):

@@ -55,7 +55,10 @@ class Records:
     @staticmethod
     def sort(values: Sequence[Any], lines: Sequence[int]) -> "Records":
         """From values among which some are a `Problem`."""
-        kept, kept_lines, rejected, empty = [], [], [], 0
+        kept: list[Any] = []
+        kept_lines: list[int] = []
+        rejected: list[Rejected] = []
+        empty = 0
         for value, line in zip(values, lines, strict=True):
             if type(value) is Several:
                 inner = Records.sort(value, [line] * len(value))

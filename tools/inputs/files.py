@@ -126,6 +126,7 @@ class File:
         if self.location == STDIN:
             yield sys.stdin.buffer
             return
+        file: IO[bytes]
         with contextlib.ExitStack() as stack:
             with self._reading():
                 if os.path.isabs(self.location):

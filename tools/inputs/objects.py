@@ -8,7 +8,7 @@ from typing import Any
 
 from .arrow import table_values
 from .chunks import Chunk
-from .columnar import as_lists, restorer
+from .columnar import Restore, as_lists, restorer
 from .fields import check, gather, pick, wanted_columns
 from .reading import Reading
 
@@ -67,7 +67,7 @@ def table_name(value: object) -> str | None:
 
 def _dataset_rows(dataset: Any, reading: Reading) -> Iterator[dict[str, Any]]:
     """A dataset's rows, without the cost of decoding its other columns, which may be images."""
-    restore = None
+    restore: Restore | None = None
     if getattr(dataset, "format", {}).get("type") != "custom":
         dataset = dataset.with_format(None)
         # A streamed dataset forgets its columns and their types in `map`.
