@@ -15,10 +15,12 @@ class DataError(TokenfeedError):
     """An input or a corpus is missing, damaged or out of reach. The command line exits with 1.
 
     Example:
-        >>> from tokenfeed.shards import Corpus
-        >>> Corpus("no-such-folder/")
-        Traceback (most recent call last):
-        DataError: ...
+        >>> from tokenfeed.shards import Corpus, DataError
+        >>> try:
+        ...     Corpus("no-such-folder/")
+        ... except DataError as error:
+        ...     print(error)
+        /... is not a corpus: it has no manifest.json. ...
     """
 
 
