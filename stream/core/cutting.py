@@ -9,12 +9,19 @@ from .kernels import kernel
 
 
 class Cutting(NamedTuple):
-    #: The most tokens in a piece. With 0, each segment is a piece, and the layout cuts those into rows.
+    #: The most tokens in a piece. It is 0 for Concat, which cuts pieces into rows itself.
     width: int
     overlap: int = 0
     truncate: bool = False
     #: Whether every piece has its document's prefix and suffix.
     wrap: bool = False
+    #: With a `width` of 0, the most tokens in a piece. With 0 here too, each segment is a piece.
+    span: int = 0
+
+    @property
+    def key(self) -> tuple[int, ...]:
+        """These settings as a plan's name has them. Without a span, it is the name of plan version 1."""
+        return self if self.span else self[:4]
 
 
 class Segments(NamedTuple):
@@ -44,7 +51,7 @@ class Pieces(NamedTuple):
     size: Ints
     #: The tokens that truncation leaves out after this piece, or else those in it that an earlier piece had.
     extra: Ints
-    #: True for the first piece of a document that does not fit in one.
+    #: True for the first piece of a document that is longer than a row.
     cut: Array
 
 
@@ -58,7 +65,10 @@ def too_tight(segments: Segments, cutting: Cutting) -> Ints:
 
 def cut_pieces(segments: Segments, cutting: Cutting) -> Pieces:
     """No segment may be `too_tight`."""
-    return Pieces(*_cut(*segments[:6], *cutting))
+    pieces = Pieces(*_cut(*segments[:6], cutting.width or cutting.span, *cutting[1:4]))
+    if cutting.span:
+        pieces.cut[:] = False
+    return pieces
 
 
 @kernel

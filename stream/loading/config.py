@@ -13,7 +13,7 @@ from ..layouts import LAYOUTS
 from ..objectives import OBJECTIVES
 from ..planning.mix import Mix
 
-_PLAIN = ("seed", "shuffle", "drop_last", "lanes")
+_PLAIN = ("seed", "shuffle", "drop_last", "lanes", "plan_version")
 
 
 def read_config(path: Location) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from ..core.settings import flag, whole_number
 from ..layouts import Concat, Layout
 from ..objectives import CausalLM, Objective
 from ..planning.opening import Source, open_sources
+from ..planning.plan import PLAN_VERSION, check_version
 from ..reading.pipeline import Pipeline
 from ..reports.explain import ExplainedPiece, explain_batch
 from ..reports.summary import Summary, summarize
@@ -73,6 +74,7 @@ class TokenStream(FedDataset):
         dp_world_size: int | None = None,
         lanes: int | None = None,
         storage_options: Mapping[str, Any] | None = None,
+        plan_version: int = PLAN_VERSION,
     ) -> None:
         if not isinstance(layout, Layout):
             raise UsageError(f"layout must be a layout, such as Pack(2048, batch_size=8), not {layout!r}.")
@@ -97,6 +99,7 @@ class TokenStream(FedDataset):
             shuffle=shuffle,
             drop_last=flag("drop_last", drop_last),
             lanes=lanes,
+            plan_version=check_version(plan_version),
         )
         pipeline.prepare()
         self._feed = Feed(pipeline, ranks)
@@ -306,6 +309,7 @@ def _first_release_feed(state: dict[str, Any]) -> Feed:
         shuffle=state["_shuffle"],
         drop_last=sequence.drop_last,
         lanes=lanes.pop() if len(lanes) == 1 else None,
+        plan_version=1,
     )
     return Feed(pipeline, Ranks(*given.arguments if given else (None, None)), state["_epoch"].arguments[0])
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...shards import DataError
-from ...shards.arrays import Ints, owner_of
+from ...shards.arrays import Ints, owner_of, starts_of
 from ..core.cutting import Segments, cut_pieces
 from ..core.kernels import ranges
 from ..layouts.shuffler import Shuffler
@@ -34,8 +34,15 @@ def arrange_buffer(order: Order, turn: int, selection: Selection, segments: Segm
         blocks = selection.distinct.searchsorted(selection.blocks)
         firsts = pieces.starts[blocks]
         stops = np.minimum(firsts + selection.stop, pieces.starts[blocks + 1])
-        chosen = ranges(np.minimum(firsts + selection.first, stops), stops)
+        firsts = np.minimum(firsts + selection.first, stops)
+        chosen = ranges(firsts, stops)
         segment, start, size = segment[chosen], start[chosen], size[chosen]
+        if selection.skip is not None and selection.end is not None:
+            bounds, used = starts_of(stops - firsts), stops > firsts
+            heads, tails = bounds[:-1][used], bounds[1:][used] - 1
+            size[tails] = np.minimum(size[tails], selection.end[used])
+            start[heads] += selection.skip[used]
+            size[heads] -= selection.skip[used]
         sources = owner_of(recipe.sources.first_documents, segments.document[segment])
 
     shuffler = Shuffler(order.key(turn), sources)

@@ -65,6 +65,8 @@ class Deal:
         self._keys = np.array(keys, np.int64)
         self._shard_slots = starts_of(np.diff(sources.block_starts)[self._shards])
         self._region_shards = starts_of(np.concatenate(sizes))
+        #: (groups + 1,) each group's first slot.
+        self.group_starts = self._shard_slots[starts_of([len(order) for order in orders])]
         #: (regions + 1,) each region's first slot.
         self.region_starts = self._shard_slots[self._region_shards]
         #: (regions,)

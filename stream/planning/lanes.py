@@ -1,11 +1,12 @@
 """Lanes: how a stage's batches, in buffer order, are dealt into the global sequence."""
 
+import heapq
 import math
 from typing import NamedTuple
 
 import numpy as np
 
-from ...shards.arrays import Ints, owner_of
+from ...shards.arrays import Array, Ints, owner_of, starts_of
 
 _DEFAULTS = (1, 2, 4, 12, 24, 48, 96)
 _BUFFERS_A_LANE = 8
@@ -24,33 +25,59 @@ class Track(NamedTuple):
 
 
 class Lanes(NamedTuple):
-    """`full` batches cut into `number` stretches of equal length. Position p is in lane `p % number`.
+    """`full` batches in `number` lanes of equal length. Position p is the next batch of lane `p % number`.
 
     Position `full`, where there is one, is the short batch.
     """
 
     number: int
     full: int
+    #: Empty where each lane is one stretch of the batches. Otherwise lane i begins with the batches from
+    #: `heads[i]` to `heads[i + 1]`, and is made up to its length from the batches after `heads[-1]`.
+    heads: tuple[int, ...] = ()
 
-    def start(self, lane: int) -> int:
-        return lane * (self.full // self.number) + min(lane, self.full % self.number)
+    def stretches(self, lane: int) -> list[range]:
+        """The batches of a lane, numbered in buffer order."""
+        first, stop = (
+            each * (self.full // self.number) + min(each, self.full % self.number)
+            for each in (lane, lane + 1)
+        )
+        if not self.heads:
+            return [range(first, stop)]
+        head, rest = range(*self.heads[lane : lane + 2]), self.heads[-1]
+        return [head, range(rest + first - head.start, rest + stop - head.stop)]
 
     def tracks(self, positions: range) -> list[Track]:
-        """Evenly spaced positions, sorted by lane."""
+        """Evenly spaced positions, sorted by the lane and stretch that they lie in."""
         if positions and positions[0] == self.full:
             return [Track(positions, positions)]
         period, tracks = self.followed(positions.step), []
         for offset in range(min(period, len(positions))):
             own = positions[offset::period]
-            first, step = self.start(own[0] % self.number) + own[0] // self.number, own.step // self.number
-            tracks.append(Track(own, range(first, first + len(own) * step, step)))
+            (passed, lane), step = divmod(own[0], self.number), own.step // self.number
+            stretches = self.stretches(lane)
+            # With one lane, the short batch simply follows the others.
+            stretches[-1] = range(stretches[-1].start, self.full + 1)
+            for stretch in stretches:
+                if batches := stretch[passed::step][: len(own)]:
+                    tracks.append(Track(own[: len(batches)], batches))
+                own, passed = own[len(batches) :], passed + len(batches) * step - len(stretch)
+                if not own:
+                    break
         return tracks
 
     def positions_of(self, batches: Ints) -> Ints:
         """Where these batches, numbered in buffer order, are dealt."""
-        starts = np.array([self.start(lane) for lane in range(min(self.number, self.full + 1))])
-        lane = owner_of(starts, batches)
-        return np.where(batches < self.full, (batches - starts[lane]) * self.number + lane, batches)
+        found = [(self.full, self.full)]
+        for lane in range(min(self.number, self.full)):
+            position = lane
+            for stretch in filter(None, self.stretches(lane)):
+                found.append((stretch.start, position))
+                position += len(stretch) * self.number
+        firsts, positions = np.array(sorted(found)).T
+        own = owner_of(firsts, batches)
+        result: Ints = positions[own] + (batches - firsts[own]) * self.number
+        return result
 
     def followed(self, readers: int) -> int:
         """How many lanes each of so many readers follows."""
@@ -59,3 +86,23 @@ class Lanes(NamedTuple):
     def followers(self, readers: int) -> int:
         """How many of so many readers follow each lane."""
         return readers // math.gcd(self.number, readers)
+
+
+def deal_in_order(counts: Array, lanes: int, batch_items: int) -> tuple[Ints, tuple[int, ...]]:
+    """An order of buffers, and `Lanes.heads`, with which all lanes together go from first buffer to last.
+
+    Each buffer goes to the lane that is the first to need one. That is every `lanes`-th buffer where all
+    yield the same, and keeps the lanes level where they do not. The last buffers would make the lanes
+    unequal, so they go to no lane, and are left to be cut up among all.
+    """
+    room = int(counts.sum(dtype=np.int64)) // batch_items // lanes * batch_items
+    # A lane's items and its number in one integer, which the heap compares quickly.
+    heap, owners = list(range(min(lanes, len(counts)))), []
+    for count in counts.tolist():
+        if heap[0] // lanes + count > room:
+            break
+        owners.append(heapq.heapreplace(heap, heap[0] + count * lanes) % lanes)
+    owner = np.array(owners + [lanes] * (len(counts) - len(owners)))
+    order = owner.argsort(kind="stable")
+    firsts = starts_of(counts[order])[owner[order].searchsorted(np.arange(lanes + 1))]
+    return order, tuple((firsts // batch_items).tolist())

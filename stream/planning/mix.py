@@ -17,11 +17,25 @@ Blend = tuple[dict[int, Fraction], int | None]
 
 @dataclass(frozen=True)
 class Mix(Settings):
-    """Corpora blended by their shares of tokens: `Mix({"web/": 0.7, "code/": 0.3}, tokens=10**9)`.
+    """Corpora blended by their shares of tokens.
 
-    Keys are paths, URLs or `Corpus` objects. Weights are normalised. A source that is too small for its share
-    repeats. Without `tokens`, the mixture ends when its first source runs out. A list of `Mix`es runs as
-    stages, strictly in order, and each source carries on from where the stage before left it.
+    A list of `Mix`es runs as stages, strictly in order. Each source carries on from where the stage before
+    left it.
+
+    Args:
+        weights: A weight for each source, which is a path, a URL, a `Corpus` or another `Mix`, whose weights
+            then multiply by its own. They need not add up to 1. A source that is too small for its share
+            repeats, in passes.
+        tokens: The budget. Without it, the mixture ends when its first source runs out.
+
+    Raises:
+        UsageError: A weight is no number of at least 0, all are 0, or an inner `Mix` has `tokens`.
+
+    Example:
+        >>> from tokenfeed.stream import Mix, Pack, TokenStream
+        >>> stream = TokenStream(Mix({"corpus/": 1}, tokens=100_000), Pack(256, batch_size=4))
+        >>> round(stream.summary().tokens, -3)
+        100000
     """
 
     weights: Mapping[Any, float]
@@ -39,19 +53,26 @@ class Mix(Settings):
                 raise UsageError(
                     f"The weight of {_name(source)} must be a number of at least 0, not {weight!r}."
                 )
+            if isinstance(source, Mix) and source.tokens is not None:
+                raise UsageError("A Mix inside a Mix gets its tokens from its weight. Leave out its tokens.")
         if not any(self.weights.values()):
             raise UsageError("Mix needs at least one corpus with a weight above 0.")
         if isinstance(self.tokens, float) and self.tokens.is_integer():
             object.__setattr__(self, "tokens", int(self.tokens))
         self._check_number("tokens", optional=True)
 
+    def __hash__(self) -> int:
+        return hash((frozenset(self.weights.items()), self.tokens))
 
-def shares_of(mix: Mix) -> list[Fraction]:
-    """The normalised weights. They are read as decimals, so that 0.7 to 0.3 is exactly 7 to 3."""
+
+def shares_of(mix: Mix) -> list[tuple[Any, Fraction]]:
+    """Each source with its share. Weights are read as decimals, so that 0.7 to 0.3 is exactly 7 to 3."""
     weights = [Fraction(repr(float(weight))) for weight in mix.weights.values()]
     total = sum(weights)
-    return [weight / total for weight in weights]
+    return [(source, weight / total) for source, weight in zip(mix.weights, weights, strict=True)]
 
 
 def _name(source: Any) -> str:
+    if isinstance(source, Mix):
+        return "an inner Mix"
     return without_credentials(str(getattr(source, "url", source)))

@@ -1,6 +1,7 @@
 """From a stream's `source` argument to its corpora and stages."""
 
 from collections.abc import Mapping
+from fractions import Fraction
 from typing import Any
 
 from ...shards import Corpus, UsageError
@@ -18,26 +19,37 @@ def open_sources(
     mixes = [item for item in items if isinstance(item, Mix)]
     if not items or 0 < len(mixes) < len(items):
         raise UsageError("A source is a corpus, a list of corpora, a Mix or a list of Mixes.")
-    corpora: dict[str, Corpus] = {}
+    corpora: list[Corpus] = []
+    numbers: dict[tuple[str, str], int] = {}
 
-    def number_all(locations: Any) -> list[int]:
-        numbers = []
-        for location in locations:
-            corpus = _open(location, storage_options)
-            corpora.setdefault(corpus.url, corpus)
-            number = list(corpora).index(corpus.url)
-            if number in numbers:
-                raise UsageError(f"{corpus.url} is named twice. Name it once, in a Mix if it should repeat.")
-            numbers.append(number)
-        return numbers
+    def shares_by_number(weighted: list[tuple[Any, Fraction]]) -> dict[int, Fraction]:
+        """A corpus that several inner `Mix`es name gets the sum of its shares."""
+        shares: dict[int, Fraction] = {}
+        named = set()
+        for location, share in weighted:
+            if isinstance(location, Mix):
+                inner = shares_by_number(shares_of(location))
+            else:
+                corpus = _open(location, storage_options)
+                number = numbers.setdefault((corpus.url, corpus.fingerprint), len(corpora))
+                if number in named:
+                    raise UsageError(
+                        f"{corpus.url} is named twice. Name it once, in a Mix if it should repeat."
+                    )
+                named.add(number)
+                corpora[number : number + 1] = [corpus]
+                inner = {number: Fraction(1)}
+            for number, own in inner.items():
+                shares[number] = shares.get(number, 0) + share * own
+        return shares
 
-    blends: list[Blend] = []
-    for mix in mixes:
-        shares = sorted(zip(number_all(mix.weights), shares_of(mix), strict=True))
-        blends.append(({number: share for number, share in shares if share}, mix.tokens))
     if not mixes:
-        number_all(items)
-    return tuple(corpora.values()), tuple(blends)
+        shares_by_number([(location, Fraction(1)) for location in items])
+    stages = [(sorted(shares_by_number(shares_of(mix)).items()), mix.tokens) for mix in mixes]
+    blends = tuple(
+        ({number: share for number, share in shares if share}, tokens) for shares, tokens in stages
+    )
+    return tuple(corpora), blends
 
 
 def _open(location: Any, storage_options: Mapping[str, Any] | None) -> Corpus:

@@ -5,14 +5,20 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from ...shards.arrays import Array, Ints, starts_of
+from ...shards import UsageError
+from ...shards.arrays import Array, Ints
 from ..core.cutting import Cutting
+from ..core.settings import whole_number
 from ..core.sources import Sources
 from ..layouts import Layout
 from .deal import Deal
+from .idle import IdleBlocks, idle_arrays, idle_bits
+from .recipe import Recipe
 
-#: Names the function from corpus and settings to batches. It rises with any change to an order.
-PLAN_VERSION = 1
+#: Names the function from corpus and settings to batches. It rises with any change to an order, and every
+#: earlier version can still be asked for. In version 2, Concat keeps a document together and a mixture
+#: repeats in passes.
+PLAN_VERSION = 2
 
 #: The columns of `Plan.totals`.
 TOKENS, PIECES, CUT, EXTRA = range(4)
@@ -29,8 +35,8 @@ class Plan:
     counts: Array
     #: (sources, 4) the tokens in pieces, the pieces, the documents cut, and the sum of `Pieces.extra`.
     totals: Array
-    #: In a mixture, where each buffer begins in each source. `MixtureBuffers` reads them.
-    cursors: dict[str, Array] = field(default_factory=dict)
+    #: What else `CorpusBuffers` or `MixtureBuffers` needs to find each buffer's blocks.
+    arrays: dict[str, Array] = field(default_factory=dict)
 
 
 class Selection(NamedTuple):
@@ -39,6 +45,10 @@ class Selection(NamedTuple):
     blocks: Ints
     first: Ints | None = None
     stop: Ints | None = None
+    #: Where a stage of Concat begins or ends inside a piece: the tokens of a block's first piece to pass
+    #: over, and the token at which its last piece ends.
+    skip: Ints | None = None
+    end: Ints | None = None
 
     @property
     def distinct(self) -> Ints:
@@ -50,39 +60,60 @@ class Buffers(Protocol):
     def select(self, buffer: int) -> Selection: ...
 
 
+def check_version(version: int) -> int:
+    if whole_number("plan_version", version) > PLAN_VERSION:
+        raise UsageError(
+            f"There is no plan version {version}: the newest is {PLAN_VERSION}. Upgrade tokenfeed."
+        )
+    return int(version)
+
+
 def buffer_tokens(sources: Sources, layout: Layout) -> int:
     return max(_BUFFER_BLOCKS * sources.block_tokens, _BUFFER_ROWS * layout.width)
+
+
+def stored_tokens(totals: Array, cutting: Cutting) -> Array:
+    """For rows of `Plan.totals`, the tokens of the corpus that those pieces use up."""
+    found: Array = totals[..., TOKENS] + (1 if cutting.truncate else -1) * totals[..., EXTRA]
+    return found
+
+
+def deal_corpora(sources: Sources, seed: int | None) -> Deal:
+    return Deal(sources, [range(sources.shard_starts[-1])], seed, _REGION_SHARDS, _REGION_DOCUMENTS)
 
 
 class CorpusBuffers:
     """Every block of a corpus, or of a union of corpora, once."""
 
-    def __init__(self, sources: Sources, layout: Layout, seed: int | None) -> None:
-        self._layout = layout
-        shards = range(sources.shard_starts[-1])
-        self._deal = deal = Deal(sources, [shards], seed, _REGION_SHARDS, _REGION_DOCUMENTS)
-        counts = np.maximum(deal.region_tokens // buffer_tokens(sources, layout), 1)
-        self._region_buffers = starts_of(counts)
-        firsts = [
-            first + np.arange(count) * blocks // count
-            for first, blocks, count in zip(
-                deal.region_starts, np.diff(deal.region_starts), counts, strict=False
-            )
-        ]
-        #: (buffers + 1,) each buffer's first slot in the deal.
-        self._starts = np.concatenate([*firsts, deal.region_starts[-1:]])
+    def __init__(self, recipe: Recipe, deal: Deal, plan: Plan) -> None:
+        self._deal, self._idle = deal, IdleBlocks(deal, plan.arrays)
+        regions = range(len(deal.region_tokens))
+        firsts = np.concatenate([_even_buffers(recipe, deal, region)[:-1] for region in regions])
+        #: (buffers + 1,) each buffer's first slot.
+        self._starts = np.append(firsts, deal.region_starts[-1])
 
     def select(self, buffer: int) -> Selection:
-        return Selection(np.sort(self._deal.blocks(np.arange(*self._starts[buffer : buffer + 2]))))
+        slots = np.arange(*self._starts[buffer : buffer + 2])
+        return Selection(np.sort(self._deal.blocks(slots[self._idle.needed(slots)])))
 
-    def plan(self, cutting: Cutting) -> Plan:
-        counts, totals = zip(
-            *(self._plan_region(region, cutting) for region in range(len(self._region_buffers) - 1)),
-            strict=True,
-        )
-        return Plan(np.concatenate(counts), np.sum(totals, axis=0))
 
-    def _plan_region(self, number: int, cutting: Cutting) -> tuple[Ints, Ints]:
-        region = self._deal.measure(number, cutting)
-        slots = self._starts[self._region_buffers[number] : self._region_buffers[number + 1] + 1]
-        return self._layout.count(region.lengths.size, region.starts[slots - slots[0]]), region.totals
+def plan_corpora(recipe: Recipe, deal: Deal) -> Plan:
+    counts, totals, idle = [], [], {}
+    for number in range(len(deal.region_tokens)):
+        region, slots = deal.measure(number, recipe.cutting), _even_buffers(recipe, deal, number)
+        counts.append(recipe.layout.count(region.lengths.size, region.starts[slots - slots[0]]))
+        totals.append(region.totals)
+        idle[number] = idle_bits(region)
+        # The next region is measured before this name is bound again, and both would be in memory.
+        del region
+    return Plan(
+        np.concatenate(counts), np.sum(totals, axis=0), idle_arrays(idle) if recipe.skips_blocks else {}
+    )
+
+
+def _even_buffers(recipe: Recipe, deal: Deal, region: int) -> Ints:
+    """The slots that bound a region's buffers, which have equally many blocks."""
+    first, stop = deal.region_starts[region : region + 2]
+    count = max(deal.region_tokens[region] // buffer_tokens(recipe.sources, recipe.layout), 1)
+    bounds: Ints = first + np.arange(count + 1) * (stop - first) // count
+    return bounds

@@ -18,20 +18,23 @@ _WORTH_CACHING = 64
 
 def find_plan(key: str, corpus: Store, make: Callable[[], Plan]) -> Plan:
     """The plan named `key`. A cache that is missing, damaged or read-only costs time and nothing else."""
-    cache = user_cache()
-    plan = _load(cache, key) or _load(corpus, key)
+    plan = stored_plan(key, corpus)
     if plan is None:
         plan = make()
         if len(plan.counts) >= _WORTH_CACHING:
             with contextlib.suppress(DataError):
-                save_plan(cache, key, plan)
+                save_plan(user_cache(), key, plan)
     return plan
+
+
+def stored_plan(key: str, corpus: Store) -> Plan | None:
+    return _load(user_cache(), key) or _load(corpus, key)
 
 
 def save_plan(store: Store, key: str, plan: Plan) -> str:
     """Returns the file's full name."""
     arrays = {"key": np.frombuffer(key.encode(), np.uint8), "counts": plan.counts, "totals": plan.totals}
-    store.write(_name(key), dump_arrays(arrays | plan.cursors))
+    store.write(_name(key), dump_arrays(arrays | plan.arrays))
     return store.path(_name(key))
 
 

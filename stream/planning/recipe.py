@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from ...shards.manifest import Column
+from ...shards.store import Store
 from ..core.cutting import Cutting
 from ..core.sources import Sources
 from ..layouts import Layout
@@ -18,6 +19,11 @@ class Recipe(NamedTuple):
     lookahead: bool
 
     @property
+    def store(self) -> Store:
+        """Where plans are saved: with the first corpus."""
+        return self.sources.readers[0].store
+
+    @property
     def links(self) -> bool:
         """True where documents see each other, so a piece's last token predicts the next one's first."""
         return self.lookahead and not self.layout.isolates
@@ -26,3 +32,8 @@ class Recipe(NamedTuple):
     def fuses(self) -> bool:
         """True for Concat, where one document can arrive as several pieces that a row must show as one."""
         return not self.cutting.width
+
+    @property
+    def skips_blocks(self) -> bool:
+        """Whether plans list the blocks in which no piece starts. Those that version 1 can read do not."""
+        return bool(self.cutting.span)

@@ -1,63 +1,20 @@
 """The global sequence: the stages of an epoch, and the positions that each fills."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
-from typing import Any
 
-import msgspec
-
-from ...shards import UsageError
 from ...shards.arrays import owner_of, starts_of
-from ...shards.manifest import digest
-from ..core.randomness import derive_key
 from .mix import Blend
-from .mixture import MixtureBuffers, deal_sources, plan_stage
-from .plan import PLAN_VERSION, CorpusBuffers
-from .plan_cache import find_plan, save_plan
-from .recipe import Recipe
+from .plan_cache import save_plan
 from .stage import Stage
 from .steps import RankGroup, Steps, count_portions
 
 
-def _key(*facts: Any) -> str:
-    return digest(msgspec.json.encode(facts))
-
-
 class GlobalSequence:
-    """Every batch of every epoch, by position. `seed` is None where nothing is shuffled."""
+    """Every batch of an epoch, by position."""
 
-    def __init__(
-        self, recipe: Recipe, blends: Sequence[Blend], seed: int | None, lanes: int | None, drop_last: bool
-    ) -> None:
-        self.recipe, self.blends, self.drop_last, self.mixed = recipe, blends, drop_last, bool(blends)
-        sources, layout, cutting = recipe.sources, recipe.layout, recipe.cutting
-        self._store = store = sources.readers[0].store
-        prints = [corpus.fingerprint for corpus in sources.corpora]
-        key = _key(PLAN_VERSION, layout.describe(), cutting, str(seed))
-        self.stages: list[Stage] = []
-        if blends:
-            deal = deal_sources(sources, seed)
-            for number, (shares, tokens) in enumerate(blends):
-                # Each key covers the stages before, and nothing of those after.
-                key = _key(
-                    key, [[source, prints[source], str(share)] for source, share in shares.items()], tokens
-                )
-                before = [stage.plan for stage in self.stages]
-                plan = find_plan(
-                    key, store, partial(plan_stage, sources, deal, layout, cutting, shares, tokens, before)
-                )
-                if not plan.counts.any():
-                    raise UsageError(
-                        f"Stage {number + 1} of the mixture is too small for one piece. Raise its tokens."
-                    )
-                own_seed = None if seed is None else derive_key(seed, number)
-                self.stages.append(
-                    Stage(recipe, MixtureBuffers(sources, deal, plan), plan, key, own_seed, lanes)
-                )
-        else:
-            buffers, key = CorpusBuffers(sources, layout, seed), _key(key, prints)
-            plan = find_plan(key, store, partial(buffers.plan, cutting))
-            self.stages.append(Stage(recipe, buffers, plan, key, seed, lanes))
+    def __init__(self, stages: list[Stage], blends: Sequence[Blend], drop_last: bool) -> None:
+        self.stages, self.blends, self.drop_last, self.mixed = stages, blends, drop_last, bool(blends)
+        self.recipe = stages[0].recipe
         #: The first position of each stage, and then the number of positions.
         self.starts: list[int] = starts_of(
             [stage.lanes.full if drop_last else stage.batches for stage in self.stages]
@@ -72,7 +29,7 @@ class GlobalSequence:
 
     def save_plans(self) -> list[str]:
         """Store each stage's plan with the first corpus, and return the files' names."""
-        return [save_plan(self._store, stage.key, stage.plan) for stage in self.stages]
+        return [save_plan(stage.recipe.store, stage.key, stage.plan) for stage in self.stages]
 
     def steps(self, start: int, ranks: int) -> Steps:
         return Steps(start, len(self), ranks, self.drop_last)

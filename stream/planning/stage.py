@@ -5,7 +5,7 @@ import numpy as np
 from ...shards.arrays import Ints, owner_of, starts_of
 from ..core.randomness import Use, derive_key, permutation
 from ..core.rows import PIECE
-from .lanes import Lanes, default_lanes
+from .lanes import Lanes, deal_in_order, default_lanes
 from .plan import PIECES, TOKENS, Buffers, Plan, Selection
 from .recipe import Recipe
 
@@ -14,13 +14,29 @@ class Stage:
     """A plan's buffers, the batches that they yield, and the lanes that those are dealt from."""
 
     def __init__(
-        self, recipe: Recipe, buffers: Buffers, plan: Plan, key: str, seed: int | None, lanes: int | None
+        self,
+        recipe: Recipe,
+        buffers: Buffers,
+        plan: Plan,
+        key: str,
+        seed: int | None,
+        lanes: int | None,
+        in_order: bool = False,
     ) -> None:
-        """`key` names the plan. `seed` is None where nothing is shuffled."""
+        """`key` names the plan. `seed` is None where nothing is shuffled.
+
+        With `in_order` the buffers are not shuffled, so that a source's passes follow each other.
+        """
         self.recipe, self.buffers, self.plan, self.key, self.seed = recipe, buffers, plan, key, seed
         self.items = int(plan.counts.sum(dtype=np.int64))
         full, rest = divmod(self.items, recipe.layout.batch_items)
-        self.lanes = Lanes(lanes or (1 if seed is None else default_lanes(len(plan.counts))), full)
+        lanes = lanes or (1 if seed is None else default_lanes(len(plan.counts)))
+        #: The order of the buffers, where it is the same in every epoch.
+        self.fixed_order = np.arange(len(plan.counts)) if in_order or seed is None else None
+        heads: tuple[int, ...] = ()
+        if in_order and 1 < lanes <= full:
+            self.fixed_order, heads = deal_in_order(plan.counts, lanes, recipe.layout.batch_items)
+        self.lanes = Lanes(lanes, full, heads)
         #: The full batches and the short one.
         self.batches = full + bool(rest)
 
@@ -47,9 +63,9 @@ class Order:
         self.stage, self.epoch = stage, epoch
         count = len(stage.plan.counts)
         self._buffers: Ints = (
-            np.arange(count)
-            if stage.seed is None
-            else permutation(derive_key(stage.seed, Use.BUFFERS, epoch), count)
+            permutation(derive_key(stage.seed or 0, Use.BUFFERS, epoch), count)
+            if stage.fixed_order is None
+            else stage.fixed_order
         )
         self._starts = starts_of(stage.plan.counts[self._buffers])
 

@@ -10,6 +10,9 @@ from ..core.settings import whole_number
 from .plan import PLAN_VERSION
 from .sequence import GlobalSequence
 
+#: torch.distributed.checkpoint loads into the keys of a fresh state, so a new key would break earlier
+#: checkpoints.
+_KEYS = "version epoch position corpus layout objective seed shuffle lanes stages_entered stage_marks"
 _MARK_LENGTH = 8
 #: A mark is a hash of a mixture's stage and all before it. The last few are enough, and keep the state small.
 _MARKS_KEPT = 24
@@ -17,11 +20,26 @@ _MARKS_KEPT = 24
 _NO_DATA = ("flash_keys=", "flash_pad_to=")
 
 
+def version_of(state: Any) -> int:
+    """The plan version of a state. Raises unless it is a loader state that this release can read."""
+    version = state.get("version") if isinstance(state, Mapping) else None
+    if isinstance(version, int) and version > PLAN_VERSION:
+        raise UsageError(
+            f"This loader state has version {version}, and this tokenfeed reads up to version "
+            f"{PLAN_VERSION}. Upgrade tokenfeed."
+        )
+    if version not in range(1, PLAN_VERSION + 1) or not state.keys() >= set(_KEYS.split()):
+        raise UsageError("This is not a tokenfeed loader state. Pass what loader.state_dict() returned.")
+    return int(state["version"])
+
+
 class States:
     """Writes and checks the states of one stream. A state is flat, and always has the same keys."""
 
-    def __init__(self, sequence: GlobalSequence, objective: str, seed: int, shuffle: bool) -> None:
-        self._sequence = sequence
+    def __init__(
+        self, sequence: GlobalSequence, objective: str, seed: int, shuffle: bool, version: int
+    ) -> None:
+        self._sequence, self._version = sequence, version
         prints = [corpus.fingerprint for corpus in sequence.recipe.sources.corpora]
         corpus = prints[0] if len(prints) == 1 else digest(" ".join(prints).encode())
         self._fixed = {
@@ -41,7 +59,7 @@ class States:
         sequence = self._sequence
         entered = sum(start < position for start in sequence.starts[:-1]) if sequence.mixed else 0
         return {
-            "version": PLAN_VERSION,
+            "version": self._version,
             "epoch": epoch,
             "position": position,
             **self._fixed,
@@ -51,14 +69,6 @@ class States:
 
     def read(self, state: Any) -> tuple[int, int]:
         """The epoch and position of a state. Raises unless it belongs to this very sequence."""
-        version = state.get("version") if isinstance(state, Mapping) else None
-        if isinstance(version, int) and version > PLAN_VERSION:
-            raise UsageError(
-                f"This loader state has version {version}, and this tokenfeed reads up to version "
-                f"{PLAN_VERSION}. Upgrade tokenfeed."
-            )
-        if version != PLAN_VERSION or not self.write(0, 0).keys() <= state.keys():
-            raise UsageError("This is not a tokenfeed loader state. Pass what loader.state_dict() returned.")
         epoch, position, entered = (
             whole_number(f"The state's {name}", state[name], least=0)
             for name in ("epoch", "position", "stages_entered")

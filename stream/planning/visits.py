@@ -52,14 +52,14 @@ class Schedule:
     @property
     def short_of_memory(self) -> bool:
         """Whether a lane must visit a buffer several times, since its batches there do not fit in memory."""
-        batches = self._tracks[0].batches
+        batches = max((track.batches for track in self._tracks), key=len)
         return self._most_batches < min(self.order.stage.buffer_batches / batches.step, len(batches))
 
     def __iter__(self) -> Iterator[Visit]:
         order, size = self.order, self.order.stage.recipe.layout.batch_items
         lanes = range(1, order.stage.lanes.number) if self.followed > 1 else ()
         # The buffers in which one lane ends and the next begins.
-        seams = {order.turn_of(order.stage.lanes.start(lane) * size) for lane in lanes}
+        seams = {order.turn_of(order.stage.lanes.stretches(lane)[0].start * size) for lane in lanes}
         kept: set[int] = set()
         for visit in heapq.merge(*map(self._visits, self._tracks)):
             if visit.turn in seams and len(kept) < self._spare_buffers:

@@ -22,7 +22,7 @@ class Buffer:
         self.placed = placed = arrange_buffer(order, turn, selection, decoded.segments)
         # A piece of a document longer than a block can reach into blocks that the buffer does not hold.
         is_long = decoded.segments.length > recipe.sources.block_tokens
-        if is_long.any() and not (recipe.fuses and not recipe.lookahead):
+        if is_long.any() and (recipe.cutting.width or recipe.cutting.span or recipe.lookahead):
             long = np.flatnonzero(is_long[self.placed.segment])
             stretches = [self._stretches(placed.segment[long], placed.start[long], placed.size[long])]
             stretches += [self._next(long)] if recipe.lookahead else []

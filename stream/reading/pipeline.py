@@ -18,7 +18,8 @@ from ..objectives.unlabelled import Unlabelled
 from ..planning.mix import Blend
 from ..planning.recipe import Recipe
 from ..planning.sequence import GlobalSequence
-from ..planning.state import States
+from ..planning.staging import make_stages
+from ..planning.state import States, version_of
 from ..planning.steps import Steps
 from .batches import read_positions, read_steps
 
@@ -39,6 +40,7 @@ class Pipeline:
     shuffle: bool
     drop_last: bool
     lanes: int | None
+    plan_version: int
 
     def __getstate__(self) -> dict[str, Any]:
         # A worker gets the finished plan. A stored pickle has only the fields, which later releases read.
@@ -70,11 +72,12 @@ class Pipeline:
         objective, seed = self._objective, self.seed if self.shuffle else None
         cutting, columns = self.layout.cutting(objective.wraps), objective.columns(self.context)
         recipe = Recipe(self.sources, self.layout, cutting, columns, objective.lookahead)
-        return GlobalSequence(recipe, self.blends, seed, self.lanes, self.drop_last)
+        stages = make_stages(recipe, self.blends, seed, self.lanes, self.plan_version)
+        return GlobalSequence(stages, self.blends, self.drop_last)
 
     @cached_property
     def _states(self) -> States:
-        return States(self._sequence, self._objective.describe(), self.seed, self.shuffle)
+        return States(self._sequence, self._objective.describe(), self.seed, self.shuffle, self.plan_version)
 
     def prepare(self) -> None:
         """Make the plan now, and raise if the settings cannot work together."""
@@ -131,4 +134,6 @@ class Pipeline:
 
         That pipeline is this one, unless the state was saved under another plan version.
         """
+        if (version := version_of(state)) != self.plan_version:
+            return dataclasses.replace(self, plan_version=version).read_state(state)
         return self, *self._states.read(state)

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...shards.advice import option
 from ...shards.manifest import LOSS_MASK
-from ..planning.plan import CUT, EXTRA, PIECES, TOKENS
+from ..planning.plan import CUT, EXTRA, PIECES, TOKENS, stored_tokens
 from ..planning.sequence import GlobalSequence
 from ..planning.stage import Order, Stage
 from ..reading.batches import read_positions, read_short_batches
@@ -90,7 +90,7 @@ def _totals(sequence: GlobalSequence) -> np.ndarray:
 
 def _sources(sequence: GlobalSequence) -> tuple[SourceSummary, ...]:
     totals, recipe = _totals(sequence), sequence.recipe
-    stored = totals[:, TOKENS] + (1 if recipe.cutting.truncate else -1) * totals[:, EXTRA]
+    stored = stored_tokens(totals, recipe.cutting)
     everything = int(totals[:, TOKENS].sum())
     return tuple(
         SourceSummary(

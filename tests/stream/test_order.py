@@ -55,7 +55,7 @@ def test_lanes_deal_one_batch_from_each_stretch_in_turn():
     ids=["pack", "concat", "bucket", "max_tokens", "pad"],
 )
 def test_the_order_of_each_layout(corpus, layout, length, first, everything):
-    stream = TokenStream(corpus, layout, seed=1)
+    stream = TokenStream(corpus, layout, seed=1, plan_version=1)
     stream.set_epoch(2)
     assert (len(stream), starts(stream, 2), whole(stream)) == (length, first, everything)
 
@@ -64,4 +64,4 @@ def test_the_order_over_several_regions_and_stages(corpus, tmp_path):
     many = write_corpus(tmp_path, make_documents(varied_lengths(700, 60)), shard_blocks=1)
     assert whole(TokenStream(many, Pack(64, batch_size=2))) == "b4ac9121374a"
     stages = [Mix({corpus: 2, many: 1}, tokens=30_000), Mix({many: 1})]
-    assert whole(TokenStream(stages, Pack(16, batch_size=8))) == "3de031d0e530"
+    assert whole(TokenStream(stages, Pack(16, batch_size=8), plan_version=1)) == "3de031d0e530"

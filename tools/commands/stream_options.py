@@ -53,6 +53,7 @@ _ORDER = {
     "shuffle": _SWITCH | {"help": "--no-shuffle keeps the corpus order"},
     "drop_last": _SWITCH | {"help": "leave out the short batch and the uneven last step (default: no)"},
     "lanes": _FEW | {"help": "stretches that the epoch is dealt from (default: by the corpus's size)"},
+    "plan_version": _NUMBER | {"help": "of the run, as its loader state has it (default: the newest)"},
 }
 
 
