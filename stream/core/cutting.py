@@ -1,10 +1,11 @@
 """How documents become pieces. Planning and reading both use this, so they cannot disagree."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from ...shards.arrays import Array, Ints
+from ...shards.arrays import Array, Ints, starts_of
 from .kernels import kernel
 
 
@@ -37,6 +38,16 @@ class Segments(NamedTuple):
     prefix: Ints
     suffix: Ints
     document: Ints
+
+    def where(self, kept: Array) -> "Segments":
+        """The same blocks, with only the segments for which `kept` is true."""
+        numbers = np.flatnonzero(kept)
+        counts = np.diff(numbers.searchsorted(starts_of(self.counts)))
+        return Segments(counts, *(values[numbers] for values in self[1:]))
+
+    @staticmethod
+    def join(groups: Sequence["Segments"]) -> "Segments":
+        return Segments(*map(np.concatenate, zip(*groups, strict=True)))
 
 
 class Pieces(NamedTuple):

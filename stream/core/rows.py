@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...shards.arrays import Array, starts_of
+from ...shards.arrays import Array, Ints, starts_of
 from ...shards.documents import join_columns
 
 #: One piece. Its `size` tokens are the document's first `prefix`, a body from token `start`, and the
@@ -98,3 +98,14 @@ class Rows:
         pieces["following"] = self.pieces["following"][np.append(firsts[1:], len(self.pieces)) - 1]
         columns = {name: values[firsts] for name, values in self.document_columns.items()}
         return Rows(self.epoch, self.position, pieces, self.ids, self.token_columns, columns)
+
+
+def own_stretches(pieces: Array) -> tuple[Ints, Ints, Ints]:
+    """For each piece: the tokens that it repeats in front, and the offset and length of its own stretch.
+
+    Every piece may repeat its document's opening and closing tokens. The opening ones belong to the first
+    piece only, and the closing ones to the last.
+    """
+    repeated = np.where(pieces["start"] == pieces["prefix"], 0, pieces["prefix"])
+    closing = np.where(pieces["following"] == AT_END, 0, pieces["suffix"])
+    return repeated, pieces["start"] - pieces["prefix"] + repeated, pieces["size"] - repeated - closing

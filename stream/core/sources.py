@@ -1,4 +1,4 @@
-"""One or more corpora, with shards, blocks and documents numbered through all of them."""
+"""One or more corpora or views, with stored shards, blocks and documents numbered through all of them."""
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -7,8 +7,8 @@ import numpy as np
 
 from ...shards import Corpus, UsageError
 from ...shards.advice import option
-from ...shards.arrays import Ints, owner_of, starts_of
-from ...shards.corpus import reader_of
+from ...shards.arrays import Array, Ints, owner_of, starts_of
+from ...shards.corpus import choice_of, reader_of, whole_of
 from ...shards.index import ShardIndex
 from ...shards.reader import Member
 from ...shards.tokenizer import tokenizer_difference
@@ -24,21 +24,32 @@ class Sources:
         self.corpora = tuple(corpora)
         self.tokenizer = corpora[0].tokenizer
         self.readers = [reader_of(corpus) for corpus in corpora]
+        #: For each source, the documents of its view, or None where it has them all.
+        self.choices = [choice_of(corpus) for corpus in corpora]
         self.block_tokens = self.readers[0].manifest.block_tokens
         self.remote = any(reader.store.remote for reader in self.readers)
         shards = [shard for reader in self.readers for shard in reader.manifest.shards]
         #: (sources + 1,) the number of each source's first shard.
         self.shard_starts = starts_of([len(reader.manifest.shards) for reader in self.readers])
-        #: (shards + 1,) each: the blocks, documents and tokens before each shard.
+        #: (shards + 1,) each: the stored blocks and documents before each shard.
         self.block_starts = starts_of([shard.blocks for shard in shards])
         self.document_starts = starts_of([shard.documents for shard in shards])
-        self.token_starts = starts_of([shard.tokens for shard in shards])
+        #: (shards,) the tokens that the source's view chooses.
+        self.shard_tokens = np.array([shard.tokens for shard in shards], np.int64)
+        for source, choice in enumerate(self.choices):
+            if choice:
+                self.shard_tokens[self.shards_of(source)] = choice.tokens
         #: (sources + 1,) each: the blocks and documents before each source.
         self.first_blocks = self.block_starts[self.shard_starts]
         self.first_documents = self.document_starts[self.shard_starts]
 
-    def shards_of(self, source: int) -> range:
-        return range(self.shard_starts[source], self.shard_starts[source + 1])
+    def shards_of(self, source: int) -> Ints:
+        return np.arange(self.shard_starts[source], self.shard_starts[source + 1])
+
+    def used_shards(self, source: int) -> Ints:
+        """The shards in which the source's view chooses something."""
+        shards = self.shards_of(source)
+        return shards[self.shard_tokens[shards] > 0]
 
     def fetch(self, blocks: Ints) -> list[Member]:
         """The given blocks, which are in rising order."""
@@ -54,38 +65,70 @@ class Sources:
                 return [member for members in pool.map(fetch_from, involved) for member in members]
         return [member for source in involved for member in fetch_from(source)]
 
-    def pieces_of(self, shards: Sequence[int], cutting: Cutting) -> Iterator[Pieces]:
-        """Each shard's pieces, from its index alone."""
-        for segments in self.segments_of(shards):
-            if len(tight := too_tight(segments, cutting)):
-                document, wrapping = (
-                    segments.document[tight[0]],
-                    (segments.prefix + segments.suffix)[tight[0]],
-                )
-                source = owner_of(self.first_documents, document)
-                number = int(document - self.first_documents[source])
-                raise _no_room(self.corpora[source], number, int(wrapping), cutting)
-            yield cut_pieces(segments, cutting)
+    def chosen(self, blocks: Ints, segments: Segments) -> Array:
+        """For each segment of these blocks, whether its source's view has its document."""
+        kept, shards = np.ones(len(segments.offset), bool), owner_of(self.block_starts, blocks)
+        sources = owner_of(self.shard_starts, shards)
+        own = shards - self.shard_starts[sources]
+        for source in np.unique(sources).tolist():
+            if choice := self.choices[source]:
+                choice.fetch(own[sources == source].tolist())
+        bounds = starts_of(segments.counts)
+        firsts = segments.document[bounds[:-1]] - self.document_starts[shards]
+        for source, shard, first, at, stop in np.transpose(
+            [sources, own, firsts, bounds[:-1], bounds[1:]]
+        ).tolist():
+            if choice := self.choices[source]:
+                kept[at:stop] = choice.mask(shard, first, first + stop - at)
+        return kept
+
+    def cut(self, segments: Segments, cutting: Cutting) -> Pieces:
+        """`cut_pieces`, after a check that every document can be cut so."""
+        if len(tight := too_tight(segments, cutting)):
+            document, wrapping = segments.document[tight[0]], (segments.prefix + segments.suffix)[tight[0]]
+            source = owner_of(self.first_documents, document)
+            number = int(document - self.first_documents[source])
+            raise _no_room(whole_of(self.corpora[source]), number, int(wrapping), cutting)
+        return cut_pieces(segments, cutting)
 
     def segments_of(self, shards: Sequence[int]) -> Iterator[Segments]:
-        """Each shard's segments, from its index alone."""
+        """For each shard, the segments that its source's view chooses, from the index alone."""
+        return (self._segments(shard, index, slice(None)) for shard, index in self._indexes(shards))
+
+    def segments_in(self, blocks: Ints) -> Segments:
+        """The same for some blocks, which are in rising order."""
+        shards = owner_of(self.block_starts, blocks)
+        indexes = self._indexes(np.unique(shards).tolist())
+        return Segments.join(
+            [
+                self._segments(shard, index, blocks[shards == shard] - self.block_starts[shard])
+                for shard, index in indexes
+            ]
+        )
+
+    def _indexes(self, shards: Sequence[int]) -> Iterator[tuple[int, ShardIndex]]:
         with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
-            indexes = (pool.map if self.remote else map)(self.index, shards)
-            for shard, index in zip(shards, indexes, strict=True):
-                counts = index.block_parts.astype(np.int64)
-                firsts = starts_of(counts)
-                document = np.arange(firsts[-1]) + np.repeat(
-                    index.block_document.astype(np.int64) - firsts[:-1], counts
-                )
-                length, prefix, suffix = (
-                    values[document].astype(np.int64) for values in (index.length, index.prefix, index.suffix)
-                )
-                offset = np.zeros_like(length)
-                offset[firsts[:-1]] = index.block_offset
-                stop = np.minimum(length, offset + self.block_tokens)
-                yield Segments(
-                    counts, offset, stop, length, prefix, suffix, document + self.document_starts[shard]
-                )
+            yield from zip(shards, (pool.map if self.remote else map)(self.index, shards), strict=True)
+
+    def _segments(self, shard: int, index: ShardIndex, blocks: Ints | slice) -> Segments:
+        counts = index.block_parts[blocks].astype(np.int64)
+        firsts = starts_of(counts)
+        document = np.arange(firsts[-1]) + np.repeat(
+            index.block_document[blocks].astype(np.int64) - firsts[:-1], counts
+        )
+        length, prefix, suffix = (
+            values[document].astype(np.int64) for values in (index.length, index.prefix, index.suffix)
+        )
+        offset = np.zeros_like(length)
+        offset[firsts[:-1]] = index.block_offset[blocks]
+        stop = np.minimum(length, offset + self.block_tokens)
+        segments = Segments(
+            counts, offset, stop, length, prefix, suffix, document + self.document_starts[shard]
+        )
+        source = int(owner_of(self.shard_starts, shard))
+        if choice := self.choices[source]:
+            return segments.where(choice.mask(shard - int(self.shard_starts[source]))[document])
+        return segments
 
     def index(self, shard: int) -> ShardIndex:
         source = int(owner_of(self.shard_starts, shard))

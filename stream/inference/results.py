@@ -9,6 +9,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from ...shards import UsageError
+from ...shards.corpus import whole_of
 from ..core.batch import Batch
 from ..loading.dataset import TokenStream
 from ..loading.feed import feed_of, pipeline_of
@@ -67,7 +68,7 @@ def in_input_order(stream: TokenStream, results: Iterable[tuple[Batch, Any]]) ->
     ]
     rows.sort(key=lambda row: row[0])
     _require_each_once(stream, [key for key, _ in rows])
-    corpora = pipeline_of(stream).corpora
+    corpora = [whole_of(corpus) for corpus in pipeline_of(stream).corpora]
     return [Result(value, *corpora[key[0]].origin(key[1]), *key) for key, value in rows]
 
 

@@ -1,8 +1,10 @@
 """`TokenStream`: the dataset."""
 
 import multiprocessing.context
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
+
+import numpy as np
 
 from ...shards import UsageError
 from ...shards.advice import option, spelled
@@ -16,6 +18,7 @@ from ..planning.opening import Source, open_sources
 from ..planning.plan import PLAN_VERSION, check_version
 from ..reading.pipeline import Pipeline
 from ..reports.explain import ExplainedPiece, explain_batch
+from ..reports.finding import find_positions
 from ..reports.summary import Summary, summarize
 from .config import read_config
 from .feed import FedDataset, Feed
@@ -258,6 +261,34 @@ class TokenStream(FedDataset):
         pipeline = self._feed.pipeline
         rows = pipeline.rows_at(self._feed.epoch_in_use if epoch is None else epoch, position)
         return explain_batch(rows, pipeline.widen(rows), pipeline.sources)
+
+    def positions_of(
+        self, documents: Iterable[int], source: int = 0, *, epoch: int | None = None
+    ) -> np.recarray[Any, Any]:
+        """Where in an epoch some documents come. It reads the index, and no tokens.
+
+        Args:
+            documents: Their numbers in the stored corpus, as `batch.pieces.document` gives them.
+            source: The corpus's or view's number, as in `batch.pieces.source`.
+            epoch: By default, the one that `batch_at` answers for.
+
+        Returns:
+            A record for each of their pieces, in order of position, with `document`, `offset`, `length` and
+            `position`. A document that the stream leaves out has none, and one that it repeats has several.
+
+        Raises:
+            UsageError: There is no such source, document or epoch.
+
+        Example:
+            >>> from tokenfeed.stream import Pack, TokenStream
+            >>> stream = TokenStream("corpus/", Pack(256, batch_size=4))
+            >>> (found,) = stream.positions_of([17])
+            >>> 17 in stream.batch_at(found.position).pieces.document
+            True
+        """
+        pipeline = self._feed.pipeline
+        epoch = pipeline.check_epoch(self._feed.epoch_in_use if epoch is None else epoch)
+        return find_positions(pipeline.sequence(epoch), epoch, documents, source)
 
     def check(self, model: Any) -> None:
         """Find out before training whether these batches work with a model.

@@ -8,7 +8,7 @@ import torch
 from ...shards.arrays import Array, Ints, owner_of
 from ..core.batch import Batch, Constant, new_batch
 from ..core.kernels import copy, fill, kernel, rounded
-from ..core.rows import AT_END, Rows
+from ..core.rows import Rows, own_stretches
 from .base import Context
 
 _NO_CACHE = Constant(0)
@@ -59,16 +59,10 @@ class Frame:
 
 def _public_pieces(pieces: Array, cells: Ints, width: int, first_documents: Ints) -> Array:
     public = np.empty(len(pieces), _PUBLIC_PIECE)
-    # Every piece may repeat its document's opening and closing tokens. The opening ones count as part of the
-    # first piece only, and the closing ones as part of the last.
-    repeated = np.where(pieces["start"] == pieces["prefix"], 0, pieces["prefix"])
+    repeated, public["offset"], public["length"] = own_stretches(pieces)
     public["row"], public["column"] = np.divmod(cells + repeated, width)
     public["source"] = source = owner_of(first_documents, pieces["document"])
     public["document"] = pieces["document"] - first_documents[source]
-    public["offset"] = pieces["start"] - pieces["prefix"] + repeated
-    public["length"] = (
-        pieces["size"] - repeated - np.where(pieces["following"] == AT_END, 0, pieces["suffix"])
-    )
     return public
 
 

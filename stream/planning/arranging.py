@@ -5,9 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ...shards import DataError
-from ...shards.arrays import Ints, owner_of, starts_of
-from ..core.cutting import Segments, cut_pieces
-from ..core.kernels import ranges
+from ...shards.arrays import Array, Ints, owner_of, starts_of
+from ..core.cutting import Cutting, Segments, cut_pieces
+from ..core.kernels import kernel, ranges
+from ..core.rows import AT_END, NO_TARGET, PIECE
 from ..layouts.shuffler import Shuffler
 from .plan import Selection
 from .stage import Order
@@ -59,3 +60,28 @@ def arrange_buffer(order: Order, turn: int, selection: Selection, segments: Segm
         arranged.batch,
         arranged.row,
     )
+
+
+def describe_pieces(placed: Placed, chosen: Ints, segments: Segments, cutting: Cutting) -> Array:
+    """The `PIECE` records of the chosen pieces."""
+    pieces = np.empty(len(chosen), PIECE)
+    documents = segments.document, segments.length, segments.prefix, segments.suffix
+    _describe(
+        pieces, chosen, (placed.segment, placed.start, placed.size, placed.row), documents, cutting.wrap
+    )
+    return pieces
+
+
+@kernel
+def _describe(
+    pieces: Array, chosen: Ints, placed: tuple[Ints, ...], documents: tuple[Ints, ...], wrap: bool
+) -> None:
+    segment, start, size, row = placed
+    document, length, prefix, suffix = documents
+    for number in range(len(pieces)):
+        piece, i = pieces[number], chosen[number]
+        own = segment[i]
+        piece["document"], piece["start"] = document[own], start[i]
+        piece["row"], piece["size"] = row[i], size[i]
+        piece["prefix"], piece["suffix"] = (prefix[own], suffix[own]) if wrap else (0, 0)
+        piece["following"] = NO_TARGET if start[i] + size[i] - piece["prefix"] < length[own] else AT_END

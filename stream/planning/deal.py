@@ -43,7 +43,7 @@ class Deal:
     def __init__(
         self,
         sources: Sources,
-        groups: Sequence[range],
+        groups: Sequence[Ints],
         seed: int | None,
         most_shards: int,
         most_documents: int,
@@ -53,12 +53,12 @@ class Deal:
         orders, sizes, keys = [], [], []
         for number, group in enumerate(groups):
             count = len(group)
-            documents = int(sources.document_starts[group.stop] - sources.document_starts[group.start])
+            documents = int(np.sum(sources.document_starts[group + 1] - sources.document_starts[group]))
             regions = min(count, max(-(-count // most_shards), -(-documents // most_documents)))
             order = (
                 np.arange(count) if seed is None else permutation(derive_key(seed, Use.SHARDS, number), count)
             )
-            orders.append(group.start + order)
+            orders.append(group[order])
             sizes.append(np.diff(np.arange(regions + 1) * count // regions))
             keys += [derive_key(seed or 0, Use.BLOCKS, number, region) for region in range(regions)]
         self._shards = np.concatenate(orders)
@@ -70,9 +70,7 @@ class Deal:
         #: (regions + 1,) each region's first slot.
         self.region_starts = self._shard_slots[self._region_shards]
         #: (regions,)
-        self.region_tokens = np.diff(
-            starts_of(np.diff(sources.token_starts)[self._shards])[self._region_shards]
-        )
+        self.region_tokens = np.diff(starts_of(sources.shard_tokens[self._shards])[self._region_shards])
 
     def blocks(self, slots: Ints) -> Ints:
         """The blocks at these slots."""
@@ -80,6 +78,15 @@ class Deal:
         shards = owner_of(self._shard_slots, slots)
         blocks: Ints = self._sources.block_starts[self._shards[shards]] + slots - self._shard_slots[shards]
         return blocks
+
+    def slots_of(self, blocks: Ints) -> Ints:
+        """The slots of those of the blocks that were dealt, in rising order."""
+        dealt = np.flatnonzero(np.isin(self._shards, owner_of(self._sources.block_starts, blocks)))
+        found = [np.zeros(0, np.int64)]
+        for region in np.unique(owner_of(self._region_shards, dealt)).tolist():
+            slots = np.arange(*self.region_starts[region : region + 2])
+            found.append(slots[np.isin(self.blocks(slots), blocks)])
+        return np.concatenate(found)
 
     def _unshuffled(self, slots: Ints) -> Ints:
         if not self._shuffled:
@@ -92,7 +99,8 @@ class Deal:
         totals = np.zeros((len(sources.corpora), 4), np.int64)
         found, counts = [], []
         shards = self._shards[self._region_shards[region] : self._region_shards[region + 1]].tolist()
-        for shard, pieces in zip(shards, sources.pieces_of(shards, cutting), strict=True):
+        for shard, segments in zip(shards, sources.segments_of(shards), strict=True):
+            pieces = sources.cut(segments, cutting)
             extra = pieces.extra.astype(np.uint8 if pieces.extra.max() < 256 else np.int64)
             found.append(PieceSizes(pieces.size.astype(np.int32), extra, pieces.cut))
             counts.append(np.diff(pieces.starts))

@@ -17,20 +17,29 @@ class IdleBlocks:
     def __init__(self, deal: Deal, arrays: Mapping[str, Array]) -> None:
         """`arrays` holds what `idle_arrays` returned."""
         self._region_starts = deal.region_starts
-        self._regions = arrays.get("idle_regions", np.zeros(0)).astype(np.int64)
-        self._bits = arrays.get("idle_bits", np.zeros(0, np.uint8))
-        self._first_bytes = starts_of(-(-np.diff(deal.region_starts)[self._regions] // 8))
+        regions = arrays.get("idle_regions", np.zeros(0)).astype(np.int64)
+        ends = starts_of(-(-np.diff(deal.region_starts)[regions] // 8))[1:]
+        self._bits = dict(
+            zip(regions.tolist(), np.split(arrays.get("idle_bits", regions), ends), strict=False)
+        )
 
-    def needed(self, slots: Ints) -> Array | slice:
-        """An index that keeps those of `slots` in which a piece starts."""
-        if not len(self._regions):
-            return slice(None)
-        regions = owner_of(self._region_starts, slots)
-        entries = np.minimum(self._regions.searchsorted(regions), len(self._regions) - 1)
-        listed = self._regions[entries] == regions
-        bit = (8 * self._first_bytes[entries] + slots - self._region_starts[regions]) * listed
-        needed: Array = ~listed | (self._bits[bit >> 3] >> (7 - (bit & 7)) & 1 == 0)
-        return needed
+    def __bool__(self) -> bool:
+        return bool(self._bits)
+
+    def needed(self, first: int, stop: int) -> Ints:
+        """The slots from `first` to `stop` in which a piece starts."""
+        if not self._bits:
+            return np.arange(first, stop)
+        found, region = [np.zeros(0, np.int64)], int(owner_of(self._region_starts, first))
+        while first < stop:
+            base, end = self._region_starts[region : region + 2].tolist()
+            slots = np.arange(first, min(stop, end))
+            if (bits := self._bits.get(region)) is not None:
+                byte, bit = divmod(first - base, 8)
+                slots = slots[np.unpackbits(bits[byte:], count=bit + len(slots))[bit:] == 0]
+            found.append(slots)
+            first, region = end, region + 1
+        return np.concatenate(found)
 
 
 def idle_bits(region: Region) -> Array:

@@ -2,6 +2,7 @@
 
 import heapq
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -32,9 +33,9 @@ class Lanes(NamedTuple):
 
     number: int
     full: int
-    #: Empty where each lane is one stretch of the batches. Otherwise lane i begins with the batches from
-    #: `heads[i]` to `heads[i + 1]`, and is made up to its length from the batches after `heads[-1]`.
-    heads: tuple[int, ...] = ()
+    #: Empty where each lane is one stretch of the batches. Otherwise lane i has the batches from `bounds[i]`
+    #: to `bounds[i + 1]` of each of these, and is made up to its length from the batches after them all.
+    dealt: tuple[Sequence[int], ...] = ()
 
     def stretches(self, lane: int) -> list[range]:
         """The batches of a lane, numbered in buffer order."""
@@ -42,10 +43,9 @@ class Lanes(NamedTuple):
             each * (self.full // self.number) + min(each, self.full % self.number)
             for each in (lane, lane + 1)
         )
-        if not self.heads:
-            return [range(first, stop)]
-        head, rest = range(*self.heads[lane : lane + 2]), self.heads[-1]
-        return [head, range(rest + first - head.start, rest + stop - head.stop)]
+        for bounds in self.dealt:
+            first, stop = first + bounds[-1] - bounds[lane], stop + bounds[-1] - bounds[lane + 1]
+        return [*(range(bounds[lane], bounds[lane + 1]) for bounds in self.dealt), range(first, stop)]
 
     def tracks(self, positions: range) -> list[Track]:
         """Evenly spaced positions, sorted by the lane and stretch that they lie in."""
@@ -88,21 +88,30 @@ class Lanes(NamedTuple):
         return readers // math.gcd(self.number, readers)
 
 
-def deal_in_order(counts: Array, lanes: int, batch_items: int) -> tuple[Ints, tuple[int, ...]]:
-    """An order of buffers, and `Lanes.heads`, with which all lanes together go from first buffer to last.
+def deal_in_order(counts: Array, lanes: int, batch_items: int) -> tuple[Ints, tuple[list[int], ...]]:
+    """An order of buffers, and `Lanes.dealt`, with which all lanes together go from first buffer to last.
 
     Each buffer goes to the lane that is the first to need one. That is every `lanes`-th buffer where all
-    yield the same, and keeps the lanes level where they do not. The last buffers would make the lanes
-    unequal, so they go to no lane, and are left to be cut up among all.
+    yield the same, and keeps the lanes level where they do not.
+
+    The first buffers are cut up among all lanes, unequally, so that lanes change buffers at different times.
+    Otherwise a rare source, which lies in the middle of each buffer, would come in all lanes at once. The
+    last buffers are cut up too, to make the lanes equal.
     """
-    room = int(counts.sum(dtype=np.int64)) // batch_items // lanes * batch_items
+    room = int(counts.sum(dtype=np.int64)) // batch_items // lanes
+    for leading in (lanes // 2, 0):
+        batches = int(counts[:leading].sum(dtype=np.int64)) // batch_items
+        leads = [batches * lane**2 // lanes**2 for lane in range(lanes + 1)]
+        if np.diff(leads).max() <= room:
+            break
     # A lane's items and its number in one integer, which the heap compares quickly.
-    heap, owners = list(range(min(lanes, len(counts)))), []
-    for count in counts.tolist():
-        if heap[0] // lanes + count > room:
+    heap = sorted((leads[lane + 1] - leads[lane]) * batch_items * lanes + lane for lane in range(lanes))
+    owners = [-1] * min(leading, len(counts))
+    for count in counts[leading:].tolist():
+        if heap[0] // lanes + count > room * batch_items:
             break
         owners.append(heapq.heapreplace(heap, heap[0] + count * lanes) % lanes)
     owner = np.array(owners + [lanes] * (len(counts) - len(owners)))
     order = owner.argsort(kind="stable")
     firsts = starts_of(counts[order])[owner[order].searchsorted(np.arange(lanes + 1))]
-    return order, tuple((firsts // batch_items).tolist())
+    return order, (leads, (firsts // batch_items).tolist())

@@ -10,7 +10,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from ...shards.arrays import Array, Ints, starts_of
+from ...shards.arrays import Array, Ints, owner_of, starts_of
 from ..core.kernels import ranges
 from ..core.sources import Sources
 from ..layouts import Layout
@@ -35,7 +35,7 @@ _ALL = 1 << 62
 
 
 def deal_sources(sources: Sources, seed: int | None) -> Deal:
-    groups = [sources.shards_of(source) for source in range(len(sources.corpora))]
+    groups = [sources.used_shards(source) for source in range(len(sources.corpora))]
     return Deal(sources, groups, seed, _REGION_SHARDS, _REGION_DOCUMENTS)
 
 
@@ -57,20 +57,49 @@ class MixtureBuffers:
     def select(self, buffer: int) -> Selection:
         begin, end = self._marks(buffer), self._marks(buffer + 1)
         used = np.flatnonzero((begin != end).any(axis=0))
+        if not len(used):
+            return Selection(used)
         (block, piece, token), (end_block, end_piece, end_token) = begin[:, used], end[:, used]
         end_piece += end_token > 0
-        counts = end_block + (end_piece > 0) - block
-        source, source_slots = np.repeat(used, counts), self._deal.group_starts
-        slots = source_slots[source] + ranges(block, block + counts) % np.diff(source_slots)[source]
-        limits = np.repeat([[0], [_ALL], [0], [_ALL]], len(slots), axis=1)
-        firsts, lasts = starts_of(counts)[:-1], starts_of(counts)[1:] - 1
-        limits[0, firsts], limits[2, firsts] = piece, token
-        limits[1, lasts[end_piece > 0]] = end_piece[end_piece > 0]
-        limits[3, lasts[end_token > 0]] = end_token[end_token > 0]
-        needed = self._idle.needed(slots)
-        return Selection(
-            self._deal.blocks(slots[needed]), *limits[: 4 if "token" in self._arrays else 2, needed]
-        )
+        stop = end_block + (end_piece > 0)
+        if self._idle:
+            loops = [self._needed(*each) for each in np.transpose([used, block, stop]).tolist()]
+            numbers, owner = np.concatenate(loops), np.repeat(np.arange(len(used)), list(map(len, loops)))
+        else:
+            numbers, owner = ranges(block, stop), np.repeat(np.arange(len(used)), stop - block)
+        first_slot, source = self._deal.group_starts, used[owner]
+        slots = first_slot[source] + numbers % np.diff(first_slot)[source]
+        begins, ends = numbers == block[owner], numbers == end_block[owner]
+        limits = [piece[owner] * begins, np.where(ends, end_piece[owner], _ALL)]
+        if "token" in self._arrays:
+            limits += [token[owner] * begins, np.where(ends & (end_token[owner] > 0), end_token[owner], _ALL)]
+        return Selection(self._deal.blocks(slots), *limits)
+
+    def holding(self, blocks: Ints) -> Ints:
+        first_slot, marks = self._deal.group_starts, self._arrays["block"]
+        found = [np.zeros(0, np.int64)]
+        slots = self._deal.slots_of(blocks)
+        for slot, source in zip(slots.tolist(), owner_of(first_slot, slots).tolist(), strict=True):
+            if source < marks.shape[1]:
+                own, whole = marks[:, source].astype(np.int64), first_slot[source + 1] - first_slot[source]
+                numbers = np.arange(own[0] + (slot - first_slot[source] - own[0]) % whole, own[-1] + 1, whole)
+                found.append(
+                    ranges(own[1:].searchsorted(numbers), own[:-1].searchsorted(numbers, side="right"))
+                )
+        return np.unique(np.concatenate(found))
+
+    def _needed(self, source: int, first: int, stop: int) -> Ints:
+        """Those of the blocks `first` to `stop` of a source's loop in which a piece starts."""
+        first_slot, stop_slot = self._deal.group_starts[source : source + 2].tolist()
+        whole, found = stop_slot - first_slot, []
+        while first < stop:
+            number, begin = divmod(first, whole)
+            slots = self._idle.needed(first_slot + begin, first_slot + min(stop - number * whole, whole))
+            # A small view can go round thousands of times in one buffer.
+            passes = np.arange(number, number + 1 if begin else max(number + 1, stop // whole))
+            found.append((slots - first_slot + whole * passes[:, None]).ravel())
+            first = (int(passes[-1]) + 1) * whole
+        return np.concatenate(found)
 
     def _marks(self, buffer: int) -> Ints:
         """(3, sources) the block, piece and token at which a buffer begins."""

@@ -54,6 +54,10 @@ def open_sources(
 
 def _open(location: Any, storage_options: Mapping[str, Any] | None) -> Corpus:
     if isinstance(location, Corpus):
+        if not len(location):
+            raise UsageError(
+                f"A view of {location.url} has no documents, so it cannot be streamed. Loosen its filter."
+            )
         return location
     if not isinstance(location, str) and not hasattr(location, "__fspath__"):
         advice = (

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from ...shards import UsageError
-from ...shards.arrays import Array, Ints
+from ...shards.arrays import Array, Ints, owner_of, starts_of
 from ..core.cutting import Cutting
 from ..core.settings import whole_number
 from ..core.sources import Sources
@@ -59,6 +59,9 @@ class Selection(NamedTuple):
 class Buffers(Protocol):
     def select(self, buffer: int) -> Selection: ...
 
+    def holding(self, blocks: Ints) -> Ints:
+        """The buffers that may take from these blocks."""
+
 
 def check_version(version: int) -> int:
     if whole_number("plan_version", version) > PLAN_VERSION:
@@ -79,7 +82,7 @@ def stored_tokens(totals: Array, cutting: Cutting) -> Array:
 
 
 def deal_corpora(sources: Sources, seed: int | None) -> Deal:
-    return Deal(sources, [range(sources.shard_starts[-1])], seed, _REGION_SHARDS, _REGION_DOCUMENTS)
+    return Deal(sources, [np.flatnonzero(sources.shard_tokens)], seed, _REGION_SHARDS, _REGION_DOCUMENTS)
 
 
 class CorpusBuffers:
@@ -87,28 +90,43 @@ class CorpusBuffers:
 
     def __init__(self, recipe: Recipe, deal: Deal, plan: Plan) -> None:
         self._deal, self._idle = deal, IdleBlocks(deal, plan.arrays)
-        regions = range(len(deal.region_tokens))
-        firsts = np.concatenate([_even_buffers(recipe, deal, region)[:-1] for region in regions])
+        firsts = plan.arrays.get("slots")
+        if firsts is None:
+            regions = range(len(deal.region_tokens))
+            firsts = np.concatenate([_even_buffers(recipe, deal, region)[:-1] for region in regions])
         #: (buffers + 1,) each buffer's first slot.
-        self._starts = np.append(firsts, deal.region_starts[-1])
+        self._starts = np.append(firsts.astype(np.int64), deal.region_starts[-1])
 
     def select(self, buffer: int) -> Selection:
-        slots = np.arange(*self._starts[buffer : buffer + 2])
-        return Selection(np.sort(self._deal.blocks(slots[self._idle.needed(slots)])))
+        return Selection(
+            np.sort(self._deal.blocks(self._idle.needed(*self._starts[buffer : buffer + 2].tolist())))
+        )
+
+    def holding(self, blocks: Ints) -> Ints:
+        buffers: Ints = np.unique(owner_of(self._starts, self._deal.slots_of(blocks)))
+        return buffers
 
 
 def plan_corpora(recipe: Recipe, deal: Deal) -> Plan:
-    counts, totals, idle = [], [], {}
+    counts, totals, firsts, idle = [], [], [], {}
     for number in range(len(deal.region_tokens)):
         region, slots = deal.measure(number, recipe.cutting), _even_buffers(recipe, deal, number)
+        if recipe.filters:
+            # Blocks give unequal amounts, so the buffers get equally many tokens instead.
+            tokens = starts_of(region.lengths.size)[region.starts]
+            slots[1:-1] = slots[0] + tokens.searchsorted(
+                np.arange(1, len(slots) - 1) * tokens[-1] // (len(slots) - 1)
+            )
         counts.append(recipe.layout.count(region.lengths.size, region.starts[slots - slots[0]]))
         totals.append(region.totals)
+        firsts.append(slots[:-1])
         idle[number] = idle_bits(region)
         # The next region is measured before this name is bound again, and both would be in memory.
         del region
-    return Plan(
-        np.concatenate(counts), np.sum(totals, axis=0), idle_arrays(idle) if recipe.skips_blocks else {}
-    )
+    arrays = idle_arrays(idle) if recipe.skips_blocks else {}
+    if recipe.filters:
+        arrays["slots"] = np.concatenate(firsts)
+    return Plan(np.concatenate(counts), np.sum(totals, axis=0), arrays)
 
 
 def _even_buffers(recipe: Recipe, deal: Deal, region: int) -> Ints:

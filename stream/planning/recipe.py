@@ -34,6 +34,11 @@ class Recipe(NamedTuple):
         return not self.cutting.width
 
     @property
+    def filters(self) -> bool:
+        """Whether only some of what a block holds is wanted."""
+        return any(self.sources.choices)
+
+    @property
     def skips_blocks(self) -> bool:
         """Whether plans list the blocks in which no piece starts. Those that version 1 can read do not."""
-        return bool(self.cutting.span)
+        return bool(self.cutting.span) or self.filters

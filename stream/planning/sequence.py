@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from ...shards.arrays import owner_of, starts_of
+from ...shards.corpus import save_view
 from .mix import Blend
 from .plan_cache import save_plan
 from .stage import Stage
@@ -28,8 +29,9 @@ class GlobalSequence:
         return sum(int(stage.plan.totals[:, column].sum()) for stage in self.stages)
 
     def save_plans(self) -> list[str]:
-        """Store each stage's plan with the first corpus, and return the files' names."""
-        return [save_plan(stage.recipe.store, stage.key, stage.plan) for stage in self.stages]
+        """Store each stage's plan with the first corpus, and each view with its own. Returns the names."""
+        views = [name for corpus in self.recipe.sources.corpora for name in save_view(corpus)]
+        return views + [save_plan(stage.recipe.store, stage.key, stage.plan) for stage in self.stages]
 
     def steps(self, start: int, ranks: int) -> Steps:
         return Steps(start, len(self), ranks, self.drop_last)

@@ -33,10 +33,10 @@ class Stage:
         lanes = lanes or (1 if seed is None else default_lanes(len(plan.counts)))
         #: The order of the buffers, where it is the same in every epoch.
         self.fixed_order = np.arange(len(plan.counts)) if in_order or seed is None else None
-        heads: tuple[int, ...] = ()
+        dealt: tuple[list[int], ...] = ()
         if in_order and 1 < lanes <= full:
-            self.fixed_order, heads = deal_in_order(plan.counts, lanes, recipe.layout.batch_items)
-        self.lanes = Lanes(lanes, full, heads)
+            self.fixed_order, dealt = deal_in_order(plan.counts, lanes, recipe.layout.batch_items)
+        self.lanes = Lanes(lanes, full, dealt)
         #: The full batches and the short one.
         self.batches = full + bool(rest)
 
@@ -72,6 +72,9 @@ class Order:
     def turn_of(self, item: int) -> int:
         """The buffer that yields an item."""
         return int(owner_of(self._starts, item))
+
+    def turns_of(self, buffers: Ints) -> Ints:
+        return np.flatnonzero(np.isin(self._buffers, buffers))
 
     def items(self, turn: int) -> range:
         """What a buffer yields, numbered through the stage."""

@@ -1,6 +1,5 @@
 """`Tape`: one source of a mixture as an endless loop of pieces, which planning moves along."""
 
-import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +9,8 @@ from .deal import Deal, PieceSizes, Region
 from .idle import idle_bits
 from .plan import TOKENS
 from .recipe import Recipe
+
+_PIECES_KEPT = 1 << 17
 
 
 class Mark(NamedTuple):
@@ -40,18 +41,21 @@ class Tape:
         first, stop = deal.group_starts[source : source + 2]
         self._recipe, self._deal, self._source, self._idle = recipe, deal, source, idle
         self._regions = range(*deal.region_starts.searchsorted([first, stop]))
-        self._measure = functools.lru_cache(maxsize=1)(self._measure_region)
+        #: The regions that were measured: all while they are small, and else the last.
+        self._measured: dict[int, Region] = {}
 
-        slot = first + begin.block % (stop - first)
-        self._region = int(owner_of(deal.region_starts, slot))
-        skipped = int(slot - deal.region_starts[self._region])
-        region = self._measure(self._region)
-        self._sizes = region.lengths
+        number, slot = divmod(begin.block, stop - first)
+        region = int(owner_of(deal.region_starts, first + slot))
+        self._pass_blocks = int(stop - first)
+        #: The pass and the region that the window grows by next.
+        self._next = number, region
+        self._sizes = PieceSizes(np.zeros(0, np.int32), np.zeros(0, np.uint8), np.zeros(0, bool))
         #: The tokens of this stage before each piece of the window, and after the last.
-        self._tokens = starts_of(region.lengths.size)
-        #: The number in the loop of the window's first block, and where each block starts in the window.
-        self._block, self._starts = begin.block - skipped, region.starts
-        self._drop(int(region.starts[skipped]) + begin.piece)
+        self._tokens = np.zeros(1, np.int64)
+        #: The window's blocks in which a piece starts: their numbers in the loop, and their first pieces.
+        self._blocks, self._starts = np.zeros(0, np.int64), np.zeros(1, np.int64)
+        self._grow(1)
+        self._drop(int(self._starts[self._blocks.searchsorted(begin.block)]) + begin.piece)
         self._tokens -= self._tokens[0]
         #: How much of the window's first piece an earlier stage has taken.
         self._token = begin.token
@@ -59,10 +63,16 @@ class Tape:
             self._tokens[1:] -= begin.token
             self._sizes = self._sizes._replace(size=np.diff(self._tokens).astype(np.int32))
 
-    def _measure_region(self, number: int) -> Region:
-        region = self._deal.measure(number, self._recipe.cutting)
-        self._idle[number] = idle_bits(region)
-        return region
+    def _measure(self, number: int) -> Region:
+        if number not in self._measured:
+            if (
+                sum(len(region.lengths.size) + len(region.starts) for region in self._measured.values())
+                > _PIECES_KEPT
+            ):
+                self._measured.clear()
+            self._measured[number] = self._deal.measure(number, self._recipe.cutting)
+            self._idle[number] = idle_bits(self._measured[number])
+        return self._measured[number]
 
     def pass_tokens(self) -> int:
         """The tokens in the pieces of one pass."""
@@ -86,7 +96,7 @@ class Tape:
         last, into = self._cut_at(quota)
         stops = np.minimum(stops, last)
         blocks = owner_of(self._starts, stops)
-        block, piece = self._block + blocks, stops - self._starts[blocks]
+        block, piece = self._blocks[blocks], stops - self._starts[blocks]
         self._token *= not stops[-1]
         into *= final
         sizes = PieceSizes(*(values[: stops[-1] + bool(into)] for values in self._sizes))
@@ -111,7 +121,7 @@ class Tape:
 
     def _drop(self, pieces: int) -> None:
         blocks = int(owner_of(self._starts, pieces))
-        self._block += blocks
+        self._blocks = self._blocks[blocks:]
         self._starts = self._starts[blocks:] - pieces
         self._tokens = self._tokens[pieces:]
         self._sizes = PieceSizes(*(values[pieces:] for values in self._sizes))
@@ -119,13 +129,30 @@ class Tape:
     def _reach(self, target: int) -> None:
         """Grow the window until a whole piece lies past the one that holds token number `target`."""
         while len(self._tokens) < 2 or self._tokens[-2] <= target:
-            self._region = self._region + 1 if self._region + 1 in self._regions else self._regions[0]
-            region: Region = self._measure(self._region)
+            self._grow(target - int(self._tokens[-1]))
+
+    def _grow(self, tokens: int) -> None:
+        """Add at least one region to the window, and at least so many tokens."""
+        sizes, blocks, counts = [self._sizes], [self._blocks], [np.diff(self._starts)]
+        while tokens > 0 or len(sizes) == 1:
+            number, index = self._next
+            region = self._measure(index)
+            own = int(region.totals[:, TOKENS].sum())
             # A source of a few tokens may be needed a million times over.
-            missing = max(0, target - int(self._tokens[-1]))
-            times = 1 + missing // int(region.totals[:, TOKENS].sum()) if len(self._regions) == 1 else 1
-            more = PieceSizes(*(np.tile(values, times) for values in region.lengths))
-            starts = starts_of(np.tile(np.diff(region.starts), times))
-            self._starts = np.concatenate([self._starts[:-1], self._starts[-1] + starts])
-            self._tokens = np.concatenate([self._tokens[:-1], self._tokens[-1] + starts_of(more.size)])
-            self._sizes = PieceSizes(*map(np.concatenate, zip(self._sizes, more, strict=True)))
+            times = max(1, tokens // own) if len(self._regions) == 1 else 1
+            pieces = np.diff(region.starts)
+            first = self._deal.region_starts[index] - self._deal.region_starts[self._regions[0]]
+            passes = np.arange(number, number + times)[:, None]
+            blocks.append((passes * self._pass_blocks + first + np.flatnonzero(pieces)).ravel())
+            counts.append(np.tile(pieces[pieces > 0], times))
+            sizes.append(PieceSizes(*(np.tile(values, times) for values in region.lengths)))
+            tokens -= own * times
+            self._next = (
+                (number, index + 1) if index + 1 in self._regions else (number + times, self._regions[0])
+            )
+        self._sizes = PieceSizes(*map(np.concatenate, zip(*sizes, strict=True)))
+        self._tokens = self._tokens[0] + starts_of(self._sizes.size)
+        self._blocks, self._starts = (
+            np.concatenate(blocks),
+            self._starts[0] + starts_of(np.concatenate(counts)),
+        )

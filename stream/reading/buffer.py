@@ -6,9 +6,9 @@ import numpy as np
 
 from ...shards.arrays import Array, Ints, owner_of, starts_of
 from ...shards.manifest import LOSS_MASK
-from ..core.kernels import kernel, ranges
-from ..core.rows import AT_END, NO_TARGET, PIECE, Rows
-from ..planning.arranging import arrange_buffer
+from ..core.kernels import ranges
+from ..core.rows import AT_END, NO_TARGET, Rows
+from ..planning.arranging import arrange_buffer, describe_pieces
 from ..planning.lanes import Track
 from ..planning.plan import Selection
 from ..planning.stage import Order
@@ -81,11 +81,7 @@ class Buffer:
             self.placed.start[chosen],
             self.placed.size[chosen],
         )
-        pieces, segments = np.empty(len(chosen), PIECE), decoded.segments
-        documents = segments.document, segments.length, segments.prefix, segments.suffix
-        _describe(
-            pieces, segment, start, size, self.placed.row[chosen], *documents, self._recipe.cutting.wrap
-        )
+        pieces = describe_pieces(self.placed, chosen, decoded.segments, self._recipe.cutting)
         if self._recipe.lookahead:
             after = self._next(chosen)
             pieces["following"] = AT_END
@@ -105,28 +101,6 @@ class Buffer:
             owner_of(bounds, np.flatnonzero(rows.continuations())).tolist() if self._recipe.fuses else []
         )
         return _split(rows, positions, bounds, starts_of(size)[bounds], set(to_fuse))
-
-
-@kernel
-def _describe(
-    pieces: Array,
-    segment: Ints,
-    start: Ints,
-    size: Ints,
-    row: Ints,
-    document: Ints,
-    length: Ints,
-    prefix: Ints,
-    suffix: Ints,
-    wrap: bool,
-) -> None:
-    """Fill `pieces`. The first four arrays have a value a piece, and the others one a segment."""
-    for i in range(len(pieces)):
-        piece, own = pieces[i], segment[i]
-        piece["document"], piece["start"] = document[own], start[i]
-        piece["row"], piece["size"] = row[i], size[i]
-        piece["prefix"], piece["suffix"] = (prefix[own], suffix[own]) if wrap else (0, 0)
-        piece["following"] = NO_TARGET if start[i] + size[i] - piece["prefix"] < length[own] else AT_END
 
 
 def _split(rows: Rows, positions: range, bounds: Ints, tokens: Ints, to_fuse: set[int]) -> Iterator[Rows]:

@@ -1,52 +1,106 @@
 """A buffer's blocks in memory, and copying stretches of documents out of them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from ...shards.arrays import Array, Ints, owner_of, starts_of
 from ...shards.block import Blocks, Payload, parse_blocks
-from ...shards.manifest import Column
+from ...shards.documents import join_columns
 from ...shards.reader import decompress
 from ..core.cutting import Segments
 from ..core.kernels import copy, kernel, ranges
-from ..core.sources import Sources
+from ..planning.recipe import Recipe
+
+_BLOCKS_AT_ONCE = 64
+
+
+class _Chunk(NamedTuple):
+    """The wanted segments of some blocks, with the tokens and columns that were decoded."""
+
+    segments: Segments
+    #: Where each segment starts in `ids`, and where each block's first one does.
+    starts: Ints
+    block_starts: Ints
+    ids: Array
+    token_columns: dict[str, Array]
+    document_columns: dict[str, Array]
+
+
+def _parse(recipe: Recipe, numbers: Ints, payloads: Sequence[Payload]) -> _Chunk:
+    sources, blocks = recipe.sources, parse_blocks(payloads, recipe.columns)
+    first_documents = sources.document_starts[owner_of(sources.block_starts, numbers)]
+    document = blocks.document + np.repeat(first_documents, blocks.counts)
+    segments = Segments(
+        blocks.counts, blocks.offset, blocks.stop, blocks.length, blocks.prefix, blocks.suffix, document
+    )
+    starts, columns = blocks.starts[:-1], blocks.document_columns
+    if recipe.filters:
+        kept = sources.chosen(numbers, segments)
+        segments, starts = segments.where(kept), starts[kept]
+        columns = {name: values[kept] for name, values in columns.items()}
+    return _Chunk(segments, starts, _first_tokens(blocks), blocks.ids, blocks.token_columns, columns)
+
+
+def _compact(chunks: Iterable[_Chunk]) -> _Chunk:
+    """The chunks joined, without the tokens of the segments that are not wanted."""
+    kept = []
+    for chunk in chunks:
+        size = chunk.segments.stop - chunk.segments.offset
+        ids, *columns = (
+            _copied(values, chunk.starts, size) for values in (chunk.ids, *chunk.token_columns.values())
+        )
+        kept.append(
+            chunk._replace(ids=ids, token_columns=dict(zip(chunk.token_columns, columns, strict=True)))
+        )
+    segments = Segments.join([chunk.segments for chunk in kept])
+    starts = starts_of(segments.stop - segments.offset)
+    return _Chunk(
+        segments,
+        starts[:-1],
+        starts[starts_of(segments.counts)[:-1]],
+        np.concatenate([chunk.ids for chunk in kept]),
+        join_columns([chunk.token_columns for chunk in kept]),
+        join_columns([chunk.document_columns for chunk in kept]),
+    )
 
 
 class Decoded:
-    """Some blocks, numbered in rising order.
+    """Some blocks, numbered in rising order, and the segments in them that the stream wants.
 
     A stretch is `size` tokens from token `at` of the document that `segment` belongs to. It may reach into
     other segments of a long document, each of which is the first in one of the neighbouring blocks.
     """
 
-    def __init__(
-        self, sources: Sources, numbers: Ints, payloads: Sequence[Payload], columns: Sequence[Column]
-    ) -> None:
-        self._sources, self._columns = sources, columns
-        self._blocks = blocks = parse_blocks(payloads, columns)
-        shards = owner_of(sources.block_starts, numbers)
-        document = blocks.document + np.repeat(sources.document_starts[shards], blocks.counts)
-        self.segments = Segments(
-            blocks.counts, blocks.offset, blocks.stop, blocks.length, blocks.prefix, blocks.suffix, document
-        )
-        self.ids = blocks.ids
-        self.token_columns = blocks.token_columns
-        self.document_columns = blocks.document_columns
-        # For each segment, the block that has its document's first token.
-        self._home = np.repeat(numbers, blocks.counts) - blocks.offset // sources.block_tokens
-        # The blocks in memory, and where each starts in `ids`.
-        self._held, self._held_at = numbers, _first_tokens(blocks)
+    def __init__(self, recipe: Recipe, numbers: Ints, payloads: Sequence[Payload] | None) -> None:
+        """With no `payloads` the blocks are read here, a few at a time, and only wanted tokens are kept."""
+        self._sources = sources = recipe.sources
+        self._columns = recipe.columns
+        self.tokens_fetched = 0
 
-    @property
-    def tokens_fetched(self) -> int:
-        return len(self.ids)
+        def parse(own: Ints, payloads: Sequence[Payload]) -> _Chunk:
+            chunk = _parse(recipe, own, payloads)
+            self.tokens_fetched += len(chunk.ids)
+            return chunk
+
+        if payloads is None:
+            groups = np.array_split(numbers, -(-len(numbers) // _BLOCKS_AT_ONCE))
+            chunk = _compact(parse(own, decompress(sources.fetch(own))) for own in groups)
+        else:
+            chunk = parse(numbers, payloads)
+        self.segments, self._starts, self.ids = chunk.segments, chunk.starts, chunk.ids
+        self.token_columns, self.document_columns = chunk.token_columns, chunk.document_columns
+        # For each segment, the block that has its document's first token.
+        self._home = np.repeat(numbers, chunk.segments.counts) - chunk.segments.offset // sources.block_tokens
+        # The blocks in memory, and where each starts in `ids`.
+        self._held, self._held_at = numbers, chunk.block_starts
 
     def cover(self, segment: Ints, at: Ints, size: Ints) -> None:
         """Read any other blocks that these stretches reach into."""
-        blocks, limit = self._blocks, self._sources.block_tokens
+        segments, limit = self.segments, self._sources.block_tokens
         outside = np.flatnonzero(
-            (size > 0) & ((at < blocks.offset[segment]) | (at + size > blocks.stop[segment]))
+            (size > 0) & ((at < segments.offset[segment]) | (at + size > segments.stop[segment]))
         )
         if not len(outside):
             return
@@ -55,6 +109,7 @@ class Decoded:
         if not len(missing):
             return
         more = parse_blocks(decompress(self._sources.fetch(missing)), self._columns)
+        self.tokens_fetched += len(more.ids)
         held = np.concatenate([self._held, missing])
         order = held.argsort()
         self._held = held[order]
@@ -67,14 +122,19 @@ class Decoded:
 
     def gather(self, values: Array, segment: Ints, at: Ints, size: Ints) -> Array:
         """The covered stretches of `ids` or of a token column, end to end."""
-        blocks = self._blocks
-        out = np.empty(int(size.sum()), values.dtype)
-        found = _locate(segment, at, size, blocks.starts, blocks.offset, blocks.stop)
-        _copy_located(values, out, found, size)
+        found = _locate(segment, at, size, self._starts, self.segments.offset, self.segments.stop)
+        out = _copied(values, found, size)
         if len(far := np.flatnonzero(found < 0)):
             stretches = starts_of(size)[far], self._home[segment[far]], at[far], size[far]
             _copy_across(values, out, *stretches, (self._held, self._held_at), self._sources.block_tokens)
         return out
+
+
+def _copied(values: Array, found: Ints, size: Ints) -> Array:
+    """The stretches of `values` that start at `found`, end to end. Where that is -1, room is left."""
+    out = np.empty(int(size.sum()), values.dtype)
+    _copy_located(values, out, found, size)
+    return out
 
 
 def _first_tokens(blocks: Blocks) -> Ints:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...shards.advice import option
+from ...shards.arrays import owner_of
 from ...shards.manifest import LOSS_MASK
 from ..planning.plan import CUT, EXTRA, PIECES, TOKENS, stored_tokens
 from ..planning.sequence import GlobalSequence
@@ -19,6 +20,7 @@ log = logging.getLogger("tokenfeed")
 _LEAST_FILL = 0.9
 _MOST_PASSES = 4
 _MOST_READS = 4
+_MOST_BYTES_READ = 8
 _LARGE_CORPUS_BUFFERS = 1000
 _BUFFERS_SAMPLED = 16
 
@@ -55,6 +57,8 @@ class Summary:
     #: For each stage.
     lanes: tuple[int, ...]
     sources: tuple[SourceSummary, ...]
+    #: The bytes of blocks read for each byte that is used. Above 1 where a view chooses only some of a block.
+    bytes_read_per_byte: float = 1.0
 
 
 def summarize(sequence: GlobalSequence, epoch: int, world_size: int) -> Summary:
@@ -78,6 +82,7 @@ def summarize(sequence: GlobalSequence, epoch: int, world_size: int) -> Summary:
         fill=fill,
         lanes=tuple(stage.lanes.number for stage in sequence.stages),
         sources=_sources(sequence),
+        bytes_read_per_byte=_bytes_read_per_byte(sequence),
     )
 
 
@@ -100,6 +105,27 @@ def _sources(sequence: GlobalSequence) -> tuple[SourceSummary, ...]:
             recipe.sources.corpora, totals[:, TOKENS].tolist(), stored.tolist(), strict=True
         )
     )
+
+
+def _bytes_read_per_byte(sequence: GlobalSequence) -> float:
+    """From the blocks that some of the buffers have, each taken to be of its corpus's average size."""
+    read = used = 0.0
+    for stage in sequence.stages:
+        sources, own = (
+            stage.recipe.sources,
+            float(stored_tokens(stage.plan.totals, stage.recipe.cutting).sum()),
+        )
+        stored = np.array([sum(shard.tokens for shard in each.manifest.shards) for each in sources.readers])
+        block_tokens = stored / np.diff(sources.first_blocks)
+        buffers = np.unique(np.linspace(0, len(stage.plan.counts) - 1, _BUFFERS_SAMPLED, dtype=int))
+        if stage.recipe.filters:
+            blocks = np.concatenate([stage.buffers.select(buffer).distinct for buffer in buffers.tolist()])
+            sampled = block_tokens[owner_of(sources.first_blocks, blocks)].sum()
+            read += max(own, sampled * len(stage.plan.counts) / len(buffers))
+        else:
+            read += own
+        used += own
+    return float(read / used)
 
 
 def _packed_fill(sequence: GlobalSequence) -> float:
@@ -152,6 +178,12 @@ def report_plan(sequence: GlobalSequence, world_size: int) -> None:
                 f"{recipe.layout.width:,} tokens. Concat has no padding, and longer rows have less.",
                 stacklevel=2,
             )
+    if any(recipe.sources.choices) and (ratio := _bytes_read_per_byte(sequence)) > _MOST_BYTES_READ:
+        warnings.warn(
+            f"The chosen documents are so scattered that about {ratio:.0f} bytes are read for each one used. "
+            "To read less, store the view with build(view, folder), and stream that.",
+            stacklevel=2,
+        )
     for number, source in enumerate(_sources(sequence)) if sequence.mixed else ():
         passes = f"{source.url} gives {source.share:.2%} of the tokens, in {source.passes:,.2f} passes."
         if source.passes > _MOST_PASSES:

@@ -229,6 +229,8 @@ def test_a_workers_memory_is_about_what_reading_an_epoch_takes(command, tmp_path
     corpus = write_corpus(tmp_path, make_documents([500]) * 4000, block_tokens=2048, shard_blocks=256)
     plan = command(f"plan --seq-len 512 --batch-size 8 --lanes {lanes} --json", corpus.url)
     sequence = pipeline_of(TokenStream(corpus, Pack(512, batch_size=8), lanes=lanes)).sequence(0)
+    # The first read of a process makes one allocation that is no part of reading.
+    next(read_positions(sequence, 0, range(1)))
     tracemalloc.start()
     try:
         for _ in read_positions(sequence, 0, range(len(sequence))):

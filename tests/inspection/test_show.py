@@ -149,7 +149,7 @@ def test_a_mixtures_steps_cross_its_stages_and_then_end(command, records):
 
 def test_a_late_step_reads_no_more_than_an_early_one(command, records, monkeypatch):
     reads, fetch = [], fetching._fetch
-    monkeypatch.setattr(fetching, "_fetch", lambda order, place: reads.append(place) or fetch(order, place))
+    monkeypatch.setattr(fetching, "_fetch", lambda *given: reads.append(given) or fetch(*given))
     in_epoch = len(TokenStream("web", Pack(96, batch_size=1)))
     [shown] = command(f"show web --seq-len 96 --batch-size 1 --json --step {10**9 * in_epoch + 7:,}")[
         "batches"

@@ -155,8 +155,8 @@ def test_a_mixture_of_billions_repeats_in_passes_on_96_lanes(production, tmp_pat
 
 @given(st.lists(st.integers(0, 40), min_size=1, max_size=60), st.integers(2, 7), st.integers(1, 5), st.data())
 def test_lanes_dealt_in_order_give_each_batch_one_position(counts, number, size, data):
-    order, heads = deal_in_order(np.array(counts), number, size)
-    lanes = Lanes(number, sum(counts) // size, heads)
+    order, dealt_bounds = deal_in_order(np.array(counts), number, size)
+    lanes = Lanes(number, sum(counts) // size, dealt_bounds)
     assert sorted(order) == list(range(len(counts)))
     by_lane = [[batch for stretch in lanes.stretches(lane) for batch in stretch] for lane in range(number)]
     dealt = [by_lane[position % number][position // number] for position in range(lanes.full)]
