@@ -1,5 +1,6 @@
 """A built corpus, or a view of one, as a sequence of documents."""
 
+import dataclasses
 import functools
 import itertools
 import operator
@@ -10,7 +11,7 @@ import numpy as np
 
 from .arrays import Array, Ints, owner_of
 from .block import Blocks, parse_blocks
-from .errors import UsageError
+from .errors import DataError, UsageError
 from .manifest import read_manifest
 from .opening import open_store
 from .reader import ShardReader, decompress
@@ -22,7 +23,7 @@ from .views.choice import Choice, map_shards
 from .views.extras import arrow
 from .views.lineage import Lineage
 from .views.query import Query
-from .views.steps import Among
+from .views.steps import Among, Sample
 from .views.table import ShardTable, column_types, empty_table, require_columns
 
 if TYPE_CHECKING:
@@ -235,6 +236,8 @@ class Corpus:
         A corpus with a loss mask also gives the mask as `assistant_masks`, and `labels` that are -100 where
         it is 0. The rows are written once to the `datasets` cache folder, and mapped from there.
         """
+        if not len(self):
+            raise UsageError(f"No document of {self.url} is chosen, so there is no dataset to make.")
         try:
             from .hf_dataset import to_hf_dataset
         except ModuleNotFoundError as error:
@@ -306,6 +309,20 @@ def view_of(corpus: Corpus, masks: Callable[[int], Array | None]) -> Corpus:
             raise ValueError(f"shard {shard} has {total} documents, and its mask has {len(mask)}")
         bitmaps.append(Bitmap() if mask is None else Bitmap.of(mask))
     return _view(corpus._query.then(Among(Bitmaps.of(totals, bitmaps))))
+
+
+def reopened(corpus: Corpus) -> Corpus:
+    """The same documents, with the columns that the stored corpus has by now."""
+    store, choice = corpus._reader.store, corpus._query.choice
+    fresh = _view(Query(ShardReader(store, read_manifest(store))))
+    if fresh.fingerprint != corpus._reader.manifest.fingerprint:
+        raise DataError(f"{corpus.url} has been changed by a build since it was opened. Open it again.")
+    if choice is None:
+        return fresh
+    # Samples of everything stand in for the earlier ones, so that a later split still draws afresh.
+    drawn = [each for each in corpus._query.steps if isinstance(each, Sample)]
+    stand_ins = (dataclasses.replace(each, fraction=1.0, inside=True) for each in drawn)
+    return _view(view_of(fresh, choice.mask)._query.then(*stand_ins))
 
 
 def save_view(corpus: Corpus) -> list[str]:

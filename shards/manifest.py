@@ -114,12 +114,14 @@ class Counts(msgspec.Struct, frozen=True, kw_only=True):
     noted: dict[str, int] = {}
 
 
-class Provenance(msgspec.Struct, frozen=True, kw_only=True):
+class Provenance(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How a corpus was made. Nothing in it affects streaming."""
 
     inputs: list[Input]
     options: dict[str, Any]
     counts: Counts
+    #: A hash of the values that the first build kept, by which it is recognised when it is run again.
+    kept: str | None = None
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):

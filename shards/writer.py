@@ -12,6 +12,8 @@ from .documents import Documents
 from .index import ShardIndex, line_steps
 from .manifest import (
     FORMAT_VERSION,
+    Ancestors,
+    Annotation,
     Column,
     Manifest,
     Provenance,
@@ -177,6 +179,8 @@ def publish(
     tokenizer_json: bytes,
     shards: Sequence[WrittenShard],
     provenance: Provenance,
+    annotations: Sequence[Annotation] = (),
+    ancestors: Ancestors | None = None,
 ) -> Manifest:
     """Make stored shards a corpus. The manifest goes last, so until then an older corpus stays whole."""
     if digest(tokenizer_json) != schema.tokenizer.digest:
@@ -192,6 +196,8 @@ def publish(
         tokenizer=schema.tokenizer,
         table=digest(table),
         provenance=provenance,
+        annotations=tuple(annotations),
+        ancestors=ancestors,
         shards=entries,
     )
     store.write(schema.tokenizer.file, tokenizer_json)

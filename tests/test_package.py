@@ -51,7 +51,7 @@ def test_every_folder_of_source_is_installed():
             "best_answers in_input_order",
         ),
         ("stream.adapters", "TokenStreamDataModule TokenStreamMixin TokenStreamTrainer prepare"),
-        ("tools", "build export_megatron import_tokens"),
+        ("tools", "annotate build export_megatron import_tokens"),
     ],
 )
 def test_the_public_names_are_these(module, names):

@@ -22,6 +22,9 @@ def surface(release):
 
 def takes_the_same_calls(old, new):
     """New arguments need defaults, and may not move an argument that can be given by position."""
+    required = {name for name, _, default in old if default is None}
+    # An argument that had to be given may gain a default.
+    new = [[name, kind, None if name in required else default] for name, kind, default in new]
     by_position = [each for each in old if each[1].startswith("POSITIONAL")]
     added = [each for each in new if each not in old]
     return (

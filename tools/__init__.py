@@ -4,13 +4,19 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .annotating.annotate import annotate
     from .building.build import build
     from .converters import export_megatron, import_tokens
 
-__all__ = ["build", "export_megatron", "import_tokens"]
+__all__ = ["annotate", "build", "export_megatron", "import_tokens"]
 
 # Each is imported on first use, so that `tokenfeed --help` and a build's workers start quickly.
-_MODULES = {"build": "building.build", "export_megatron": "converters", "import_tokens": "converters"}
+_MODULES = {
+    "annotate": "annotating.annotate",
+    "build": "building.build",
+    "export_megatron": "converters",
+    "import_tokens": "converters",
+}
 
 
 def __getattr__(name: str) -> Any:

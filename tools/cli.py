@@ -15,6 +15,8 @@ from .terminal import printable
 #: Name -> (module in `commands`, one line of help). Only the chosen module is imported.
 COMMANDS = {
     "build": ("build", "Tokenize text into a corpus."),
+    "annotate": ("annotate", "Add columns to a corpus, for filters."),
+    "select": ("select", "Count the documents that a filter chooses, store them, or merge corpora."),
     "info": ("info", "Describe a corpus."),
     "verify": ("verify", "Check every byte of a corpus."),
     "plan": ("plan", "Show what a layout makes of a corpus: steps, fill, memory."),

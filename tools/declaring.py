@@ -24,6 +24,8 @@ class Option:
     least: int | None = None
     #: Whether the option decides what is stored, given inputs without a bad record. The manifest records it.
     content: bool = True
+    #: Whether the flag takes several words and may be repeated. `convert` then gets them all in a list.
+    many: bool = False
 
     def check(self, name: str, value: Any) -> Any:
         """The value to use. Raises a `UsageError` unless it is allowed."""

@@ -29,10 +29,12 @@ _LOCAL_THREADS = 4
 _T = TypeVar("_T")
 
 
-def map_shards(reader: ShardReader, work: Callable[[int], _T], shards: Iterable[int]) -> list[_T]:
+def map_shards(
+    reader: ShardReader, work: Callable[[int], _T], shards: Iterable[int], most_threads: int = _REMOTE_THREADS
+) -> list[_T]:
     """`work` for each shard, on threads: most of its time goes to storage, zstd, Arrow or DuckDB."""
     threads = _REMOTE_THREADS if reader.store.remote else min(_LOCAL_THREADS, os.cpu_count() or 1)
-    with ThreadPoolExecutor(threads) as pool:
+    with ThreadPoolExecutor(min(threads, most_threads)) as pool:
         return list(pool.map(work, shards))
 
 

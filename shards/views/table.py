@@ -1,6 +1,8 @@
 """A shard's documents as rows: the built-in columns, and the annotations in its Parquet files."""
 
 import difflib
+import math
+import warnings
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
@@ -18,6 +20,8 @@ from .extras import arrow
 
 #: The columns that every corpus has, with their types. They come from the index.
 BUILT_IN = {"document": "int64", "tokens": "int64", "input": "string", "line": "int64"}
+#: How CSV files spell a missing number. In a column of text, they are text.
+MISSING_CELLS = ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "null", "NULL", "None")
 
 
 def column_types(manifest: Manifest) -> dict[str, str]:
@@ -67,7 +71,11 @@ def empty_table(manifest: Manifest, names: Sequence[str]) -> Any:
 def conform(values: Any, type_name: str) -> Any:
     """An Arrow array in the given type. NaN becomes null, because in SQL it is larger than every number."""
     pa = arrow()
-    values = values.cast(arrow_type(type_name))
+    if type_name == "null":
+        return pa.nulls(len(values))
+    if values.type == pa.string() and type_name != "string":
+        values = pa.compute.if_else(pa.compute.is_in(values, pa.array(MISSING_CELLS)), None, values)
+    values = values.cast(arrow_type(type_name), safe="int" in type_name)
     if pa.types.is_floating(values.type):
         values = pa.compute.if_else(pa.compute.is_nan(values), None, values)
     return values
@@ -81,6 +89,25 @@ def write_annotations(store: Store, table: Any) -> str:
     data = sink.getvalue().to_pybytes()
     store.write(annotation_file(digest(data)), data)
     return digest(data)
+
+
+def can_show_annotations(manifest: Manifest) -> bool:
+    """Whether there are any, and pyarrow to read them. A report goes on without them, with a warning."""
+    try:
+        return bool(manifest.annotations and arrow())
+    except UsageError as error:
+        warnings.warn(f"The values of the corpus's columns are left out. {error}", stacklevel=2)
+        return False
+
+
+def as_json(value: Any) -> Any:
+    """A column's value as JSON can hold it: a time, bytes or infinity become text."""
+    if isinstance(value, list):
+        return list(map(as_json, value))
+    fits = (
+        value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value))
+    )
+    return value if fits else value.hex() if isinstance(value, bytes) else str(value)
 
 
 class ShardTable:
@@ -109,6 +136,13 @@ class ShardTable:
     def read(self, names: Sequence[str]) -> Any:
         """These columns, as an Arrow table."""
         return arrow().table({name: self.column(name) for name in names})
+
+    def annotations_of(self, numbers: Sequence[int] | Ints) -> list[dict[str, Any]]:
+        """For reports: the annotations of some documents, given by their numbers in the shard."""
+        if not can_show_annotations(self.reader.manifest):
+            return [{} for _ in numbers]
+        names = [each.name for each in self.reader.manifest.annotations]
+        return list(self.read(names).take(numbers).to_pylist())
 
     def column(self, name: str) -> Any:
         pa = arrow()

@@ -6,9 +6,10 @@ import tomllib
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from ...shards import UsageError
+from ...shards import Corpus, UsageError
 from ...shards.store import Location
 from ...shards.urls import is_url
+from ...shards.view_settings import VIEW_SETTINGS, view_from
 from ..layouts import LAYOUTS
 from ..objectives import OBJECTIVES
 from ..planning.mix import Mix
@@ -16,12 +17,12 @@ from ..planning.mix import Mix
 _PLAIN = ("seed", "shuffle", "drop_last", "lanes", "plan_version")
 
 
-def read_config(path: Location) -> dict[str, Any]:
+def read_config(path: Location, storage_options: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """Keyword arguments for `TokenStream`. Relative paths start from the file's folder."""
     try:
         with open(path, "rb") as file:
             config = tomllib.loads(file.read().decode("utf-8-sig"))
-        return _arguments(config, os.path.dirname(os.path.abspath(path)))
+        return _arguments(config, os.path.dirname(os.path.abspath(path)), storage_options)
     except OSError as error:
         raise UsageError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
@@ -30,15 +31,31 @@ def read_config(path: Location) -> dict[str, Any]:
         raise UsageError(f"{path}: {error}") from None
 
 
-def _arguments(config: dict[str, Any], folder: str) -> dict[str, Any]:
-    _check_keys("the file", config, ("source", "mix", "layout", "objective", *_PLAIN), required=("layout",))
+def _arguments(
+    config: dict[str, Any], folder: str, storage_options: Mapping[str, Any] | None
+) -> dict[str, Any]:
+    _check_keys(
+        "the file", config, ("source", "mix", "views", "layout", "objective", *_PLAIN), required=("layout",)
+    )
     if ("source" in config) == ("mix" in config):
         raise UsageError('give either source = "corpus/", or one or more [[mix]] tables.')
 
-    def locate(location: Any) -> str:
+    views: dict[str, Corpus] = {}
+
+    def locate(location: Any) -> str | Corpus:
         if not isinstance(location, str):
             raise UsageError(f"a corpus is a path or URL in quotes, not {location!r}.")
+        if location in views:
+            return views[location]
         return location if is_url(location) else os.path.join(folder, os.path.expanduser(location))
+
+    if not isinstance(config.get("views", {}), dict):
+        raise UsageError("each view is a table with a name, as in [views.train].")
+    for name, table in config.get("views", {}).items():
+        _check_keys(f"[views.{name}]", table, ("corpus", *VIEW_SETTINGS), required=("corpus",))
+        base = locate(table.pop("corpus"))
+        corpus = base if isinstance(base, Corpus) else Corpus(base, storage_options=storage_options)
+        views[name] = view_from(corpus, table, folder)
 
     arguments = {name: config[name] for name in _PLAIN if name in config}
     if "source" in config:

@@ -129,7 +129,7 @@ class TokenStream(FedDataset):
             >>> TokenStream.from_config("stream.toml", seed=1).layout.seq_len
             64
         """
-        return cls(**read_config(path) | overrides)
+        return cls(**read_config(path, overrides.get("storage_options")) | overrides)
 
     @property
     def layout(self) -> Layout:

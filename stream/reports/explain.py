@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, NamedTuple
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from ...shards.arrays import Ints, owner_of, starts_of
 from ...shards.corpus import Origin
+from ...shards.views.table import ShardTable, can_show_annotations
 from ..core.batch import Batch
 from ..core.rows import Rows
 from ..core.sources import Sources
@@ -18,9 +20,7 @@ if TYPE_CHECKING:
 _READS_AT_ONCE = 16
 
 
-class ExplainedPiece(NamedTuple):
-    """A record of `Batch.pieces`, with its corpus, its source input and line, and its text before masking."""
-
+class _PieceFields(NamedTuple):
     row: int
     column: int
     corpus: str
@@ -32,6 +32,23 @@ class ExplainedPiece(NamedTuple):
     text: str
 
 
+class ExplainedPiece(_PieceFields):
+    """A record of `Batch.pieces`, with its corpus, its source input and line, and its text before masking."""
+
+    #: The document's values in the columns from `keep` and `annotate`. It is not one of the tuple's fields,
+    #: because programs unpack those.
+    columns: Mapping[str, Any] = MappingProxyType({})
+
+    def __repr__(self) -> str:
+        fields = super().__repr__()
+        return f"{fields[:-1]}, columns={self.columns!r})" if self.columns else fields
+
+
+class DocumentFacts(NamedTuple):
+    origin: Origin
+    columns: dict[str, Any]
+
+
 def explain_batch(rows: Rows, batch: Batch, sources: Sources) -> list[ExplainedPiece]:
     """`batch` is what the objective made of `rows`."""
     tokenizer, origins = sources.corpora[0].load_tokenizer(), find_origins([rows], sources)
@@ -39,7 +56,7 @@ def explain_batch(rows: Rows, batch: Batch, sources: Sources) -> list[ExplainedP
 
 
 def explain_pieces(
-    rows: Rows, batch: Batch, sources: Sources, origins: Mapping[int, Origin], tokenizer: "Tokenizer"
+    rows: Rows, batch: Batch, sources: Sources, origins: Mapping[int, DocumentFacts], tokenizer: "Tokenizer"
 ) -> Iterator[ExplainedPiece]:
     firsts = starts_of(rows.pieces["size"])[:-1] + repeated_before(rows, batch)
     for (row, column, source, document, offset, length), first, number in zip(
@@ -47,7 +64,9 @@ def explain_pieces(
     ):
         text = tokenizer.decode(rows.ids[first : first + length].tolist(), skip_special_tokens=False)
         corpus = sources.corpora[source].url
-        yield ExplainedPiece(row, column, corpus, document, offset, length, *origins[number], text)
+        piece = ExplainedPiece(row, column, corpus, document, offset, length, *origins[number].origin, text)
+        piece.columns = origins[number].columns
+        yield piece
 
 
 def repeated_before(rows: Rows, batch: Batch) -> Ints:
@@ -56,24 +75,28 @@ def repeated_before(rows: Rows, batch: Batch) -> Ints:
     return repeated
 
 
-def find_origins(batches: Sequence[Rows], sources: Sources) -> dict[int, Origin]:
-    """The origin of each document in the batches, by its number through all sources.
+def find_origins(batches: Sequence[Rows], sources: Sources) -> dict[int, DocumentFacts]:
+    """The origin and columns of each document in the batches, by its number through all sources.
 
     Each index is read once, however many batches need it.
     """
     documents = np.unique(np.concatenate([rows.pieces["document"] for rows in batches]))
     bounds = documents.searchsorted(sources.document_starts)
 
-    def look_up(shard: int) -> list[Origin]:
+    for reader in sources.readers:
+        can_show_annotations(reader.manifest)  # This loads pyarrow before the threads start.
+
+    def look_up(shard: int) -> list[DocumentFacts]:
         source = int(owner_of(sources.shard_starts, shard))
         reader, own = sources.readers[source], shard - int(sources.shard_starts[source])
         index, entry = sources.index(shard), reader.manifest.shards[own]
         numbers = documents[bounds[shard] : bounds[shard + 1]] - sources.document_starts[shard]
         inputs = reader.manifest.provenance.inputs
+        columns = ShardTable(reader, own).annotations_of(numbers)
         return [
-            Origin(inputs[entry.input_base + number].name, entry.line_base + line)
-            for number, line in zip(
-                index.input[numbers].tolist(), index.lines()[numbers].tolist(), strict=True
+            DocumentFacts(Origin(inputs[entry.input_base + number].name, entry.line_base + line), values)
+            for number, line, values in zip(
+                index.input[numbers].tolist(), index.lines()[numbers].tolist(), columns, strict=True
             )
         ]
 

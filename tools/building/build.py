@@ -13,29 +13,35 @@ from ..inputs.folders import some_of
 from ..records import describe_losses
 from ..tokenizing import resolve_tokenizer
 from .builder import Builder
+from .copying import store_corpora
 from .executors import open_workers
 from .jobs import plan_jobs
-from .options import Options
+from .options import OPTIONS, Options
 from .pool import Pool
 from .summary import BuildSummary
 
 
 @overload
-def build(inputs: Any, out: Location, *, tokenizer: Any, part: None = None, **options: Any) -> Corpus: ...
+def build(
+    inputs: Any, out: Location, *, tokenizer: Any = None, part: None = None, **options: Any
+) -> Corpus: ...
 @overload
 def build(
     inputs: Any, out: Location, *, tokenizer: Any, part: str | tuple[int, int], **options: Any
 ) -> None: ...
-def build(inputs: Any, out: Location, *, tokenizer: Any, part: Any = None, **options: Any) -> Corpus | None:
-    """Tokenize records into a corpus.
+def build(
+    inputs: Any, out: Location, *, tokenizer: Any = None, part: Any = None, **options: Any
+) -> Corpus | None:
+    """Tokenize records into a corpus, or store a view or several corpora as one.
 
     A build that was stopped goes on when it is called again. One that was finished returns its corpus.
 
     Args:
         inputs: A path, folder, pattern or URL, a list of those, an iterable of texts or dicts, or a Hugging
-            Face dataset.
+            Face dataset. Or a `Corpus`, a view or a list of them, whose documents are copied with their
+            columns and origins. Only `overwrite` and `storage_options` go with those.
         out: The folder or URL of the corpus.
-        tokenizer: A hub name, a path, or a `transformers` or `tokenizers` object.
+        tokenizer: A hub name, a path, or a `transformers` or `tokenizers` object. A copy needs none.
         part: As in "3/8" or (3, 8), to do only the third of eight parts of the work. A last call without
             `part` makes the corpus.
         **options: Every flag of `tokenfeed build --help`, with `_` for `-`, as in `field="content"`,
@@ -59,12 +65,37 @@ def build(inputs: Any, out: Location, *, tokenizer: Any, part: Any = None, **opt
         (2, [15496, 995, 50256])
     """
     chosen = Options.of({**options, "part": part})
+    corpora = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
+    is_copy = any(isinstance(each, Corpus) for each in corpora)
+    # A corpus is also an iterable of ready ids, and with a tokenizer it is read as one.
+    if is_copy and tokenizer is None:
+        return _copy(corpora, out, chosen)
+    if tokenizer is None:
+        raise UsageError(f"build() needs a tokenizer, as in {option('tokenizer', 'openai-community/gpt2')}.")
+    if is_copy:
+        warnings.warn(
+            f"With {option('tokenizer')}, only a corpus's ids are stored. Leave it out to copy the columns, "
+            "origins and loss masks too.",
+            stacklevel=2,
+        )
     summary = run_build(inputs, out, tokenizer, chosen)
     if summary.skipped_files:
         warnings.warn(f"Some records were skipped. See {some_of(summary.skipped_files)}.", stacklevel=2)
     if losses := describe_losses(summary.noted, chosen.kind):
         warnings.warn(losses, stacklevel=2)
     return None if part is not None else Corpus(out, storage_options=chosen.storage_options)
+
+
+def _copy(corpora: list[Any], out: Location, options: Options) -> Corpus:
+    given = [name for name, value in options.values.items() if value != OPTIONS[name].default]
+    if unused := [name for name in given if name not in ("overwrite", "storage_options")]:
+        advice = "To add to a corpus, list it first" if "append" in unused else "Leave it out"
+        raise UsageError(
+            f"{option(unused[0])} is not for corpora, whose documents are only copied. {advice}."
+        )
+    if not all(isinstance(each, Corpus) for each in corpora):
+        raise UsageError("The inputs mix corpora with other things. Open each corpus as Corpus(path).")
+    return store_corpora(corpora, out, options.overwrite, options.storage_options)
 
 
 def run_build(inputs: Any, out: Location, tokenizer: Any, options: Options) -> BuildSummary:

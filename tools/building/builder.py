@@ -23,6 +23,7 @@ from .executors import WorkerSet
 from .finishing import FinishedTask
 from .jobs import Job, plan_jobs
 from .journal import FOLDER, PUBLISHING, Command, Journal, Publishing, in_order
+from .keeping import check_appended, warn_of_empty
 from .options import Options, Part
 from .progress import show_progress
 from .repeating import Manifests, Receipts, changed_inputs, evident_change, held_inputs, tokenizer_change
@@ -138,6 +139,8 @@ class Builder:
         ):
             if changed := changed_inputs(store, manifest, tallies):
                 return f"it has other documents than {some_of([self.sources[at].label for at in changed])}"
+        if finishing.kept_digest(tasks) != manifests[0].provenance.kept:
+            return f"it has other values for {option('keep')}"
         self.receipts.save(manifests, [receipt, *map(self.receipts.of, self.sources)])
         return None
 
@@ -182,6 +185,8 @@ class Builder:
                     store, base, self.recipe.schema, self.tokenizer, self.options.content()
                 )
                 self.recipe = dataclasses.replace(self.recipe, schema=schema, tally=True)
+        if bases[0]:
+            check_appended(self.journal.store.url, bases[0], self.recipe.reading.kept)
         if publishing and publishing.command != self.command:
             self.journal.store.delete(PUBLISHING)
         return bases
@@ -287,7 +292,7 @@ class Builder:
         stores = self.recipe.stores
         contents = []
         for corpus, base in enumerate(bases):
-            content = finishing.content_of(tasks, corpus, self.sources, self.options.content())
+            content = finishing.content_of(tasks, corpus, self.sources, self.options.content(), base)
             if not content.shards and (corpus == 0 or base is None):
                 raise self._nothing_stored(tasks, corpus, summary)
             contents.append(finishing.appended(stores[corpus], base, content) if base else content)
@@ -312,6 +317,7 @@ class Builder:
         self.receipts.save([manifests[at] for at in range(len(stores))], receipts)
         if self.held:
             warnings.warn(f"{self._holds_already()}, so they are not added again.", stacklevel=2)
+        warn_of_empty(self.recipe.reading.kept, [facts for task in tasks for facts in task.done.kept])
         if bases[0]:
             warn_of_lookalikes(stores[0].url, bases[0], self.options.content(), self.sources)
         summary.documents = manifests[0].provenance.counts.stored

@@ -11,16 +11,28 @@ from ...shards import DataError, UsageError
 from ...shards.advice import option
 from ...shards.manifest import MANIFEST, Manifest, Shard, read_manifest
 from ...shards.store import LocalStore, MissingFileError, Store
-from .journal import FOLDER, PUBLISHING
+from .journal import FOLDER, PUBLISHING, shard_files
 
 _OWNER = f"{FOLDER}/owner"
 _HASH = "[0-9a-f]{32}"
 # Only names that tokenfeed writes are ever deleted, since the folder may hold the user's files too.
 _OURS = re.compile(
-    rf"(shards/{_HASH}\.tar|(index|tables)/{_HASH}\.zst|tokenizer/{_HASH}\.json|plans/[^/]*[0-9a-f]{{16}}.*"
+    rf"(shards/{_HASH}\.tar|(index|tables|lineage)/{_HASH}\.zst|tokenizer/{_HASH}\.json"
+    rf"|columns/{_HASH}\.parquet|plans/[^/]*[0-9a-f]{{16}}.*"
     rf"|skipped/\d+-\d+\.jsonl|{FOLDER}/(tasks/{_HASH}-.*|\w+\.json|owner|reference-{_HASH}))(\.{_HASH}\.partial)?"
 )
-_FOLDERS = ("shards", "index", "tables", "tokenizer", "plans", "skipped", f"{FOLDER}/tasks", FOLDER)
+_FOLDERS = (
+    "shards",
+    "index",
+    "tables",
+    "tokenizer",
+    "columns",
+    "lineage",
+    "plans",
+    "skipped",
+    f"{FOLDER}/tasks",
+    FOLDER,
+)
 
 
 class Destination:
@@ -67,8 +79,8 @@ class Destination:
 
     def require(self, shards: Iterable[Shard]) -> None:
         """Raise if a shard's files are missing, as when a worker has written them to its own disk."""
-        present = {*self.store.names("shards"), *self.store.names("index")}
-        for name in (name for shard in shards for name in (shard.file, shard.index_file)):
+        present = shard_files(self.store)
+        for name in (name for shard in shards for name in sorted(shard.files(), reverse=True)):
             if name not in present:
                 raise DataError(
                     f"{self.store.path(name)} is missing, so nothing was published. "
@@ -77,7 +89,7 @@ class Destination:
 
     def sweep(self, manifest: Manifest | None, *, appended: bool = False, keep: Collection[str] = ()) -> None:
         """Delete what the published corpus does not need. After an append, readers need old tables."""
-        kept: tuple[str, ...] = ("tables/", "plans/", "skipped/") if appended else ()
+        kept: tuple[str, ...] = ("tables/", "columns/", "plans/", "skipped/") if appended else ()
         if self._manifest and manifest and manifest.fingerprint.encode() in self._manifest:
             kept += ("plans/",)
         needed = {*(manifest.files() if manifest else ()), *keep, PUBLISHING}

@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from ...shards.manifest import Counts, Input, Manifest, Provenance
+from ...shards.manifest import Ancestors, Annotation, Counts, Input, Manifest, Provenance, digest
 from ...shards.reader import ShardReader
 from ...shards.store import Store
 from ...shards.writer import WrittenShard
 from ..inputs import Source
+from ..inputs.kept import named_paths
 from .journal import Done, Journal, in_order
+from .keeping import in_slots, settled_annotations
 from .running import Work
 from .tally import Tally
 
@@ -34,6 +36,8 @@ class Content(NamedTuple):
 
     shards: list[WrittenShard]
     provenance: Provenance
+    annotations: tuple[Annotation, ...] = ()
+    ancestors: Ancestors | None = None
 
 
 def finished_tasks(works: Sequence[Work]) -> list[FinishedTask]:
@@ -82,15 +86,43 @@ def _total(counts: Sequence[dict[str, int]]) -> dict[str, int]:
 
 
 def content_of(
-    tasks: Sequence[FinishedTask], corpus: int, sources: Sequence[Source], options: dict[str, Any]
+    tasks: Sequence[FinishedTask],
+    corpus: int,
+    sources: Sequence[Source],
+    options: dict[str, Any],
+    base: Manifest | None,
 ) -> Content:
+    """What the tasks made for the corpus, or with `corpus=1` the holdout. An append adds it to `base`."""
     shards = [
         _rebased(written, task.input_base, task.line_base)
         for task in tasks
         for written in task.done.shards[corpus]
     ]
     inputs = [Input(name=source.name, size=source.size) for source in sources]
-    return Content(shards, Provenance(inputs=inputs, options=options, counts=count(tasks, corpus)))
+    provenance = Provenance(
+        inputs=inputs, options=options, counts=count(tasks, corpus), kept=kept_digest(tasks)
+    )
+    columns = named_paths(options.get("keep"))
+    # The corpus and its holdout get the same types.
+    sightings = [
+        [
+            seen._replace(source=task.input_base + seen.source, line=task.line_base + seen.line)
+            for task in tasks
+            for facts in task.done.kept
+            for seen in facts.sightings[at]
+        ]
+        for at in range(len(columns))
+    ]
+    annotations = settled_annotations(
+        columns, sightings, lambda source, line: f"{sources[source].label} line {line:,}", base
+    )
+    return Content(in_slots(shards, columns, annotations) if columns else shards, provenance, annotations)
+
+
+def kept_digest(tasks: Sequence[FinishedTask]) -> str | None:
+    """A hash of all kept values, or None if the build keeps none."""
+    digests = [facts.digest for task in tasks for facts in task.done.kept]
+    return digest(" ".join(digests).encode()) if digests else None
 
 
 def _rebased(written: WrittenShard, inputs: int, lines: int) -> WrittenShard:
@@ -122,7 +154,9 @@ def appended(store: Store, base: Manifest, new: Content) -> Content:
     )
     return Content(
         kept + [_rebased(written, len(old.inputs), 0) for written in new.shards],
-        Provenance(inputs=old.inputs + added.inputs, options=options, counts=counts),
+        Provenance(inputs=old.inputs + added.inputs, options=options, counts=counts, kept=old.kept),
+        new.annotations,
+        base.ancestors,
     )
 
 

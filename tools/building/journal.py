@@ -13,6 +13,7 @@ from ...shards.store import MissingFileError, Store
 from ...shards.writer import WrittenShard
 from ..inputs import Reading
 from ..inputs.folders import some_of
+from .keeping import KeptFacts
 from .options import Part, describe_change
 from .tally import Tally
 
@@ -45,6 +46,8 @@ class Done(msgspec.Struct, frozen=True, kw_only=True):
     max_record_bytes: int
     #: For the corpus and any holdout, the tally of each input by its number in the job, if asked for.
     tallies: list[dict[int, Tally]] = []
+    #: For the corpus and any holdout, if the build keeps columns.
+    kept: list[KeptFacts] = []
 
     def holds_for(self, reading: Reading) -> bool:
         """Whether the task would give the same result under `reading`'s options about bad records."""
@@ -169,20 +172,25 @@ class Journal:
         tasks = [
             (key, int(number)) for key, _, number in (stem.partition("-") for stem in stems) if key in found
         ]
-        present = [{*store.names("shards"), *store.names("index")} if tasks else set() for store in stores]
+        present = [shard_files(store) if tasks else set() for store in stores]
         with ThreadPoolExecutor(_THREADS) as threads:
             records = threads.map(lambda task: self.task(*task), tasks)
             for (key, number), done in zip(tasks, records, strict=True):
                 if done is None or not done.holds_for(reading):
                     continue
                 whole = all(
-                    {written.shard.file, written.shard.index_file} <= files
+                    written.shard.files() <= files
                     for shards, files in zip(done.shards, present, strict=True)
                     for written in shards
                 )
                 if whole and (not done.listed or _task_file(key, number, "zst") in names):
                     found[key][number] = done
         return [found[key] for key in keys]
+
+
+def shard_files(store: Store) -> set[str]:
+    """The names of all files in a store that could belong to a shard."""
+    return {name for folder in ("shards", "index", "columns", "lineage") for name in store.names(folder)}
 
 
 def _task_file(key: str, number: int, extension: str) -> str:

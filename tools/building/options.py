@@ -11,11 +11,13 @@ from typing import Any, NamedTuple
 from ...shards import UsageError
 from ...shards.advice import option
 from ...shards.store import Location
+from ...shards.views.extras import arrow
 from ..declaring import Option, declare, declared
 from ..inputs import FORMATS, Reading
 from ..inputs.reading import STEP_BYTES
 from ..records import KINDS, Encoder, make_encoder
 from ..tokenizing import ResolvedTokenizer
+from .column_types import check_names
 
 # Every manifest has these, in this order. Any other option is recorded only when it is not at its default, so
 # that adding an option changes nothing for a corpus or an unfinished build that was made without it.
@@ -115,7 +117,9 @@ class Options:
             )
         if self.part is not None:
             Part.parse(self.part)
-        self.reading()
+        if kept := self.reading().kept:
+            check_names([each.name for each in kept])
+            arrow()
 
     def reading(self, keys: tuple[str, ...] = ()) -> Reading:
         """How to read the inputs. With `keys`, a record is a dict of them."""

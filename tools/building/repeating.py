@@ -79,6 +79,8 @@ def evident_change(manifest: Manifest, options: dict[str, Any], sources: Sequenc
     made = manifest.provenance
     if made.options.get("imported"):
         return "it was imported"
+    if manifest.ancestors:
+        return "it was copied from other corpora"
     if changes := option_changes(manifest, options):
         return "; ".join(changes)
     ends = [*(append["first_input"] for append in made.options.get("appended", ())), len(made.inputs)]

@@ -13,8 +13,10 @@ from ...shards.arrays import Ints
 from ...shards.documents import Documents
 from ..inputs import Problem, Records
 from ..inputs.chunks import EMPTY
+from ..inputs.kept import Kept
 from ..records import Encoder
 from .journal import Listed
+from .keeping import KeptRows
 
 TOO_SHORT = "too short"
 HELD_OUT = "held out"
@@ -30,8 +32,11 @@ def bad_record(where: str, message: str, skippable: bool = True) -> DataError:
 class RecordGroup:
     """The records of some chunks, to be encoded in one call."""
 
-    def __init__(self) -> None:
+    def __init__(self, kept_columns: int) -> None:
         self.values: list[object] = []
+        #: If the build keeps columns, each record's values for them.
+        self.kept: list[tuple[object, ...]] = []
+        self._nothing_kept = (None,) * kept_columns
         self.sources: list[Ints] = []
         self.lines: list[Ints] = []
         self.rejected: list[tuple[int, int, Problem]] = []
@@ -41,11 +46,17 @@ class RecordGroup:
 
     def add(self, source: int, noun: str, records: Records, expander: Encoder | None) -> None:
         values, lines = records.values, _as_array(records.lines)
+        kept = []
+        if self._nothing_kept:
+            kept = [each.values if type(each) is Kept else self._nothing_kept for each in values]
+            values = [each.content if type(each) is Kept else each for each in values]
         if expander is not None:
             nested = [[value] if (inner := expander.expand(value)) is None else inner for value in values]
             values = [record for each in nested for record in each]
             lines = np.repeat(lines, np.array([len(each) for each in nested], np.int64))
+            kept = [row for row, each in zip(kept, nested, strict=False) for _ in each]
             self.empty += sum(not each for each in nested)
+        self.kept += kept
         self.values += values
         self.lines.append(lines)
         self.sources.append(np.full(len(values), source, np.int64))
@@ -67,6 +78,8 @@ class Sorter:
     holdout: float | None
     #: Words a record's input and line for an error. None means that bad records are skipped instead.
     where: Callable[[int, int, str], str] | None
+    #: If the build keeps columns, what collects their values for the corpus and for any holdout.
+    kept: Sequence[KeptRows] = ()
 
     read: int = 0
     bad: int = 0
@@ -108,6 +121,8 @@ class Sorter:
             held = self._held_out(group.values, stored[0].lines, self.holdout)
             self.skipped += {HELD_OUT: int(held.sum())}
             stored = [stored[0].select(~held), stored[0].select(held)]
+        for rows, each in zip(self.kept, stored, strict=False):
+            rows.add(group.kept, each.lines, sources, lines)
         return (
             [
                 dataclasses.replace(each, inputs=sources[each.lines], lines=lines[each.lines])

@@ -16,6 +16,7 @@ from ..inputs import Chunk, File, Reading, RejectedError, UnreadableError
 from ..records import Encoder
 from .jobs import Job
 from .journal import Done, Journal, SkipList
+from .keeping import KeptRows
 from .sorting import RecordGroup, Sorter, bad_record
 from .tally import Tallies
 
@@ -140,12 +141,15 @@ def run_task(recipe: BuildRecipe, task: Task) -> dict[int, Done]:
     writers = [ShardWriter(store, recipe.schema) for store in recipe.stores if recipe.write]
     tallies = [Tallies() for _ in recipe.stores if recipe.tally]
     listing = SkipList()
+    kept = [KeptRows(recipe.reading.kept) for _ in recipe.stores if recipe.reading.keep]
     sorter = Sorter(
-        recipe.encoder, recipe.min_tokens, recipe.holdout, where if recipe.reading.strict else None
+        recipe.encoder, recipe.min_tokens, recipe.holdout, where if recipe.reading.strict else None, kept
     )
+    nouns: dict[int, str] = {}
     lines = 0
     for number, group in enumerate(_groups(task, recipe)):
         lines = group.last_line
+        nouns |= group.nouns
         if task.opens_build and number == 0:
             recipe.encoder.refuse_templated(group.values)
         stored, listed = sorter.sort(group)
@@ -154,10 +158,16 @@ def run_task(recipe: BuildRecipe, task: Task) -> dict[int, Done]:
             writer.add(documents)
         for tally, documents in zip(tallies, stored, strict=False):
             tally.add(documents)
+    shards = [writer.close() for writer in writers]
+    facts = []
+    for at, rows in enumerate(kept):
+        facts.append(rows.close(lambda source, line: where(source, line, nouns[source])))
+        if recipe.write:
+            shards[at] = rows.write(recipe.stores[at], shards[at])
     done = Done(
         last=task.last,
         content=task.content,
-        shards=[writer.close() for writer in writers],
+        shards=shards,
         read=sorter.read,
         skipped=dict(sorter.skipped),
         noted=dict(sorter.noted),
@@ -169,6 +179,7 @@ def run_task(recipe: BuildRecipe, task: Task) -> dict[int, Done]:
         strict=recipe.reading.strict,
         max_record_bytes=recipe.reading.max_record_bytes,
         tallies=list(map(dict, tallies)),
+        kept=facts,
     )
     if recipe.write:
         Journal(recipe.stores[0]).record(task.job_key, task.number, done, listing)
@@ -176,7 +187,7 @@ def run_task(recipe: BuildRecipe, task: Task) -> dict[int, Done]:
 
 
 def _groups(task: Task, recipe: BuildRecipe) -> Iterator[RecordGroup]:
-    group, size = RecordGroup(), 0
+    group, size = RecordGroup(len(recipe.reading.kept)), 0
     for source, chunk in task.chunks:
         group.add(
             source, chunk.noun, chunk.parse(recipe.reading), recipe.encoder if recipe.reading.keys else None
@@ -184,6 +195,6 @@ def _groups(task: Task, recipe: BuildRecipe) -> Iterator[RecordGroup]:
         size, group.last_line = size + chunk.size, chunk.lines.stop - 1
         if size >= _GROUP_BYTES:
             yield group
-            group, size = RecordGroup(), 0
+            group, size = RecordGroup(len(recipe.reading.kept)), 0
     if group.nouns:
         yield group

@@ -40,7 +40,8 @@ def _value_of(option: Option) -> dict[str, Any]:
     """How argparse gets the option's value: from the flag alone, or from the word after it."""
     if isinstance(option.default, bool):
         return {"action": "store_const", "const": not option.default}
-    return {"type": option.parse, "metavar": option.metavar or "|".join(option.choices) or None}
+    many = {"action": "extend", "nargs": "+"} if option.many else {}
+    return {"type": option.parse, "metavar": option.metavar or "|".join(option.choices) or None, **many}
 
 
 def run(arguments: argparse.Namespace) -> None:

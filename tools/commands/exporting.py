@@ -3,6 +3,8 @@
 import argparse
 import json
 
+from .view_options import add_view_arguments, open_view
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -10,14 +12,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", required=True, metavar="PREFIX", help="write PREFIX.bin and PREFIX.idx")
     add("--overwrite", action="store_true", help="replace those files, once the new ones are complete")
     add("--json", action="store_true", help="print the summary as JSON")
+    add_view_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from ...shards import Corpus
     from ..converters import export_megatron
     from ..terminal import printable
 
-    corpus = Corpus(arguments.corpus)
+    corpus = open_view(arguments.corpus, arguments)
     prefix = export_megatron(corpus, arguments.out, overwrite=arguments.overwrite)
     if arguments.json:
         print(json.dumps({"out": str(prefix), "documents": len(corpus), "tokens": corpus.num_tokens}))

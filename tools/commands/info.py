@@ -3,18 +3,20 @@
 import argparse
 import json
 
+from .view_options import add_view_arguments, open_view
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("corpus", metavar="CORPUS", help="a folder or URL")
     parser.add_argument("--json", action="store_true", help="print the facts as JSON")
+    add_view_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from ...shards import Corpus
     from ..inspection.contents import corpus_lines, describe_corpus
     from ..inspection.printing import print_lines
 
-    facts = describe_corpus(Corpus(arguments.corpus))
+    facts = describe_corpus(open_view(arguments.corpus, arguments))
     if arguments.json:
         print(json.dumps(facts))
     else:

@@ -56,9 +56,9 @@ def _show_document(arguments: argparse.Namespace) -> None:
     from ..inspection.transcript import document_lines
 
     location, *others = source_arguments(arguments)["source"] or [None]
-    if others or not isinstance(location, str):
+    if others or not isinstance(location, str | Corpus):
         raise UsageError("Each corpus numbers its own documents, so give --doc one corpus as the source.")
-    document = describe_document(Corpus(location), arguments.doc)
+    document = describe_document(Corpus(location) if isinstance(location, str) else location, arguments.doc)
     if arguments.json:
         print(json.dumps(document))
     else:

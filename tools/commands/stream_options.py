@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..inspection.settings import fields_of, settings_for
 from .objective_flags import objective_flags
+from .view_options import add_view_arguments, narrowed
 
 if TYPE_CHECKING:
     from ...stream import TokenStream
@@ -76,6 +77,7 @@ def add_stream_arguments(parser: argparse.ArgumentParser) -> None:
         group = parser.add_argument_group(title, argument_default=argparse.SUPPRESS)
         for name, settings in (({title: kinds[title]} if title in kinds else {}) | options).items():
             group.add_argument(_flag(name), **settings)
+    add_view_arguments(parser, own_seed=True)
 
 
 def open_stream(arguments: argparse.Namespace, default_layout: "Layout | None" = None) -> "TokenStream":
@@ -112,17 +114,18 @@ def stream_arguments(arguments: argparse.Namespace, default_layout: "Layout | No
 
 
 def source_arguments(arguments: argparse.Namespace) -> dict[str, Any]:
-    """What SOURCE says alone: the corpora, or all that the file holds."""
+    """What SOURCE says: the corpora, or all that the file holds. The flags for a view narrow each corpus."""
     from ...shards import UsageError
 
     files = [name for name in arguments.source if name.lower().endswith(".toml") and not os.path.isdir(name)]
     if not files:
-        return {"source": arguments.source}
+        return {"source": narrowed(arguments.source, arguments)}
     if len(arguments.source) > 1:
         raise UsageError(f"{files[0]} describes a whole stream. Give it alone, and name the corpora in it.")
     from ...stream.loading.config import read_config
 
-    return read_config(files[0])
+    found = read_config(files[0])
+    return found | {"source": narrowed(found["source"], arguments)}
 
 
 def _make(what: str, kinds: Mapping[str, Any], old: Any, given: dict[str, Any], options: Any) -> Any:

@@ -30,7 +30,7 @@ def export_megatron(
     The files appear only once they are whole. They hold ids alone, so a warning names any columns left out.
 
     Args:
-        corpus: A `Corpus`, or its folder or URL.
+        corpus: A `Corpus` or a view, or a corpus's folder or URL.
         out: A local path, to which ".bin" and ".idx" are added.
         overwrite: Whether to replace those files if they exist.
         storage_options: For fsspec, if `corpus` is a URL.
@@ -57,6 +57,8 @@ def export_megatron(
             raise UsageError(f"{path} exists already. {step}.")
     if not isinstance(corpus, Corpus):
         corpus = Corpus(corpus, storage_options=storage_options)
+    if not len(corpus):
+        raise UsageError(f"No document of {corpus.url} is chosen, so there is nothing to export.")
     reader = reader_of(corpus)
     if reader.manifest.columns:
         names = ", ".join(column.name for column in reader.manifest.columns)

@@ -1,4 +1,4 @@
-"""CSV and TSV, parsed by the `csv` module. Every cell is text: nothing is read as a number or as missing."""
+"""CSV and TSV, parsed by the `csv` module. The text is never read as a number or as missing."""
 
 import csv
 import dataclasses
@@ -12,8 +12,9 @@ from typing import Any
 from ...shards.advice import option
 from .chunks import Chunk, Problem, RejectedError, reject, too_large
 from .encoding import decode
-from .fields import gather
+from .fields import gather, with_kept
 from .headers import DELIMITERS, Row, columns_of, find_header, key
+from .kept import Cell
 from .quoting import in_doubt, may_show_quoting, quoting_shown
 from .reading import STEP_BYTES, Reading
 from .splitting import line_ends, split
@@ -225,10 +226,12 @@ def _values(blocks: _Blocks, reading: Reading, *, is_tsv: bool) -> Iterator[tupl
     }
     fence = ["```"] if header.start and top[0].startswith("```") else None
     rows = _rows(blocks, header.stop + 1, dialect, width)
-    for number, row in _without_totals(rows) if 0 in columns.values() else rows:
+    only_text = not reading.keys and not reading.keep
+    reads_first_column = 0 in map(columns.get, reading.keys or [reading.field])
+    for number, row in _without_totals(rows) if reads_first_column else rows:
         if type(row) is Problem:
             yield number, row
-        elif len(row) == width > 1 and row[at].isascii() and row[-1] != names[-1] and not reading.keys:
+        elif len(row) == width > 1 and row[at].isascii() and row[-1] != names[-1] and only_text:
             yield number, row[at]
         elif len(row) > 1 or "".join(row).strip(" \t") or row == [""]:
             yield number, _CODE_FENCE if row == fence else _value(row, names, columns, reading)
@@ -247,4 +250,6 @@ def _value(row: list[str], names: list[str], columns: dict[str, int], reading: R
     for cell in cells.values():
         if not cell.isascii() and _UNDECODED.search(cell):
             return decode(cell.encode("utf-8", "surrogateescape"), reading.encoding)
-    return cells if reading.keys else cells[reading.field]
+    content = cells if reading.keys else cells[reading.field]
+    kept = [Cell(cells.get(each.path, "")) or None for each in reading.kept]
+    return with_kept(content, kept) if kept else content

@@ -9,6 +9,7 @@ import numpy as np
 from ...shards.advice import option
 from .chunks import BLANK, Chunk, Problem, Records, RejectedError, Several, too_large
 from .encoding import decode
+from .kept import Kept, plain
 from .reading import Reading
 
 _ABSENT = object()
@@ -21,6 +22,38 @@ _LONE_SURROGATE = Problem("lone surrogate", "the text holds half of a surrogate 
 
 def pick(record: Any, reading: Reading) -> Any:
     """A record's field, or the dict that its kind needs, or a `Problem`. `check` comes next."""
+    value = _content(record, reading)
+    if reading.keep is None or not isinstance(record, Mapping):
+        return value
+    return with_kept(value, [value_at(record, each.path) for each in reading.kept])
+
+
+def value_at(record: Mapping[Any, Any], path: str) -> Any:
+    """The value at a nested path, or under a key that has dots in it. None if there is neither."""
+    value = _follow(record, path.split("."), path) if "." in path else _ABSENT
+    return record.get(path) if value is _ABSENT else value
+
+
+def with_kept(content: Any, values: Sequence[Any]) -> Any:
+    """Attach kept values. Where a list holds several texts, a path through that list gives each its own."""
+    if type(content) is Several:
+        lists = [each if type(each) is Several and len(each) == len(content) else None for each in values]
+        return Several(
+            with_kept(
+                text, [each if own is None else own[at] for each, own in zip(values, lists, strict=True)]
+            )
+            for at, text in enumerate(content)
+        )
+    return content if type(content) is Problem else Kept(content, tuple(map(kept_value, values)))
+
+
+def kept_value(value: Any) -> Any:
+    if type(value) is Several:
+        return list(map(kept_value, value))
+    return None if type(value) is Problem else plain(value)
+
+
+def _content(record: Any, reading: Reading) -> Any:
     if not isinstance(record, Mapping):
         # Ready ids are read with their masks, but a bare list of ids is a record too.
         if reading.keys and not reading.field.endswith("input_ids"):
@@ -73,6 +106,7 @@ def wanted_columns(names: Sequence[str], reading: Reading) -> list[str]:
     if not found:
         problem = missing_field(", ".join(reading.keys) or reading.field, names, "column")
         raise RejectedError(0, problem, skippable=False)
+    found += [name for name in names if name in reading.kept_columns and name not in reading.columns]
     if twice := [name for name in found if found.count(name) > 1]:
         raise RejectedError(0, repeated_column(twice[0], found.count(twice[0])), skippable=False)
     return found
@@ -114,6 +148,9 @@ def check(value: Any, reading: Reading) -> Any:
     """What `pick` gave, as text or ids that are fit to encode, or a `Problem`."""
     if type(value) is Problem or reading.keys:
         return value
+    if type(value) is Kept:
+        content = check(value.content, reading)
+        return content if type(content) is Problem else Kept(content, value.values)
     if type(value) is Several:
         return Several(check(each, reading) for each in value)
     if isinstance(value, bytes):

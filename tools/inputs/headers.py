@@ -10,7 +10,7 @@ from ...shards.advice import option
 from .chunks import Problem, RejectedError
 from .encoding import decode
 from .fields import missing_field, repeated_column
-from .reading import Reading
+from .reading import EVERY_KEY, Reading
 
 DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 20
@@ -110,6 +110,8 @@ def _row(top: Sequence[str], start: int, delimiter: str, reading: Reading) -> Ro
 
 
 def _is_named(row: Row, reading: Reading) -> bool:
+    if reading.keys == (EVERY_KEY,):
+        return True
     return not set(map(key, row.cells)).isdisjoint(map(key, reading.keys or [reading.field]))
 
 
@@ -183,7 +185,10 @@ def _refusal(header: Row, top: Sequence[str], reading: Reading, rival: Row | Non
 def columns_of(header: Row, reading: Reading) -> dict[str, int]:
     """The place in a row of each wanted column that the header has."""
     columns = {}
-    for name in reading.keys or [reading.field]:
+    names = [*(reading.keys or [reading.field]), *(each.path for each in reading.kept)]
+    if EVERY_KEY in names:
+        names += [name for name in header.filled if key(name) not in map(key, names)]
+    for name in names:
         places = [at for at, found in enumerate(header.cells) if found == name]
         places = places or [at for at, found in enumerate(header.cells) if key(found) == key(name)]
         if len(places) > 1:

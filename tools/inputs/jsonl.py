@@ -1,6 +1,7 @@
 """JSON lines, and the parsing of JSON records in any format."""
 
 import functools
+import itertools
 import json
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
@@ -11,6 +12,7 @@ import msgspec
 from .chunks import Chunk, Problem, Records, too_large
 from .encoding import decode
 from .fields import check, pick
+from .kept import Kept, named_paths
 from .reading import Reading
 from .splitting import line_ends, split
 from .streams import Stream, steps_of
@@ -45,12 +47,55 @@ def _typed(field: str | None) -> tuple[Callable[[bytes], Any], Callable[[Any], A
     return msgspec.json.Decoder(shape).decode, attrgetter(".".join(["value"] * len(path)))
 
 
+@functools.cache
+def _typed_with_kept(field: str, keep: str) -> tuple[Callable[[bytes], Any], Callable[[Any], Any]] | None:
+    """Like `_typed`, for the field and the kept values. None if one path is, or leads to, another."""
+    paths = [field, *(each.path for each in named_paths(keep))]
+    if any(f"{one}.".startswith(f"{other}.") for one, other in itertools.permutations(paths, 2)):
+        return None
+    keys = [path.split(".") for path in paths]
+    # A key of a record need not be an identifier, so each has a number as its attribute.
+    attributes = {key: f"key{at}" for at, key in enumerate(dict.fromkeys(itertools.chain(paths, *keys)))}
+
+    def struct(above: list[str]) -> Any:
+        fields: dict[str, tuple[Any, ...]] = {}
+        for path in (path for path in keys if path[: len(above)] == above):
+            here = path[: len(above) + 1]
+            shape = struct(here) if here != path else str | list[int] if path == keys[0] else Any
+            is_required = keys[0][: len(here)] == here
+            fields[here[-1]] = (shape,) if is_required else (shape, None if here == path else shape())
+        # A record with a value under a key such as "meta.score" is refused here, and takes the slow path.
+        fields |= {path: (None, None) for path in paths[1:] if "." in path and not above}
+        return msgspec.defstruct(
+            "Record",
+            [(attributes[key], *rest) for key, rest in fields.items()],
+            rename={attributes[key]: key for key in fields},
+            kw_only=True,
+            frozen=True,
+            gc=False,
+        )
+
+    get = attrgetter(*(".".join(attributes[key] for key in path) for path in keys))
+    try:
+        return msgspec.json.Decoder(struct([])).decode, lambda record: Kept((row := get(record))[0], row[1:])
+    except ValueError:  # A key with a quote or a backslash.
+        return None
+
+
+def _decoding(reading: Reading) -> tuple[Callable[[bytes], Any], Callable[[Any], Any]]:
+    if reading.keep is None:
+        return _typed(None if reading.keys else reading.field)
+    typed = None if reading.keys else _typed_with_kept(reading.field, reading.keep)
+    return typed or (_typed(None)[0], lambda record: check(pick(record, reading), reading))
+
+
 def parse_records(texts: Sequence[bytes], lines: Sequence[int], reading: Reading) -> Records:
     """One JSON value from each text. A blank text is not a record."""
-    load, get = _typed(None if reading.keys else reading.field)
+    load, get = _decoding(reading)
     if max(map(len, texts), default=0) <= reading.max_record_bytes:
         try:
-            return Records(list(map(get, map(load, texts))), lines)
+            values = list(map(get, map(load, texts)))
+            return Records.sort(values, lines) if reading.keep else Records(values, lines)
         except _REFUSED:
             pass
     values, kept_lines = [], []

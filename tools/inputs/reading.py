@@ -8,11 +8,14 @@ from dataclasses import dataclass
 from ...shards import UsageError
 from ...shards.advice import option
 from ..declaring import declare
+from .kept import NamedPath, joined, named_paths
 
 UNITS = ("line", "paragraph", "file")
 MAX_RECORD_BYTES = 256 << 20
 #: How much is read at once, and so about the size of a chunk.
 STEP_BYTES = 1 << 20
+#: Among `Reading.keys`, this asks for every column of a CSV or TSV file.
+EVERY_KEY = "*"
 
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "f": "\f", "0": "\0", "\\": "\\"}
 _SIZES = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
@@ -37,6 +40,13 @@ class Reading:
         None, "text, jsonl, json, csv, tsv, parquet, arrow or webdataset (default: by name and content)"
     )
     field: str = declare("text", "the key, column or nested.path that holds the text or ids (default: text)")
+    keep: str | None = declare(
+        None,
+        "fields to store as columns for filters, such as id or quality=meta.score",
+        "[NAME=]PATH",
+        convert=joined,
+        many=True,
+    )
     unit: str = declare("line", "what a document is in plain text (default: line)", choices=UNITS)
     separator: str | None = declare(
         None, r"what stands between documents; \n is a newline", "STR", parse=_unescaped
@@ -77,6 +87,15 @@ class Reading:
     def columns(self) -> tuple[str, ...]:
         """The top-level names that a reader has to hand over. A column may have a dot in its name."""
         return self.keys or (self.field, self.field.partition(".")[0])
+
+    @property
+    def kept(self) -> tuple[NamedPath, ...]:
+        return named_paths(self.keep)
+
+    @property
+    def kept_columns(self) -> set[str]:
+        """The top-level names that a reader hands over too, where an input has them."""
+        return {name for each in self.kept for name in (each.path, each.path.partition(".")[0])}
 
     def __post_init__(self) -> None:
         delimiter = self.delimiter

@@ -1,5 +1,6 @@
 """Tar files in which neighbouring members with one key are a sample: `0001.txt`, `0001.meta.json`."""
 
+import dataclasses
 import itertools
 import posixpath
 import tarfile
@@ -10,9 +11,10 @@ from typing import Any, NamedTuple
 from .chunks import BLANK, Chunk, Problem, RejectedError, UnreadableError, too_large
 from .compression import decompressed, is_compressed, plain_name
 from .encoding import as_text, decode, encoding_of, with_newlines
-from .fields import gather
+from .fields import gather, value_at, with_kept
 from .jsonl import pick_from_json
-from .reading import Reading
+from .kept import Kept
+from .reading import EVERY_KEY, Reading
 from .streams import HEAD_BYTES, Stream, steps_of, stream_of
 
 _OTHER_FORMATS = ("jsonl", "ndjson", "csv", "tsv", "parquet", "arrow", "tar")
@@ -129,7 +131,7 @@ def _values(members: Iterator[_Member], reading: Reading) -> Iterable[Any]:
     named = [each for each in sample if f"{each.stem}.{each.extension}"[len(each.key) + 1 :].lower() == own]
     if named and not reading.keys:
         others = [each for each in sample if each.extension == named[0].extension and each not in named]
-        value = _value(named, named[0].extension, reading)
+        value = _with_metadata(_value(named, named[0].extension, reading), sample, reading)
         return [value, *(_about(each.stem, _OTHER_TEXT) for each in others)]
     values = [_value(list(group), own, reading) for _, group in stems]
     filled = [value for value in values if not _lacks_text(value, reading)]
@@ -138,14 +140,30 @@ def _values(members: Iterator[_Member], reading: Reading) -> Iterable[Any]:
     )
     if numbered or len(filled) > 1:
         return values
+    filled = [_with_metadata(value, sample, reading) for value in filled]
     return filled or [max(values, key=lambda value: getattr(value, "bad", True))]
+
+
+def _with_metadata(text: Any, members: Sequence[_Member], reading: Reading) -> Any:
+    """The text of a member such as `0001.txt`, with the values to keep from the sample's JSON members."""
+    if not reading.keep or type(text) is not str:
+        return text
+    record: dict[str, Any] = {}
+    for member in members:
+        if member.extension == "json" and member.content:
+            found = pick_from_json(member.content, dataclasses.replace(reading, keys=(EVERY_KEY,), keep=None))
+            if isinstance(found, Problem):
+                return _about(member.stem, found)
+            record = found | record
+    return with_kept(text, [value_at(record, each.path) for each in reading.kept]) if record else text
 
 
 def _lacks_text(value: Any, reading: Reading) -> bool:
     """True for the images and the metadata of a sample."""
     if isinstance(value, Problem):
         return value.reason == "missing field" or (value.reason == "no text member" and not value.bad)
-    return bool(reading.keys) and value.keys().isdisjoint(reading.keys)
+    record = value.content if type(value) is Kept else value
+    return bool(reading.keys) and record.keys().isdisjoint(reading.keys)
 
 
 def _value(members: Sequence[_Member], own: str, reading: Reading) -> Any:
@@ -166,7 +184,9 @@ def _value(members: Sequence[_Member], own: str, reading: Reading) -> Any:
         value = Problem("missing field", "it has no .json member to take fields from")
     else:
         value = decode(content, reading.encoding) if content.strip(b" \t\n") else BLANK
-    return _about(members[0].stem, value) if isinstance(value, Problem) else value
+    if isinstance(value, Problem):
+        return _about(members[0].stem, value)
+    return _with_metadata(value, members, reading)
 
 
 def _about(name: str, problem: Problem) -> Problem:

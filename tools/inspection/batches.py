@@ -9,6 +9,7 @@ import torch
 
 from ...shards import UsageError
 from ...shards.arrays import Array, starts_of
+from ...shards.views.table import as_json
 from ...stream import Batch, TokenStream
 from ...stream.core.rows import Rows
 from ...stream.layouts.base import PaddedLayout
@@ -50,7 +51,8 @@ def describe_batches(stream: TokenStream, turns: Sequence[Turn]) -> Iterator[dic
         pieces = explain_pieces(rows, batch, sources, origins, tokenizer)
         for piece, cells, own in zip(pieces, piece_cells(rows, batch), stored, strict=False):
             spans = make_spans(tokenizer, ids[cells], labelled[cells], own)
-            described[piece.row]["pieces"].append(piece._asdict() | {"spans": spans})
+            values = {name: as_json(value) for name, value in piece.columns.items()}
+            described[piece.row]["pieces"].append(piece._asdict() | {"annotations": values, "spans": spans})
             described[piece.row]["padding"] -= len(own)
         yield {
             "epoch": batch.epoch,

@@ -6,8 +6,9 @@ from typing import Any
 
 import msgspec
 
-from ...shards import Corpus
-from ...shards.corpus import reader_of
+from ...shards import Corpus, UsageError
+from ...shards.corpus import choice_of, reader_of, whole_of
+from .columns import column_lines, describe_columns
 from .lengths import measure_lengths
 from .printing import counted, percent, size, table
 
@@ -19,6 +20,9 @@ _DEFAULTS = {"field": "text", "unit": "line", "eos": True, "min_tokens": 0}
 
 
 def describe_corpus(corpus: Corpus) -> dict[str, Any]:
+    if not len(corpus):
+        raise UsageError(f"No document of {corpus.url} is chosen, so there is nothing to describe.")
+    whole = whole_of(corpus)
     manifest, lengths = reader_of(corpus).manifest, measure_lengths(corpus)
     provenance = manifest.provenance
     return {
@@ -32,6 +36,9 @@ def describe_corpus(corpus: Corpus) -> dict[str, Any]:
         "bytes": sum(shard.size for shard in manifest.shards),
         "dtype": manifest.dtype,
         "columns": [column.name for column in manifest.columns],
+        "annotations": describe_columns(corpus),
+        "view_of": {"documents": len(whole), "tokens": whole.num_tokens} if choice_of(corpus) else None,
+        "ancestors": msgspec.to_builtins(manifest.ancestors),
         "tokenizer": msgspec.to_builtins(manifest.tokenizer),
         "options": _in_effect(provenance.options),
         "inputs": [{"name": each.name, "size": each.size} for each in provenance.inputs],
@@ -63,18 +70,22 @@ def corpus_lines(facts: dict[str, Any]) -> Iterator[str]:
     names = ("pad_id", "bos_id", "eos_id", "mask_id")
     ids = ", ".join(f"{name} {tokenizer[name]}" for name in names if tokenizer[name] is not None)
     options = {key: each for key, each in facts["options"].items() if each not in (None, _DEFAULTS.get(key))}
+    stored, parents = facts["view_of"] or facts, (facts["ancestors"] or {}).get("parents", ())
     rows = [
+        ("a view of", facts["view_of"] and "{documents:,} documents, {tokens:,} tokens".format(**stored)),
         ("documents", f"{facts['documents']:,}"),
         ("tokens", f"{facts['tokens']:,} ({facts['dtype']})"),
-        ("size", f"{size(facts['bytes'])}, {facts['bytes'] / facts['tokens']:.2f} bytes a token"),
+        ("size", f"{size(facts['bytes'])}, {facts['bytes'] / stored['tokens']:.2f} bytes a token"),
         ("shards", f"{facts['shards']:,}, with {counted(facts['blocks'], 'block')}"),
         ("tokenizer", f"{tokenizer['name']}, {tokenizer['size']:,} ids, {ids}"),
         ("columns", ", ".join(facts["columns"])),
         ("options", ", ".join(f"{name}={json.dumps(value)}" for name, value in options.items())),
         ("fingerprint", facts["fingerprint"]),
+        ("copied from", ", ".join(parents)),
     ]
     yield facts["url"]
     yield from table([row for row in rows if row[1]], "<<")
+    yield from ("", *column_lines(facts["annotations"])) if facts["annotations"] else ()
     yield from ("", *_length_lines(facts["lengths"], facts["shards"]), "", "Records")
     counts = [
         ("read", records["read"]),

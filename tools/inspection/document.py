@@ -5,16 +5,23 @@ from typing import Any
 import numpy as np
 
 from ...shards import Corpus, UsageError
+from ...shards.arrays import owner_of
+from ...shards.corpus import reader_of, whole_of
 from ...shards.manifest import LOSS_MASK
+from ...shards.views.table import ShardTable, as_json
 from .spans import make_spans
 
 
 def describe_document(corpus: Corpus, document: int) -> dict[str, Any]:
+    """`document` is a number in the stored corpus, as in a batch's pieces."""
+    corpus, reader = whole_of(corpus), reader_of(corpus)
     if not 0 <= document < len(corpus):
         raise UsageError(f"There is no document {document:,}: {corpus.url} has 0 to {len(corpus) - 1:,}.")
     ids, columns = corpus[document], corpus.columns(document)
     labelled = columns[LOSS_MASK.name] != 0 if LOSS_MASK.name in columns else np.ones(len(ids), bool)
     spans = make_spans(corpus.load_tokenizer(), ids, labelled)
+    shard = int(owner_of(reader.document_starts, document))
+    (annotations,) = ShardTable(reader, shard).annotations_of([document - int(reader.document_starts[shard])])
     return {
         "corpus": corpus.url,
         "document": document,
@@ -24,4 +31,5 @@ def describe_document(corpus: Corpus, document: int) -> dict[str, Any]:
         "spans": spans,
         "ids": ids.tolist(),
         "columns": {name: np.asarray(value, object).tolist() for name, value in columns.items()},
+        "annotations": {name: as_json(value) for name, value in annotations.items()},
     }

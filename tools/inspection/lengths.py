@@ -7,7 +7,7 @@ import numpy as np
 
 from ...shards import Corpus
 from ...shards.arrays import Array, Ints
-from ...shards.corpus import reader_of
+from ...shards.corpus import choice_of, reader_of
 
 MOST_SHARDS = 128
 _READS_AT_ONCE = 8
@@ -47,24 +47,25 @@ class Census(NamedTuple):
 
 
 def measure_lengths(corpus: Corpus, most_shards: int = MOST_SHARDS) -> Census:
-    reader = reader_of(corpus)
-    shards = reader.manifest.shards
+    reader, choice = reader_of(corpus), choice_of(corpus)
+    counts = choice.documents if choice else np.diff(reader.document_starts)
+    tokens = choice.tokens if choice else np.array([each.tokens for each in reader.manifest.shards])
+    shards = np.flatnonzero(counts)
     exact = len(shards) <= most_shards
     if exact:
         chosen, weights = np.arange(len(shards)), np.ones(len(shards))
     else:
         # A shard's chance grows with its documents and its tokens, since the histogram shows both.
-        chances = np.array(
-            [each.documents / len(corpus) + each.tokens / corpus.num_tokens for each in shards]
-        )
+        chances = counts[shards] / len(corpus) + tokens[shards] / corpus.num_tokens
         chosen, weights = _sample(chances / 2, most_shards)
 
     def count(shard: int, weight: float) -> tuple[Array, Array]:
-        values, documents = np.unique(reader.index(shard).length, return_counts=True)
+        lengths = reader.index(shard).length
+        values, documents = np.unique(lengths[choice.mask(shard)] if choice else lengths, return_counts=True)
         return values.astype(np.int64), documents * weight
 
     with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
-        values, documents = zip(*pool.map(count, chosen.tolist(), weights.tolist()), strict=True)
+        values, documents = zip(*pool.map(count, shards[chosen].tolist(), weights.tolist()), strict=True)
     return _gather(list(values), list(documents), len(chosen), exact)
 
 

@@ -4,6 +4,7 @@ Every line of corpus text starts with a gutter, and the marks are escaped inside
 a heading or a mark.
 """
 
+import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -33,6 +34,7 @@ def batch_lines(
         yield from padding if pads_left else ()
         for piece in row["pieces"]:
             yield _heading(piece, piece["offset"], several_corpora)
+            yield from _annotation_lines(piece["annotations"])
             yield from _text_lines(piece["spans"], has_labels)
         yield from () if pads_left else padding
     if used < height:
@@ -44,6 +46,7 @@ def document_lines(document: dict[str, Any]) -> Iterator[str | Line]:
     if not all(span["labelled"] for span in document["spans"]):
         yield LEGEND
     yield _heading(document, 0, with_corpus=False)
+    yield from _annotation_lines(document["annotations"])
     yield from _text_lines(document["spans"], has_labels=True)
     for name, value in document["columns"].items():
         if not isinstance(value, list):
@@ -56,6 +59,15 @@ def _heading(piece: dict[str, Any], offset: int, with_corpus: bool) -> Line:
     if repeated := sum(span["length"] for span in piece["spans"]) - piece["length"]:
         facts += f", with {repeated:,} that each piece repeats"
     return [("    ┌ ", "dim"), (f"{piece['input']}:{piece['line']}", "cyan"), (f"  {facts}", "dim")]
+
+
+def _annotation_lines(values: dict[str, Any]) -> Iterator[Line]:
+    """As JSON, so that a value with a line end or a comma cannot pass for more columns."""
+    if values:
+        shown = ", ".join(
+            f"{name} = {json.dumps(value, ensure_ascii=False)}" for name, value in values.items()
+        )
+        yield [(f"    ├ {shown}", "dim")]
 
 
 def _text_lines(spans: Sequence[dict[str, Any]], has_labels: bool) -> Iterator[Line]:

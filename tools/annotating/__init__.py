@@ -1,0 +1,1 @@
+"""Adding columns to a corpus that has been built."""

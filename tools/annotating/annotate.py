@@ -1,0 +1,211 @@
+"""`annotate`: from values to new columns of a corpus."""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from ...shards import Corpus, DataError, UsageError
+from ...shards.advice import option
+from ...shards.arrays import Array, Ints
+from ...shards.corpus import choice_of, reader_of, reopened
+from ...shards.manifest import Annotation, Manifest, read_manifest, write_manifest
+from ...shards.reader import ShardReader
+from ...shards.store import Location
+from ...shards.views.choice import map_shards
+from ...shards.views.extras import arrow
+from ...shards.views.table import BUILT_IN, ShardTable, conform, write_annotations
+from ..building.column_types import check_names
+from ..building.destination import Destination
+from ..building.progress import show_progress
+from ..inputs.kept import NamedPath, joined, named_paths
+from .matching import Matches, match
+from .values import Given, Values
+
+REPEATS = "repeats"
+
+
+class Annotated(NamedTuple):
+    corpus: Corpus
+    #: The new columns' types, by name.
+    types: dict[str, str]
+    matches: Matches
+
+
+def annotate(
+    corpus: Corpus | Location,
+    values: Any = None,
+    *,
+    on: str | Sequence[str] | None = None,
+    columns: str | Sequence[str] | None = None,
+    repeats: bool = False,
+    overwrite: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Corpus:
+    """Add columns to a corpus, for `select` to filter by. They appear all at once, or not at all.
+
+    The tokens and the fingerprint stay as they are, so running jobs and saved states are not affected.
+
+    Args:
+        corpus: A `Corpus`, or its folder or URL. With a view, the corpus's other documents get null.
+        values: Parquet, Arrow, JSONL or CSV files, a pandas frame, an Arrow table, a list of dicts, or a dict
+            of arrays or lists.
+        on: The column, or columns, by which rows are matched with documents, such as "id" or "document".
+            Write "id=doc_id" if the values have another name for it. Without it, row `i` is for `corpus[i]`.
+            A warning counts the keys that match no document or several, and the documents without a row.
+        columns: Those of the values to store, each as `PATH` or `NAME=PATH`. The default is all but the key.
+        repeats: Whether to add the column `repeats`: the tokens in a document's longest run of one pattern
+            of 1 to 13 tokens. This reads every token.
+        overwrite: Whether to replace a column that exists and has other values.
+        storage_options: For fsspec, if `corpus` or `values` is a URL.
+
+    Returns:
+        The corpus or view, with the new columns. A `Corpus` that was opened before does not see them.
+
+    Raises:
+        DataError: The values cannot be read, have a key twice, or match no document.
+        UsageError: A column is unknown or exists already, or there is not one row for each document.
+
+    Example:
+        >>> from tokenfeed.tools import annotate, build
+        >>> corpus = build(["Hello world", "Hello Hello Hello"], "scored/", tokenizer="openai-community/gpt2")
+        >>> corpus = annotate(corpus, {"loss": [3.5, 0.25]})
+        >>> corpus.select("loss > 1").documents.tolist()
+        [0]
+    """
+    return run_annotate(corpus, values, on, columns, repeats, overwrite, storage_options).corpus
+
+
+def run_annotate(
+    corpus: Corpus | Location,
+    values: Any,
+    on: str | Sequence[str] | None,
+    columns: str | Sequence[str] | None,
+    repeats: bool,
+    overwrite: bool,
+    storage_options: Mapping[str, Any] | None,
+) -> Annotated:
+    pa = arrow()
+    corpus = (
+        reopened(corpus) if isinstance(corpus, Corpus) else Corpus(corpus, storage_options=storage_options)
+    )
+    reader, choice = reader_of(corpus), choice_of(corpus)
+    key, wanted = (named_paths(joined(each or (), name)) for name, each in (("on", on), ("columns", columns)))
+    if values is None and (key or wanted or not repeats):
+        raise UsageError(f"There are no values to add. Give some, or {option('repeats', True)} alone.")
+    found, rows, matches = ({}, None, Matches())
+    if values is not None:
+        found, rows, matches = _matched(corpus, Given(values, storage_options), key, wanted)
+    types = {name: each.type for name, each in found.items()} | ({REPEATS: "int64"} if repeats else {})
+    old = [each.name for each in reader.manifest.annotations]
+    check_names([*found, *[REPEATS] * repeats], [name for name in old if name not in types])
+    starts = choice.starts if choice else reader.document_starts
+
+    def table_of(number: int) -> Any:
+        table = ShardTable(reader, number)
+        mask = choice.mask(number) if choice else np.ones(table.shard.documents, bool)
+        own = np.arange(*starts[number : number + 2])
+        places = _spread(own if rows is None else rows[own], mask)
+        arrays = {name: conform(each.array.take(places), each.type) for name, each in found.items()}
+        if repeats:
+            from .repeats import repeats_of
+
+            arrays[REPEATS] = _spread(repeats_of(table, mask), mask)
+        return pa.table(arrays)
+
+    if not overwrite and (taken := [name for name in types if name in old]):
+        _require_same(reader, taken, table_of)
+        if len(taken) == len(types):
+            return Annotated(corpus, types, matches)
+    _store(reader, types, table_of)
+    return Annotated(reopened(corpus), types, matches)
+
+
+def _matched(
+    corpus: Corpus, given: Given, key: Sequence[NamedPath], wanted: Sequence[NamedPath]
+) -> tuple[dict[str, Values], Ints | None, Matches]:
+    """The columns to add, and each document's row in them. Without a key, the rows are in order."""
+    if not wanted:
+        in_key = {name for each in key for name in (each.path, each.path.partition(".")[0])}
+        wanted = [NamedPath(name, name, False) for name in given.names if name not in in_key]
+    if not wanted:
+        raise UsageError(
+            f"The values have no column to add: they have {', '.join(given.names) or 'no rows'}."
+        )
+    if not key and (built_in := [each.name for each in wanted if each.name in BUILT_IN]):
+        raise UsageError(
+            f"Every corpus has a column {built_in[0]}. To match rows by it, pass "
+            f"{option('on', built_in[0])}. To rename it or leave it out, pass {option('columns')}."
+        )
+    check_names([each.name for each in wanted])
+    found = {each.name: given.column(each) for each in wanted}
+    rows = len(given.column(key[0]).array) if key else len(corpus)
+    for name, each in found.items():
+        if len(each.array) != rows:
+            expected = f"the key has {rows:,}" if key else f"the corpus has {rows:,} documents"
+            advice = "Give each row a value" if key else f"Give one for each, or a key with {option('on')}"
+            raise UsageError(f"{name} has {len(each.array):,} values, and {expected}. {advice}.")
+    return (found, *match(corpus, given, key)) if key else (found, None, Matches())
+
+
+def _spread(numbers: Ints, mask: Array) -> Any:
+    """An Arrow array that has the numbers where `mask` is true. It is null elsewhere, and for -1."""
+    spread = np.full(len(mask), -1, np.int64)
+    spread[mask] = numbers
+    return arrow().array(spread, mask=spread < 0)
+
+
+def _require_same(reader: ShardReader, names: Sequence[str], table_of: Callable[[int], Any]) -> None:
+    """A script that is run again gives a corpus the values that it has, and needs no `overwrite`."""
+
+    def compare(number: int) -> None:
+        stored, new = ShardTable(reader, number).read(names), table_of(number)
+        for name in names:
+            if not stored[name].equals(new[name]):
+                raise UsageError(
+                    f"{reader.store.url} already has a column {name}, with other values. Pass "
+                    f"{option('overwrite', True)} to replace it, or give the new one another name."
+                )
+
+    map_shards(reader, compare, range(len(reader.manifest.shards)))
+
+
+def _store(reader: ShardReader, types: dict[str, str], table_of: Callable[[int], Any]) -> None:
+    """Write a file for each shard, then the manifest. Replaced files stay, since running jobs read them."""
+    store, shards = reader.store, reader.manifest.shards
+    with (
+        Destination(store).claim(),
+        show_progress("Annotating", sum(each.size for each in shards)) as advance,
+    ):
+
+        def write(number: int) -> str:
+            file_hash = write_annotations(store, table_of(number))
+            advance(shards[number].size)
+            return file_hash
+
+        files = map_shards(reader, write, range(len(shards)))
+        # A bucket has no locks, so another call may have added its own columns in the meantime.
+        latest = read_manifest(store)
+        if latest.fingerprint != reader.manifest.fingerprint:
+            raise DataError(f"{store.url} was changed by a build, so nothing was added. Annotate it again.")
+        write_manifest(store, _with_columns(latest, types, files))
+
+
+def _with_columns(manifest: Manifest, types: dict[str, str], files: Sequence[str]) -> Manifest:
+    others = [each for each in manifest.annotations if each.name not in types]
+    used = {each.slot for each in others}
+    slot = next(number for number in itertools.count() if number not in used)
+    shards = [
+        msgspec.structs.replace(
+            shard,
+            annotations=tuple(
+                file_hash if at == slot else shard.annotation_hash(at) if at in used else None
+                for at in range(max([slot, *used]) + 1)
+            ),
+        )
+        for shard, file_hash in zip(manifest.shards, files, strict=True)
+    ]
+    added = [Annotation(name, kind, slot) for name, kind in types.items()]
+    return msgspec.structs.replace(manifest, annotations=(*others, *added), shards=shards)

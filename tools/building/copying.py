@@ -1,0 +1,260 @@
+"""Storing a view, or merging corpora, by copying their documents. Nothing is tokenized."""
+
+import dataclasses
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from ...shards import Corpus, UsageError
+from ...shards.advice import option
+from ...shards.arrays import Array, Ints, starts_of
+from ...shards.corpus import choice_of, reader_of, whole_of
+from ...shards.manifest import (
+    LOSS_MASK,
+    MANIFEST,
+    Ancestors,
+    Annotation,
+    Column,
+    Counts,
+    Provenance,
+    digest,
+    read_manifest,
+)
+from ...shards.opening import open_store
+from ...shards.scan import read_chosen
+from ...shards.store import Location, Store
+from ...shards.tokenizer import tokenizer_difference
+from ...shards.views.choice import map_shards
+from ...shards.views.extras import arrow
+from ...shards.views.lineage import Lineage, write_lineage
+from ...shards.views.table import (
+    ShardTable,
+    arrow_type,
+    column_types,
+    columns_digest,
+    conform,
+    write_annotations,
+)
+from ...shards.writer import SHARD_BLOCKS, Schema, ShardWriter, WrittenShard, publish
+from .column_types import check_names, merged
+from .destination import Destination
+from .progress import show_progress
+
+NOT_SELECTED = "not selected"
+# A run of shards that are rewritten together ends with a short shard, so it aims at several full ones.
+_RUN_SHARDS = 4
+_RUN_DOCUMENTS = 1 << 22
+
+
+class ShardRun(NamedTuple):
+    """Neighbouring shards of one of the corpora. One that is `whole` is a single shard, copied as it is."""
+
+    corpus: int
+    shards: list[int]
+    whole: bool
+
+
+def store_corpora(
+    corpora: Sequence[Corpus], out: Location, overwrite: bool, storage_options: Mapping[str, Any] | None
+) -> Corpus:
+    """The documents of all `corpora`, in order, as a new corpus with their columns, origins and lineage."""
+    if not any(map(len, corpora)):
+        raise UsageError("No document is chosen, and a corpus cannot be empty. Choose more.")
+    store = open_store(out, storage_options)
+    copier, destination = Copier(corpora, store), Destination(store)
+    provenance = copier.provenance()
+    if not overwrite and store.exists(MANIFEST) and read_manifest(store).provenance == provenance:
+        return Corpus(out, storage_options=storage_options)
+    _warn_of_overlap(corpora)
+    with destination.claim():
+        if not overwrite:
+            destination.refuse_existing()
+        destination.begin()
+        shards, first = copier.copy(), copier.readers[0]
+        tokenizer = first.read_checked(copier.schema.tokenizer.file, copier.schema.tokenizer.digest)
+        annotations = [Annotation(name, kind, 0) for name, kind in copier.types.items()]
+        destination.confirm()
+        destination.sweep(
+            publish(store, copier.schema, tokenizer, shards, provenance, annotations, copier.ancestors)
+        )
+    return Corpus(out, storage_options=storage_options)
+
+
+class Copier:
+    """Writes the shards of the new corpus. Making one refuses corpora that cannot be merged."""
+
+    def __init__(self, corpora: Sequence[Corpus], store: Store) -> None:
+        self.readers = [reader_of(corpus) for corpus in corpora]
+        first = self.readers[0].manifest
+        self.schema = Schema(first.tokenizer, _shared_columns(corpora), first.block_tokens)
+        self.types = _shared_types(corpora)
+        self._corpora, self._store = corpora, store
+        self._lineages = [Lineage(reader) for reader in self.readers]
+        self._input_starts = starts_of([len(reader.manifest.provenance.inputs) for reader in self.readers])
+        self.ancestors = Ancestors(
+            parents=list(dict.fromkeys(reader.manifest.fingerprint for reader in self.readers)),
+            roots=list(dict.fromkeys(root for lineage in self._lineages for root in lineage.roots)),
+        )
+        if self.types:
+            arrow()
+
+    def provenance(self) -> Provenance:
+        manifests = [reader.manifest for reader in self.readers]
+        options = {
+            name: value
+            for name, value in manifests[0].provenance.options.items()
+            if name != "appended" and all(each.provenance.options.get(name) == value for each in manifests)
+        }
+        contents = [
+            [corpus.fingerprint, columns_digest(manifest, list(column_types(manifest)))]
+            for corpus, manifest in zip(self._corpora, manifests, strict=True)
+        ]
+        read, stored = sum(len(whole_of(each)) for each in self._corpora), sum(map(len, self._corpora))
+        return Provenance(
+            inputs=[each for manifest in manifests for each in manifest.provenance.inputs],
+            options=options | {"copied": digest(msgspec.json.encode(contents))},
+            counts=Counts(
+                read=read, stored=stored, skipped={NOT_SELECTED: read - stored} if read > stored else {}
+            ),
+        )
+
+    def copy(self) -> list[WrittenShard]:
+        runs = [run for number in range(len(self._corpora)) for run in self._runs(number)]
+        sizes = [sum(self.readers[run.corpus].manifest.shards[at].size for at in run.shards) for run in runs]
+        with show_progress("Copying", sum(sizes)) as advance:
+
+            def copy_run(number: int) -> list[WrittenShard]:
+                shards = self._copy(runs[number])
+                advance(sizes[number])
+                return shards
+
+            copied = map_shards(self.readers[0], copy_run, range(len(runs)), most_threads=4)
+        return [shard for shards in copied for shard in shards]
+
+    def _runs(self, corpus: int) -> Iterator[ShardRun]:
+        manifest, choice = self.readers[corpus].manifest, choice_of(self._corpora[corpus])
+        fits = (tuple(manifest.columns), manifest.block_tokens) == (
+            self.schema.columns,
+            self.schema.block_tokens,
+        )
+        run: list[int] = []
+        documents = tokens = 0
+        for number, shard in enumerate(manifest.shards):
+            chosen = int(choice.documents[number]) if choice else shard.documents
+            whole = fits and chosen == shard.documents
+            full = (
+                tokens >= _RUN_SHARDS * SHARD_BLOCKS * self.schema.block_tokens or documents >= _RUN_DOCUMENTS
+            )
+            if run and (whole or full):
+                yield ShardRun(corpus, run, whole=False)
+                run, documents, tokens = [], 0, 0
+            if whole:
+                yield ShardRun(corpus, [number], whole=True)
+            elif chosen:
+                run.append(number)
+                documents += chosen
+                tokens += int(choice.tokens[number]) if choice else shard.tokens
+        if run:
+            yield ShardRun(corpus, run, whole=False)
+
+    def _copy(self, run: ShardRun) -> list[WrittenShard]:
+        reader, choice = self.readers[run.corpus], choice_of(self._corpora[run.corpus])
+        input_base, writer = int(self._input_starts[run.corpus]), ShardWriter(self._store, self.schema)
+        lineages, tables = [], []
+        for number in run.shards:
+            table = ShardTable(reader, number)
+            mask = choice.mask(number) if choice else np.ones(table.shard.documents, bool)
+            for documents in () if run.whole else read_chosen(table, mask, self.schema.columns):
+                writer.add(dataclasses.replace(documents, inputs=documents.inputs + input_base))
+            lineages.append(self._lineage(run.corpus, table)[:, mask])
+            tables.append(self._annotations(table).filter(mask) if self.types else None)
+        shards = [self._copy_whole(table, input_base)] if run.whole else writer.close()
+        lineage = np.concatenate(lineages, axis=1)
+        values = arrow().concat_tables(tables) if self.types else None
+        starts = starts_of([each.shard.documents for each in shards]).tolist()
+        for at, written in enumerate(shards):
+            own = slice(starts[at], starts[at + 1])
+            parent, parent_number, root, root_number = lineage[:, own]
+            shard = msgspec.structs.replace(
+                written.shard,
+                lineage=write_lineage(self._store, (parent, parent_number), (root, root_number)),
+                annotations=() if values is None else (write_annotations(self._store, values[own]),),
+            )
+            shards[at] = WrittenShard(shard, written.sectors)
+        return shards
+
+    def _copy_whole(self, table: ShardTable, input_base: int) -> WrittenShard:
+        reader, shard = table.reader, table.shard
+        if reader.store.url != self._store.url:
+            self._store.write(shard.file, reader.read_checked(shard.file, shard.checksum))
+            self._store.write(shard.index_file, reader.read_checked(shard.index_file, shard.index))
+        sectors = reader.sectors[slice(*reader.block_starts[table.number : table.number + 2])]
+        moved = msgspec.structs.replace(shard, input_base=shard.input_base + input_base)
+        return WrittenShard(moved, sectors.tolist())
+
+    def _lineage(self, corpus: int, table: ShardTable) -> Ints:
+        """(4, documents): each document's parent and number there, then its root and number there."""
+        lineage = self._lineages[corpus]
+        roots, numbers = lineage.of_shard(table.number)
+        renumbered: Array = np.array([self.ancestors.roots.index(root) for root in lineage.roots])
+        parent = self.ancestors.parents.index(table.reader.manifest.fingerprint)
+        return np.stack([np.full_like(numbers, parent), table.documents(), renumbered[roots], numbers])
+
+    def _annotations(self, table: ShardTable) -> Any:
+        pa, own = arrow(), column_types(table.reader.manifest)
+        return pa.table(
+            {
+                name: conform(table.column(name), kind)
+                if name in own
+                else pa.nulls(table.shard.documents, arrow_type(kind))
+                for name, kind in self.types.items()
+            }
+        )
+
+
+def _shared_columns(corpora: Sequence[Corpus]) -> tuple[Column, ...]:
+    """The columns in the new corpus's blocks. A corpus without a loss mask is read with one of all ones."""
+    first, *others = map(reader_of, corpora)
+    columns = tuple(first.manifest.columns)
+    for other in others:
+        ours, theirs, names = first.manifest, other.manifest, f"{first.store.url} and {other.store.url}"
+        files = (each.store.read(each.manifest.tokenizer.file) for each in (first, other))
+        if change := tokenizer_difference(ours.tokenizer, theirs.tokenizer, files.__iter__, rules=False):
+            raise UsageError(f"{names} have different tokenizers: {change}. Build both with one tokenizer.")
+        if (set(ours.columns) ^ set(theirs.columns)) - {LOSS_MASK}:
+            raise UsageError(f"{names} hold different kinds of record, so they cannot be merged.")
+        columns = max(columns, tuple(theirs.columns), key=len)
+    return columns
+
+
+def _shared_types(corpora: Sequence[Corpus]) -> dict[str, str]:
+    """The annotations of the new corpus: all that any of the corpora has."""
+    types: dict[str, str] = {}
+    for corpus in corpora:
+        for each in reader_of(corpus).manifest.annotations:
+            wider = merged(types.get(each.name, "null"), each.type)
+            if wider is None:
+                raise UsageError(
+                    f"The column {each.name} is {each.type} in {corpus.url}, and {types[each.name]} in an "
+                    f"earlier corpus. Annotate one of them again, with {option('overwrite', True)}."
+                )
+            types[each.name] = wider
+    check_names(list(types))
+    return types
+
+
+def _warn_of_overlap(corpora: Sequence[Corpus]) -> None:
+    by_content: dict[str, list[Corpus]] = {}
+    for corpus in corpora:
+        by_content.setdefault(reader_of(corpus).manifest.fingerprint, []).append(corpus)
+    for views in (views for views in by_content.values() if len(views) > 1):
+        seen = np.zeros(len(whole_of(views[0])), bool)
+        for view in views:
+            seen[view.documents] = True
+        if again := sum(map(len, views)) - int(seen.sum()):
+            warnings.warn(
+                f"Documents of {views[0].url} that are stored more than once: {again:,}.", stacklevel=4
+            )

@@ -1,0 +1,115 @@
+"""Kept columns in a build: each task stores their values, and the last step settles their types."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from ...shards.advice import option
+from ...shards.arrays import Ints, starts_of
+from ...shards.manifest import Annotation, Manifest, digest
+from ...shards.store import Store
+from ...shards.views.extras import arrow
+from ...shards.views.table import write_annotations
+from ...shards.writer import WrittenShard
+from ..inputs.kept import NamedPath
+from .column_types import Sighting, check_names, settle, to_arrow, type_of
+
+
+class KeptFacts(msgspec.Struct, frozen=True):
+    """What a task reports about the values that it kept for one corpus."""
+
+    #: For each column.
+    sightings: list[list[Sighting]]
+    #: A hash of the values. It tells a build that is run again from one whose scores have changed.
+    digest: str
+
+
+class KeptRows:
+    """The kept values of the documents that one task stores in one corpus."""
+
+    def __init__(self, columns: Sequence[NamedPath]) -> None:
+        self._columns = columns
+        self._rows: list[tuple[Any, ...]] = []
+        self._arrays: dict[str, Any] = {}
+        self._places: list[Ints] = [np.zeros((0, 2), np.int64)]
+
+    def add(self, rows: Sequence[tuple[Any, ...]], stored: Ints, sources: Ints, lines: Ints) -> None:
+        """`rows`, `sources` and `lines` have an entry for each record. `stored` has those that are kept."""
+        self._rows += map(rows.__getitem__, stored.tolist())
+        self._places.append(np.stack([sources[stored], lines[stored]], axis=1))
+
+    def close(self, where: Callable[[int, int], str]) -> KeptFacts:
+        """Give each column a type. `where` words an input and line, for a value that does not fit."""
+        places, sightings = np.concatenate(self._places), []
+        for at, column in enumerate(self._columns):
+            values = [row[at] for row in self._rows]
+            array, seen = to_arrow(column, values, lambda row: tuple(places[row].tolist()), where)
+            self._arrays[column.name] = array
+            sightings.append(seen)
+        batch = arrow().record_batch(self._arrays)
+        return KeptFacts(sightings, digest(batch.serialize().to_pybytes()))
+
+    def write(self, store: Store, shards: Sequence[WrittenShard]) -> list[WrittenShard]:
+        """After `close`, write a file for each of the task's shards. Returns the shards, which name them."""
+        table, starts = arrow().table(self._arrays), starts_of([each.shard.documents for each in shards])
+        return [
+            with_annotations(each, (write_annotations(store, table.slice(first, each.shard.documents)),))
+            for each, first in zip(shards, starts.tolist(), strict=False)
+        ]
+
+
+def with_annotations(written: WrittenShard, files: tuple[str | None, ...]) -> WrittenShard:
+    return WrittenShard(msgspec.structs.replace(written.shard, annotations=files), written.sectors)
+
+
+def check_appended(url: str, base: Manifest, columns: Sequence[NamedPath]) -> None:
+    """Refuse names that clash with those of the corpus, and warn of columns that an append leaves empty."""
+    old, new = [each.name for each in base.annotations], [each.name for each in columns]
+    check_names([name for name in new if name not in old], old)
+    if empty := [name for name in old if name not in new]:
+        warnings.warn(
+            f"The documents appended to {url} get no value for {', '.join(empty)}, so filters on that leave "
+            f"them out. Give {option('keep')}, or annotate the corpus again.",
+            stacklevel=2,
+        )
+
+
+def warn_of_empty(columns: Sequence[NamedPath], facts: Sequence[KeptFacts]) -> None:
+    for at, column in enumerate(columns):
+        if all(seen.kind == "null" for each in facts for seen in each.sightings[at]):
+            warnings.warn(
+                f'No stored record has a value at "{column.path}", so the column {column.name} is null. '
+                f"Check {option('keep')}. The values can also be added with annotate.",
+                stacklevel=2,
+            )
+
+
+def settled_annotations(
+    columns: Sequence[NamedPath],
+    sightings: Sequence[Sequence[Sighting]],
+    where: Callable[[int, int], str],
+    base: Manifest | None,
+) -> tuple[Annotation, ...]:
+    """The columns of a corpus: those of the `base` that it is appended to, then the other kept ones."""
+    found = {each.name: each for each in base.annotations} if base else {}
+    for column, seen in zip(columns, sightings, strict=True):
+        old = found.get(column.name, Annotation(column.name, "null", 0))
+        found[column.name] = msgspec.structs.replace(old, type=type_of(settle(column, seen, where, old.type)))
+    return tuple(found.values())
+
+
+def in_slots(
+    shards: Sequence[WrittenShard], columns: Sequence[NamedPath], annotations: Sequence[Annotation]
+) -> list[WrittenShard]:
+    """New shards, with their file of kept values in each slot where the corpus looks for one of those."""
+    names = {column.name for column in columns}
+    slots = {each.slot for each in annotations if each.name in names}
+    return [
+        with_annotations(
+            each, tuple(each.shard.annotations[0] if at in slots else None for at in range(max(slots) + 1))
+        )
+        for each in shards
+    ]

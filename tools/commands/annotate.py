@@ -1,0 +1,42 @@
+"""`tokenfeed annotate`."""
+
+import argparse
+import json
+from typing import Any
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("corpus", metavar="CORPUS", help="a folder or URL")
+    add("values", nargs="*", metavar="FILE", help="Parquet, Arrow, JSONL or CSV; a folder, pattern or URL")
+    many: dict[str, Any] = {"action": "extend", "nargs": "+", "metavar": "[NAME=]PATH"}
+    add("--on", **many, help="match rows with documents by this column (default: by position)")
+    add("--columns", **many, help="those of the files to store (default: all but the key)")
+    add("--repeats", action="store_true", help="add the longest run of a pattern of 1 to 13 tokens")
+    add("--overwrite", action="store_true", help="replace columns that exist")
+    add("--json", action="store_true", help="print the summary as JSON")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from ..annotating.annotate import run_annotate
+    from ..inputs import Places
+    from ..inspection.printing import counted, print_lines
+
+    values = Places(arguments.values) or None
+    corpus, types, matches = run_annotate(
+        arguments.corpus,
+        values,
+        arguments.on,
+        arguments.columns,
+        arguments.repeats,
+        arguments.overwrite,
+        None,
+    )
+    if arguments.json:
+        print(
+            json.dumps({"url": corpus.url, "documents": len(corpus), "columns": types, **matches._asdict()})
+        )
+    else:
+        columns = ", ".join(f"{name} ({kind})" for name, kind in types.items())
+        documents = counted(len(corpus) - matches.documents_without, "document")
+        print_lines([f"{corpus.url} has {columns} for {documents}."])

@@ -1,0 +1,42 @@
+"""`tokenfeed select`."""
+
+import argparse
+import json
+
+from .view_options import add_view_arguments, open_view, refuse_numbers
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("corpora", nargs="+", metavar="CORPUS", help="a folder or URL; several are merged, in order")
+    add("--out", metavar="DIR", help="store the documents as a new corpus (default: only count them)")
+    add("--overwrite", action="store_true", help="replace a corpus at --out, once the new one is complete")
+    add("--json", action="store_true", help="print the counts as JSON")
+    add_view_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from ...shards import UsageError
+    from ...shards.corpus import whole_of
+    from ..building.copying import store_corpora
+    from ..inspection.printing import percent, print_lines
+
+    if arguments.overwrite and not arguments.out:
+        raise UsageError("--overwrite goes with --out, which names the corpus to replace.")
+    refuse_numbers(arguments, len(arguments.corpora))
+    views = [open_view(location, arguments) for location in arguments.corpora]
+    counts = {
+        "documents": sum(map(len, views)),
+        "tokens": sum(view.num_tokens for view in views),
+        "of_documents": sum(len(whole_of(view)) for view in views),
+        "of_tokens": sum(whole_of(view).num_tokens for view in views),
+    }
+    out = store_corpora(views, arguments.out, arguments.overwrite, None).url if arguments.out else None
+    if arguments.json:
+        print(json.dumps({**counts, "out": out}))
+        return
+    for noun in ("documents", "tokens"):
+        chosen, stored = counts[noun], counts[f"of_{noun}"]
+        print_lines([f"{chosen:,} of {stored:,} {noun} ({percent(chosen / stored)})"])
+    if out:
+        print_lines([f"Stored in {out}."])

@@ -1,0 +1,75 @@
+"""The flags that choose some of a corpus's documents."""
+
+import argparse
+import dataclasses
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ...shards import Corpus
+
+_NUMBERS = "numbers with commas, or a file with one on each line"
+_FLAGS: dict[str, dict[str, Any]] = {
+    "where": {"metavar": "SQL", "help": 'a condition on columns, as "quality > 0.7 AND tokens >= 64"'},
+    "documents": {"metavar": "NUMBERS", "help": f"only these: {_NUMBERS}"},
+    "exclude": {"metavar": "NUMBERS", "help": f"all but these: {_NUMBERS}"},
+    "fraction": {"metavar": "SHARE", "type": float, "help": "a random sample, as 0.1"},
+    "split": {"metavar": "SHARE", "type": float, "help": "hold out this share, as 0.01"},
+    "side": {"metavar": "rest|held", "help": "of the split (default: rest)"},
+    "by": {"metavar": "COLUMN", "help": "equal values are sampled together, and stay on one side"},
+    "seed": {"metavar": "N", "type": int, "help": "of the sample and the split (default: 0)"},
+}
+
+
+class _Once(argparse.Action):
+    """Without this, a second filter would silently replace the first."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        if hasattr(namespace, self.dest):
+            parser.error(
+                f"{option_string} is given twice. Join conditions with AND, and numbers in one list."
+            )
+        setattr(namespace, self.dest, values)
+
+
+def add_view_arguments(parser: argparse.ArgumentParser, *, own_seed: bool = False) -> None:
+    """With `own_seed`, the command has a --seed for something else, and the view's is only --view-seed."""
+    group = parser.add_argument_group("a view of each corpus", argument_default=argparse.SUPPRESS)
+    for name, settings in _FLAGS.items():
+        flags = [f"--{name}"] if name != "seed" else [*["--seed"] * (not own_seed), "--view-seed"]
+        group.add_argument(*flags, dest=f"view_{name}", action=_Once, **settings)
+
+
+def view_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    given = vars(arguments)
+    return {name: given[f"view_{name}"] for name in _FLAGS if f"view_{name}" in given}
+
+
+def open_view(source: "str | Corpus", arguments: argparse.Namespace) -> "Corpus":
+    """A corpus, narrowed by the flags."""
+    from ...shards import Corpus
+    from ...shards.view_settings import view_from
+
+    return view_from(source if isinstance(source, Corpus) else Corpus(source), view_settings(arguments))
+
+
+def narrowed(sources: list[Any], arguments: argparse.Namespace) -> list[Any]:
+    """A stream's corpora or `Mix`es, with a view in the place of each corpus if the flags ask for one."""
+    if not view_settings(arguments):
+        return sources
+    named = dict.fromkeys(name for each in sources for name in getattr(each, "weights", [each]))
+    refuse_numbers(arguments, len(named))
+    views = {name: open_view(name, arguments) for name in named}
+    return [
+        dataclasses.replace(each, weights={views[name]: weight for name, weight in each.weights.items()})
+        if hasattr(each, "weights")
+        else views[each]
+        for each in sources
+    ]
+
+
+def refuse_numbers(arguments: argparse.Namespace, corpora: int) -> None:
+    """Raise if document numbers would apply to several corpora, each of which has its own."""
+    from ...shards import UsageError
+
+    for name in view_settings(arguments).keys() & {"documents", "exclude"} if corpora > 1 else ():
+        raise UsageError(f"Each corpus numbers its own documents, so give --{name} one corpus.")
