@@ -209,12 +209,12 @@ class TokenStreamMixin(PrivateOverrides):
         # Trainer's loop still prepares the model and calls the callbacks, but is given nothing to gather.
         # `prediction_step` is replaced on the instance, so that a subclass's own runs inside `step`.
         usual = {name: getattr(self, name) for name in ("prediction_step", "gather_function", "_evaluating")}
-        vars(self).update(prediction_step=evaluation.step, gather_function=lambda x: x, _evaluating=True)
+        self.__dict__.update(prediction_step=evaluation.step, gather_function=lambda x: x, _evaluating=True)
         try:
             with no_flash_warning():
                 timings = super().evaluation_loop(*arguments).metrics
         finally:
-            vars(self).update(usual)
+            self.__dict__.update(usual)
         output = evaluation.finish(metric_key_prefix)
         return output._replace(metrics=output.metrics | timings)
 
