@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import multiprocessing
 import pickle
 
 import psutil
@@ -109,9 +110,9 @@ def test_a_loop_leaves_the_random_state_alone(corpus):
 
 
 def test_breaking_out_ends_the_workers(corpus):
-    before = set(psutil.Process().children())
+    before = set(multiprocessing.active_children())
     for _ in TokenStream(corpus, PACK).loader(num_workers=2):
-        started = set(psutil.Process().children()) - before
+        started = [psutil.Process(each.pid) for each in set(multiprocessing.active_children()) - before]
         break
     assert len(started) == 2
     assert not psutil.wait_procs(started, timeout=30)[1]
