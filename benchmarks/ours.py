@@ -23,6 +23,11 @@ def pack(source: str, workers: int = 0) -> Iterator[dict[str, Any]]:
     return _epochs(feed.TokenStream(source, PACK), workers, "position_ids")
 
 
+def view(source: str, choice: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """`choice` has the arguments of `select`."""
+    return _epochs(feed.TokenStream(Corpus(source).select(**choice), PACK), 0, "position_ids")
+
+
 def mixture(sources: list[str]) -> Iterator[dict[str, Any]]:
     """Each source is weighted by its size, so that the mixture holds the tokens of all, once."""
     sizes = {source: Corpus(source).num_tokens for source in sources}

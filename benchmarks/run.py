@@ -1,6 +1,6 @@
 """`make bench`: tokenfeed against its baselines, on real text. `ONLY="read build"` picks parts."""
 
-from . import building, reading, resuming, s3
+from . import building, reading, resuming, s3, views
 from .suite import main
 
 PARTS = {
@@ -12,6 +12,7 @@ PARTS = {
     "s3": s3.remote,
     "build": building.building,
     "growth": building.growth,
+    "views": views.views,
 }
 
 if __name__ == "__main__":

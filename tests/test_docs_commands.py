@@ -39,6 +39,7 @@ def examples(tmp_path_factory):
     GPT2Config().save_pretrained(folder / "path/to/model")
     for name, data in {
         "data/part-0.jsonl": as_jsonl(texts),
+        "scores.csv": as_lines(["document,score", *(f"{at},0.{at}" for at in range(300))]),
         "lines.txt": as_lines(texts),
         "web/2024/a.jsonl.zst": zstandard.compress(
             as_lines(json.dumps({"meta": {"body": t}}) for t in texts)
@@ -52,13 +53,16 @@ def examples(tmp_path_factory):
 
 def test_the_pages_have_a_command_of_each_kind():
     assert {line.split()[1] for line in LINES} >= {
+        "annotate",
         "build",
         "check",
         "export",
         "import",
         "info",
         "plan",
+        "select",
         "show",
+        "when",
     }
 
 

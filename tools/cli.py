@@ -21,6 +21,7 @@ COMMANDS = {
     "verify": ("verify", "Check every byte of a corpus."),
     "plan": ("plan", "Show what a layout makes of a corpus: steps, fill, memory."),
     "show": ("show", "Print the rows of a step, or one document, with their source lines."),
+    "when": ("when", "Find the steps in which some documents come."),
     "check": ("check", "Check that a corpus and layout fit a model."),
     "import": ("importing", "Make a corpus from Megatron or flat token files."),
     "export": ("exporting", "Write a corpus as Megatron .bin and .idx files."),

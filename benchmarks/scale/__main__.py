@@ -4,10 +4,11 @@ import os
 import tempfile
 
 from ..suite import main
-from . import planning, ranks, shares, shuffle, soak
+from . import planning, ranks, shares, shuffle, soak, views
 
 PARTS = {
     "plan": planning.planning,
+    "views": views.views,
     "ranks": ranks.clusters,
     "shuffle": shuffle.shuffling,
     "shares": shares.shares,

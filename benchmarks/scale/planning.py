@@ -23,16 +23,16 @@ from ..report import Table, Target
 from ..tally import require
 from .corpora import PACK, brief, repeated, sizes
 
-_RANKS = 8
+RANKS = 8
 _STARTS = {"start": 0.0, "middle": 0.5, "end": 1.0}
 #: Enough for a worker to go through two buffers in each of 96 lanes.
-_WORKER_BATCHES = 12_000
+WORKER_BATCHES = 12_000
 
 
 def first_batch(source: str, state: dict, workers: int) -> Iterator[list[float]]:
     """A job: the seconds from opening the corpus to `len` and a batch, and that batch's position."""
     start = time.perf_counter()
-    loader = TokenStream(source, PACK, dp_rank=0, dp_world_size=_RANKS).loader(workers)
+    loader = TokenStream(source, PACK, dp_rank=0, dp_world_size=RANKS).loader(workers)
     len(loader)
     loader.load_state_dict(state)
     batches = iter(loader)
@@ -42,7 +42,7 @@ def first_batch(source: str, state: dict, workers: int) -> Iterator[list[float]]
     yield [taken, position]
 
 
-def worker_memory(source: str, batches: int) -> Iterator[int]:
+def worker_memory(source: str | Corpus, batches: int) -> Iterator[int]:
     """A job: the peak bytes of the only worker of the only rank, which follows every lane."""
     loader = TokenStream(source, PACK).loader(1, multiprocessing_context="spawn", persistent_workers=True)
     for _ in loader.steps(batches):
@@ -56,25 +56,27 @@ def worker_memory(source: str, batches: int) -> Iterator[int]:
 
 def _command(name: str, corpus: Corpus, *more: object) -> list[str]:
     layout = ["--layout", "pack", "--seq-len", PACK.seq_len, "--batch-size", PACK.batch_size]
-    words = [name, corpus.url, *layout, "--dp-world-size", _RANKS, "--json", *more]
+    words = [name, corpus.url, *layout, "--dp-world-size", RANKS, "--json", *more]
     return [sys.executable, "-m", "tokenfeed.tools", *map(str, words)]
 
 
-def _first_plan(corpus: Corpus) -> tuple[float, int, int]:
+def first_plan(corpus: Corpus, where: str | None = None) -> tuple[float, int, int]:
     """The seconds and peak bytes of `tokenfeed plan --save`, and the steps that it found."""
     shutil.rmtree(Path(corpus.url, "plans"), ignore_errors=True)
     with tempfile.TemporaryDirectory() as cache:
         start = time.perf_counter()
         environment = os.environ | {"TOKENFEED_CACHE": cache}
         process = subprocess.Popen(
-            _command("plan", corpus, "--save"), stdout=subprocess.PIPE, env=environment
+            _command("plan", corpus, "--save", *(["--where", where] if where else [])),
+            stdout=subprocess.PIPE,
+            env=environment,
         )
         with PeakMemory(process.pid, interval=0.25) as memory:
             output = process.communicate()[0]
             taken = time.perf_counter() - start
     require("The exit status of `tokenfeed plan`", process.returncode, 0)
     report = json.loads(output)
-    require("The tokens in the plan", report["tokens"], corpus.num_tokens)
+    require("The tokens in the plan", report["tokens"], corpus.select(where).num_tokens)
     return taken, memory.largest, report["steps"]
 
 
@@ -87,25 +89,25 @@ def _start(host: Host, corpus: Corpus, state: dict, position: int, workers: int)
 def _show(corpus: Corpus, step: int) -> float:
     taken, output = run_command(_command("show", corpus, "--step", step))
     found = [batch["position"] for batch in json.loads(output)["batches"]]
-    require("The positions shown", found, list(range(step * _RANKS, (step + 1) * _RANKS)))
+    require("The positions shown", found, list(range(step * RANKS, (step + 1) * RANKS)))
     return taken
 
 
 def _measure(host: Host, corpus: Corpus, runs: int, quick: bool) -> dict[str, object]:
-    seconds, memory, steps = _first_plan(corpus)
-    saver = TokenStream(corpus, PACK, dp_rank=0, dp_world_size=_RANKS).loader()
+    seconds, memory, steps = first_plan(corpus)
+    saver = TokenStream(corpus, PACK, dp_rank=0, dp_world_size=RANKS).loader()
     starts = {}
     for name, share in _STARTS.items():
-        position = round(share * (steps - 1)) * _RANKS
+        position = round(share * (steps - 1)) * RANKS
         saver.seek(position)
         for workers in (0, 2):
             label = f"first batch at the {name}, {workers} workers, s"
             starts[label] = functools.partial(_start, host, corpus, saver.state_dict(), position, workers)
-    worker = host.once("worker_memory", source=corpus.url, batches=100 if quick else _WORKER_BATCHES)
+    worker = host.once("worker_memory", source=corpus.url, batches=100 if quick else WORKER_BATCHES)
     late = functools.partial(_show, corpus, int(0.99 * (steps - 2)))
     return {
         "documents": len(corpus),
-        f"steps on {_RANKS} ranks": steps,
+        f"steps on {RANKS} ranks": steps,
         "first plan, s": seconds,
         "first plan, peak MB": memory / 1e6,
         "stored plan, MB": sum(file.stat().st_size for file in Path(corpus.url, "plans").iterdir()) / 1e6,
@@ -120,7 +122,7 @@ def planning(data: Data, runs: int) -> Iterator[Table | Target]:
     if not runs:
         return
     # This compiles the kernels, which happens once for an installation.
-    _first_plan(repeated(data, 10**6))
+    first_plan(repeated(data, 10**6))
     with Host("scale.planning") as host:
         found = [_measure(host, corpus, runs, data.quick) for corpus in corpora.values()]
     yield Table(

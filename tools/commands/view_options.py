@@ -56,15 +56,18 @@ def narrowed(sources: list[Any], arguments: argparse.Namespace) -> list[Any]:
     """A stream's corpora or `Mix`es, with a view in the place of each corpus if the flags ask for one."""
     if not view_settings(arguments):
         return sources
-    named = dict.fromkeys(name for each in sources for name in getattr(each, "weights", [each]))
-    refuse_numbers(arguments, len(named))
-    views = {name: open_view(name, arguments) for name in named}
-    return [
-        dataclasses.replace(each, weights={views[name]: weight for name, weight in each.weights.items()})
-        if hasattr(each, "weights")
-        else views[each]
-        for each in sources
-    ]
+    views: dict[Any, Corpus] = {}
+
+    def narrow(source: Any) -> Any:
+        if hasattr(source, "weights"):
+            weights = {narrow(inner): weight for inner, weight in source.weights.items()}
+            return dataclasses.replace(source, weights=weights)
+        if source not in views:
+            refuse_numbers(arguments, len(views) + 1)
+            views[source] = open_view(source, arguments)
+        return views[source]
+
+    return list(map(narrow, sources))
 
 
 def refuse_numbers(arguments: argparse.Namespace, corpora: int) -> None:
