@@ -69,7 +69,7 @@ def in_input_order(stream: TokenStream, results: Iterable[tuple[Batch, Any]]) ->
     rows.sort(key=lambda row: row[0])
     _require_each_once(stream, [key for key, _ in rows])
     corpora = [whole_of(corpus) for corpus in pipeline_of(stream).corpora]
-    return [Result(value, *corpora[key[0]].origin(key[1]), *key) for key, value in rows]
+    return [Result._make((value, *corpora[key[0]].origin(key[1]), *key)) for key, value in rows]
 
 
 def _require_rows(stream: TokenStream) -> None:

@@ -16,6 +16,9 @@ from .replays import SAME_EPOCH, may_be_cycled, warn_if_cycled
 class StreamIterator(Iterator[Batch]):
     """One worker's steps. Its state is a loader state, at the step that this worker makes next."""
 
+    #: The steps that each count as one use of the epoch. A loop that loaded a state has none.
+    _counted_steps: tuple[int, ...]
+
     def __init__(self, feed: Feed) -> None:
         self._feed, self._rank = feed, feed.rank()
         worker, epoch = get_worker_info(), feed.epoch.for_iterator()
@@ -35,8 +38,7 @@ class StreamIterator(Iterator[Batch]):
         wanted = range(step, steps.count, self._workers)
         self._rows = pipeline.read_steps(epoch, steps, self._rank.number, wanted)
         self._failure: BaseException | None = None
-        #: The steps that each count as one use of the epoch.
-        self._counted_steps: tuple[int, ...] = ()
+        self._counted_steps = ()
 
     def __next__(self) -> Batch:
         # A generator that has raised is finished, and that would pass for the end of a short epoch.

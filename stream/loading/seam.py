@@ -1,6 +1,6 @@
 """The seam through which adapters/ fits streams and loaders to training frameworks.
 
-An `Adapter` takes part in the loops of one loader. The rest is for frameworks that are handed a loader or a
+An `Adapter` is told of the loops of one loader. The rest is for frameworks that are handed a loader or a
 stream with no call to tokenfeed: adapters/ registers functions here, and those find out who is calling.
 """
 
