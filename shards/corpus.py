@@ -209,13 +209,42 @@ class Corpus:
         """What a document's blocks hold beside its ids: an array for each token column, else one value.
 
         These are what objectives read, such as a chat's loss mask. `table` has the columns that filters read.
+
+        Args:
+            document: Its place in this corpus or view.
+
+        Returns:
+            The values, by name. A corpus of plain text has none.
+
+        Raises:
+            IndexError: There is no such document.
+
+        Example:
+            >>> from tokenfeed.shards import Corpus
+            >>> Corpus("corpus/").columns(0)
+            {}
         """
-        blocks, part, tokens = self._find(document, with_columns=True)
+        blocks, segment, tokens = self._find(document, with_columns=True)
         per_token = {name: values[tokens].copy() for name, values in blocks.token_columns.items()}
-        return per_token | {name: values.item(part) for name, values in blocks.document_columns.items()}
+        return per_token | {name: values.item(segment) for name, values in blocks.document_columns.items()}
 
     def origin(self, document: int) -> Origin:
-        """The input and line that a document was made from."""
+        """The input and line that a document was made from.
+
+        Args:
+            document: Its place in this corpus or view.
+
+        Returns:
+            A named tuple of `input` and `line`.
+
+        Raises:
+            IndexError: There is no such document.
+
+        Example:
+            >>> from tokenfeed.shards import Corpus
+            >>> Corpus("corpus/").origin(2).line
+            3
+        """
         shard, number = self._locate(document)
         manifest = self._reader.manifest
         entry = manifest.shards[shard]
@@ -223,7 +252,13 @@ class Corpus:
         return Origin(source.name, entry.line_base + int(self._lines(shard)[number]))
 
     def load_tokenizer(self) -> "Tokenizer":
-        """The `tokenizers.Tokenizer` that made the ids."""
+        """The `tokenizers.Tokenizer` that made the ids.
+
+        Example:
+            >>> from tokenfeed.shards import Corpus
+            >>> Corpus("corpus/").load_tokenizer().decode([15496, 995])
+            'Hello world'
+        """
         from tokenizers import Tokenizer
 
         data = self._reader.read_checked(self.tokenizer.file, self.tokenizer.digest)
@@ -235,6 +270,14 @@ class Corpus:
 
         A corpus with a loss mask also gives the mask as `assistant_masks`, and `labels` that are -100 where
         it is 0. The rows are written once to the `datasets` cache folder, and mapped from there.
+
+        Raises:
+            UsageError: The extra `datasets` is not installed, or this is a view of no documents.
+
+        Example:
+            >>> from tokenfeed.shards import Corpus
+            >>> Corpus("corpus/").to_hf_dataset().column_names
+            ['input_ids']
         """
         if not len(self):
             raise UsageError(f"No document of {self.url} is chosen, so there is no dataset to make.")
@@ -247,7 +290,15 @@ class Corpus:
         return to_hf_dataset(self._reader, self._query.choice)
 
     def verify(self) -> None:
-        """Read every byte of the stored corpus. Raises one `DataError` that lists each bad file."""
+        """Read every byte of the stored corpus.
+
+        Raises:
+            DataError: With a line for each file that is damaged or missing.
+
+        Example:
+            >>> from tokenfeed.shards import Corpus
+            >>> Corpus("corpus/").verify()
+        """
         verify_corpus(self._reader)
 
     def _locate(self, document: int) -> tuple[int, int]:
@@ -262,14 +313,14 @@ class Corpus:
         return shard, int(self._chosen(shard)[number]) if self._query.choice else number
 
     def _find(self, document: int, with_columns: bool) -> tuple[Blocks, int, slice]:
-        """The blocks that hold a document, its first part in them, and its tokens."""
+        """The blocks that hold a document, its first segment in them, and its tokens."""
         shard, number = self._locate(document)
         held = self._index(shard).blocks_of(number)
         base = int(self._reader.block_starts[shard])
         blocks = self._read(range(base + held.start, base + held.stop), with_columns)
-        part = number - int(blocks.document[0])
-        start = int(blocks.starts[part])
-        return blocks, part, slice(start, start + int(blocks.length[part]))
+        segment = number - int(blocks.document[0])
+        start = int(blocks.starts[segment])
+        return blocks, segment, slice(start, start + int(blocks.length[segment]))
 
     def _read(self, numbers: range, with_columns: bool) -> Blocks:
         # Documents read in order mostly share a block with the one before.

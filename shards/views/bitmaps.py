@@ -66,7 +66,7 @@ class Bitmaps:
     @staticmethod
     def of(totals: Ints, bitmaps: Sequence[Bitmap]) -> "Bitmaps":
         frames = b"".join(each.frame for each in bitmaps)
-        header = {
+        header: dict[str, Array] = {
             "documents": np.array([each.documents for each in bitmaps], np.int64),
             "hashes": np.array([each.hash for each in bitmaps], np.int64),
             "sizes": np.array([len(each.frame) for each in bitmaps], np.int64),

@@ -66,7 +66,7 @@ class Choice:
         """Store the choice where `find_choice` looks for it. Returns the file's full name."""
         name = _name(self._reader, self.steps)
         self._bitmaps.save(store)
-        arrays = {"name": np.frombuffer(name.encode(), np.uint8), "tokens": self.tokens}
+        arrays: dict[str, Array] = {"name": np.frombuffer(name.encode(), np.uint8), "tokens": self.tokens}
         store.write(name, dump_arrays(arrays | self._bitmaps.header))
         return store.path(name)
 

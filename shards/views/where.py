@@ -50,14 +50,13 @@ class Where:
             kind = str(rows.select(self._parsed()).types[0])
             if kind != "BOOLEAN":
                 raise self._refusal(f"gives {kind}, not true or false. Compare it, as in quality > 0.5.")
-            rows.filter(self._parsed())
+            rows.filter(self._parsed())  # This refuses an aggregate, such as avg().
 
     def passes(self, table: ShardTable) -> Array:
         rows = table.read(self._columns(table.reader))
         with self._refusing_errors(table.reader), _cursor() as cursor:
-            chosen = cursor.from_arrow(rows).filter(self._parsed()).select("document").fetchnumpy()
-        mask = np.zeros(len(rows), bool)
-        mask[chosen["document"] - table.reader.document_starts[table.number]] = True
+            (verdicts,) = cursor.from_arrow(rows).select(self._parsed()).fetchnumpy().values()
+        mask: Array = np.ma.filled(verdicts, False)
         return mask
 
     def _columns(self, reader: ShardReader) -> list[str]:

@@ -95,7 +95,8 @@ def run_annotate(
     key, wanted = (named_paths(joined(each or (), name)) for name, each in (("on", on), ("columns", columns)))
     if values is None and (key or wanted or not repeats):
         raise UsageError(f"There are no values to add. Give some, or {option('repeats', True)} alone.")
-    found, rows, matches = ({}, None, Matches())
+    found: dict[str, Values] = {}
+    rows, matches = None, Matches()
     if values is not None:
         found, rows, matches = _matched(corpus, Given(values, storage_options), key, wanted)
     types = {name: each.type for name, each in found.items()} | ({REPEATS: "int64"} if repeats else {})

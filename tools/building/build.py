@@ -6,6 +6,7 @@ from typing import Any, overload
 
 from ...shards import Corpus, UsageError
 from ...shards.advice import option
+from ...shards.corpus import choice_of
 from ...shards.opening import open_store
 from ...shards.store import Location
 from ..inputs import find_sources
@@ -67,9 +68,10 @@ def build(
     chosen = Options.of({**options, "part": part})
     corpora = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
     is_copy = any(isinstance(each, Corpus) for each in corpora)
-    # A corpus is also an iterable of ready ids, and with a tokenizer it is read as one.
-    if is_copy and tokenizer is None:
-        return _copy(corpora, out, chosen)
+    # A whole corpus is also an iterable of ready ids, and with a tokenizer it is read as one.
+    as_ids = tokenizer is not None and isinstance(inputs, Corpus) and choice_of(inputs) is None
+    if is_copy and not as_ids:
+        return _copy(corpora, out, tokenizer, chosen)
     if tokenizer is None:
         raise UsageError(f"build() needs a tokenizer, as in {option('tokenizer', 'openai-community/gpt2')}.")
     if is_copy:
@@ -86,8 +88,9 @@ def build(
     return None if part is not None else Corpus(out, storage_options=chosen.storage_options)
 
 
-def _copy(corpora: list[Any], out: Location, options: Options) -> Corpus:
+def _copy(corpora: list[Any], out: Location, tokenizer: Any, options: Options) -> Corpus:
     given = [name for name, value in options.values.items() if value != OPTIONS[name].default]
+    given += ["tokenizer"] * (tokenizer is not None)
     if unused := [name for name in given if name not in ("overwrite", "storage_options")]:
         advice = "To add to a corpus, list it first" if "append" in unused else "Leave it out"
         raise UsageError(

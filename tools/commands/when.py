@@ -32,7 +32,9 @@ def run(arguments: argparse.Namespace) -> None:
     from ..inspection.finding import find_pieces, piece_lines
     from ..inspection.printing import print_lines
 
-    stream = TokenStream(**dict(stream_arguments(arguments), dp_rank=0, dp_world_size=1))
+    settings = stream_arguments(arguments)
+    settings.update(dp_rank=0, dp_world_size=1)
+    stream = TokenStream(**settings)
     corpora, source = pipeline_of(stream).corpora, arguments.source_number
     if source >= len(corpora):
         raise UsageError(f"There is no source {source:,}: --source is from 0 to {len(corpora) - 1:,}.")

@@ -58,17 +58,18 @@ def _typed_with_kept(field: str, keep: str) -> tuple[Callable[[bytes], Any], Cal
     attributes = {key: f"key{at}" for at, key in enumerate(dict.fromkeys(itertools.chain(paths, *keys)))}
 
     def struct(above: list[str]) -> Any:
-        fields: dict[str, tuple[Any, ...]] = {}
+        fields: dict[str, Any] = {}
         for path in (path for path in keys if path[: len(above)] == above):
             here = path[: len(above) + 1]
-            shape = struct(here) if here != path else str | list[int] if path == keys[0] else Any
+            shape: Any = struct(here) if here != path else str | list[int] if path == keys[0] else Any
             is_required = keys[0][: len(here)] == here
             fields[here[-1]] = (shape,) if is_required else (shape, None if here == path else shape())
         # A record with a value under a key such as "meta.score" is refused here, and takes the slow path.
         fields |= {path: (None, None) for path in paths[1:] if "." in path and not above}
+        declared: list[Any] = [(attributes[key], *rest) for key, rest in fields.items()]
         return msgspec.defstruct(
             "Record",
-            [(attributes[key], *rest) for key, rest in fields.items()],
+            declared,
             rename={attributes[key]: key for key in fields},
             kw_only=True,
             frozen=True,

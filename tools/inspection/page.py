@@ -95,7 +95,7 @@ def _picture(stream: TokenStream, colours: Sequence[str]) -> list[dict[str, Any]
             piece_cells(rows, batch), batch.pieces, rows.pieces["document"].tolist(), strict=True
         ):
             if row < len(bars):
-                size, origin = columns.stop - columns.start, origins[number]
+                size, origin = columns.stop - columns.start, origins[number].origin
                 hint = f"{origin.input}:{origin.line}, document {piece.document}, {counted(size, 'token')}"
                 faint = _unlabelled(labelled[row, columns])
                 bars[row].append(
