@@ -100,13 +100,6 @@ def test_storing_again_gives_the_same_bytes_and_another_view_is_refused(corpus, 
         Corpus(tmp_path / "a").verify()
 
 
-def test_with_a_tokenizer_a_whole_corpus_is_read_as_ready_ids(build, tmp_path):
-    corpus = build(make_records(5), tmp_path / "first", keep="id")
-    with pytest.warns(UserWarning, match="only a corpus's ids are stored"):
-        again = build(corpus, tmp_path / "again")
-    assert (texts_of(again), again.origin(0).input) == (texts_of(corpus), "<iterable>")
-
-
 def test_what_cannot_be_stored_is_refused(corpus, tmp_path):
     plain, out = write_corpus(tmp_path / "plain", [[1, 0]]), tmp_path / "out"
     texts = annotate(write_corpus(tmp_path / "texts", [[2, 0]]), {"n": ["a"]})

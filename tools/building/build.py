@@ -6,7 +6,6 @@ from typing import Any, overload
 
 from ...shards import Corpus, UsageError
 from ...shards.advice import option
-from ...shards.corpus import choice_of
 from ...shards.opening import open_store
 from ...shards.store import Location
 from ..inputs import find_sources
@@ -42,7 +41,7 @@ def build(
             Face dataset. Or a `Corpus`, a view or a list of them, whose documents are copied with their
             columns and origins. Only `overwrite` and `storage_options` go with those.
         out: The folder or URL of the corpus.
-        tokenizer: A hub name, a path, or a `transformers` or `tokenizers` object. A copy needs none.
+        tokenizer: A hub name, a path, or a `transformers` or `tokenizers` object. A copy takes none.
         part: As in "3/8" or (3, 8), to do only the third of eight parts of the work. A last call without
             `part` makes the corpus.
         **options: Every flag of `tokenfeed build --help`, with `_` for `-`, as in `field="content"`,
@@ -67,19 +66,10 @@ def build(
     """
     chosen = Options.of({**options, "part": part})
     corpora = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
-    is_copy = any(isinstance(each, Corpus) for each in corpora)
-    # A whole corpus is also an iterable of ready ids, and with a tokenizer it is read as one.
-    as_ids = tokenizer is not None and isinstance(inputs, Corpus) and choice_of(inputs) is None
-    if is_copy and not as_ids:
+    if any(isinstance(each, Corpus) for each in corpora):
         return _copy(corpora, out, tokenizer, chosen)
     if tokenizer is None:
         raise UsageError(f"build() needs a tokenizer, as in {option('tokenizer', 'openai-community/gpt2')}.")
-    if is_copy:
-        warnings.warn(
-            f"With {option('tokenizer')}, only a corpus's ids are stored. Leave it out to copy the columns, "
-            "origins and loss masks too.",
-            stacklevel=2,
-        )
     summary = run_build(inputs, out, tokenizer, chosen)
     if summary.skipped_files:
         warnings.warn(f"Some records were skipped. See {some_of(summary.skipped_files)}.", stacklevel=2)

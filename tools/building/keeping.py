@@ -49,7 +49,7 @@ class KeptRows:
             array, seen = to_arrow(column, values, lambda row: tuple(places[row].tolist()), where)
             self._arrays[column.name] = array
             sightings.append(seen)
-        batch = arrow().record_batch(self._arrays)
+        batch = arrow().RecordBatch.from_pydict(self._arrays)
         return KeptFacts(sightings, digest(batch.serialize().to_pybytes()))
 
     def write(self, store: Store, shards: Sequence[WrittenShard]) -> list[WrittenShard]:
