@@ -21,11 +21,14 @@ def compressor() -> zstandard.ZstdCompressor:
 
 def dump_arrays(arrays: Mapping[str, Array]) -> bytes:
     """Store arrays of non-negative integers, each in the narrowest unsigned type that holds it."""
-    narrow = {
-        name: np.ascontiguousarray(values, np.min_scalar_type(int(values.max(initial=0))))
-        for name, values in arrays.items()
-    }
-    return compressor().compress(safetensors.numpy.save(narrow))
+    return compressor().compress(
+        safetensors.numpy.save({name: narrowed(each) for name, each in arrays.items()})
+    )
+
+
+def narrowed(values: Array) -> Array:
+    """Non-negative integers in the narrowest unsigned type that holds them."""
+    return np.ascontiguousarray(values, np.min_scalar_type(int(values.max(initial=0))))
 
 
 def load_arrays(data: bytes) -> dict[str, Array]:

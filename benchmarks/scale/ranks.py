@@ -130,7 +130,7 @@ def clusters(data: Data, runs: int) -> Iterator[Table | Target]:
     corpus = repeated(data, tokens)
     sequence = pipeline_of(TokenStream(corpus, PACK)).sequence(0)
     if not Path(corpus.url, "plans", f"{sequence.stages[0].key}.zst").exists():
-        sequence.save_plans()
+        pipeline_of(TokenStream(corpus, PACK)).save_plans()
     if not runs:
         return
     check_blocks(sequence)

@@ -64,6 +64,27 @@ class Pieces(NamedTuple):
     extra: Ints
     #: True for the first piece of a document that is longer than a row.
     cut: Array
+    #: After a fork, the offsets of the unseen stretch that the piece was cut from, in place of a whole
+    #: document.
+    low: Ints | None = None
+    high: Ints | None = None
+
+    def take(self, numbers: Ints) -> "Pieces":
+        """Some of the pieces. `starts` then means nothing."""
+        return Pieces(self.starts, *(None if values is None else values[numbers] for values in self[1:]))  # type: ignore[arg-type]
+
+
+def owned_offsets(pieces: Pieces, numbers: Ints, segments: Segments, cutting: Cutting) -> tuple[Ints, Ints]:
+    """The tokens that pieces account for: not what they repeat, but what truncation cuts off them."""
+    segment, start, size = pieces.segment[numbers], pieces.start[numbers], pieces.size[numbers]
+    length = segments.length[segment]
+    head, tail = segments.prefix[segment] * cutting.wrap, segments.suffix[segment] * cutting.wrap
+    low = 0 if pieces.low is None else pieces.low[numbers]
+    high = length if pieces.high is None else pieces.high[numbers]
+    is_first = start == np.minimum(np.maximum(low, head), length - tail)
+    stop = start + size - head - tail
+    is_last = cutting.truncate | (stop >= np.minimum(high, length - tail))
+    return np.where(is_first, low, start + cutting.overlap), np.where(is_last, high, stop)
 
 
 def too_tight(segments: Segments, cutting: Cutting) -> Ints:

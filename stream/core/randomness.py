@@ -23,6 +23,7 @@ class Use(IntEnum):
     BUFFERS = 3
     PIECES = 4
     OBJECTIVE = 5
+    FORK = 6
 
 
 def derive_key(*numbers: int) -> int:

@@ -9,7 +9,8 @@ from ...shards.arrays import Array, Ints, starts_of
 from ...shards.documents import join_columns
 
 #: One piece. Its `size` tokens are the document's first `prefix`, a body from token `start`, and the
-#: document's last `suffix`. `document` is numbered through all sources.
+#: document's last `suffix`. `document` is numbered through all sources. Its first `repeated` tokens belong to
+#: another piece: they are the prefix and any overlap, on all but a document's first piece.
 PIECE = np.dtype(
     [
         ("document", np.int64),
@@ -19,6 +20,7 @@ PIECE = np.dtype(
         ("prefix", np.int32),
         ("suffix", np.int32),
         ("following", np.int32),
+        ("repeated", np.int32),
     ]
 )
 #: `following` is the id that the piece's last token predicts. It is `AT_END` where the document ends, and
@@ -106,6 +108,10 @@ def own_stretches(pieces: Array) -> tuple[Ints, Ints, Ints]:
     Every piece may repeat its document's opening and closing tokens. The opening ones belong to the first
     piece only, and the closing ones to the last.
     """
-    repeated = np.where(pieces["start"] == pieces["prefix"], 0, pieces["prefix"])
+    if "repeated" in (pieces.dtype.names or ()):
+        repeated = np.minimum(pieces["repeated"], pieces["prefix"])
+    else:
+        # A batch that the first release pickled.
+        repeated = np.where(pieces["start"] == pieces["prefix"], 0, pieces["prefix"])
     closing = np.where(pieces["following"] == AT_END, 0, pieces["suffix"])
     return repeated, pieces["start"] - pieces["prefix"] + repeated, pieces["size"] - repeated - closing

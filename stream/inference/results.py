@@ -78,8 +78,10 @@ def _require_rows(stream: TokenStream) -> None:
             f"A row of {type(stream.layout).__name__} holds several documents, so its result belongs to no "
             "one line. Use Bucket or Pad."
         )
-    if pipeline_of(stream).blends:
-        raise UsageError("A mixture repeats or leaves out documents. Stream a list of the corpora instead.")
+    if pipeline_of(stream).blends or pipeline_of(stream).fork:
+        raise UsageError(
+            "A mixture or fork repeats or leaves out documents. Stream a list of the corpora instead."
+        )
 
 
 def _batch_values(batch: Batch, values: Any) -> _BatchValues:

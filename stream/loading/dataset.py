@@ -1,12 +1,13 @@
 """`TokenStream`: the dataset."""
 
+import copy
 import multiprocessing.context
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from ...shards import UsageError
+from ...shards import Corpus, UsageError
 from ...shards.advice import option, spelled
 from ...shards.store import Location
 from ...shards.tokenizer import TokenizerInfo
@@ -17,11 +18,13 @@ from ..objectives import CausalLM, Objective
 from ..planning.opening import Source, open_sources
 from ..planning.plan import PLAN_VERSION, check_version
 from ..reading.pipeline import Pipeline
+from ..reports.consumption import find_consumed, find_unseen
 from ..reports.explain import ExplainedPiece, explain_batch
 from ..reports.finding import find_positions
-from ..reports.summary import Summary, summarize
+from ..reports.summary import SourceSummary, Summary, summarize
 from .config import read_config
 from .feed import FedDataset, Feed
+from .forking import At, fork_pipeline, locate
 from .iterator import StreamIterator
 from .loader import Loader
 from .ranks import Ranks, in_group
@@ -29,6 +32,8 @@ from .seam import guard
 
 # A sentinel: "is" tells the default apart from a CausalLM() that the caller passed.
 _DEFAULT_OBJECTIVE = CausalLM()
+# Another, for a fork that is given no objective, since None is one.
+_STAYS = CausalLM()
 
 
 class TokenStream(FedDataset):
@@ -51,6 +56,7 @@ class TokenStream(FedDataset):
         lanes: The stretches of an epoch from which batches come in turn. With more than 128 readers (ranks
             times workers), give the readers of the largest cluster that the run will use.
         storage_options: fsspec's options for a corpus in a bucket.
+        plan_version: 1 repeats a run of the first release from its start. A loaded state brings its own.
 
     Raises:
         UsageError: If the settings cannot work together, or with these corpora.
@@ -79,30 +85,20 @@ class TokenStream(FedDataset):
         storage_options: Mapping[str, Any] | None = None,
         plan_version: int = PLAN_VERSION,
     ) -> None:
-        if not isinstance(layout, Layout):
-            raise UsageError(f"layout must be a layout, such as Pack(2048, batch_size=8), not {layout!r}.")
-        if not isinstance(objective, Objective | None):
-            raise UsageError(
-                f"objective must be None or an objective, such as CausalLM(), not {objective!r}."
-            )
-        seed, shuffle = whole_number("seed", seed, least=0), flag("shuffle", shuffle)
-        lanes = None if lanes is None else whole_number("lanes", lanes)
-        if not shuffle and lanes not in (None, 1):
-            off, many = option("shuffle", False), option("lanes")
-            raise UsageError(f"{off} keeps the corpus order, which takes one lane. Leave out {many}.")
+        shuffle = flag("shuffle", shuffle)
+        settings = _checked({"layout": layout, "objective": objective, "seed": seed, "lanes": lanes}, shuffle)
         ranks = Ranks(dp_rank, dp_world_size)
-        corpora, blends = open_sources(source, storage_options)
+        corpora, members, blends = open_sources(source, storage_options)
         _check_objective(objective, layout, corpora[0].tokenizer)
         pipeline = Pipeline(
             corpora=corpora,
+            members=members,
             blends=blends,
-            layout=layout,
-            objective=objective,
-            seed=seed,
             shuffle=shuffle,
             drop_last=flag("drop_last", drop_last),
-            lanes=lanes,
             plan_version=check_version(plan_version),
+            storage_options=storage_options,
+            **settings,
         )
         pipeline.prepare()
         self._feed = Feed(pipeline, ranks)
@@ -290,6 +286,103 @@ class TokenStream(FedDataset):
         epoch = pipeline.check_epoch(self._feed.epoch_in_use if epoch is None else epoch)
         return find_positions(pipeline.sequence(epoch), epoch, documents, source)
 
+    def fork(
+        self,
+        at: At,
+        *,
+        epoch: int | None = None,
+        source: Source | None = None,
+        layout: Layout | None = None,
+        objective: Objective | None = _STAYS,
+        lanes: int | None = None,
+        seed: int | None = None,
+    ) -> "TokenStream":
+        """A stream that has this one's batches before `at`, and other settings from there on.
+
+        From `at` on, each source gives its least-seen tokens first. What is not given stays.
+
+        Args:
+            at: A loader state, or a position.
+            epoch: The epoch of a position. The default is 0.
+            source: As for `TokenStream`. A corpus or view gives what the epoch has not had yet, and then
+                whole epochs. The `tokens` of a `Mix` count from the fork. With none, the rest of the stages
+                stays.
+            layout: As for `TokenStream`, and so are `objective`, `lanes` and `seed`.
+
+        Returns:
+            A new stream, which can fork again. Its loaders take this stream's states up to `at`.
+
+        Raises:
+            UsageError: If `at` is not in this stream, a source has another tokenizer, or nothing is left.
+
+        Example:
+            >>> from tokenfeed.shards import Corpus
+            >>> from tokenfeed.stream import Pack, TokenStream
+            >>> stream = TokenStream("corpus/", Pack(64, batch_size=2)).fork(40, layout=Pack(256,
+            batch_size=2)) >>> [stream.batch_at(position)["input_ids"].shape[1] for position in (39, 40)] [64,
+            256] >>> int(sum(batch.pieces.length.sum() for batch in stream)) == Corpus("corpus/").num_tokens
+            True
+        """
+        parent, epoch, position = locate(self._feed.pipeline, at, epoch)
+        if isinstance(at, Mapping) and position == len(parent.sequence(epoch)) and not parent.is_last(epoch):
+            # An unshuffled loader stays at the end of its epoch, where a shuffled one stands in the next.
+            epoch, position = epoch + 1, 0
+        given = {
+            name: value
+            for name, value in [("layout", layout), ("lanes", lanes), ("seed", seed)]
+            if value is not None
+        }
+        given |= {} if objective is _STAYS else {"objective": objective}
+        earlier = parent.in_force(epoch, position)
+        settings = {name: getattr(earlier, name) for name in ("layout", "objective", "seed", "lanes")}
+        pipeline = fork_pipeline(earlier, epoch, position, source, _checked(settings | given, parent.shuffle))
+        _check_objective(pipeline.objective, pipeline.layout, pipeline.corpora[0].tokenizer)
+        pipeline.prepare()
+        stream = copy.copy(self)
+        vars(stream)["_feed"] = Feed(pipeline, copy.copy(self._feed.ranks))
+        return stream
+
+    def consumed(self, at: At, *, epoch: int | None = None) -> tuple[SourceSummary, ...]:
+        """What the run has had of each source before `at`, earlier epochs included. It reads no tokens.
+
+        Args:
+            at: A loader state, or a position.
+            epoch: The epoch of a position. The default is 0.
+
+        Returns:
+            For each source, its `url`, `tokens`, `share` of all tokens, and `passes`.
+
+        Raises:
+            UsageError: If `at` is not in this stream.
+
+        Example:
+            >>> from tokenfeed.stream import Concat, TokenStream
+            >>> TokenStream("corpus/", Concat(64, batch_size=2)).consumed(10)[0].tokens
+            1280
+        """
+        return find_consumed(*locate(self._feed.pipeline, at, epoch))
+
+    def unseen(self, at: At, *, epoch: int | None = None) -> tuple[Corpus, ...]:
+        """The documents of which the run has had no token before `at`. It reads no tokens.
+
+        Args:
+            at: A loader state, or a position.
+            epoch: The epoch of a position. The default is 0.
+
+        Returns:
+            For each source, a view of those documents.
+
+        Raises:
+            UsageError: If `at` is not in this stream.
+
+        Example:
+            >>> from tokenfeed.stream import Pad, TokenStream
+            >>> (rest,) = TokenStream("corpus/", Pad(512, batch_size=4)).unseen(10)
+            >>> len(rest)
+            260
+        """
+        return find_unseen(*locate(self._feed.pipeline, at, epoch))
+
     def check(self, model: Any) -> None:
         """Find out before training whether these batches work with a model.
 
@@ -333,6 +426,7 @@ def _first_release_feed(state: dict[str, Any]) -> Feed:
     lanes = {stage.lanes.arguments[0] for stage in sequence.stages}
     pipeline = Pipeline(
         corpora=context.sources.corpora,
+        members=() if sequence.blends else tuple(range(len(context.sources.corpora))),
         blends=tuple(sequence.blends),
         layout=context.layout,
         objective=state["_objective"],
@@ -343,6 +437,23 @@ def _first_release_feed(state: dict[str, Any]) -> Feed:
         plan_version=1,
     )
     return Feed(pipeline, Ranks(*given.arguments if given else (None, None)), state["_epoch"].arguments[0])
+
+
+def _checked(settings: dict[str, Any], shuffle: bool) -> dict[str, Any]:
+    """A stream's or fork's `layout`, `objective`, `seed` and `lanes`, with plain numbers."""
+    layout, objective, lanes = settings["layout"], settings["objective"], settings["lanes"]
+    if not isinstance(layout, Layout):
+        raise UsageError(f"layout must be a layout, such as Pack(2048, batch_size=8), not {layout!r}.")
+    if not isinstance(objective, Objective | None):
+        raise UsageError(f"objective must be None or an objective, such as CausalLM(), not {objective!r}.")
+    seed, lanes = (
+        whole_number("seed", settings["seed"], least=0),
+        None if lanes is None else whole_number("lanes", lanes),
+    )
+    if not shuffle and lanes not in (None, 1):
+        off, many = option("shuffle", False), option("lanes")
+        raise UsageError(f"{off} keeps the corpus order, which takes one lane. Leave out {many}.")
+    return settings | {"seed": seed, "lanes": lanes}
 
 
 def _check_objective(objective: Objective | None, layout: Layout, tokenizer: TokenizerInfo) -> None:

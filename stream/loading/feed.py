@@ -54,7 +54,7 @@ class Feed:
         self.pipeline.require_a_step(epoch, rank.world_size)
         worker = get_worker_info()
         if first_use and rank.number == 0 and not (worker and (worker.id or epoch)):
-            report_plan(self.pipeline.sequence(epoch), rank.world_size)
+            report_plan(self.pipeline.course(epoch).sequence, rank.world_size)
         return rank
 
 

@@ -33,19 +33,34 @@ class _Task(NamedTuple):
     wanted: int
 
 
-class _Message(NamedTuple):
-    rows: Rows | None
+class _Joined(NamedTuple):
+    """Batches with the same columns, end to end."""
+
+    rows: Rows
     #: For each batch: its position, and the pieces and tokens up to its end.
     ends: list[tuple[int, int, int]]
+
+    @staticmethod
+    def of(batches: list[Rows]) -> "_Joined":
+        pieces = starts_of([len(each.pieces) for each in batches])[1:].tolist()
+        tokens = starts_of([len(each.ids) for each in batches])[1:].tolist()
+        return _Joined(
+            Rows.join(batches), list(zip([each.position for each in batches], pieces, tokens, strict=True))
+        )
+
+
+class _Message(NamedTuple):
+    #: More than one only where a fork changes the columns that are read.
+    groups: list[_Joined]
     #: What stopped the worker after those batches.
     error: TokenfeedError | None
 
     def unpack(self) -> Iterator[Rows]:
-        first, first_token = 0, 0
-        for position, stop, stop_token in self.ends:
-            assert self.rows is not None
-            yield self.rows.slice(position, first, stop, first_token, stop_token)
-            first, first_token = stop, stop_token
+        for rows, ends in self.groups:
+            first, first_token = 0, 0
+            for position, stop, stop_token in ends:
+                yield rows.slice(position, first, stop, first_token, stop_token)
+                first, first_token = stop, stop_token
         if self.error:
             raise self.error
 
@@ -71,12 +86,8 @@ class _Worker(Dataset[_Message]):
             self._expected = (epoch, start, rank, steps[wanted:])
         except TokenfeedError as raised:
             error = raised
-        pieces, tokens = (
-            starts_of([len(each.pieces) for each in batches]),
-            starts_of([len(each.ids) for each in batches]),
-        )
-        ends = zip([each.position for each in batches], pieces[1:].tolist(), tokens[1:].tolist(), strict=True)
-        return _Message(Rows.join(batches) if batches else None, list(ends), error)
+        groups = itertools.groupby(batches, lambda rows: (*rows.token_columns, *rows.document_columns))
+        return _Message([_Joined.of(list(group)) for _, group in groups], error)
 
 
 class _Tasks(Sampler[_Task]):

@@ -82,10 +82,10 @@ class CausalLM(Objective):
         # A model numbers a row from its first cell, so left padding would shift the tokens' positions.
         positions = layout.pads_left or self.first_position is not None
         frame = Frame(context, positions=positions, model_keys=not self.shift)
-        rules = layout.cutting(False).overlap, layout.isolates, self.shift
+        rules = layout.isolates, self.shift
         return partial(self._widen, frame, rules)
 
-    def _widen(self, frame: Frame, rules: tuple[int, bool, bool], rows: Rows) -> Batch:
+    def _widen(self, frame: Frame, rules: tuple[bool, bool], rows: Rows) -> Batch:
         batch, ids, cells = frame.lay_out(rows)
         labels, mask = np.empty(ids.shape, np.int64), rows.token_columns.get(LOSS_MASK.name, _NO_MASK)
         batch.num_labels = count = _label(rows.pieces, cells, rows.ids, mask, *rules, labels)
@@ -105,7 +105,7 @@ class CausalLM(Objective):
 
 @kernel
 def _label(
-    pieces: Array, cells: Ints, ids: Array, mask: Array, overlap: int, isolates: bool, shift: bool, grid: Ints
+    pieces: Array, cells: Ints, ids: Array, mask: Array, isolates: bool, shift: bool, grid: Ints
 ) -> int:
     """Fill `grid` with labels, and return how many there are. `cells` has each piece's flat index in it."""
     flat, width = grid.reshape(-1), grid.shape[1]
@@ -114,7 +114,7 @@ def _label(
         cell, size = cells[i], pieces[i]["size"]
         # The piece's tokens from `first` on are labels. Those of the overlap were labels in the document's
         # previous piece, and with `shift` so was the token after them.
-        first = max(int(isolates or shift), overlap + shift if pieces[i]["start"] else 0)
+        first = max(int(isolates or shift), pieces[i]["repeated"] + shift)
         to = cell + first - shift
         fill(flat, done, to, IGNORE)
         copy(ids, token + first, flat, to, size - first)

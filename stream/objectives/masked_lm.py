@@ -100,7 +100,6 @@ class _Masker:
             np.flatnonzero(kinds != _SPECIAL).astype(np.uint32),
             tokenizer.mask_id,
             round(objective.probability * _SCALE),
-            layout.cutting(True).overlap,
             derive_key(context.seed, Use.OBJECTIVE),
         )
 
@@ -126,7 +125,6 @@ def _mask(
     ordinary: Array,
     mask_id: int,
     scaled_probability: int,
-    overlap: int,
     key: int,
     epoch: int,
     position: int,
@@ -144,9 +142,9 @@ def _mask(
     batch_key = draw(draw(key, epoch), position)
     token, count = 0, 0
     for i in range(len(pieces)):
-        start, prefix, size = pieces[i]["start"], pieces[i]["prefix"], pieces[i]["size"]
+        start, size = pieces[i]["start"], pieces[i]["size"]
         # A later piece's overlap could already be chosen in the document's previous piece.
-        first = 0 if start == prefix else prefix + overlap
+        first = pieces[i]["repeated"]
         stop = token + size
         found = _find_words(ids[token:stop], mask[token:stop], first, kinds, words)
         piece_key = draw(draw(batch_key, pieces[i]["document"]), start)

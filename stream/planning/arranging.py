@@ -6,11 +6,12 @@ import numpy as np
 
 from ...shards import DataError
 from ...shards.arrays import Array, Ints, owner_of, starts_of
-from ..core.cutting import Cutting, Segments, cut_pieces
+from ..core.cutting import Cutting, Pieces, Segments
 from ..core.kernels import kernel, ranges
 from ..core.rows import AT_END, NO_TARGET, PIECE
 from ..layouts.shuffler import Shuffler
 from .plan import Selection
+from .recipe import Recipe
 from .stage import Order
 
 
@@ -24,64 +25,98 @@ class Placed(NamedTuple):
     #: The batch, numbered through the stage in buffer order, and the row in it.
     batch: Ints
     row: Ints
+    #: As in `Pieces`, but empty where pieces are cut from whole documents.
+    low: Ints
+    high: Ints
 
 
 def arrange_buffer(order: Order, turn: int, selection: Selection, segments: Segments) -> Placed:
     """`segments` are those of `selection.distinct`."""
-    recipe, items = order.stage.recipe, order.items(turn)
-    pieces = cut_pieces(segments, recipe.cutting)
-    segment, start, size, sources = pieces.segment, pieces.start, pieces.size, None
-    if selection.first is not None and selection.stop is not None:
-        blocks = selection.distinct.searchsorted(selection.blocks)
-        firsts = pieces.starts[blocks]
-        stops = np.minimum(firsts + selection.stop, pieces.starts[blocks + 1])
-        firsts = np.minimum(firsts + selection.first, stops)
-        chosen = ranges(firsts, stops)
-        segment, start, size = segment[chosen], start[chosen], size[chosen]
-        if selection.skip is not None and selection.end is not None:
-            bounds, used = starts_of(stops - firsts), stops > firsts
-            heads, tails = bounds[:-1][used], bounds[1:][used] - 1
-            size[tails] = np.minimum(size[tails], selection.end[used])
-            start[heads] += selection.skip[used]
-            size[heads] -= selection.skip[used]
-        sources = owner_of(recipe.sources.first_documents, segments.document[segment])
+    pieces = cut_selection(order.stage.recipe, selection, segments)
+    return place_pieces(order, turn, selection, segments, pieces)[0]
 
+
+def cut_selection(recipe: Recipe, selection: Selection, segments: Segments) -> Pieces:
+    """The pieces that a buffer takes from its blocks."""
+    if selection.first is None or selection.stop is None:
+        return recipe.cut(segments, 0)
+    blocks = selection.distinct.searchsorted(selection.blocks)
+    if selection.level is None or not selection.level.any():
+        pieces = recipe.cut(segments, 0)
+    else:
+        # Each level's pieces of all the blocks, end to end, as if they were so many more blocks.
+        levels, which = np.unique(selection.level, return_inverse=True)
+        each = [recipe.cut(segments, level) for level in levels.tolist()]
+        starts = starts_of(np.concatenate([np.diff(own.starts) for own in each]))
+        pieces = Pieces(starts, *map(np.concatenate, zip(*(own[1:] for own in each), strict=True)))
+        blocks += which * len(segments.counts)
+    stops = np.minimum(pieces.starts[blocks] + selection.stop, pieces.starts[blocks + 1])
+    firsts = np.minimum(pieces.starts[blocks] + selection.first, stops)
+    pieces = pieces.take(ranges(firsts, stops))
+    if selection.skip is not None and selection.end is not None:
+        bounds, used = starts_of(stops - firsts), stops > firsts
+        heads, tails = bounds[:-1][used], bounds[1:][used] - 1
+        pieces.size[tails] = np.minimum(pieces.size[tails], selection.end[used])
+        pieces.start[heads] += selection.skip[used]
+        pieces.size[heads] -= selection.skip[used]
+    return pieces
+
+
+def place_pieces(
+    order: Order, turn: int, selection: Selection, segments: Segments, pieces: Pieces
+) -> tuple[Placed, Ints]:
+    """Where the layout puts a buffer's pieces, and which of `pieces` each placed one is, or is a cut of."""
+    recipe, items = order.stage.recipe, order.items(turn)
+    mixed = selection.first is not None
+    sources = owner_of(recipe.sources.first_documents, segments.document[pieces.segment]) if mixed else None
     shuffler = Shuffler(order.key(turn), sources)
-    arranged = recipe.layout.arrange(size, items.start, shuffler) if len(size) else None
+    arranged = recipe.layout.arrange(pieces.size, items.start, shuffler) if len(pieces.size) else None
     if arranged is None or arranged.items != len(items):
         raise DataError(
             f"The blocks of {recipe.sources.corpora[0].url} do not hold what the plan says. Run `tokenfeed "
             "verify`, and delete any stored plans."
         )
-    return Placed(
-        segment[arranged.piece],
-        start[arranged.piece] + (0 if arranged.skip is None else arranged.skip),
-        size[arranged.piece] if arranged.size is None else arranged.size,
+    numbers = arranged.piece
+    placed = Placed(
+        pieces.segment[numbers],
+        pieces.start[numbers] + (0 if arranged.skip is None else arranged.skip),
+        pieces.size[numbers] if arranged.size is None else arranged.size,
         arranged.batch,
         arranged.row,
+        *(
+            np.zeros(0, np.int64) if values is None else values[numbers]
+            for values in (pieces.low, pieces.high)
+        ),
     )
+    return placed, numbers
 
 
 def describe_pieces(placed: Placed, chosen: Ints, segments: Segments, cutting: Cutting) -> Array:
     """The `PIECE` records of the chosen pieces."""
     pieces = np.empty(len(chosen), PIECE)
     documents = segments.document, segments.length, segments.prefix, segments.suffix
-    _describe(
-        pieces, chosen, (placed.segment, placed.start, placed.size, placed.row), documents, cutting.wrap
-    )
+    _describe(pieces, chosen, tuple(placed), documents, cutting.wrap, cutting.overlap)
     return pieces
 
 
 @kernel
 def _describe(
-    pieces: Array, chosen: Ints, placed: tuple[Ints, ...], documents: tuple[Ints, ...], wrap: bool
+    pieces: Array,
+    chosen: Ints,
+    placed: tuple[Ints, ...],
+    documents: tuple[Ints, ...],
+    wrap: bool,
+    overlap: int,
 ) -> None:
-    segment, start, size, row = placed
-    document, length, prefix, suffix = documents
+    segment, start, size, _, row, lows, highs = placed
+    document, lengths, prefix, suffix = documents
     for number in range(len(pieces)):
         piece, i = pieces[number], chosen[number]
         own = segment[i]
+        length, head, tail = lengths[own], prefix[own] * wrap, suffix[own] * wrap
+        low, high = (lows[i], highs[i]) if len(lows) else (0, length)
         piece["document"], piece["start"] = document[own], start[i]
-        piece["row"], piece["size"] = row[i], size[i]
-        piece["prefix"], piece["suffix"] = (prefix[own], suffix[own]) if wrap else (0, 0)
-        piece["following"] = NO_TARGET if start[i] + size[i] - piece["prefix"] < length[own] else AT_END
+        piece["row"], piece["size"], piece["prefix"], piece["suffix"] = row[i], size[i], head, tail
+        piece["following"] = NO_TARGET if min(start[i] + size[i] - head, high) < length else AT_END
+        is_first = start[i] == min(max(low, head), length - tail)
+        piece["repeated"] = min(low, head) if is_first else head + overlap

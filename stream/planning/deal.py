@@ -1,12 +1,12 @@
 """The seed's order of all blocks: shards are dealt into regions, and each region's blocks are shuffled."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ...shards.arrays import Array, Ints, owner_of, starts_of
-from ..core.cutting import Cutting
+from ..core.cutting import Pieces, Segments
 from ..core.kernels import kernel, ranges
 from ..core.randomness import Use, derive_key, permutation, permuted
 from ..core.sources import Sources
@@ -22,6 +22,15 @@ class PieceSizes(NamedTuple):
     def totals(self) -> list[int]:
         """One row of `Plan.totals`."""
         return [int(self.size.sum()), len(self.size), int(self.cut.sum()), int(self.extra.sum())]
+
+    def totals_between(self, bounds: Ints) -> Ints:
+        """The same, (n, 4), for the pieces between `n + 1` bounds, which span them all."""
+        totals, filled = np.zeros((len(bounds) - 1, 4), np.int64), np.flatnonzero(np.diff(bounds))
+        totals[:, 1] = np.diff(bounds)
+        for column, values in ((0, self.size), (2, self.cut), (3, self.extra)):
+            if values.any():
+                totals[filled, column] = np.add.reduceat(values, bounds[filled], dtype=np.int64)
+        return totals
 
 
 class Region(NamedTuple):
@@ -69,8 +78,13 @@ class Deal:
         self.group_starts = self._shard_slots[starts_of([len(order) for order in orders])]
         #: (regions + 1,) each region's first slot.
         self.region_starts = self._shard_slots[self._region_shards]
-        #: (regions,)
-        self.region_tokens = np.diff(starts_of(sources.shard_tokens[self._shards])[self._region_shards])
+
+    def shards_of(self, region: int) -> Ints:
+        return self._shards[self._region_shards[region] : self._region_shards[region + 1]]
+
+    def region_sums(self, values: Ints) -> Ints:
+        """For each region, the sum of these values of its shards."""
+        return np.diff(starts_of(values[self._shards])[self._region_shards])
 
     def blocks(self, slots: Ints) -> Ints:
         """The blocks at these slots."""
@@ -93,15 +107,15 @@ class Deal:
             return slots
         return _permute(slots, owner_of(self.region_starts, slots), self.region_starts, self._keys)
 
-    def measure(self, region: int, cutting: Cutting) -> Region:
+    def measure(self, region: int, cut: Callable[[Segments], Pieces]) -> Region:
         """The sizes of a region's pieces, from the indexes of its shards."""
         sources = self._sources
         totals = np.zeros((len(sources.corpora), 4), np.int64)
         found, counts = [], []
-        shards = self._shards[self._region_shards[region] : self._region_shards[region + 1]].tolist()
+        shards = self.shards_of(region).tolist()
         for shard, segments in zip(shards, sources.segments_of(shards), strict=True):
-            pieces = sources.cut(segments, cutting)
-            extra = pieces.extra.astype(np.uint8 if pieces.extra.max() < 256 else np.int64)
+            pieces = cut(segments)
+            extra = pieces.extra.astype(np.uint8 if pieces.extra.max(initial=0) < 256 else np.int64)
             found.append(PieceSizes(pieces.size.astype(np.int32), extra, pieces.cut))
             counts.append(np.diff(pieces.starts))
             totals[owner_of(sources.shard_starts, shard)] += found[-1].totals()

@@ -1,6 +1,7 @@
 """The blocks in which no piece starts, which a reader need not fetch.
 
-They are the later blocks of a document that stays in one piece, and blocks of which a view chooses nothing.
+They are the later blocks of a document that stays in one piece, and blocks of which a view or a fork
+wants nothing.
 """
 
 from collections.abc import Mapping
@@ -18,7 +19,8 @@ class IdleBlocks:
         """`arrays` holds what `idle_arrays` returned."""
         self._region_starts = deal.region_starts
         regions = arrays.get("idle_regions", np.zeros(0)).astype(np.int64)
-        ends = starts_of(-(-np.diff(deal.region_starts)[regions] // 8))[1:]
+        sizes = np.diff(deal.region_starts)
+        ends = starts_of(-(-sizes[regions % len(sizes)] // 8))[1:]
         self._bits = dict(
             zip(regions.tolist(), np.split(arrays.get("idle_bits", regions), ends), strict=False)
         )
@@ -26,7 +28,7 @@ class IdleBlocks:
     def __bool__(self) -> bool:
         return bool(self._bits)
 
-    def needed(self, first: int, stop: int) -> Ints:
+    def needed(self, first: int, stop: int, level: int = 0) -> Ints:
         """The slots from `first` to `stop` in which a piece starts."""
         if not self._bits:
             return np.arange(first, stop)
@@ -34,7 +36,7 @@ class IdleBlocks:
         while first < stop:
             base, end = self._region_starts[region : region + 2].tolist()
             slots = np.arange(first, min(stop, end))
-            if (bits := self._bits.get(region)) is not None:
+            if (bits := self._bits.get(idle_key(self._region_starts, region, level))) is not None:
                 byte, bit = divmod(first - base, 8)
                 slots = slots[np.unpackbits(bits[byte:], count=bit + len(slots))[bit:] == 0]
             found.append(slots)
@@ -42,12 +44,17 @@ class IdleBlocks:
         return np.concatenate(found)
 
 
+def idle_key(region_starts: Ints, region: int, level: int) -> int:
+    """After a fork, a region has other idle blocks at each level of `Remains`."""
+    return level * (len(region_starts) - 1) + region
+
+
 def idle_bits(region: Region) -> Array:
     return np.packbits(np.diff(region.starts) == 0)
 
 
 def idle_arrays(bits: Mapping[int, Array]) -> dict[str, Array]:
-    """The `idle_bits` of regions, by their numbers, as a plan stores them."""
+    """The `idle_bits` of regions, by their `idle_key`, as a plan stores them."""
     regions = sorted(number for number in bits if bits[number].any())
     if not regions:
         return {}

@@ -5,20 +5,23 @@ a source come equally often, give or take one, and the next stage goes on from t
 next bit of every stretch, by token quota.
 """
 
-from collections.abc import Sequence
+import bisect
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 
 import numpy as np
 
-from ...shards.arrays import Array, Ints, owner_of, starts_of
+from ...shards.arrays import Array, Ints, narrowed, owner_of, starts_of
 from ..core.kernels import ranges
 from ..core.sources import Sources
 from ..layouts import Layout
+from .coverage import Coverage, cover, edges_of
 from .deal import Deal
 from .idle import IdleBlocks, idle_arrays
 from .mix import Blend
 from .plan import TOKENS, Plan, Selection, buffer_tokens, stored_tokens
 from .recipe import Recipe
+from .remains import left_in_pass
 from .tape import Mark, Tape
 
 # Planning holds a region of every source at once, so these are smaller than for one corpus.
@@ -51,7 +54,8 @@ class MixtureBuffers:
     does.
     """
 
-    def __init__(self, deal: Deal, plan: Plan) -> None:
+    def __init__(self, recipe: Recipe, deal: Deal, plan: Plan) -> None:
+        self._first_passes = [recipe.first_passes(source) for source in range(len(plan.totals))]
         self._deal, self._arrays, self._idle = deal, plan.arrays, IdleBlocks(deal, plan.arrays)
 
     def select(self, buffer: int) -> Selection:
@@ -73,7 +77,36 @@ class MixtureBuffers:
         limits = [piece[owner] * begins, np.where(ends, end_piece[owner], _ALL)]
         if "token" in self._arrays:
             limits += [token[owner] * begins, np.where(ends & (end_token[owner] > 0), end_token[owner], _ALL)]
-        return Selection(self._deal.blocks(slots), *limits)
+        level = None
+        for each in used.tolist():
+            if len(self._first_passes[each]) > 1:
+                level, own = np.zeros_like(slots) if level is None else level, source == each
+                level[own] = owner_of(
+                    np.array(self._first_passes[each]), numbers[own] // np.diff(first_slot)[each]
+                )
+        return Selection(self._deal.blocks(slots), *limits)._replace(level=level)
+
+    def whole_pieces(self) -> Array:
+        block, piece = self._arrays["block"], self._arrays["piece"]
+        whole = np.ones(len(block) - 1, bool)
+        if "token" in self._arrays:
+            first, last = self._arrays["token"]
+            unmoved = (block[1:] == block[0]) & (piece[1:] == piece[0])
+            whole[np.minimum(unmoved.sum(axis=0), len(whole) - 1)[first > 0]] = False
+            whole[-1] &= not last.any()
+        return whole
+
+    def coverage(self, chosen: Array, source: int) -> Iterator[Coverage]:
+        edges, steps = edges_of(chosen)
+        marks = np.array(
+            [self._arrays["block"][edges, source], self._arrays["piece"][edges, source], steps], np.int64
+        )
+        return cover(
+            self._deal,
+            range(*self._deal.group_starts[source : source + 2]),
+            self._first_passes[source],
+            marks,
+        )
 
     def holding(self, blocks: Ints) -> Ints:
         first_slot, marks = self._deal.group_starts, self._arrays["block"]
@@ -91,12 +124,18 @@ class MixtureBuffers:
     def _needed(self, source: int, first: int, stop: int) -> Ints:
         """Those of the blocks `first` to `stop` of a source's loop in which a piece starts."""
         first_slot, stop_slot = self._deal.group_starts[source : source + 2].tolist()
-        whole, found = stop_slot - first_slot, []
+        whole, found, first_passes = stop_slot - first_slot, [], self._first_passes[source]
         while first < stop:
             number, begin = divmod(first, whole)
-            slots = self._idle.needed(first_slot + begin, first_slot + min(stop - number * whole, whole))
+            level = bisect.bisect_right(first_passes, number) - 1
+            slots = self._idle.needed(
+                first_slot + begin, first_slot + min(stop - number * whole, whole), level
+            )
             # A small view can go round thousands of times in one buffer.
-            passes = np.arange(number, number + 1 if begin else max(number + 1, stop // whole))
+            passes = np.arange(
+                number,
+                number + 1 if begin or level + 1 < len(first_passes) else max(number + 1, stop // whole),
+            )
             found.append((slots - first_slot + whole * passes[:, None]).ravel())
             first = (int(passes[-1]) + 1) * whole
         return np.concatenate(found)
@@ -112,8 +151,8 @@ class MixtureBuffers:
         return np.array([block[buffer], piece[buffer], token], np.int64)
 
 
-def plan_stage(recipe: Recipe, deal: Deal, blend: Blend, before: Sequence[Plan]) -> Plan:
-    """`before` has the plans of the earlier stages."""
+def plan_stage(recipe: Recipe, deal: Deal, blend: Blend, before: Sequence[Plan]) -> tuple[Plan, Array]:
+    """The plan, and (buffers, sources, 4) its totals for each buffer. `before` has the earlier plans."""
     sources, layout, (shares, tokens) = recipe.sources, recipe.layout, blend
     width = max([max(shares) + 1, *(len(plan.totals) for plan in before)])
     begin = np.zeros((3, width), np.int64)
@@ -123,7 +162,7 @@ def plan_stage(recipe: Recipe, deal: Deal, blend: Blend, before: Sequence[Plan])
     idle: dict[int, Array] = {}
     tapes = {source: Tape(recipe, deal, source, Mark(*begin[:, source].tolist()), idle) for source in shares}
     budget = Fraction(
-        tokens or min(_left(tapes[source], source, before) / shares[source] for source in shares)
+        tokens or min(_left(recipe, tapes[source], source, before) / shares[source] for source in shares)
     )
     buffers = max(1, int(budget) // mixture_buffer_tokens(sources, layout))
     fine = sorted(shares, key=lambda source: (shares[source], source))[:_FINE_SOURCES]
@@ -131,11 +170,10 @@ def plan_stage(recipe: Recipe, deal: Deal, blend: Blend, before: Sequence[Plan])
     block, piece, token = (
         np.tile(row, (count, 1)) for row, count in zip(begin, (buffers + 1, buffers + 1, 2), strict=True)
     )
-    totals = np.zeros((width, 4), np.int64)
-    counts = []
+    counts, totals = [], []
     for first in range(0, buffers, _BUFFERS_AT_ONCE):
         ends = np.arange(first, min(first + _BUFFERS_AT_ONCE, buffers)) + 1
-        sizes, moves = [], []
+        sizes, moves, own_totals = [], [], np.zeros((len(ends), width, 4), np.int64)
         for phase, (source, share) in enumerate(shares.items()):
             quota = int(budget * share)
             targets = quota // buffers * ends + quota % buffers * ends // buffers
@@ -146,30 +184,36 @@ def plan_stage(recipe: Recipe, deal: Deal, blend: Blend, before: Sequence[Plan])
             )
             taken = tapes[source].take(targets, whole_blocks, quota, bool(ends[-1] == buffers))
             block[ends, source], piece[ends, source], token[1, source] = taken.block, taken.piece, taken.token
-            totals[source] += taken.sizes.totals()
+            own_totals[:, source] = taken.sizes.totals_between(taken.bounds)
             sizes.append(taken.sizes.size)
             moves.append(taken.bounds)
+        totals.append(narrowed(own_totals))
         bounds = np.array(moves) + starts_of([len(size) for size in sizes])[:-1, None]
         chosen = ranges(bounds[:, :-1].T.ravel(), bounds[:, 1:].T.ravel())
         counts.append(layout.count(np.concatenate(sizes)[chosen], starts_of(np.diff(bounds).sum(axis=0))))
     marks = {"block": block, "piece": piece} | ({"token": token} if token.any() else {})
-    arrays = {name: values.astype(np.min_scalar_type(int(values.max()))) for name, values in marks.items()}
-    return Plan(np.concatenate(counts), totals, arrays | (idle_arrays(idle) if recipe.skips_blocks else {}))
+    arrays = {name: narrowed(values) for name, values in marks.items()} | (
+        idle_arrays(idle) if recipe.skips_blocks else {}
+    )
+    by_buffer = np.concatenate(totals)
+    return Plan(np.concatenate(counts), by_buffer.sum(axis=0, dtype=np.int64), arrays), by_buffer
 
 
-def _left(tape: Tape, source: int, before: Sequence[Plan]) -> int:
+def _left(recipe: Recipe, tape: Tape, source: int, before: Sequence[Plan]) -> int:
     """The tokens up to the end of the source's current pass."""
     used = sum(int(plan.totals[source, TOKENS]) for plan in before if source < len(plan.totals))
-    whole = tape.pass_tokens()
-    return whole - used % whole
+    return left_in_pass(recipe.levels(source), tape.pass_tokens, used)
 
 
 def begins_a_pass(recipe: Recipe, plan: Plan, before: Sequence[Plan]) -> bool:
     """Whether a source ends one pass and goes on with the next, inside this stage."""
+    used = np.zeros(len(plan.totals), np.int64)
+    for each in before:
+        used[: len(each.totals)] += stored_tokens(each.totals, recipe.cutting)
     for source, own in enumerate(stored_tokens(plan.totals, recipe.cutting).tolist()):
-        earlier = (each.totals[source] for each in before if source < len(each.totals))
-        used = sum(int(stored_tokens(totals, recipe.cutting)) for totals in earlier)
-        whole = recipe.sources.corpora[source].num_tokens
-        if used % whole + own > whole:
+        levels = recipe.levels(source)
+        if own > left_in_pass(
+            levels, [int(level.tokens.sum()) for level in levels].__getitem__, int(used[source])
+        ):
             return True
     return False

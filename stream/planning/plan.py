@@ -1,17 +1,20 @@
 """The plan: which blocks share a buffer, and how much each buffer yields. It reads no tokens."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from ...shards import UsageError
-from ...shards.arrays import Array, Ints, owner_of, starts_of
+from ...shards.arrays import Array, Ints, narrowed, owner_of, starts_of
 from ..core.cutting import Cutting
 from ..core.settings import whole_number
 from ..core.sources import Sources
 from ..layouts import Layout
-from .deal import Deal
+from .coverage import Coverage, cover, edges_of
+from .deal import Deal, Region
 from .idle import IdleBlocks, idle_arrays, idle_bits
 from .recipe import Recipe
 
@@ -49,6 +52,8 @@ class Selection(NamedTuple):
     #: over, and the token at which its last piece ends.
     skip: Ints | None = None
     end: Ints | None = None
+    #: After a fork, the level of `Remains` whose pieces a block gives.
+    level: Ints | None = None
 
     @property
     def distinct(self) -> Ints:
@@ -61,6 +66,12 @@ class Buffers(Protocol):
 
     def holding(self, blocks: Ints) -> Ints:
         """The buffers that may take from these blocks."""
+
+    def whole_pieces(self) -> Array | bool:
+        """For each buffer, whether it takes only whole pieces."""
+
+    def coverage(self, chosen: Array, source: int) -> Iterator[Coverage]:
+        """How often the chosen buffers, of whole pieces, cover each region that the source has blocks in."""
 
 
 def check_version(version: int) -> int:
@@ -81,19 +92,33 @@ def stored_tokens(totals: Array, cutting: Cutting) -> Array:
     return found
 
 
-def deal_corpora(sources: Sources, seed: int | None) -> Deal:
-    return Deal(sources, [np.flatnonzero(sources.shard_tokens)], seed, _REGION_SHARDS, _REGION_DOCUMENTS)
+def consumed_tokens(totals: Array, cutting: Cutting) -> Array:
+    """For rows of `Plan.totals`, (sources, 2) the tokens in the pieces and their `stored_tokens`."""
+    return np.transpose([totals[:, TOKENS], stored_tokens(totals, cutting)])
+
+
+class CorpusDeal(NamedTuple):
+    deal: Deal
+    #: (regions,) the tokens that the stage takes from each.
+    tokens: Ints
+
+
+def deal_corpora(sources: Sources, tokens: Ints, seed: int | None) -> CorpusDeal:
+    """`tokens` has what the stage takes from each shard of the sources."""
+    deal = Deal(sources, [np.flatnonzero(tokens)], seed, _REGION_SHARDS, _REGION_DOCUMENTS)
+    return CorpusDeal(deal, deal.region_sums(tokens))
 
 
 class CorpusBuffers:
     """Every block of a corpus, or of a union of corpora, once."""
 
-    def __init__(self, recipe: Recipe, deal: Deal, plan: Plan) -> None:
-        self._deal, self._idle = deal, IdleBlocks(deal, plan.arrays)
+    def __init__(self, recipe: Recipe, dealt: CorpusDeal, plan: Plan) -> None:
+        self._deal = deal = dealt.deal
+        self._idle = IdleBlocks(deal, plan.arrays)
         firsts = plan.arrays.get("slots")
         if firsts is None:
-            regions = range(len(deal.region_tokens))
-            firsts = np.concatenate([_even_buffers(recipe, deal, region)[:-1] for region in regions])
+            regions = range(len(dealt.tokens))
+            firsts = np.concatenate([_even_buffers(recipe, dealt, region)[:-1] for region in regions])
         #: (buffers + 1,) each buffer's first slot.
         self._starts = np.append(firsts.astype(np.int64), deal.region_starts[-1])
 
@@ -106,11 +131,24 @@ class CorpusBuffers:
         buffers: Ints = np.unique(owner_of(self._starts, self._deal.slots_of(blocks)))
         return buffers
 
+    def whole_pieces(self) -> bool:
+        return True
 
-def plan_corpora(recipe: Recipe, deal: Deal) -> Plan:
-    counts, totals, firsts, idle = [], [], [], {}
-    for number in range(len(deal.region_tokens)):
-        region, slots = deal.measure(number, recipe.cutting), _even_buffers(recipe, deal, number)
+    def coverage(self, chosen: Array, source: int) -> Iterator[Coverage]:
+        edges, steps = edges_of(chosen)
+        return cover(
+            self._deal, range(self._starts[-1]), [0], np.array([self._starts[edges], 0 * edges, steps])
+        )
+
+
+def plan_corpora(recipe: Recipe, dealt: CorpusDeal) -> tuple[Plan, Array]:
+    """The plan, and (buffers, sources, 4) its totals for each buffer."""
+    deal, counts, totals, firsts, idle = dealt.deal, [], [], [], {}
+    for number in range(len(dealt.tokens)):
+        region, slots = (
+            deal.measure(number, partial(recipe.cut, level=0)),
+            _even_buffers(recipe, dealt, number),
+        )
         if recipe.filters:
             # Blocks give unequal amounts, so the buffers get equally many tokens instead.
             tokens = starts_of(region.lengths.size)[region.starts]
@@ -118,7 +156,7 @@ def plan_corpora(recipe: Recipe, deal: Deal) -> Plan:
                 np.arange(1, len(slots) - 1) * tokens[-1] // (len(slots) - 1)
             )
         counts.append(recipe.layout.count(region.lengths.size, region.starts[slots - slots[0]]))
-        totals.append(region.totals)
+        totals.append(_buffer_totals(recipe.sources, deal, region, slots))
         firsts.append(slots[:-1])
         idle[number] = idle_bits(region)
         # The next region is measured before this name is bound again, and both would be in memory.
@@ -126,12 +164,24 @@ def plan_corpora(recipe: Recipe, deal: Deal) -> Plan:
     arrays = idle_arrays(idle) if recipe.skips_blocks else {}
     if recipe.filters:
         arrays["slots"] = np.concatenate(firsts)
-    return Plan(np.concatenate(counts), np.sum(totals, axis=0), arrays)
+    by_buffer = np.concatenate(totals)
+    return Plan(np.concatenate(counts), by_buffer.sum(axis=0, dtype=np.int64), arrays), by_buffer
 
 
-def _even_buffers(recipe: Recipe, deal: Deal, region: int) -> Ints:
+def _buffer_totals(sources: Sources, deal: Deal, region: Region, slots: Ints) -> Array:
+    totals = np.zeros((len(slots) - 1, len(sources.corpora), 4), np.int64)
+    if len(sources.corpora) == 1:
+        totals[:, 0] = region.lengths.totals_between(region.starts[slots - slots[0]])
+    else:
+        buffer = np.repeat(np.arange(len(totals)), np.diff(slots))
+        source = owner_of(sources.first_blocks, deal.blocks(np.arange(slots[0], slots[-1])))
+        np.add.at(totals, (buffer, source), region.lengths.totals_between(region.starts))
+    return narrowed(totals)
+
+
+def _even_buffers(recipe: Recipe, dealt: CorpusDeal, region: int) -> Ints:
     """The slots that bound a region's buffers, which have equally many blocks."""
-    first, stop = deal.region_starts[region : region + 2]
-    count = max(deal.region_tokens[region] // buffer_tokens(recipe.sources, recipe.layout), 1)
+    first, stop = dealt.deal.region_starts[region : region + 2]
+    count = max(dealt.tokens[region] // buffer_tokens(recipe.sources, recipe.layout), 1)
     bounds: Ints = first + np.arange(count + 1) * (stop - first) // count
     return bounds

@@ -1,55 +1,114 @@
-"""Stored plans: with the corpus, where a user has saved one, or in the user's cache folder."""
+"""Stored results of planning: with the corpus, where a user has saved them, or in the user's cache folder.
+
+A cache that is missing, damaged or read-only costs time and nothing else.
+"""
 
 import contextlib
 import warnings
 from collections.abc import Callable
+from typing import Any
 
+import msgspec
 import numpy as np
 
 from ...shards import DataError
-from ...shards.arrays import dump_arrays, load_arrays
+from ...shards.arrays import Array, dump_arrays, load_arrays
 from ...shards.cache import user_cache
+from ...shards.manifest import digest
 from ...shards.store import Store
 from .plan import Plan
 
-#: A smaller plan is made about as quickly as it is loaded.
+Arrays = dict[str, Array]
+#: A plan of fewer buffers is made about as quickly as it is loaded.
 _WORTH_CACHING = 64
 
 
-def find_plan(key: str, corpus: Store, make: Callable[[], Plan]) -> Plan:
-    """The plan named `key`. A cache that is missing, damaged or read-only costs time and nothing else."""
-    plan = stored_plan(key, corpus)
+def plan_key(*facts: Any) -> str:
+    return digest(msgspec.json.encode(facts))
+
+
+class Kept:
+    """Arrays that are made once. They are then in the cache folder if `cached`, and else in memory."""
+
+    def __init__(self, key: str, corpus: Store, make: Callable[[], Arrays], cached: bool) -> None:
+        self._key, self._corpus, self._make, self._cached = key, corpus, make, cached
+        self._held: Arrays | None = None
+
+    def arrays(self) -> Arrays:
+        return self._held or _find(self._key, self._corpus) or self.keep(self._make())
+
+    def keep(self, arrays: Arrays) -> Arrays:
+        self._held = None if self._cached and _cache(self._key, arrays) else arrays
+        return arrays
+
+    def save(self) -> str:
+        """Store them with the corpus, and return the file's full name."""
+        return _save(self._corpus, self._key, self.arrays())
+
+
+def find_plan(key: str, corpus: Store, make: Callable[[], tuple[Plan, Array]]) -> tuple[Plan, Kept]:
+    """The plan named `key`, and its `totals` for each buffer, which only a look at a run's progress loads."""
+    plan, made = stored_plan(key, corpus), None
     if plan is None:
-        plan = make()
-        if len(plan.counts) >= _WORTH_CACHING:
-            with contextlib.suppress(DataError):
-                save_plan(user_cache(), key, plan)
-    return plan
+        plan, made = make()
+    cached = len(plan.counts) >= _WORTH_CACHING
+    totals = Kept(f"totals/{key}", corpus, _BufferTotals(make), cached)
+    if made is not None:
+        totals.keep({"totals": made})
+        if cached:
+            _cache(key, _arrays_of(plan))
+    return plan, totals
+
+
+class _BufferTotals:
+    """Plans again, for a plan that was stored without its buffers' totals."""
+
+    def __init__(self, make: Callable[[], tuple[Plan, Array]]) -> None:
+        self._make = make
+
+    def __call__(self) -> Arrays:
+        return {"totals": self._make()[1]}
 
 
 def stored_plan(key: str, corpus: Store) -> Plan | None:
-    return _load(user_cache(), key) or _load(corpus, key)
+    arrays = _find(key, corpus)
+    return Plan(arrays.pop("counts"), arrays.pop("totals").astype(np.int64), arrays) if arrays else None
 
 
 def save_plan(store: Store, key: str, plan: Plan) -> str:
     """Returns the file's full name."""
-    arrays = {"key": np.frombuffer(key.encode(), np.uint8), "counts": plan.counts, "totals": plan.totals}
-    store.write(_name(key), dump_arrays(arrays | plan.arrays))
-    return store.path(_name(key))
+    return _save(store, key, _arrays_of(plan))
+
+
+def _arrays_of(plan: Plan) -> Arrays:
+    return {"counts": plan.counts, "totals": plan.totals, **plan.arrays}
 
 
 def _name(key: str) -> str:
-    return f"plans/{key}.zst"
+    """The totals of buffers have a folder of their own, in the cache alone."""
+    return f"{key}.zst" if "/" in key else f"plans/{key}.zst"
 
 
-def _load(store: Store, key: str) -> Plan | None:
-    try:
-        data = store.read(_name(key))
-    except DataError:
-        return None
-    with contextlib.suppress(ValueError, KeyError):
-        arrays = load_arrays(data)
-        if arrays.pop("key").tobytes() == key.encode():
-            return Plan(arrays.pop("counts"), arrays.pop("totals").astype(np.int64), arrays)
-    warnings.warn(f"{store.path(_name(key))} is damaged, so it is not used. Delete it.", stacklevel=2)
+def _cache(key: str, arrays: Arrays) -> bool:
+    with contextlib.suppress(DataError):
+        return bool(_save(user_cache(), key, arrays))
+    return False
+
+
+def _save(store: Store, key: str, arrays: Arrays) -> str:
+    store.write(_name(key), dump_arrays({"key": np.frombuffer(key.encode(), np.uint8)} | arrays))
+    return store.path(_name(key))
+
+
+def _find(key: str, corpus: Store) -> Arrays | None:
+    for store in (user_cache(), corpus):
+        try:
+            data = store.read(_name(key))
+        except DataError:
+            continue
+        with contextlib.suppress(ValueError, KeyError):
+            arrays = load_arrays(data)
+            if arrays.pop("key").tobytes() == key.encode():
+                return arrays
+        warnings.warn(f"{store.path(_name(key))} is damaged, so it is not used. Delete it.", stacklevel=2)
     return None

@@ -1,12 +1,14 @@
 """`Recipe`: what planning and reading need to know of a stream's layout and objective."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...shards.manifest import Column
 from ...shards.store import Store
-from ..core.cutting import Cutting
+from ..core.cutting import Cutting, Pieces, Segments
 from ..core.sources import Sources
 from ..layouts import Layout
+from .remains import Level, Remains
 
 
 class Recipe(NamedTuple):
@@ -17,6 +19,23 @@ class Recipe(NamedTuple):
     columns: tuple[Column, ...]
     #: Whether the objective needs the token after each piece, as shifted targets do.
     lookahead: bool
+    #: After a fork, what the sources have left to give.
+    remains: Remains | None = None
+
+    def cut(self, segments: Segments, level: int) -> Pieces:
+        """The pieces that start in some blocks. Only `remains` has more levels than 0."""
+        if self.remains:
+            return self.remains.cut(segments, self.cutting, level)
+        return self.sources.cut(segments, self.cutting)
+
+    def levels(self, source: int) -> Sequence[Level]:
+        if self.remains and source in self.remains.levels:
+            return self.remains.levels[source]
+        return [Level(0, None, self.sources.shard_tokens[self.sources.shards_of(source)])]
+
+    def first_passes(self, source: int) -> list[int]:
+        """The pass at which each of a source's levels begins."""
+        return [level.first_pass for level in self.levels(source)] if self.remains else [0]
 
     @property
     def store(self) -> Store:
@@ -36,7 +55,7 @@ class Recipe(NamedTuple):
     @property
     def filters(self) -> bool:
         """Whether only some of what a block holds is wanted."""
-        return any(self.sources.choices)
+        return bool(self.remains) or any(self.sources.choices)
 
     @property
     def skips_blocks(self) -> bool:

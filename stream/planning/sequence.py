@@ -1,59 +1,85 @@
 """The global sequence: the stages of an epoch, and the positions that each fills."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from ...shards.arrays import owner_of, starts_of
-from ...shards.corpus import save_view
 from .mix import Blend
-from .plan_cache import save_plan
 from .stage import Stage
 from .steps import RankGroup, Steps, count_portions
 
 
-class GlobalSequence:
-    """Every batch of an epoch, by position."""
+class Span(NamedTuple):
+    """The positions `own` of a stage whose position 0 is the epoch's `first`. Only a fork cuts a stage."""
 
-    def __init__(self, stages: list[Stage], blends: Sequence[Blend], drop_last: bool) -> None:
-        self.stages, self.blends, self.drop_last, self.mixed = stages, blends, drop_last, bool(blends)
-        self.recipe = stages[0].recipe
-        #: The first position of each stage, and then the number of positions.
-        self.starts: list[int] = starts_of(
-            [stage.lanes.full if drop_last else stage.batches for stage in self.stages]
-        ).tolist()
+    stage: Stage
+    first: int
+    own: range
+
+
+class GlobalSequence:
+    """Every batch of an epoch, by position. `blends` and `recipe` are those of its end, after any forks."""
+
+    def __init__(self, spans: list[Span], blends: Sequence[Blend], drop_last: bool) -> None:
+        self.spans, self.blends, self.drop_last, self.mixed = spans, blends, drop_last, bool(blends)
+        self.stages, self.recipe = [span.stage for span in spans], spans[-1].stage.recipe
+        #: The first position of each span, and then the number of positions.
+        self.starts: list[int] = starts_of([len(span.own) for span in spans]).tolist()
+
+    @staticmethod
+    def of(stages: list[Stage], blends: Sequence[Blend], drop_last: bool) -> "GlobalSequence":
+        """Whole stages, one after another."""
+        lengths = [stage.lanes.full if drop_last else stage.batches for stage in stages]
+        spans = map(Span, stages, starts_of(lengths).tolist(), map(range, lengths))
+        return GlobalSequence(list(spans), blends, drop_last)
+
+    def then(self, position: int, other: "GlobalSequence", origin: int) -> "GlobalSequence":
+        """This sequence before `position`, and from there on `other`, whose positions count from `origin`."""
+        spans = list(self.by_stage(range(position)))
+        for stage, first, own in other.spans:
+            if origin + first + own.stop > position or origin + first == position:
+                spans.append(Span(stage, origin + first, own[max(position - origin - first, 0) :]))
+        return GlobalSequence(spans, other.blends, self.drop_last)
 
     def __len__(self) -> int:
         return self.starts[-1]
 
     def total(self, column: int) -> int:
-        """One column of `Plan.totals`, over all sources and stages."""
-        return sum(int(stage.plan.totals[:, column].sum()) for stage in self.stages)
+        """One column of `Plan.totals`, over all sources. A stage that a fork cuts counts in proportion."""
+        return sum(
+            int(stage.plan.totals[:, column].sum()) * len(own) // stage.batches
+            if self.is_cut(Span(stage, first, own))
+            else int(stage.plan.totals[:, column].sum())
+            for stage, first, own in self.spans
+        )
 
-    def save_plans(self) -> list[str]:
-        """Store each stage's plan with the first corpus, and each view with its own. Returns the names."""
-        views = [name for corpus in self.recipe.sources.corpora for name in save_view(corpus)]
-        return views + [save_plan(stage.recipe.store, stage.key, stage.plan) for stage in self.stages]
+    def is_cut(self, span: Span) -> bool:
+        return len(span.own) < (span.stage.lanes.full if self.drop_last else span.stage.batches)
 
     def steps(self, start: int, ranks: int) -> Steps:
         return Steps(start, len(self), ranks, self.drop_last)
 
-    def by_stage(self, positions: range) -> Iterator[tuple[Stage, int, range]]:
-        """Each stage that has some of the positions, its first position, and those, counted from there."""
-        for stage, first, stop in zip(self.stages, self.starts, self.starts[1:], strict=False):
-            own = positions[len(range(positions.start, first, positions.step)) :]
-            if own := range(own.start - first, min(own.stop, stop) - first, own.step):
-                yield stage, first, own
+    def by_stage(self, positions: range) -> Iterator[Span]:
+        """The spans that have some of the positions, each with only those."""
+        for stage, first, whole in self.spans:
+            own = positions[len(range(positions.start, first + whole.start, positions.step)) :]
+            if own := range(own.start - first, min(own.stop - first, whole.stop), own.step):
+                yield Span(stage, first, own)
 
     def planned_portions(self, group: RankGroup) -> list[int] | None:
         """The portions of each batch of a group, or None if only reading them all can tell."""
-        batches, ranks = len(group.positions), len(group.ranks)
-        has_short = any(
-            stage.batches > stage.lanes.full and first + stage.lanes.full in group.positions
-            for stage, first in zip(self.stages, self.starts, strict=False)
+        # A short batch, and a batch of `Bucket(max_tokens=...)`, have rows that the plan does not know.
+        rows = [
+            (getattr(stage.recipe.layout, "batch_size", None) or 0) * (position < stage.lanes.full)
+            for stage, _, own in self.by_stage(group.positions)
+            for position in own
+        ]
+        ranks = len(group.ranks)
+        return (
+            count_portions(rows, rows, ranks)
+            if len(rows) == ranks or (all(rows) and sum(rows) >= ranks)
+            else None
         )
-        rows = [getattr(self.recipe.layout, "batch_size", None) or 0] * batches
-        if batches == ranks or (sum(rows) >= ranks and not has_short):
-            return count_portions(rows, rows, ranks)
-        return None
 
     def positions_to_read(self, group: RankGroup, rank: int) -> range:
         """What a rank reads for its portion: one batch where the plan tells which, or else the group's."""

@@ -1,33 +1,42 @@
 """A stage: one plan with its lanes. An epoch over corpora is one stage, and a mixture has one or more."""
 
+import copy
+from typing import NamedTuple
+
 import numpy as np
 
-from ...shards.arrays import Ints, owner_of, starts_of
+from ...shards.arrays import Array, Ints, owner_of, starts_of
 from ..core.randomness import Use, derive_key, permutation
 from ..core.rows import PIECE
 from .lanes import Lanes, deal_in_order, default_lanes
 from .plan import PIECES, TOKENS, Buffers, Plan, Selection
+from .plan_cache import Kept
 from .recipe import Recipe
+
+
+class Dealing(NamedTuple):
+    """How a stage's buffers become its positions."""
+
+    #: None where nothing is shuffled.
+    seed: int | None
+    #: None for the default.
+    lanes: int | None
+    #: Whether the buffers are not shuffled, so that a source's passes follow each other.
+    in_order: bool = False
+    #: Whether a source ends a pass and begins the next. Plan version 1 shuffles the buffers all the same.
+    repeats: bool = False
 
 
 class Stage:
     """A plan's buffers, the batches that they yield, and the lanes that those are dealt from."""
 
     def __init__(
-        self,
-        recipe: Recipe,
-        buffers: Buffers,
-        plan: Plan,
-        key: str,
-        seed: int | None,
-        lanes: int | None,
-        in_order: bool = False,
+        self, recipe: Recipe, buffers: Buffers, plan: Plan, key: str, totals: Kept, dealing: Dealing
     ) -> None:
-        """`key` names the plan. `seed` is None where nothing is shuffled.
-
-        With `in_order` the buffers are not shuffled, so that a source's passes follow each other.
-        """
+        """`key` names the plan, and `totals` has the plan's totals for each buffer."""
+        seed, lanes, in_order, self.repeats = dealing
         self.recipe, self.buffers, self.plan, self.key, self.seed = recipe, buffers, plan, key, seed
+        self._totals = totals
         self.items = int(plan.counts.sum(dtype=np.int64))
         full, rest = divmod(self.items, recipe.layout.batch_items)
         lanes = lanes or (1 if seed is None else default_lanes(len(plan.counts)))
@@ -39,6 +48,18 @@ class Stage:
         self.lanes = Lanes(lanes, full, dealt)
         #: The full batches and the short one.
         self.batches = full + bool(rest)
+        #: All that decides which pieces each position has, but for the epoch.
+        self.order_key = f"{key} {seed} {lanes} {in_order}"
+
+    def buffer_totals(self) -> Array:
+        """(buffers, sources, 4) as in `Plan.totals`."""
+        return self._totals.arrays()["totals"]
+
+    def under(self, recipe: Recipe) -> "Stage":
+        """The same order with another recipe, which must cut the same pieces."""
+        stage = copy.copy(self)
+        stage.recipe = recipe
+        return stage
 
     @property
     def buffer_bytes(self) -> int:
@@ -62,28 +83,29 @@ class Order:
     def __init__(self, stage: Stage, epoch: int) -> None:
         self.stage, self.epoch = stage, epoch
         count = len(stage.plan.counts)
-        self._buffers: Ints = (
+        #: The buffer of each turn, and the items before each turn.
+        self.buffers: Ints = (
             permutation(derive_key(stage.seed or 0, Use.BUFFERS, epoch), count)
             if stage.fixed_order is None
             else stage.fixed_order
         )
-        self._starts = starts_of(stage.plan.counts[self._buffers])
+        self.starts = starts_of(stage.plan.counts[self.buffers])
 
     def turn_of(self, item: int) -> int:
         """The buffer that yields an item."""
-        return int(owner_of(self._starts, item))
+        return int(owner_of(self.starts, item))
 
     def turns_of(self, buffers: Ints) -> Ints:
-        return np.flatnonzero(np.isin(self._buffers, buffers))
+        return np.flatnonzero(np.isin(self.buffers, buffers))
 
     def items(self, turn: int) -> range:
         """What a buffer yields, numbered through the stage."""
-        return range(self._starts[turn], self._starts[turn + 1])
+        return range(self.starts[turn], self.starts[turn + 1])
 
     def select(self, turn: int) -> Selection:
-        return self.stage.buffers.select(int(self._buffers[turn]))
+        return self.stage.buffers.select(int(self.buffers[turn]))
 
     def key(self, turn: int) -> int | None:
         """What shuffles the pieces of a buffer, or None where nothing is shuffled."""
         seed = self.stage.seed
-        return None if seed is None else derive_key(seed, Use.PIECES, self.epoch, int(self._buffers[turn]))
+        return None if seed is None else derive_key(seed, Use.PIECES, self.epoch, int(self.buffers[turn]))

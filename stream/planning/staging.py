@@ -1,90 +1,143 @@
 """From a stream's settings to its stages, each with a plan that is found or made."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
-import msgspec
+import numpy as np
 
 from ...shards import UsageError
-from ...shards.manifest import digest
-from ..core.randomness import derive_key
-from .deal import Deal
+from ...shards.arrays import Ints
+from ..core.randomness import Use, derive_key
+from ..core.sources import Sources
+from ..layouts import Layout
+from .history import History
 from .mix import Blend
 from .mixture import MixtureBuffers, begins_a_pass, deal_sources, mixture_buffer_tokens, plan_stage
-from .plan import PIECES, CorpusBuffers, Plan, buffer_tokens, deal_corpora, plan_corpora
-from .plan_cache import find_plan, stored_plan
+from .plan import PIECES, CorpusBuffers, buffer_tokens, deal_corpora, plan_corpora
+from .plan_cache import find_plan, plan_key, stored_plan
 from .recipe import Recipe
-from .stage import Stage
+from .remains import Remains, epoch_levels, mixture_levels
+from .seen import Seen
+from .stage import Dealing, Stage
 
 #: A piece's size must fit in 32 bits.
 _LONGEST_SPAN = 1 << 30
 
 
-def make_stages(
-    recipe: Recipe, blends: Sequence[Blend], seed: int | None, lanes: int | None, version: int
-) -> list[Stage]:
-    """`seed` is None where nothing is shuffled."""
-    # Unshuffled, the segments of a corpus follow each other anyway.
-    if version > 1 and recipe.fuses and (blends or seed is not None):
-        tokens = (mixture_buffer_tokens if blends else buffer_tokens)(recipe.sources, recipe.layout)
-        recipe = recipe._replace(cutting=recipe.cutting._replace(span=min(tokens, _LONGEST_SPAN)))
-    return _mixture(recipe, blends, seed, lanes, version) if blends else [_corpora(recipe, seed, lanes)]
+class Staging(NamedTuple):
+    recipe: Recipe
+    #: None where nothing is shuffled.
+    seed: int | None
+    lanes: int | None
+    version: int
+    #: After a fork, what the run has delivered before it.
+    past: History | None = None
 
-
-def _key(*facts: Any) -> str:
-    return digest(msgspec.json.encode(facts))
-
-
-def _settings_key(recipe: Recipe, seed: int | None) -> str:
-    # The 1 is the plan version that first made such counts. Later versions share them, and the stored plans.
-    return _key(1, recipe.layout.describe(), recipe.cutting.key, str(seed))
-
-
-def _corpora_key(recipe: Recipe, seed: int | None) -> str:
-    return _key(_settings_key(recipe, seed), [corpus.fingerprint for corpus in recipe.sources.corpora])
-
-
-def _corpora(recipe: Recipe, seed: int | None, lanes: int | None) -> Stage:
-    deal, key = deal_corpora(recipe.sources, seed), _corpora_key(recipe, seed)
-    plan = find_plan(key, recipe.store, partial(_plan_corpora, recipe, deal, seed))
-    return Stage(recipe, CorpusBuffers(recipe, deal, plan), plan, key, seed, lanes)
-
-
-def _plan_corpora(recipe: Recipe, deal: Deal, seed: int | None) -> Plan:
-    if recipe.cutting.span:
-        # Version 1's plan has the same counts if it has one piece a document: then none is longer than a
-        # block.
-        by_segment = recipe._replace(cutting=recipe.cutting._replace(span=0))
-        plan = stored_plan(_corpora_key(by_segment, seed), recipe.store)
-        if plan and plan.totals[:, PIECES].sum() == sum(map(len, recipe.sources.corpora)):
-            return plan
-    return plan_corpora(recipe, deal)
-
-
-def _mixture(
-    recipe: Recipe, blends: Sequence[Blend], seed: int | None, lanes: int | None, version: int
-) -> list[Stage]:
-    deal, key, corpora = (
-        deal_sources(recipe.sources, seed),
-        _settings_key(recipe, seed),
-        recipe.sources.corpora,
-    )
-    stages: list[Stage] = []
-    for number, (shares, tokens) in enumerate(blends):
-        # Each key covers the stages before, and nothing of those after.
-        key = _key(
-            key,
-            [[source, corpora[source].fingerprint, str(share)] for source, share in shares.items()],
-            tokens,
+    def of_corpora(self, members: Sequence[int]) -> list[Stage]:
+        """An epoch of these sources. After a fork, what is left of it, which can be nothing."""
+        # Unshuffled, the segments of a document follow each other anyway.
+        recipe = self._keeping_documents(buffer_tokens) if self.seed is not None else self.recipe
+        corpora = recipe.sources.corpora
+        levels = (
+            [epoch_levels(self.past.histogram(corpora[source])) for source in members] if self.past else []
         )
-        before = [stage.plan for stage in stages]
-        plan = find_plan(key, recipe.store, partial(plan_stage, recipe, deal, (shares, tokens), before))
-        if not plan.counts.any():
-            raise UsageError(
-                f"Stage {number + 1} of the mixture is too small for one piece. Raise its tokens."
+        if self.past is None or all(len(own) == 1 and own[0].values is None for own in levels):
+            return [self._epoch_stage(recipe, members)]
+        stages = []
+        for number, row in enumerate(itertools.zip_longest(*levels)):
+            own = {source: [level] for source, level in zip(members, row, strict=True) if level}
+            remains = Remains(recipe.sources, own, partial(_seen, self.past, recipe.sources))
+            key = plan_key(self._corpora_key(recipe, members), self.past.key, number)
+            stages.append(self._corpora_stage(recipe._replace(remains=remains), remains.shard_tokens(0), key))
+        return stages
+
+    def _epoch_stage(self, recipe: Recipe, members: Sequence[int]) -> Stage:
+        sources, key = recipe.sources, self._corpora_key(recipe, members)
+        tokens = sources.shard_tokens * np.isin(
+            np.repeat(range(len(sources.corpora)), np.diff(sources.shard_starts)), members
+        )
+        if recipe.cutting.span and not stored_plan(key, recipe.store):
+            # A stored plan of version 1 will do if it has one piece a document, so that none is longer than a
+            # block.
+            earlier = self._corpora_key(self.recipe, members)
+            plan = stored_plan(earlier, recipe.store)
+            if plan and plan.totals[:, PIECES].sum() == sum(
+                len(sources.corpora[source]) for source in members
+            ):
+                return self._corpora_stage(self.recipe, tokens, earlier, named=key)
+        return self._corpora_stage(recipe, tokens, key)
+
+    def _corpora_stage(self, recipe: Recipe, tokens: Ints, key: str, named: str | None = None) -> Stage:
+        deal = deal_corpora(recipe.sources, tokens, self.seed)
+        plan, totals = find_plan(key, recipe.store, partial(plan_corpora, recipe, deal))
+        return Stage(
+            recipe,
+            CorpusBuffers(recipe, deal, plan),
+            plan,
+            named or key,
+            totals,
+            Dealing(self.seed, self.lanes),
+        )
+
+    def _corpora_key(self, recipe: Recipe, members: Sequence[int]) -> str:
+        prints: list[object] = [recipe.sources.corpora[source].fingerprint for source in members]
+        if list(members) != list(range(len(recipe.sources.corpora))):
+            prints += [members, len(recipe.sources.corpora)]
+        return plan_key(self._settings_key(recipe), prints)
+
+    def of_mixture(self, blends: Sequence[Blend], first_may_vanish: bool = False) -> list[Stage]:
+        """`first_may_vanish` is for the rest of a stage after a fork, which may not hold a longer piece."""
+        recipe = self._keeping_documents(mixture_buffer_tokens)
+        deal, key, corpora = (
+            deal_sources(recipe.sources, self.seed),
+            self._settings_key(recipe),
+            recipe.sources.corpora,
+        )
+        if self.past:
+            used = sorted({source for shares, _ in blends for source in shares})
+            levels = {source: mixture_levels(self.past.histogram(corpora[source])) for source in used}
+            remains = Remains(recipe.sources, levels, partial(_seen, self.past, recipe.sources))
+            recipe, key = recipe._replace(remains=remains), plan_key(key, self.past.key)
+        stages: list[Stage] = []
+        for number, (shares, tokens) in enumerate(blends):
+            # Each key covers the stages before, and nothing of those after.
+            key = plan_key(
+                key,
+                [[source, corpora[source].fingerprint, str(share)] for source, share in shares.items()],
+                tokens,
             )
-        own_seed = None if seed is None else derive_key(seed, number)
-        in_order = version > 1 and begins_a_pass(recipe, plan, before)
-        stages.append(Stage(recipe, MixtureBuffers(deal, plan), plan, key, own_seed, lanes, in_order))
-    return stages
+            before = [stage.plan for stage in stages]
+            plan, totals = find_plan(
+                key, recipe.store, partial(plan_stage, recipe, deal, (shares, tokens), before)
+            )
+            if not plan.counts.any():
+                if first_may_vanish and not number:
+                    continue
+                raise UsageError(
+                    f"Stage {number + 1} of the mixture is too small for one piece. Raise its tokens."
+                )
+            forked = [Use.FORK, int(self.past.key, 16)] if self.past else []
+            seed = None if self.seed is None else derive_key(self.seed, number, *forked)
+            repeats = begins_a_pass(recipe, plan, before)
+            dealing = Dealing(seed, self.lanes, in_order=repeats and self.version > 1, repeats=repeats)
+            stages.append(Stage(recipe, MixtureBuffers(recipe, deal, plan), plan, key, totals, dealing))
+        return stages
+
+    def _keeping_documents(self, tokens_of: Callable[[Sources, Layout], int]) -> Recipe:
+        """The recipe in which Concat keeps up to a buffer's tokens of a document together."""
+        recipe = self.recipe
+        if self.version == 1 or not recipe.fuses:
+            return recipe
+        span = min(tokens_of(recipe.sources, recipe.layout), _LONGEST_SPAN)
+        return recipe._replace(cutting=recipe.cutting._replace(span=span))
+
+    def _settings_key(self, recipe: Recipe) -> str:
+        # The 1 is the plan version that first made such counts. Later versions share them, and the stored
+        # plans.
+        return plan_key(1, recipe.layout.describe(), recipe.cutting.key, str(self.seed))
+
+
+def _seen(past: History, sources: Sources, source: int) -> Seen:
+    return past.seen(sources.corpora[source])

@@ -2,17 +2,20 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-from ...shards import UsageError
+from ...shards import Corpus, UsageError
 from ...shards.manifest import digest
 from ..core.settings import whole_number
+from .course import Course
 from .plan import PLAN_VERSION
-from .sequence import GlobalSequence
 
 #: torch.distributed.checkpoint loads into the keys of a fresh state, so a new key would break earlier
 #: checkpoints.
 _KEYS = "version epoch position corpus layout objective seed shuffle lanes stages_entered stage_marks"
+#: After a fork, the value of "corpus". "version" is then the newest, so this has the one that the run began
+#: with.
+_FORKED = re.compile(r"fork of version (\d+) at epoch (\d+), position (\d+): \w+ \w+")
 _MARK_LENGTH = 8
 #: A mark is a hash of a mixture's stage and all before it. The last few are enough, and keep the state small.
 _MARKS_KEPT = 24
@@ -21,7 +24,7 @@ _NO_DATA = ("flash_keys=", "flash_pad_to=")
 
 
 def version_of(state: Any) -> int:
-    """The plan version of a state. Raises unless it is a loader state that this release can read."""
+    """The plan version that a state's run began with. Raises unless this release can read the state."""
     version = state.get("version") if isinstance(state, Mapping) else None
     if isinstance(version, int) and version > PLAN_VERSION:
         raise UsageError(
@@ -30,24 +33,59 @@ def version_of(state: Any) -> int:
         )
     if version not in range(1, PLAN_VERSION + 1) or not state.keys() >= set(_KEYS.split()):
         raise UsageError("This is not a tokenfeed loader state. Pass what loader.state_dict() returned.")
-    return int(state["version"])
+    forked = _FORKED.fullmatch(str(state["corpus"]))
+    return int(forked[1] if forked else state["version"])
+
+
+def point_of(state: Mapping[str, Any]) -> tuple[int, int]:
+    """A state's epoch and position."""
+    epoch, position = (
+        whole_number(f"The state's {name}", state[name], least=0) for name in ("epoch", "position")
+    )
+    return epoch, position
+
+
+class Forked(NamedTuple):
+    """What the states after a fork say of it."""
+
+    #: A hash of all that the run delivered before it.
+    past: str
+    epoch: int
+    position: int
+
+
+class StateSettings(NamedTuple):
+    #: The corpora of an epoch. A mixture's are in its stages' marks.
+    corpora: list[Corpus]
+    objective: str
+    seed: int
+    shuffle: bool
 
 
 class States:
-    """Writes and checks the states of one stream. A state is flat, and always has the same keys."""
+    """Writes and checks the states of one course. A state is flat, and always has the same keys."""
 
-    def __init__(
-        self, sequence: GlobalSequence, objective: str, seed: int, shuffle: bool, version: int
-    ) -> None:
-        self._sequence, self._version = sequence, version
-        prints = [corpus.fingerprint for corpus in sequence.recipe.sources.corpora]
-        corpus = prints[0] if len(prints) == 1 else digest(" ".join(prints).encode())
+    def __init__(self, course: Course, settings: StateSettings, version: int, fork: Forked | None) -> None:
+        self._sequence = sequence = course.sequence
+        self._origin, self._version, self._fork = course.origin, PLAN_VERSION if fork else version, fork
+        self._urls = [corpus.url for corpus in settings.corpora]
+        prints = [corpus.fingerprint for corpus in settings.corpora]
+        corpus = (
+            "mixture"
+            if sequence.mixed
+            else prints[0]
+            if len(prints) == 1
+            else digest(" ".join(prints).encode())
+        )
+        if fork:
+            where = f"epoch {fork.epoch}, position {fork.position}"
+            corpus = f"fork of version {version} at {where}: {fork.past[:16]} {corpus}"
         self._fixed = {
-            "corpus": "mixture" if sequence.mixed else corpus,
+            "corpus": corpus,
             "layout": sequence.recipe.layout.describe(),
-            "objective": objective,
-            "seed": seed,
-            "shuffle": shuffle,
+            "objective": settings.objective,
+            "seed": settings.seed,
+            "shuffle": settings.shuffle,
             "lanes": sequence.stages[0].lanes.number,
         }
         self._marks = [""]
@@ -57,7 +95,9 @@ class States:
 
     def write(self, epoch: int, position: int) -> dict[str, Any]:
         sequence = self._sequence
-        entered = sum(start < position for start in sequence.starts[:-1]) if sequence.mixed else 0
+        entered = (
+            sum(self._origin + start < position for start in sequence.starts[:-1]) if sequence.mixed else 0
+        )
         return {
             "version": self._version,
             "epoch": epoch,
@@ -69,10 +109,9 @@ class States:
 
     def read(self, state: Any) -> tuple[int, int]:
         """The epoch and position of a state. Raises unless it belongs to this very sequence."""
-        epoch, position, entered = (
-            whole_number(f"The state's {name}", state[name], least=0)
-            for name in ("epoch", "position", "stages_entered")
-        )
+        epoch, position = point_of(state)
+        entered = whole_number("The state's stages_entered", state["stages_entered"], least=0)
+        self._check_fork(str(state["corpus"]), epoch, position)
         differing = [name for name, value in self._fixed.items() if not _same_data(state[name], value)]
         # The default lanes follow from the rest, so they are named only when nothing else explains the
         # change.
@@ -81,19 +120,43 @@ class States:
         if differing == ["lanes"] and self._sequence.mixed and not entered:
             differing = []
         if differing:
-            findings = [f"{name} was {state[name]} and is now {self._fixed[name]}" for name in differing]
-            raise UsageError(
-                f"This loader state is from another stream: {'; '.join(findings)}. Its position would mean "
-                "other data here. Restore the earlier settings, or start without the state."
-            )
+            raise UsageError(self._refusal(state, differing))
         self._check_stages(entered, str(state["stage_marks"]).split())
-        sequence = self._sequence
+        sequence, end = self._sequence, self._origin + len(self._sequence)
         # A state saved without drop_last can lie past an end that drop_last has cut.
-        if position > sequence.starts[-2] + sequence.stages[-1].batches:
+        if position > self._origin + sequence.starts[-2] + sequence.stages[-1].batches:
+            raise UsageError(f"This loader state is at position {position:,}, but the epoch has {end:,}.")
+        return epoch, min(position, end)
+
+    def _check_fork(self, saved: str, epoch: int, position: int) -> None:
+        theirs, ours = _FORKED.fullmatch(saved), self._fork
+        if theirs and (not ours or saved.rpartition(" ")[0] != str(self._fixed["corpus"]).rpartition(" ")[0]):
             raise UsageError(
-                f"This loader state is at position {position:,}, but the epoch has {len(sequence):,}."
+                f"This loader state was saved after a fork at position {int(theirs[3]):,} of epoch "
+                f"{theirs[2]}, and this stream has no such fork, or other data before it. Make the stream "
+                "with the run's own forks."
             )
-        return epoch, min(position, len(sequence))
+        if ours and not theirs:
+            raise UsageError(
+                f"This loader state is at position {position:,} of epoch {epoch}, past this stream's fork at "
+                f"position {ours.position:,} of epoch {ours.epoch}, and was saved by a run that did not fork "
+                "there. Fork at this state instead, or load one from before the fork."
+            )
+
+    def _refusal(self, state: Mapping[str, Any], differing: list[str]) -> str:
+        findings = [f"{name} was {state[name]} and is now {self._fixed[name]}" for name in differing]
+        text = f"This loader state is from another stream: {'; '.join(findings)}."
+        text += " Its position would mean other data here."
+        if "corpus" in differing and not self._sequence.mixed and "mixture" not in str(state["corpus"]):
+            text += (
+                f" Either {' or '.join(self._urls)} was rebuilt or appended to since the state was saved, or "
+                "the run had other corpora or views."
+            )
+        text += " Restore the earlier settings, or start without the state."
+        if "shuffle" in differing:
+            return text
+        changes = ["source=..." if name == "corpus" else f"{name}={self._fixed[name]}" for name in differing]
+        return f"{text} {_fork_advice(changes)}"
 
     def _check_stages(self, entered: int, marks: list[str]) -> None:
         for number, mark in enumerate(marks, entered - len(marks) + 1):
@@ -104,8 +167,15 @@ class States:
                 raise UsageError(
                     f"The run has entered stage {entered} of its mixture, and {which} has changed since (its "
                     "corpora or their order, weights, tokens, lanes or drop_last) or is gone. Restore it, "
-                    "and put the change in a later stage."
+                    f"and put the change in a later stage. {_fork_advice(['source=Mix(...)'])}"
                 )
+
+
+def _fork_advice(changes: list[str]) -> str:
+    return (
+        "To change the run from here on, make the stream with its earlier settings and use "
+        f"stream.fork(at=state, {', '.join(changes)})."
+    )
 
 
 def _same_data(saved: Any, present: Any) -> bool:

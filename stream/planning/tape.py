@@ -1,16 +1,19 @@
 """`Tape`: one source of a mixture as an endless loop of pieces, which planning moves along."""
 
+import bisect
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from ...shards.arrays import Array, Ints, owner_of, starts_of
 from .deal import Deal, PieceSizes, Region
-from .idle import idle_bits
+from .idle import idle_bits, idle_key
 from .plan import TOKENS
 from .recipe import Recipe
 
 _PIECES_KEPT = 1 << 17
+_NO_PIECES = PieceSizes(np.zeros(0, np.int32), np.zeros(0, np.uint8), np.zeros(0, bool))
 
 
 class Mark(NamedTuple):
@@ -41,6 +44,7 @@ class Tape:
         first, stop = deal.group_starts[source : source + 2]
         self._recipe, self._deal, self._source, self._idle = recipe, deal, source, idle
         self._regions = range(*deal.region_starts.searchsorted([first, stop]))
+        self._levels, self._first_passes = recipe.levels(source), recipe.first_passes(source)
         #: The regions that were measured: all while they are small, and else the last.
         self._measured: dict[int, Region] = {}
 
@@ -49,7 +53,7 @@ class Tape:
         self._pass_blocks = int(stop - first)
         #: The pass and the region that the window grows by next.
         self._next = number, region
-        self._sizes = PieceSizes(np.zeros(0, np.int32), np.zeros(0, np.uint8), np.zeros(0, bool))
+        self._sizes = _NO_PIECES
         #: The tokens of this stage before each piece of the window, and after the last.
         self._tokens = np.zeros(1, np.int64)
         #: The window's blocks in which a piece starts: their numbers in the loop, and their first pieces.
@@ -63,23 +67,33 @@ class Tape:
             self._tokens[1:] -= begin.token
             self._sizes = self._sizes._replace(size=np.diff(self._tokens).astype(np.int32))
 
-    def _measure(self, number: int) -> Region:
-        if number not in self._measured:
+    def _measure(self, number: int, level: int) -> Region:
+        deal = self._deal
+        key = idle_key(deal.region_starts, number, level)
+        if key not in self._measured:
             if (
-                sum(len(region.lengths.size) + len(region.starts) for region in self._measured.values())
+                sum(len(each.lengths.size) + len(each.starts) for each in self._measured.values())
                 > _PIECES_KEPT
             ):
                 self._measured.clear()
-            self._measured[number] = self._deal.measure(number, self._recipe.cutting)
-            self._idle[number] = idle_bits(self._measured[number])
-        return self._measured[number]
+            if (
+                self._levels[level]
+                .tokens[deal.shards_of(number) - self._recipe.sources.shard_starts[self._source]]
+                .any()
+            ):
+                region = deal.measure(number, partial(self._recipe.cut, level=level))
+            else:
+                starts = np.zeros(deal.region_starts[number + 1] - deal.region_starts[number] + 1, np.int64)
+                region = Region(_NO_PIECES, starts, np.zeros((1, 4), np.int64))
+            self._measured[key], self._idle[key] = region, idle_bits(region)
+        return self._measured[key]
 
-    def pass_tokens(self) -> int:
+    def pass_tokens(self, level: int) -> int:
         """The tokens in the pieces of one pass."""
         cutting = self._recipe.cutting
         if not (cutting.wrap or cutting.overlap or cutting.truncate):
-            return self._recipe.sources.corpora[self._source].num_tokens
-        return sum(int(self._measure(each).totals[:, TOKENS].sum()) for each in self._regions)
+            return int(self._levels[level].tokens.sum())
+        return sum(int(self._measure(each, level).totals[:, TOKENS].sum()) for each in self._regions)
 
     def take(self, targets: Ints, whole_blocks: Array, quota: int, final: bool) -> Taken:
         """Move to the piece nearest to each target, or to its block's start where `whole_blocks` is true.
@@ -136,10 +150,11 @@ class Tape:
         sizes, blocks, counts = [self._sizes], [self._blocks], [np.diff(self._starts)]
         while tokens > 0 or len(sizes) == 1:
             number, index = self._next
-            region = self._measure(index)
+            level = bisect.bisect_right(self._first_passes, number) - 1
+            region = self._measure(index, level)
             own = int(region.totals[:, TOKENS].sum())
             # A source of a few tokens may be needed a million times over.
-            times = max(1, tokens // own) if len(self._regions) == 1 else 1
+            times = max(1, tokens // own) if len(self._regions) == 1 and level == len(self._levels) - 1 else 1
             pieces = np.diff(region.starts)
             first = self._deal.region_starts[index] - self._deal.region_starts[self._regions[0]]
             passes = np.arange(number, number + times)[:, None]

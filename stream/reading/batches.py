@@ -17,8 +17,9 @@ def read_positions(sequence: GlobalSequence, epoch: int, positions: range) -> Ge
 
 def read_short_batches(sequence: GlobalSequence, epoch: int) -> Generator[Rows, None, None]:
     """The short batch of each stage that has one, even where `drop_last` gives it no position."""
-    for stage, first in zip(sequence.stages, sequence.starts, strict=False):
-        yield from read_stage(Order(stage, epoch), range(stage.lanes.full, stage.batches), first)
+    for stage, first, own in sequence.spans:
+        if own.stop >= stage.lanes.full:
+            yield from read_stage(Order(stage, epoch), range(stage.lanes.full, stage.batches), first)
 
 
 def read_steps(

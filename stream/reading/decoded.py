@@ -11,6 +11,7 @@ from ...shards.documents import join_columns
 from ...shards.reader import decompress
 from ..core.cutting import Segments
 from ..core.kernels import copy, kernel, ranges
+from ..planning.plan import Selection
 from ..planning.recipe import Recipe
 
 _BLOCKS_AT_ONCE = 64
@@ -28,7 +29,8 @@ class _Chunk(NamedTuple):
     document_columns: dict[str, Array]
 
 
-def _parse(recipe: Recipe, numbers: Ints, payloads: Sequence[Payload]) -> _Chunk:
+def _parse(recipe: Recipe, numbers: Ints, payloads: Sequence[Payload], level: int | None) -> _Chunk:
+    """With a `level`, the documents of which a fork's remains have nothing are not wanted either."""
     sources, blocks = recipe.sources, parse_blocks(payloads, recipe.columns)
     first_documents = sources.document_starts[owner_of(sources.block_starts, numbers)]
     document = blocks.document + np.repeat(first_documents, blocks.counts)
@@ -36,8 +38,13 @@ def _parse(recipe: Recipe, numbers: Ints, payloads: Sequence[Payload]) -> _Chunk
         blocks.counts, blocks.offset, blocks.stop, blocks.length, blocks.prefix, blocks.suffix, document
     )
     starts, columns = blocks.starts[:-1], blocks.document_columns
-    if recipe.filters:
+    if any(sources.choices) or (recipe.remains and level is not None):
         kept = sources.chosen(numbers, segments)
+        if recipe.remains and level is not None:
+            # Any segment of a long document may hold the prefix or suffix of another one's piece.
+            left = segments.length > sources.block_tokens
+            left[recipe.remains.stretches(segments, level)[0]] = True
+            kept &= left
         segments, starts = segments.where(kept), starts[kept]
         columns = {name: values[kept] for name, values in columns.items()}
     return _Chunk(segments, starts, _first_tokens(blocks), blocks.ids, blocks.token_columns, columns)
@@ -73,14 +80,16 @@ class Decoded:
     other segments of a long document, each of which is the first in one of the neighbouring blocks.
     """
 
-    def __init__(self, recipe: Recipe, numbers: Ints, payloads: Sequence[Payload] | None) -> None:
+    def __init__(self, recipe: Recipe, selection: Selection, payloads: Sequence[Payload] | None) -> None:
         """With no `payloads` the blocks are read here, a few at a time, and only wanted tokens are kept."""
         self._sources = sources = recipe.sources
         self._columns = recipe.columns
-        self.tokens_fetched = 0
+        self.tokens_fetched, numbers = 0, selection.distinct
+        # A later level has all that an earlier one has.
+        level = None if payloads else 0 if selection.level is None else int(selection.level.max())
 
         def parse(own: Ints, payloads: Sequence[Payload]) -> _Chunk:
-            chunk = _parse(recipe, own, payloads)
+            chunk = _parse(recipe, own, payloads, level)
             self.tokens_fetched += len(chunk.ids)
             return chunk
 

@@ -12,7 +12,8 @@ from ..planning.stage import Order
 from .buffer import Buffer
 from .decoded import Decoded
 
-#: A view's buffer with more blocks than this is decoded a few blocks at a time, to keep only what is chosen.
+#: A view's or fork's buffer with more blocks than this is decoded a few blocks at a time, to keep only what
+#: is chosen.
 _MOST_BLOCKS_HELD = 160
 
 
@@ -44,4 +45,4 @@ def _fetch(order: Order, selection: Selection) -> list[Member]:
 
 
 def _decode(order: Order, turn: int, selection: Selection, payloads: Sequence[Payload] | None) -> Buffer:
-    return Buffer(order, turn, selection, Decoded(order.stage.recipe, selection.distinct, payloads))
+    return Buffer(order, turn, selection, Decoded(order.stage.recipe, selection, payloads))

@@ -2,12 +2,14 @@
 
 import dataclasses
 import multiprocessing.context
-from collections.abc import Generator
-from functools import cached_property
-from typing import Any
+from collections.abc import Generator, Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 from ...shards import Corpus, UsageError
 from ...shards.advice import option
+from ...shards.corpus import save_view
+from ..core.batch import Batch
 from ..core.rows import Rows
 from ..core.settings import whole_number
 from ..core.sources import Sources
@@ -15,11 +17,15 @@ from ..layouts import Layout
 from ..objectives import Objective
 from ..objectives.base import Context, Widen
 from ..objectives.unlabelled import Unlabelled
+from ..planning.course import Course
+from ..planning.history import History
 from ..planning.mix import Blend
+from ..planning.plan import PLAN_VERSION
+from ..planning.plan_cache import save_plan
 from ..planning.recipe import Recipe
 from ..planning.sequence import GlobalSequence
-from ..planning.staging import make_stages
-from ..planning.state import States, version_of
+from ..planning.staging import Staging
+from ..planning.state import Forked, States, StateSettings, point_of, version_of
 from ..planning.steps import Steps
 from .batches import read_positions, read_steps
 
@@ -31,8 +37,10 @@ class Pipeline:
     The fields are `TokenStream`'s arguments, checked. The rest is worked out from them on first use.
     """
 
+    #: Every corpus and view that the run has named, before any forks too.
     corpora: tuple[Corpus, ...]
-    #: The stages of a mixture. Where there are none, an epoch has each corpus once.
+    #: The numbers of those that an epoch has once each, or else the stages of a mixture.
+    members: tuple[int, ...]
     blends: tuple[Blend, ...]
     layout: Layout
     objective: Objective | None
@@ -40,7 +48,11 @@ class Pipeline:
     shuffle: bool
     drop_last: bool
     lanes: int | None
+    #: The version that the run began with. What follows a fork has the newest.
     plan_version: int
+    storage_options: Mapping[str, Any] | None = None
+    #: Where the other fields take over from another pipeline.
+    fork: "Fork | None" = None
 
     def __getstate__(self) -> dict[str, Any]:
         # A worker gets the finished plan. A stored pickle has only the fields, which later releases read.
@@ -65,27 +77,103 @@ class Pipeline:
     @cached_property
     def widen(self) -> Widen:
         """Turns the compact `Rows` that the read methods give into a `Batch` of tensors."""
-        return self._objective.bind(self.context)
+        own = self._objective.bind(self.context)
+        return partial(_widen_forked, self.fork, own) if self.fork else own
 
     @cached_property
-    def _sequence(self) -> GlobalSequence:
+    def _staging(self) -> Staging:
         objective, seed = self._objective, self.seed if self.shuffle else None
         cutting, columns = self.layout.cutting(objective.wraps), objective.columns(self.context)
         recipe = Recipe(self.sources, self.layout, cutting, columns, objective.lookahead)
-        stages = make_stages(recipe, self.blends, seed, self.lanes, self.plan_version)
-        return GlobalSequence(stages, self.blends, self.drop_last)
+        return Staging(recipe, seed, self.lanes, PLAN_VERSION if self.fork else self.plan_version)
 
     @cached_property
-    def _states(self) -> States:
-        return States(self._sequence, self._objective.describe(), self.seed, self.shuffle, self.plan_version)
+    def _whole(self) -> GlobalSequence:
+        """An epoch that has these settings from its start."""
+        staging = self._staging
+        stages = staging.of_mixture(self.blends) if self.blends else staging.of_corpora(self.members)
+        return GlobalSequence.of(stages, self.blends, self.drop_last)
+
+    @cached_property
+    def _forked(self) -> "_ForkedEpoch":
+        assert self.fork
+        parent, epoch, position, keeps_source = self.fork
+        earlier = parent.course(epoch)
+        past, course = earlier.history(position), None
+        if keeps_source and (self.layout, self.seed, self.lanes) == (
+            parent.layout,
+            parent.seed,
+            parent.lanes,
+        ):
+            corrected = self.plan_version == 1 and not parent.fork and earlier.differs_by_version()
+            course = None if corrected else earlier.for_objective(self._staging.recipe)
+        if course is None:
+            blends = earlier.rest_of_mixture(position, past) if keeps_source else self.blends
+            course = self._rest(Course(earlier.sequence, epoch, position, past), blends)
+        if course is None or course.origin + len(course.sequence) <= position:
+            raise UsageError(
+                f"A fork at position {position:,} of epoch {epoch} leaves nothing to deliver: the run has "
+                "had all that this source gives. Give another source, a Mix with more tokens, or fork in "
+                "the next epoch."
+            )
+        return _ForkedEpoch(
+            course, parent.sequence(epoch).then(position, course.sequence, course.origin), past
+        )
+
+    def _rest(self, start: Course, blends: Sequence[Blend]) -> Course | None:
+        """`start` with the stages that follow its past, or None if there are none."""
+        assert self.fork
+        staging = self._staging._replace(past=start.past)
+        if self.blends:
+            stages = staging.of_mixture(blends, first_may_vanish=self.fork.keeps_source)
+        else:
+            stages = staging.of_corpora(self.members)
+        blends = blends[len(blends) - len(stages) :]
+        return start._replace(sequence=GlobalSequence.of(stages, blends, self.drop_last)) if stages else None
 
     def prepare(self) -> None:
         """Make the plan now, and raise if the settings cannot work together."""
-        _ = self.widen, self._sequence
+        _ = self.widen, self._forked if self.fork else self._whole
+
+    def in_force(self, epoch: int, position: int) -> "Pipeline":
+        """The pipeline whose own fields make the batch at a position: this one, or one before a fork."""
+        pipeline = self
+        while pipeline.fork and (epoch, position) < pipeline.fork[1:3]:
+            pipeline = pipeline.fork.parent
+        return pipeline
 
     def sequence(self, epoch: int) -> GlobalSequence:
         """The stages and positions of an epoch. Its `len` is the epoch's number of batches."""
-        return self._sequence
+        if self.fork is None or epoch > self.fork.epoch:
+            return self._whole
+        return self._forked.sequence if epoch == self.fork.epoch else self.fork.parent.sequence(epoch)
+
+    def course(self, epoch: int) -> Course:
+        """The stages at the end of an epoch that one set of settings has made."""
+        if self.fork and epoch <= self.fork.epoch:
+            return self._forked.course if epoch == self.fork.epoch else self.fork.parent.course(epoch)
+        first, past = 0, None
+        if self.fork:
+            first, past = self.fork.epoch + 1, self._forked.course.history(len(self._forked.sequence))
+        if epoch > first:
+            # Which tokens drop_last leaves out differs between epochs. All count as seen once an epoch is
+            # over.
+            whole = GlobalSequence.of(self._whole.stages, (), drop_last=False)
+            past = History(past, whole, first, len(whole), times=epoch - first)
+        return Course(self._whole, epoch, 0, past)
+
+    def history(self, epoch: int, position: int, lasting: bool) -> History:
+        """What the run has delivered before a position."""
+        return self.in_force(epoch, position).course(epoch).history(position, lasting)
+
+    def save_plans(self) -> list[str]:
+        """Store each plan with the first corpus, and each view with its own. Returns the files' names."""
+        names = self.fork.parent.save_plans() + self._forked.past.save() if self.fork else []
+        stages = self._forked.course.sequence.stages if self.fork else []
+        stages = stages if self.fork and self.blends else [*stages, *self._whole.stages]
+        names += [name for corpus in self.corpora for name in save_view(corpus)]
+        names += [save_plan(stage.recipe.store, stage.key, stage.plan) for stage in stages]
+        return list(dict.fromkeys(names))
 
     def steps(self, epoch: int, start: int, ranks: int) -> Steps:
         """How so many ranks take the positions from `start` to the end of an epoch."""
@@ -93,6 +181,8 @@ class Pipeline:
 
     def is_last(self, epoch: int) -> bool:
         """Whether no epoch follows this one, as none follows a mixture."""
+        if self.fork and epoch < self.fork.epoch:
+            return self.fork.parent.is_last(epoch)
         return bool(self.blends)
 
     def check_epoch(self, epoch: int) -> int:
@@ -127,13 +217,51 @@ class Pipeline:
             )
 
     def write_state(self, epoch: int, position: int) -> dict[str, Any]:
-        return self._states.write(epoch, position)
+        return self._states(epoch, position).write(epoch, position)
 
     def read_state(self, state: Any) -> tuple["Pipeline", int, int]:
         """The pipeline that goes on from a state, and the state's epoch and position.
 
-        That pipeline is this one, unless the state was saved under another plan version.
+        That pipeline is this one, unless the state's run began under another plan version.
         """
         if (version := version_of(state)) != self.plan_version:
-            return dataclasses.replace(self, plan_version=version).read_state(state)
-        return self, *self._states.read(state)
+            return self._under_version(version).read_state(state)
+        return self, *self._states(*point_of(state)).read(state)
+
+    def _under_version(self, version: int) -> "Pipeline":
+        fork = self.fork and self.fork._replace(parent=self.fork.parent._under_version(version))
+        return dataclasses.replace(self, plan_version=version, fork=fork)
+
+    def _states(self, epoch: int, position: int) -> States:
+        """A state right at a fork is the parent's, so that the fork can still be changed or left out."""
+        if self.fork and (epoch, position) <= self.fork[1:3]:
+            return self.fork.parent._states(epoch, position)
+        forked = self.fork and Forked(self._forked.past.key, self.fork.epoch, self.fork.position)
+        course = self._forked.course if self.fork and epoch == self.fork.epoch else Course(self._whole, epoch)
+        corpora = [self.corpora[number] for number in self.members]
+        settings = StateSettings(corpora, self._objective.describe(), self.seed, self.shuffle)
+        return States(course, settings, self.plan_version, forked)
+
+
+class Fork(NamedTuple):
+    """Before `position` of `epoch`, the batches are the parent's."""
+
+    parent: Pipeline
+    epoch: int
+    position: int
+    #: Whether the fork was given no source, so that a mixture goes on with the rest of its stages.
+    keeps_source: bool
+
+
+class _ForkedEpoch(NamedTuple):
+    """The epoch of a fork: what follows the fork, the whole epoch, and what the run had before the fork."""
+
+    course: Course
+    sequence: GlobalSequence
+    past: History
+
+
+def _widen_forked(fork: Fork, own: Widen, rows: Rows) -> Batch:
+    if (rows.epoch, rows.position) < fork[1:3]:
+        return fork.parent.in_force(rows.epoch, rows.position).widen(rows)
+    return own(rows)

@@ -2,15 +2,18 @@
 
 import logging
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from ...shards import Corpus
 from ...shards.advice import option
-from ...shards.arrays import owner_of
+from ...shards.arrays import Ints, owner_of
 from ...shards.manifest import LOSS_MASK
-from ..planning.plan import CUT, EXTRA, PIECES, TOKENS, stored_tokens
-from ..planning.sequence import GlobalSequence
+from ..planning.plan import CUT, EXTRA, PIECES, TOKENS, consumed_tokens, stored_tokens
+from ..planning.progress import Progress
+from ..planning.sequence import GlobalSequence, Span
 from ..planning.stage import Order, Stage
 from ..reading.batches import read_positions, read_short_batches
 from ..reading.fetching import read_buffer
@@ -62,48 +65,57 @@ class Summary:
 
 
 def summarize(sequence: GlobalSequence, epoch: int, world_size: int) -> Summary:
-    totals, steps = _totals(sequence).sum(axis=0).tolist(), sequence.steps(0, world_size)
-    truncates, end = sequence.recipe.cutting.truncate, steps.position(steps.count)
+    steps = sequence.steps(0, world_size)
+    end = steps.position(steps.count)
     dropped = sum(len(rows.ids) for rows in read_positions(sequence, epoch, range(end, len(sequence))))
     if sequence.drop_last:
         dropped += sum(len(rows.ids) for rows in read_short_batches(sequence, epoch))
-    if sequence.recipe.layout.packed:
-        fill = _packed_fill(sequence)
-    else:
-        fill = totals[TOKENS] / sum(_padded_cells(stage, epoch) for stage in sequence.stages)
+    by_span = [_span_totals(sequence, span, epoch) for span in sequence.spans]
+    tokens, _, cut, extra = np.array([totals.sum(axis=0) for totals in by_span]).T
+    truncates = np.array([stage.recipe.cutting.truncate for stage in sequence.stages])
     return Summary(
         batches=end,
         steps=steps.count,
-        tokens=totals[TOKENS] - dropped,
-        documents_cut=totals[CUT],
-        tokens_truncated=totals[EXTRA] if truncates else 0,
+        tokens=int(tokens.sum()) - dropped,
+        documents_cut=int(cut.sum()),
+        tokens_truncated=int(extra[truncates].sum()),
         tokens_dropped=dropped,
-        tokens_repeated=0 if truncates else totals[EXTRA],
-        fill=fill,
+        tokens_repeated=int(extra[~truncates].sum()),
+        fill=_fill(sequence.stages, tokens.tolist(), epoch),
         lanes=tuple(stage.lanes.number for stage in sequence.stages),
-        sources=_sources(sequence),
+        sources=_sources(sequence, by_span),
         bytes_read_per_byte=_bytes_read_per_byte(sequence),
     )
 
 
-def _totals(sequence: GlobalSequence) -> np.ndarray:
-    totals = np.zeros((len(sequence.recipe.sources.corpora), 4), np.int64)
-    for stage in sequence.stages:
-        totals[: len(stage.plan.totals)] += stage.plan.totals
-    return totals
+def _span_totals(sequence: GlobalSequence, span: Span, epoch: int) -> Ints:
+    """As `Plan.totals`. They include a short batch that `drop_last` leaves out at the span's end."""
+    stage, _, own = span
+    if not sequence.is_cut(span):
+        return stage.plan.totals
+    order, stop = (
+        Order(stage, epoch),
+        stage.batches if sequence.drop_last and own.stop == stage.lanes.full else own.stop,
+    )
+    return Progress(order, stop).totals() - Progress(order, own.start).totals()
 
 
-def _sources(sequence: GlobalSequence) -> tuple[SourceSummary, ...]:
-    totals, recipe = _totals(sequence), sequence.recipe
-    stored = stored_tokens(totals, recipe.cutting)
-    everything = int(totals[:, TOKENS].sum())
+def _sources(sequence: GlobalSequence, by_span: Sequence[Ints]) -> tuple[SourceSummary, ...]:
+    corpora = sequence.recipe.sources.corpora
+    consumed = np.zeros((len(corpora), 2), np.int64)
+    for stage, totals in zip(sequence.stages, by_span, strict=True):
+        consumed[: len(totals)] += consumed_tokens(totals, stage.recipe.cutting)
+    return summarize_sources(corpora, consumed)
+
+
+def summarize_sources(corpora: Sequence[Corpus], consumed: Ints) -> tuple[SourceSummary, ...]:
+    """`consumed` has each source's `consumed_tokens`."""
+    everything = max(int(consumed[:, 0].sum()), 1)
     return tuple(
         SourceSummary(
-            url=corpus.url, tokens=tokens, share=tokens / everything, passes=passed / corpus.num_tokens
+            url=corpus.url, tokens=tokens, share=tokens / everything, passes=stored / corpus.num_tokens
         )
-        for corpus, tokens, passed in zip(
-            recipe.sources.corpora, totals[:, TOKENS].tolist(), stored.tolist(), strict=True
-        )
+        for corpus, (tokens, stored) in zip(corpora, consumed.tolist(), strict=True)
     )
 
 
@@ -128,12 +140,17 @@ def _bytes_read_per_byte(sequence: GlobalSequence) -> float:
     return float(read / used)
 
 
-def _packed_fill(sequence: GlobalSequence) -> float:
-    """Rows that only fill up a short batch are not counted."""
-    recipe = sequence.recipe
-    width = recipe.layout.width
-    rows = sum(-(-stage.items // width) if recipe.fuses else stage.items for stage in sequence.stages)
-    return sequence.total(TOKENS) / (rows * width)
+def _fill(stages: Sequence[Stage], tokens: Sequence[int], epoch: int) -> float:
+    """`tokens` has what the epoch takes of each stage. Empty rows of a short batch are not counted."""
+    cells = 0.0
+    for stage, own in zip(stages, tokens, strict=True):
+        width = stage.recipe.layout.width
+        if stage.recipe.layout.packed:
+            whole = float(width * (-(-stage.items // width) if stage.recipe.fuses else stage.items))
+        else:
+            whole = _padded_cells(stage, epoch)
+        cells += whole * (own / int(stage.plan.totals[:, TOKENS].sum()))
+    return sum(tokens) / cells
 
 
 def _padded_cells(stage: Stage, epoch: int) -> float:
@@ -153,9 +170,10 @@ def _padded_cells(stage: Stage, epoch: int) -> float:
 
 
 def report_plan(sequence: GlobalSequence, world_size: int) -> None:
-    """Tell the user, from the plan alone, of all that is left out, repeated or wasted."""
+    """Tell the user, from the plan alone, of all that is left out, repeated or wasted by whole stages."""
     recipe, steps = sequence.recipe, sequence.steps(0, world_size)
-    totals = _totals(sequence).sum(axis=0).tolist()
+    by_stage = [stage.plan.totals for stage in sequence.stages]
+    totals = np.concatenate(by_stage).sum(axis=0).tolist()
     log.info(
         f"An epoch has {steps.count:,} steps, with {totals[TOKENS]:,} tokens in {totals[PIECES]:,} pieces."
     )
@@ -171,7 +189,7 @@ def report_plan(sequence: GlobalSequence, world_size: int) -> None:
             f"drop_last leaves out {dropped:,} batches of each epoch. stream.summary() counts their tokens."
         )
     if recipe.layout.packed and len(sequence) > 1 and sequence.stages[0].items > 10:
-        fill = _packed_fill(sequence)
+        fill = _fill(sequence.stages, [int(each[:, TOKENS].sum()) for each in by_stage], 0)
         if fill < _LEAST_FILL and not recipe.fuses:
             warnings.warn(
                 f"Pack fills rows to only {fill:.0%}, since these documents do not fit well in "
@@ -184,7 +202,7 @@ def report_plan(sequence: GlobalSequence, world_size: int) -> None:
             "To read less, store the view with build(view, folder), and stream that.",
             stacklevel=2,
         )
-    for number, source in enumerate(_sources(sequence)) if sequence.mixed else ():
+    for number, source in enumerate(_sources(sequence, by_stage)) if sequence.mixed else ():
         passes = f"{source.url} gives {source.share:.2%} of the tokens, in {source.passes:,.2f} passes."
         if source.passes > _MOST_PASSES:
             warnings.warn(

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from support.batches import plains, rejoin
 from support.corpora import make_documents, repeat_shards, varied_lengths, write_corpus
-from support.production import BLOCK, STREAMS, checksum, make_stream, spread_lengths, write_lengths
+from support.production import BLOCK, CORRECTED, STREAMS, checksum, make_stream, spread_lengths, write_lengths
 from support.released import FIXTURES
 from tokenfeed.shards import Corpus, UsageError
 from tokenfeed.stream import Bucket, CausalLM, Concat, Mix, Pack, TokenStream
@@ -22,7 +22,6 @@ from tokenfeed.stream.planning.lanes import Lanes, deal_in_order
 from tokenfeed.stream.planning.stage import Order
 
 PINS = json.loads((FIXTURES / "release-1/production.json").read_text())
-CORRECTED = ["concat", "concat-long-rows", "concat-shifted", "stages", "stages-concat", "stages-bucket"]
 pytestmark = pytest.mark.filterwarnings("ignore:.*repeats teach little", "ignore:Pack fills")
 
 
@@ -112,7 +111,7 @@ def books(tmp_path_factory):
 def test_a_stored_plan_of_concat_stays_in_use_where_no_document_is_long(tmp_path):
     corpus = write_corpus(tmp_path, make_documents(varied_lengths(500, 64)))
     old = TokenStream(corpus, Concat(16, batch_size=8), plan_version=1)
-    pipeline_of(old).sequence(0).save_plans()
+    pipeline_of(old).save_plans()
     shutil.rmtree(tmp_path / "index")
     assert plains(TokenStream(corpus, Concat(16, batch_size=8))) == plains(old)
 

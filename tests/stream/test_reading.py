@@ -145,7 +145,7 @@ def test_a_cached_plan_is_used_for_the_same_settings_only(large, opened):
 
 def test_a_plan_saved_with_the_corpus_needs_no_index(corpus, tmp_path):
     copy = shutil.copytree(corpus.url, tmp_path / "copy")
-    pipeline_of(TokenStream(copy, PACK)).sequence(0).save_plans()
+    pipeline_of(TokenStream(copy, PACK)).save_plans()
     shutil.rmtree(copy / "index")
     assert plains(TokenStream(copy, PACK)) == plains(TokenStream(corpus, PACK))
 

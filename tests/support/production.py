@@ -1,7 +1,8 @@
 """Corpora and streams at production block and buffer sizes, and the record of what a release makes of them.
 
 The corpora are too large to keep, so they are made from arithmetic that is the same everywhere.
-`PYTHONPATH=tests python -m support.production FOLDER` writes a release's pins, which then never change.
+`PYTHONPATH=tests python -m support.production FOLDER NAME...` writes a release's pins of those streams.
+They never change afterwards.
 """
 
 import json
@@ -125,7 +126,35 @@ STREAMS = {
 }
 
 
+#: The streams whose order plan version 2 corrects.
+CORRECTED = ["concat", "concat-long-rows", "concat-shifted", "stages", "stages-concat", "stages-bucket"]
+
+
+def _fork_chain(at, **options):
+    long, short = Corpus(at / "long"), Corpus(at / "short")
+    mix = Mix({long.select(fraction=0.3): 1, short: 1}, tokens=16_000_000)
+    stream = TokenStream(mix, Concat(2048, batch_size=8), lanes=2, **options)
+    stream = stream.fork(
+        450, source=Mix({long: 2, short: 1}, tokens=9_000_000), layout=Pack(4096, batch_size=4)
+    )
+    return stream.fork(700, layout=Bucket(1024, max_tokens=16_384), objective=MaskedLM(), lanes=3)
+
+
+#: Name -> a function of the corpora's folder and more arguments, for what the first release lacks.
+LATER_STREAMS = {
+    "view": lambda at, **options: TokenStream(
+        Corpus(at / "long").select(fraction=0.4, seed=1), Pack(2048, batch_size=8), **options
+    ),
+    "fork": lambda at, **options: TokenStream(
+        at / "short", Pack(1024, batch_size=8), lanes=3, **options
+    ).fork(200, layout=Concat(8192, batch_size=2)),
+    "forks": _fork_chain,
+}
+
+
 def make_stream(name, folder, **more):
+    if name in LATER_STREAMS:
+        return LATER_STREAMS[name](folder, seed=7, **_CAUSAL | more)
     source, layout, options = STREAMS[name]
     return TokenStream(
         source(folder) if callable(source) else folder / source, layout, seed=7, **options | more
@@ -164,7 +193,7 @@ LAST_OF_THREE = {"dp_rank": 2, "dp_world_size": 3}
 def pin(name, folder):
     loader = make_stream(name, folder).loader()
     start, whole = loader.state_dict(), checksum(loader)
-    loader.set_epoch(0 if start["corpus"] == "mixture" else 3)
+    loader.set_epoch(0 if start["corpus"] == "mixture" or "fork" in name else 3)
     loader.seek(len(loader) * 4 // 7)
     middle = loader.state_dict()
     rest = batches_from(name, folder, middle, **LAST_OF_THREE)
@@ -174,5 +203,5 @@ def pin(name, folder):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         corpora = write_corpora(Path(scratch))
-        lines = [f'"{name}": {json.dumps(pin(name, corpora))}' for name in STREAMS]
+        lines = [f'"{name}": {json.dumps(pin(name, corpora))}' for name in sys.argv[2:]]
     Path(sys.argv[1], "production.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")

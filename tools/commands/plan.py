@@ -61,7 +61,7 @@ def run(arguments: argparse.Namespace) -> None:
     warn_of_rereading(sequence, ranks * max(workers, 1))
 
     own = describe_plan(stream, ranks, workers)
-    saved = sequence.save_plans() if arguments.save else []
+    saved = pipeline_of(stream).save_plans() if arguments.save else []
     report = {**own, "dp_world_size": ranks, "num_workers": workers, "saved": saved}
     compared = compare_layouts(settings, own, ranks, workers) if arguments.compare or arguments.html else None
     if arguments.compare:

@@ -1,0 +1,126 @@
+"""`History`: what a run has delivered before a position, as a chain with a link for each fork or epoch."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
+
+import numpy as np
+
+from ...shards import Corpus
+from ...shards.arrays import Array, Ints
+from ...shards.corpus import reader_of
+from .plan import consumed_tokens
+from .plan_cache import Kept, plan_key
+from .progress import Progress
+from .runs import Runs
+from .seen import ONCE, Seen, roots_of
+from .sequence import GlobalSequence
+from .stage import Order, Stage
+
+#: What fewer blocks have delivered is worked out about as quickly as it is loaded.
+_WORTH_CACHING = 2048
+
+
+class History:
+    """What `before` has, and then an epoch's `sequence` up to `position`, so many `times`."""
+
+    def __init__(
+        self,
+        before: "History | None",
+        sequence: GlobalSequence,
+        epoch: int,
+        position: int,
+        times: int = 1,
+        lasting: bool = True,
+    ) -> None:
+        """What is worked out for a `lasting` link, such as a fork's, goes into the cache folder."""
+        self.before, self.epoch, self._times, self._lasting = before, epoch, times, lasting
+        self._recipe = sequence.recipe
+        #: Each stage that was entered, and its positions that were delivered.
+        self._entered = [(stage, len(own)) for stage, _, own in sequence.by_stage(range(position))]
+        facts = [[stage.order_key, delivered] for stage, delivered in self._entered]
+        self.key = plan_key(before and before.key, epoch, times, facts)
+        self._kept: dict[str, Kept] = {}
+        self._seen: dict[str, Seen] = {}
+
+    def __getstate__(self) -> dict[str, object]:
+        # A worker loads what it needs again from the cache, unless it is too small to be there.
+        return {name: value for name, value in vars(self).items() if name != "_progress"} | {"_seen": {}}
+
+    def links(self) -> Iterator["History"]:
+        link: History | None = self
+        while link:
+            yield link
+            link = link.before
+
+    def consumed(self, sources: int) -> Ints:
+        """(sources, 2) each source's `consumed_tokens`, over the whole chain."""
+        consumed = np.zeros((sources, 2), np.int64)
+        for link in self.links():
+            consumed[: len(link.own_consumed)] += link.own_consumed
+        return consumed
+
+    @cached_property
+    def own_consumed(self) -> Ints:
+        """The same for this link alone."""
+        return self._keep("consumed", self._count).arrays()["tokens"].astype(np.int64)
+
+    def _count(self) -> dict[str, Array]:
+        consumed = np.zeros((len(self._recipe.sources.corpora), 2), np.int64)
+        for stage, progress in self._progress:
+            totals = progress.totals() * self._times
+            consumed[: len(totals)] += consumed_tokens(totals, stage.recipe.cutting)
+        return {"tokens": consumed}
+
+    def seen(self, corpus: Corpus) -> Seen:
+        """How often each token of the stored corpus behind `corpus` has come, through any view of it."""
+        name = reader_of(corpus).manifest.fingerprint
+        if name not in self._seen:
+            self._seen[name] = Seen(corpus, self._keep_seen(corpus).arrays())
+        return self._seen[name]
+
+    def histogram(self, view: Corpus) -> dict[str, Array]:
+        """`Seen.histogram` of a corpus or view."""
+        self._keep_seen(view)
+        return self._keep(f"histogram {view.fingerprint}", partial(self._make_histogram, view), view).arrays()
+
+    def _make_histogram(self, view: Corpus) -> dict[str, Array]:
+        return self.seen(view).histogram(view)
+
+    def _keep_seen(self, corpus: Corpus) -> Kept:
+        name = f"seen {reader_of(corpus).manifest.fingerprint}"
+        return self._keep(name, partial(self._make_seen, corpus), corpus)
+
+    def _make_seen(self, corpus: Corpus) -> dict[str, Array]:
+        seen = self.before.seen(corpus).copy() if self.before else Seen(corpus)
+        if self.before and self.before.epoch != self.epoch:
+            seen.begin_epoch()
+        for source, other in enumerate(self._recipe.sources.corpora):
+            same = reader_of(other).manifest.fingerprint == reader_of(corpus).manifest.fingerprint
+            if same or set(roots_of(other)) & set(roots_of(corpus)):
+                own = seen if same else Seen(other)
+                for _, progress in self._progress:
+                    for shard, (keys, times) in progress.times(source):
+                        own.add(shard, Runs(keys, times * (ONCE * self._times)))
+                if not same:
+                    seen.add_from(own, other)
+        return seen.arrays()
+
+    @cached_property
+    def _progress(self) -> list[tuple[Stage, Progress]]:
+        return [(stage, Progress(Order(stage, self.epoch), delivered)) for stage, delivered in self._entered]
+
+    def _keep(self, name: str, make: Callable[[], dict[str, Array]], corpus: Corpus | None = None) -> Kept:
+        if name not in self._kept:
+            blocks = self._recipe.sources.block_starts[-1] + (
+                reader_of(corpus).block_starts[-1] if corpus else 0
+            )
+            self._kept[name] = Kept(
+                plan_key(self.key, name), self._recipe.store, make, self._lasting and blocks >= _WORTH_CACHING
+            )
+        return self._kept[name]
+
+    def save(self) -> list[str]:
+        """Store with the first corpus all that forks have asked of the chain. Returns the files' names."""
+        return [kept.save() for kept in list(self._kept.values())] + (
+            self.before.save() if self.before else []
+        )

@@ -1,0 +1,158 @@
+"""What a stage has delivered before a position. It reads indexes, and no token.
+
+Each lane has delivered the start of its batches. So every buffer is finished or untouched, but for about two
+a lane, which are open. Only the open ones are arranged, to see which of their pieces have come.
+"""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from ...shards.arrays import Array, Ints, owner_of, starts_of
+from ..core.cutting import Pieces, Segments, owned_offsets
+from .arranging import cut_selection, place_pieces
+from .coverage import Coverage
+from .deal import PieceSizes
+from .runs import Runs, end_keys, token_keys
+from .stage import Order
+
+
+class _Delivered(NamedTuple):
+    """The pieces of an open buffer that have come, each with its document and that one's length."""
+
+    document: Ints
+    length: Ints
+    #: The offsets of the tokens that the piece accounts for, which leave out what it repeats.
+    begin: Ints
+    end: Ints
+    sizes: PieceSizes
+
+
+class Progress:
+    def __init__(self, order: Order, position: int) -> None:
+        self._order, self._stage = order, order.stage
+        stage = order.stage
+        spans = [track.batches for track in stage.lanes.tracks(range(min(position, stage.lanes.full)))]
+        spans += [range(0), range(stage.lanes.full, max(position, stage.lanes.full))]
+        #: The stretches of batches, in buffer order, that have been delivered.
+        self._firsts, self._stops = np.array(sorted((each.start, each.stop) for each in spans)).T
+        firsts, sizes = self._firsts * stage.recipe.layout.batch_items, self._stops - self._firsts
+        sizes *= stage.recipe.layout.batch_items
+        span = owner_of(firsts, order.starts)
+        items = np.diff(starts_of(sizes)[span] + np.minimum(order.starts - firsts[span], sizes[span]))
+        #: For each buffer, the items that have come.
+        self._items = np.empty_like(items)
+        self._items[order.buffers] = items
+
+    def totals(self) -> Ints:
+        """(sources, 4) as in `Plan.totals`."""
+        plan, sources = self._stage.plan, self._stage.recipe.sources
+        finished = self._items == plan.counts
+        if finished.all() or not self._items.any():
+            return plan.totals * finished.all()
+        totals: Ints = self._stage.buffer_totals()[finished].sum(axis=0, dtype=np.int64)
+        for delivered in self._open(~finished):
+            owner = owner_of(sources.first_documents, delivered.document)
+            for source in np.unique(owner).tolist():
+                totals[source] += PieceSizes(
+                    *(values[owner == source] for values in delivered.sizes)
+                ).totals()
+        return totals
+
+    def times(self, source: int) -> Iterator[tuple[int, Runs]]:
+        """A source's shards, with how often each token has come. The entries of one shard add up."""
+        stage, sources = self._stage, self._stage.recipe.sources
+        if source >= len(stage.plan.totals) or not stage.plan.totals[source].any():
+            return
+        shards = range(*sources.shard_starts[source : source + 2])
+        for coverage in stage.buffers.coverage(self._whole, source):
+            for shard, runs in self._finished(coverage, shards):
+                yield shard - shards.start, runs
+        yield from (
+            (shard - shards.start, runs) for shard, runs in self._open_runs.items() if shard in shards
+        )
+
+    @cached_property
+    def _whole(self) -> Array:
+        """The finished buffers whose marks say all that they took."""
+        whole: Array = (self._items == self._stage.plan.counts) & self._stage.buffers.whole_pieces()
+        return whole
+
+    @cached_property
+    def _open_runs(self) -> dict[int, Runs]:
+        """What has come of the other buffers, by the shard's number through all sources."""
+        starts, keys = self._stage.recipe.sources.document_starts, [np.zeros((3, 0), np.int64)]
+        for document, length, begin, end, _ in self._open(~self._whole):
+            shard = owner_of(starts, document)
+            numbers = document - starts[shard]
+            keys.append(np.array([shard, token_keys(numbers, begin), end_keys(numbers, end, length)]))
+        found = np.concatenate(keys, axis=1)
+        found = found[:, found[0].argsort()]
+        groups = np.split(found, np.flatnonzero(np.diff(found[0])) + 1, axis=1)
+        return {int(shard[0]): Runs.covering(begins, ends) for shard, begins, ends in groups if len(shard)}
+
+    def _open(self, unfinished: Array) -> Iterator[_Delivered]:
+        order, recipe = self._order, self._stage.recipe
+        for turn in order.turns_of(np.flatnonzero(unfinished & (self._items > 0))).tolist():
+            selection = order.select(turn)
+            segments = recipe.sources.segments_in(selection.distinct)
+            pieces = cut_selection(recipe, selection, segments)
+            placed, numbers = place_pieces(order, turn, selection, segments, pieces)
+            come = placed.batch < self._stops[owner_of(self._firsts, placed.batch)]
+            segment, numbers, start, size = (
+                placed.segment[come],
+                numbers[come],
+                placed.start[come],
+                placed.size[come],
+            )
+            if recipe.fuses:
+                begin, end = start, start + size
+            else:
+                begin, end = owned_offsets(pieces, numbers, segments, recipe.cutting)
+            sizes = PieceSizes(size, pieces.extra[numbers], pieces.cut[numbers])
+            yield _Delivered(segments.document[segment], segments.length[segment], begin, end, sizes)
+
+    def _finished(self, coverage: Coverage, wanted: range) -> Iterator[tuple[int, Runs]]:
+        """The runs of those of a region's shards that are `wanted`."""
+        level, blocks, times, changes = coverage
+        recipe, sources = self._stage.recipe, self._stage.recipe.sources
+        shards = np.unique(owner_of(sources.block_starts, np.append(blocks[times > 0], changes[0])))
+        to_cut = {}
+        for shard in filter(wanted.__contains__, shards.tolist()):
+            first, stop = sources.block_starts[shard : shard + 2]
+            own, own_changes = (
+                times[slice(*blocks.searchsorted([first, stop]))],
+                changes[:, (first <= changes[0]) & (changes[0] < stop)],
+            )
+            if own.min() == own.max() and not own_changes.size and not recipe.filters:
+                yield shard, Runs.constant(own[0])
+            else:
+                to_cut[shard] = own, own_changes - [[first], [0], [0]]
+        for shard, segments in zip(to_cut, sources.segments_of(list(to_cut)), strict=True):
+            pieces = recipe.cut(segments, level)
+            if len(pieces.size):
+                yield shard, self._shard_runs(shard, level, segments, pieces, *to_cut[shard])
+
+    def _shard_runs(
+        self, shard: int, level: int, segments: Segments, pieces: Pieces, times: Ints, changes: Ints
+    ) -> Runs:
+        recipe, (block, piece, step) = self._stage.recipe, changes
+        first_document, stop_document = recipe.sources.document_starts[shard : shard + 2]
+        # The count changes only at a block's first piece, or where a buffer ends inside a block.
+        numbers = np.concatenate([pieces.starts[:-1], pieces.starts[block] + piece, pieces.starts[block + 1]])
+        steps = np.concatenate([np.diff(times, prepend=0), step, -step])
+        order = numbers.argsort()[: np.count_nonzero(numbers < len(pieces.size))]
+        begins = owned_offsets(pieces, numbers[order], segments, recipe.cutting)[0]
+        documents = segments.document[pieces.segment[numbers[order]]] - first_document
+        runs = Runs.of(token_keys(documents, begins), steps[order].cumsum())
+        # So far each count also covers what lies between pieces: other documents, and what a fork had left
+        # out.
+        if any(recipe.sources.choices):
+            has_pieces = np.zeros(stop_document - first_document, bool)
+            has_pieces[segments.document - first_document] = True
+            runs = runs.combine(Runs.by_document(has_pieces), np.multiply)
+        if recipe.remains:
+            runs = runs.combine(Runs.covering(*recipe.remains.taken(shard, level)), np.multiply)
+        return runs

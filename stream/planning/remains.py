@@ -1,0 +1,142 @@
+"""`Remains`: which tokens each source gives after a fork, in each of its passes.
+
+A pass gives the tokens whose `Seen` value lies in some range. The first pass of a mixture has the least seen,
+the next has those and the second least, and so on until a pass has every token. Passes with one range are a
+level.
+"""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ...shards.arrays import Array, Ints, owner_of, starts_of
+from ..core.cutting import Cutting, Pieces, Segments
+from ..core.kernels import ranges
+from ..core.sources import Sources
+from .runs import token_keys
+from .seen import Seen, least_value, times_in_epoch, times_in_run
+
+#: A reader keeps the stretches of the shards that it has met, up to this many.
+_STRETCHES_KEPT = 1 << 21
+
+
+class Level(NamedTuple):
+    first_pass: int
+    #: The `Seen` values that it takes, or None for all.
+    values: range | None
+    #: (the source's shards,) the tokens that it takes.
+    tokens: Ints
+
+
+def mixture_levels(histogram: Mapping[str, Array]) -> list[Level]:
+    times, tokens = times_in_run(histogram["values"].astype(np.int64)), histogram["tokens"].astype(np.int64)
+    return [
+        Level(
+            count - int(times[0]),
+            None if count == times[-1] else range(least_value(count + 1)),
+            tokens[times <= count].sum(axis=0),
+        )
+        for count in np.unique(times).tolist()
+    ]
+
+
+def epoch_levels(histogram: Mapping[str, Array]) -> list[Level]:
+    """What completes the epoch of a corpus, from the least seen tokens to the most. Each level is one stage.
+
+    That is the tokens which this epoch has not had. Where a mixture has had them all, it is the rest of its
+    pass.
+    """
+    values, tokens = histogram["values"].astype(np.int64), histogram["tokens"].astype(np.int64)
+    times = times_in_epoch(values)
+    wanted = np.flatnonzero(times == times.min()) if times.min() < max(times.max(), 1) else []
+    return [Level(0, range(values[i], values[i] + 1) if len(values) > 1 else None, tokens[i]) for i in wanted]
+
+
+def left_in_pass(levels: Sequence[Level], size_of: Callable[[int], int], used: int) -> int:
+    """The tokens up to the end of the present pass, after `used` tokens. `size_of` gives a level's pass."""
+    for number, (level, following) in enumerate(itertools.pairwise(levels)):
+        size = size_of(number)
+        if used < size * (following.first_pass - level.first_pass):
+            return size - used % size
+        used -= size * (following.first_pass - level.first_pass)
+    size = size_of(len(levels) - 1)
+    return size - used % size
+
+
+class Remains:
+    def __init__(
+        self, sources: Sources, levels: Mapping[int, Sequence[Level]], seen: Callable[[int], Seen]
+    ) -> None:
+        """`levels` and `seen` go by a source's number."""
+        self._sources, self.levels, self._seen = sources, levels, seen
+        self._kept: dict[tuple[int, range], tuple[Ints, Ints]] = {}
+        self._kept_size = 0
+
+    def shard_tokens(self, level: int) -> Ints:
+        """For the shards of all sources, the tokens that a level takes."""
+        tokens = np.zeros_like(self._sources.shard_tokens)
+        for source in self.levels:
+            tokens[self._sources.shards_of(source)] = self._level(source, level).tokens
+        return tokens
+
+    def _level(self, source: int, level: int) -> Level:
+        return self.levels[source][min(level, len(self.levels[source]) - 1)]
+
+    def cut(self, segments: Segments, cutting: Cutting, level: int) -> Pieces:
+        """Cut each stretch that a level takes as if it were a document, but with its true offsets."""
+        owner, low, high = self.stretches(segments, level)
+        offset, stop, length, prefix, suffix, document = (values[owner] for values in segments[1:])
+        # With wrapping, a stretch gives the body, and borrows its document's prefix and suffix.
+        head, tail = prefix * cutting.wrap, suffix * cutting.wrap
+        begin = np.minimum(np.maximum(low, head), length - tail)
+        own_length = head + np.maximum(np.minimum(high, length - tail) - begin, 0) + tail
+        shift, counts = begin - head, np.diff(owner.searchsorted(starts_of(segments.counts)))
+        offset, stop = np.where(offset <= low, 0, offset - shift), np.minimum(stop - shift, own_length)
+        pieces = self._sources.cut(
+            Segments(counts, offset, stop, own_length, prefix, suffix, document), cutting
+        )
+        stretch, extra = pieces.segment, pieces.extra
+        if cutting.wrap and not cutting.truncate:
+            extra = extra + (own_length - high + low)[stretch] * (pieces.start == head[stretch])
+        return pieces._replace(
+            segment=owner[stretch],
+            start=pieces.start + shift[stretch],
+            extra=extra,
+            low=low[stretch],
+            high=high[stretch],
+        )
+
+    def stretches(self, segments: Segments, level: int) -> tuple[Ints, Ints, Ints]:
+        """Each time that a stretch of a level meets a segment: the segment, and the stretch's two offsets."""
+        starts = self._sources.document_starts
+        shards = np.unique(
+            owner_of(starts, segments.document[starts_of(segments.counts)[:-1][segments.counts > 0]])
+        )
+        bounds = np.append(segments.document.searchsorted(starts[shards]), len(segments.document)).tolist()
+        found = [(np.zeros(0, np.int64),) * 3]
+        for shard, first, stop in zip(shards.tolist(), bounds, bounds[1:], strict=False):
+            begins, ends = self.taken(shard, level)
+            keys = token_keys(segments.document[first:stop] - starts[shard])
+            firsts = ends.searchsorted(keys + segments.offset[first:stop], side="right")
+            stops = begins.searchsorted(keys + segments.stop[first:stop])
+            met, owner = ranges(firsts, stops), np.repeat(np.arange(stop - first), stops - firsts)
+            found.append((first + owner, begins[met] - keys[owner], ends[met] - keys[owner]))
+        owner, low, high = map(np.concatenate, zip(*found, strict=True))
+        return owner, np.maximum(low, 0), np.minimum(high, segments.length[owner])
+
+    def taken(self, shard: int, level: int) -> tuple[Ints, Ints]:
+        """The keys at which the stretches that a level takes from a shard begin and end."""
+        source = int(owner_of(self._sources.shard_starts, shard))
+        values = self._level(source, level).values
+        if values is None:
+            return np.array([0]), np.array([1 << 62])
+        found = self._kept.get((shard, values))
+        if found is None:
+            runs = self._seen(source).runs(shard - int(self._sources.shard_starts[source]))
+            found = runs.stretches((values.start <= runs.values) & (runs.values < values.stop))
+            if self._kept_size > _STRETCHES_KEPT:
+                self._kept, self._kept_size = {}, 0
+            self._kept[shard, values], self._kept_size = found, self._kept_size + len(found[0])
+        return found

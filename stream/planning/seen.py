@@ -1,0 +1,129 @@
+"""`Seen`: how many times a run has delivered each token of a stored corpus."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from ...shards import Corpus
+from ...shards.arrays import Array, Ints, starts_of
+from ...shards.corpus import choice_of, lineage_of, reader_of
+from .runs import Runs
+
+# A token's value holds two counts. Its high bits count the whole run's deliveries, so that sorting by value
+# puts the least seen first. Its low bits count those of the present epoch.
+_EPOCH_BITS = 31
+#: What one delivery adds to a value.
+ONCE = (1 << _EPOCH_BITS) + 1
+
+
+def times_in_run(values: Ints) -> Ints:
+    return values >> _EPOCH_BITS
+
+
+def times_in_epoch(values: Ints) -> Ints:
+    return values & (1 << _EPOCH_BITS) - 1
+
+
+def least_value(times: int) -> int:
+    """The least value of a token that the run has delivered so many times."""
+    return times << _EPOCH_BITS
+
+
+class Seen:
+    """The `Runs` of each shard. They are kept compressed, and as one number where a shard is all alike."""
+
+    def __init__(self, corpus: Corpus, arrays: Mapping[str, Array] | None = None) -> None:
+        """With no `arrays`, nothing has been seen."""
+        self._corpus, self._documents = corpus, np.diff(reader_of(corpus).document_starts).tolist()
+        self._shards: list[int | bytes] = [0] * len(self._documents)
+        if arrays:
+            bounds, data = starts_of(arrays["sizes"]).tolist(), arrays["runs"].data
+            for shard, value in enumerate(arrays["values"].tolist()):
+                self._shards[shard] = bytes(data[bounds[shard] : bounds[shard + 1]]) or value
+
+    def arrays(self) -> dict[str, Array]:
+        frames = [each if isinstance(each, bytes) else b"" for each in self._shards]
+        return {
+            "values": np.array([0 if isinstance(each, bytes) else each for each in self._shards], np.int64),
+            "sizes": np.array(list(map(len, frames))),
+            "runs": np.frombuffer(b"".join(frames), np.uint8),
+        }
+
+    def copy(self) -> "Seen":
+        return Seen(self._corpus, self.arrays())
+
+    def runs(self, shard: int) -> Runs:
+        held = self._shards[shard]
+        return Runs.load(held) if isinstance(held, bytes) else Runs.constant(held)
+
+    def touched_shards(self) -> list[int]:
+        return [shard for shard, held in enumerate(self._shards) if held]
+
+    def add(self, shard: int, more: Runs) -> None:
+        self._keep(shard, self.runs(shard).combine(more, np.add))
+
+    def begin_epoch(self) -> None:
+        for shard in self.touched_shards():
+            keys, values = self.runs(shard)
+            self._keep(shard, Runs.of(keys, values - times_in_epoch(values)))
+
+    def _keep(self, shard: int, runs: Runs) -> None:
+        runs = runs.within(self._documents[shard])
+        self._shards[shard] = runs.dump() if len(runs.keys) > 1 else int(runs.values[0])
+
+    def histogram(self, view: Corpus) -> dict[str, Array]:
+        """The `values` that a view's tokens have, and `tokens`, (values, shards), with how many have each."""
+        reader, choice = reader_of(view), choice_of(view)
+        found: dict[int, Ints] = {}
+        for shard, entry in enumerate(reader.manifest.shards):
+            tokens, held = choice.tokens[shard] if choice else entry.tokens, self._shards[shard]
+            if isinstance(held, int) or not tokens:
+                counted = [(held, tokens)]
+            else:
+                runs, lengths = self.runs(shard), reader.index(shard).length.astype(np.int64)
+                sizes = runs.sizes(lengths * choice.mask(shard) if choice else lengths)
+                counted = [
+                    (value, sizes[runs.values == value].sum()) for value in np.unique(runs.values).tolist()
+                ]
+            for value, count in counted:
+                if count and isinstance(value, int):
+                    if value not in found:
+                        found[value] = np.zeros(len(self._shards), np.int64)
+                    found[value][shard] = count
+        return {
+            "values": np.array(sorted(found)),
+            "tokens": np.array([found[each] for each in sorted(found)]),
+        }
+
+    def add_from(self, other: "Seen", corpus: Corpus) -> None:
+        """Add what `other` has for `corpus`, another stored corpus that has some of the same documents."""
+        roots = sorted({*roots_of(self._corpus), *roots_of(corpus)})
+        ours, theirs = _identities(self._corpus, roots), _identities(corpus, roots)
+        lows, highs = np.array([(each.min(), each.max()) for each in map(ours, range(len(self._shards)))]).T
+        for their_shard in other.touched_shards():
+            known, runs = theirs(their_shard), other.runs(their_shard)
+            order = known.argsort()
+            for shard in np.flatnonzero((lows <= known.max()) & (known.min() <= highs)).tolist():
+                wanted = ours(shard)
+                nearest = order[np.minimum(known.searchsorted(wanted, sorter=order), len(known) - 1)]
+                common = np.flatnonzero(known[nearest] == wanted)
+                self.add(shard, runs.moved(nearest[common], common))
+
+
+def roots_of(corpus: Corpus) -> list[str]:
+    """The fingerprints of the corpora, built from text, that a stored corpus has its documents from."""
+    lineage = lineage_of(corpus)
+    return list(lineage.roots) if lineage else [reader_of(corpus).manifest.fingerprint]
+
+
+def _identities(corpus: Corpus, roots: list[str]) -> Callable[[int], Ints]:
+    """For a shard, a number for each document that is the same in every copy of that document."""
+    lineage, starts = lineage_of(corpus), reader_of(corpus).document_starts
+    firsts = np.array([roots.index(root) << 44 for root in roots_of(corpus)], np.int64)
+
+    def identities(shard: int) -> Ints:
+        root, numbers = lineage.of_shard(shard) if lineage else (0, np.arange(*starts[shard : shard + 2]))
+        found: Ints = firsts[root] + numbers.astype(np.int64)
+        return found
+
+    return identities
