@@ -3,6 +3,8 @@
 import csv
 import io
 import tracemalloc
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 
 import pytest
 from hypothesis import given, settings
@@ -19,6 +21,7 @@ def written(rows, **dialect):
     return text.getvalue().encode()
 
 
+@pytest.mark.filterwarnings("ignore:line 1. it is read as the header")
 @pytest.mark.parametrize(
     ("table", "bodies"),
     [
@@ -124,6 +127,7 @@ def test_a_tsv_of_one_column_keeps_its_quotes_or_asks(tmp_path):
     assert values(save(path, written([["text"], *zip(cells)], delimiter="\t"))) == cells
 
 
+@pytest.mark.filterwarnings("ignore:line 2. the quotes around")
 def test_quotes_around_a_cell_are_text_where_no_writer_would_put_them(tmp_path):
     path = tmp_path / "a.tsv"
     assert values(save(path, b'id\ttext\n1\t"Go"\n2\tHe went\n')) == ['"Go"', "He went"]
@@ -184,10 +188,71 @@ def test_prose_that_mentions_the_field_stays_text(tmp_path):
         assert values(save(tmp_path / "a.txt", as_lines(lines)), field="body") == lines
 
 
-def test_a_code_fence_and_a_row_of_totals_are_counted_and_not_stored(tmp_path):
-    path = tmp_path / "a.csv"
-    assert values(save(path, b"```csv\ntext\none\n```\n")) == ["<above the header>", "one", "<code fence>"]
-    assert values(save(path, b"text,n\nTotal,1\nb,2\nTotal,3\n")) == ["Total", "b", "<row of totals>"]
+def test_a_code_fence_is_counted_and_not_stored(tmp_path):
+    path = save(tmp_path / "a.csv", b"```csv\ntext\none\n```\n")
+    assert values(path) == ["<above the header>", "one", "<code fence>"]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("name", "data", "texts", "warning", "settled"),
+    [
+        (
+            "a.csv",
+            b"name,text\n\npos,hello\nneg,world\n",
+            ["hello", "world"],
+            "line 1: .*header_line=1",
+            {"header_line": 1},
+        ),
+        ("a.csv", b"text\nx|y\nu|v\n", ["x|y", "u|v"], "line 1: .*header_line=1", {"header_line": 1}),
+        ("a.tsv", b'id\ttext\n1\t"Go"\n', ["Go"], 'line 2: .*quoting="none"', {"quoting": "csv"}),
+        (
+            "a.tsv",
+            b'id\ttext\n1\tGo\n2\t"He went"\n',
+            ["Go", "He went"],
+            "line 3: .*quoting=",
+            {"quoting": "csv"},
+        ),
+        (
+            "a.csv",
+            b"text,n\nTotal,1\nb,2\nTotal,3\n",
+            ["Total", "b", "Total"],
+            "line 4: .*row of totals",
+            None,
+        ),
+    ],
+)
+def test_a_table_that_may_mean_something_else_is_read_as_usual_with_a_warning(
+    tmp_path, name, data, texts, warning, settled
+):
+    with pytest.warns(UserWarning, match=warning):
+        assert values(save(tmp_path / name, data)) == texts
+    assert not settled or values(tmp_path / name, **settled) == texts
+
+
+def test_the_doubts_of_workers_reach_the_caller(tmp_path, build):
+    paths = [save(tmp_path / f"{at}.tsv", f'id\ttext\n1\t"Go{at}"\n'.encode()) for at in range(7)]
+    warns = pytest.warns(UserWarning, match=r"(?s)0\.tsv line 2: .*quoting=.*4\.tsv.*2 more are not shown")
+    with ProcessPoolExecutor(1, get_context("spawn")) as executor, warns:
+        corpus = build(paths, tmp_path / "out", executor=executor, workers=None)
+    assert texts_of(corpus) == [f"Go{at}" for at in range(7)]
+
+
+@pytest.mark.filterwarnings("error")
+def test_line_ends_show_that_a_tsv_of_one_column_is_quoted(tmp_path):
+    cells = ["one", "two\nlines", "three"]
+    assert values(save(tmp_path / "a.tsv", written([["text"], *zip(cells)], delimiter="\t"))) == cells
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_empty_line_after_every_row_sets_no_title_apart(tmp_path):
+    rows = [["Price ($)", "text"], ["low", "one"], ["high", "two"]]
+    assert values(save(tmp_path / "a.csv", written(rows, lineterminator="\r\r\n"))) == ["one", "two"]
+
+
+def test_text_whose_first_line_has_a_tab_and_the_word_text_stays_text(tmp_path):
+    for lines in (["see\ttext"], ["see\ttext", "A line.", "One\tmore.", "The end."]):
+        assert values(save(tmp_path / "a.txt", as_lines(lines))) == lines
 
 
 @pytest.mark.parametrize("after", [b"", b'9,"quoted"\n'])

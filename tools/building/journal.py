@@ -48,6 +48,8 @@ class Done(msgspec.Struct, frozen=True, kw_only=True):
     tallies: list[dict[int, Tally]] = []
     #: For the corpus and any holdout, if the build keeps columns.
     kept: list[KeptFacts] = []
+    #: Warnings about how its inputs were read. A worker's own warnings would not reach the caller.
+    doubts: list[str] = []
 
     def holds_for(self, reading: Reading) -> bool:
         """Whether the task would give the same result under `reading`'s options about bad records."""

@@ -146,8 +146,9 @@ def run_task(recipe: BuildRecipe, task: Task) -> dict[int, Done]:
         recipe.encoder, recipe.min_tokens, recipe.holdout, where if recipe.reading.strict else None, kept
     )
     nouns: dict[int, str] = {}
+    doubts: list[str] = []
     lines = 0
-    for number, group in enumerate(_groups(task, recipe)):
+    for number, group in enumerate(_groups(task, recipe, doubts)):
         lines = group.last_line
         nouns |= group.nouns
         if task.opens_build and number == 0:
@@ -180,15 +181,20 @@ def run_task(recipe: BuildRecipe, task: Task) -> dict[int, Done]:
         max_record_bytes=recipe.reading.max_record_bytes,
         tallies=list(map(dict, tallies)),
         kept=facts,
+        doubts=doubts,
     )
     if recipe.write:
         Journal(recipe.stores[0]).record(task.job_key, task.number, done, listing)
     return {task.number: done}
 
 
-def _groups(task: Task, recipe: BuildRecipe) -> Iterator[RecordGroup]:
+def _groups(task: Task, recipe: BuildRecipe, doubts: list[str]) -> Iterator[RecordGroup]:
+    """The task's records. What its readers were unsure of is added to `doubts`."""
     group, size = RecordGroup(len(recipe.reading.kept)), 0
     for source, chunk in task.chunks:
+        if chunk.doubt:
+            doubts.append(f"{task.labels[source]} {chunk.doubt}")
+            continue
         group.add(
             source, chunk.noun, chunk.parse(recipe.reading), recipe.encoder if recipe.reading.keys else None
         )

@@ -1,5 +1,6 @@
 """What every format yields: chunks that are cheap to cut and to send, and are parsed where they are used."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -89,8 +90,23 @@ class Chunk:
     #: What a line is called in this format.
     noun: str = "line"
 
+    @property
+    def doubt(self) -> str | None:
+        """The message of a chunk that was made by `doubted`."""
+        return self.data if self.parser is _warn else None
+
     def parse(self, reading: Reading) -> Records:
         return self.parser(self.data, self.lines.start, reading)
+
+
+def doubted(line: int, message: str) -> Chunk:
+    """A chunk without records. It says that the input was read in the usual way, but may mean another."""
+    return Chunk(_warn, f"line {line:,}: {message}.", 0, range(line, line))
+
+
+def _warn(message: str, first_line: int, reading: Reading) -> Records:
+    warnings.warn(message, stacklevel=2)
+    return Records([], [])
 
 
 BLANK = Problem(EMPTY, "it is empty", bad=False)

@@ -3,6 +3,7 @@
 import csv
 import dataclasses
 import io
+import itertools
 import re
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -10,7 +11,7 @@ from operator import methodcaller
 from typing import Any
 
 from ...shards.advice import option
-from .chunks import Chunk, Problem, RejectedError, reject, too_large
+from .chunks import Chunk, Problem, RejectedError, doubted, reject, too_large
 from .encoding import decode
 from .fields import gather, with_kept
 from .headers import DELIMITERS, Row, columns_of, find_header, key
@@ -24,24 +25,21 @@ from .streams import Stream, steps_of
 _NO_DELIMITER = "\ud800"
 # Up to here the end of a row that is too large is still looked for, so that it can be skipped.
 _FOLLOW_BYTES = 16 << 20
-_SPACED_WITHIN = 20
+_SAMPLED_LINES = 20
 _QUOTINGS = {None: None, "csv": csv.QUOTE_MINIMAL, "none": csv.QUOTE_NONE}
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _TOTALS_LINE = re.compile(r"(?i)(grand )?totals?:?\t[-+\d\s.,%]*\d[-+\d\s.,%]*")
 _AS_TEXT = methodcaller("decode", "utf-8", "surrogateescape")
 _ABOVE_HEADER = Problem("above the header", "it stands above the header", bad=False)
 _REPEATED_HEADER = Problem("repeated header", "it repeats the header", bad=False)
-_TOTALS = Problem("row of totals", "it is a last row that holds only totals", bad=False)
 _CODE_FENCE = Problem("code fence", "it closes the code fence around the table", bad=False)
 
 
-def read_csv(stream: Stream, reading: Reading) -> Iterator[Chunk]:
-    return gather(_values(_Blocks(stream, reading), reading, is_tsv=False), reading, "line")
-
-
-def read_tsv(stream: Stream, reading: Reading) -> Iterator[Chunk]:
-    """Like `read_csv`, but a file of one column counts as parted by tabs, and so may have no quoting."""
-    return gather(_values(_Blocks(stream, reading), reading, is_tsv=True), reading, "line")
+def read_table(stream: Stream, reading: Reading, *, is_tsv: bool = False) -> Iterator[Chunk]:
+    """With `is_tsv`, a file of one column counts as parted by tabs, and so may have no quoting."""
+    doubts: list[Chunk] = []
+    yield from gather(_values(_Blocks(stream, reading), reading, is_tsv, doubts), reading, "line")
+    yield from doubts
 
 
 def is_table(head: bytes, reading: Reading) -> bool:
@@ -51,7 +49,7 @@ def is_table(head: bytes, reading: Reading) -> bool:
         return False
     top = list(map(_AS_TEXT, io.BytesIO(head)))
     try:
-        header = find_header(top or [""], reading)
+        header = find_header(top or [""], reading, [])
     except RejectedError:
         # A table without the wanted column is refused as a table, so that its rows are not stored as text.
         first = Row(0, 1, "\t", "".join(top[:1]).split("\t"))
@@ -63,7 +61,13 @@ def is_table(head: bytes, reading: Reading) -> bool:
     if len(header.filled) == 1:
         return is_first and reading.wants_fields and top[header.start].rstrip() in reading.columns
     if header.delimiter == "\t":
-        return reading.wants_fields or (is_first and header.has_only_names)
+        # One line of prose can hold a tab and the word "text". In a table, most rows are as wide as that.
+        rows = filter(None, csv.reader(top[header.stop :], delimiter="\t"))
+        fits = [
+            len(row) == len(header.cells) and row != header.cells
+            for row in itertools.islice(rows, _SAMPLED_LINES)
+        ]
+        return reading.wants_fields or (is_first and header.has_only_names and 2 * sum(fits) > len(fits))
     # A sentence can hold the name between two commas, but then with a space.
     return reading.wants_fields and is_first and f"{header.delimiter} " not in top[header.start]
 
@@ -132,14 +136,16 @@ class _Blocks:
         return RejectedError(line, problem, skippable=self.limit < _FOLLOW_BYTES)
 
 
-def _rows(blocks: _Blocks, line: int, dialect: dict[str, Any], width: int) -> Iterator[tuple[int, Any]]:
+def _rows(
+    blocks: _Blocks, line: int, dialect: dict[str, Any], width: int, doubts: list[Chunk]
+) -> Iterator[tuple[int, Any]]:
     """The line and cells of each row, or a `Problem`. A quoting of None is taken from the file."""
     quoting, removed_quotes = dialect["quoting"], False
     while block := blocks.take():
         if quoting is None and may_show_quoting(block, removed_quotes):
             blocks.put_back(block)
             lines, to_the_end = blocks.look_ahead()
-            quoting = _QUOTINGS[quoting_shown(lines, line, width, to_the_end=to_the_end)]
+            quoting = _QUOTINGS[quoting_shown(lines, line, width, doubts, to_the_end=to_the_end)]
             if quoting == csv.QUOTE_NONE and removed_quotes:
                 raise in_doubt(line, "from here on, quotes do not follow the rules of CSV, as those above do")
             block, removed_quotes = blocks.take(), True
@@ -178,16 +184,6 @@ def _broken_quote(line: bytes) -> Problem:
     return Problem("broken CSV", f"{finding}. {advice}")
 
 
-def _without_totals(rows: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
-    """A spreadsheet ends with "Total" and sums. In the first column, that word would pass for a text."""
-    if last := next(rows, None):
-        for row in rows:
-            yield last
-            last = row
-        is_totals = type(last[1]) is list and _TOTALS_LINE.fullmatch("\t".join(last[1]))
-        yield (last[0], _TOTALS) if is_totals else last
-
-
 def _is_spaced(top: Sequence[str], header: Row) -> bool:
     """Whether the delimiter comes with a space, as in `id, text`, in the header and in the rows below."""
 
@@ -195,17 +191,19 @@ def _is_spaced(top: Sequence[str], header: Row) -> bool:
         unquoted = re.sub(r'"[^"]*"?', '"', "".join(lines))
         return set(re.findall(f"{re.escape(header.delimiter)}(?=(.))", unquoted)) - {'"'} == {" "}
 
-    below = top[header.stop : max(_SPACED_WITHIN, header.stop + 1)]
+    below = top[header.stop : max(_SAMPLED_LINES, header.stop + 1)]
     return spaced(top[header.start : header.stop]) and spaced(below)
 
 
-def _values(blocks: _Blocks, reading: Reading, *, is_tsv: bool) -> Iterator[tuple[int, Any]]:
+def _values(
+    blocks: _Blocks, reading: Reading, is_tsv: bool, doubts: list[Chunk]
+) -> Iterator[tuple[int, Any]]:
     # The limit is global to the process, so it is only ever raised. `_rows` applies ours.
     csv.field_size_limit(max(csv.field_size_limit(), min(blocks.limit + 2, 2**31 - 1)))
     top, _ = blocks.look_ahead()
     if not "".join(top).strip():
         return
-    header = find_header(top, reading)
+    header = find_header(top, reading, doubts)
     names, columns = header.cells, columns_of(header, reading)
     width, at = len(names), columns.get(reading.field, 0)
     for number, line in enumerate(top[: header.start], 1):
@@ -225,16 +223,19 @@ def _values(blocks: _Blocks, reading: Reading, *, is_tsv: bool) -> Iterator[tupl
         "strict": True,
     }
     fence = ["```"] if header.start and top[0].startswith("```") else None
-    rows = _rows(blocks, header.stop + 1, dialect, width)
     only_text = not reading.keys and not reading.keep
-    reads_first_column = 0 in map(columns.get, reading.keys or [reading.field])
-    for number, row in _without_totals(rows) if reads_first_column else rows:
+    row = None
+    for number, row in _rows(blocks, header.stop + 1, dialect, width, doubts):
         if type(row) is Problem:
             yield number, row
         elif len(row) == width > 1 and row[at].isascii() and row[-1] != names[-1] and only_text:
             yield number, row[at]
         elif len(row) > 1 or "".join(row).strip(" \t") or row == [""]:
             yield number, _CODE_FENCE if row == fence else _value(row, names, columns, reading)
+    # A spreadsheet ends with "Total" and sums. In the first column, that word passes for a text.
+    reads_first_column = 0 in map(columns.get, reading.keys or [reading.field])
+    if reads_first_column and type(row) is list and _TOTALS_LINE.fullmatch("\t".join(row)):
+        doubts.append(doubted(number, f"{row[0]!r} is stored. If this is a row of totals, delete it"))
 
 
 def _value(row: list[str], names: list[str], columns: dict[str, int], reading: Reading) -> Any:

@@ -6,6 +6,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import IO, Any, Literal, NamedTuple
 
 from ...shards import UsageError
@@ -13,7 +14,7 @@ from ...shards.advice import option
 from .arrow import ARROW_FILE_MAGIC, ARROW_STREAM_MAGIC, PARQUET_MAGIC, read_arrow, read_parquet
 from .chunks import Chunk, UnreadableError
 from .compression import decompressed, named_compressed, plain_name
-from .delimited import is_table, read_csv, read_tsv
+from .delimited import is_table, read_table
 from .encoding import as_text, is_utf8
 from .json_values import read_json_values
 from .jsonl import read_jsonl
@@ -36,8 +37,8 @@ FORMATS = {
     "text": Format(read_text, "text", (".txt", ".text")),
     "jsonl": Format(read_jsonl, "text", (".jsonl", ".ndjson", ".jsonlines", ".jl")),
     "json": Format(read_json_values, "text", (".json",)),
-    "csv": Format(read_csv, "text", (".csv",)),
-    "tsv": Format(read_tsv, "text", (".tsv", ".tab")),
+    "csv": Format(read_table, "text", (".csv",)),
+    "tsv": Format(partial(read_table, is_tsv=True), "text", (".tsv", ".tab")),
     "parquet": Format(read_parquet, "file", (".parquet", ".pq"), PARQUET_MAGIC + rb"\x15"),
     "arrow": Format(
         read_arrow, "file", (".arrow", ".arrows", ".feather"), ARROW_FILE_MAGIC + b"|" + ARROW_STREAM_MAGIC
@@ -51,6 +52,8 @@ _NOT_INPUTS = {
     rb"%PDF-\d": "is a PDF. Extract its text first",
     rb"version https://git-lfs\.": "is a Git LFS pointer, not the data. Run `git lfs pull`",
 }
+# Excel and Python's `csv` end rows with CRLF and leave a bare LF inside a cell, which shows the quoting.
+_QUOTED_LINE_END = re.compile(rb'\r\n"[^"\r\n]*\n[^"\r]*"\r\n')
 
 
 def format_named(name: str) -> str | None:
@@ -73,12 +76,13 @@ def identify(stream: Stream, name: str, reading: Reading) -> tuple[str, Stream]:
     if found in ("json", "jsonl"):
         return _json_form(text.peek(), found) or found, text
     if found in (None, "text") and not reading.format and by_line(reading):
-        head = text.peek()
         if found is None or reading.wants_fields:
-            found = _json_form(head, None) or found
+            found = _json_form(text.peek(), None) or found
         # Excel saves a table with tabs as .txt.
-        if found in (None, "text") and is_table(head, reading):
+        if found in (None, "text") and is_table(text.peek(), reading):
             found = "tsv"
+    if found == "tsv" and _QUOTED_LINE_END.search(head):
+        found = "csv"
     # One field can serve a build that has .txt files too. Any other file is more likely misread.
     if (found is None and reading.wants_fields) or (found == "text" and reading.keys):
         raise UsageError(

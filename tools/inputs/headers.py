@@ -1,13 +1,12 @@
 """Finding the header of a CSV or TSV file, and with it the delimiter."""
 
 import csv
-import itertools
 import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ...shards.advice import option
-from .chunks import Problem, RejectedError
+from .chunks import Chunk, Problem, RejectedError, doubted
 from .encoding import decode
 from .fields import missing_field, repeated_column
 from .reading import EVERY_KEY, Reading
@@ -40,8 +39,8 @@ def key(name: str) -> str:
     return name.strip(" \t\n\xa0\ufeff").casefold()
 
 
-def find_header(top: Sequence[str], reading: Reading) -> Row:
-    """The header among the first lines of a file. Raises a `RejectedError` if it is missing or in doubt.
+def find_header(top: Sequence[str], reading: Reading, doubts: list[Chunk]) -> Row:
+    """The header among the first lines of a file. Raises a `RejectedError` if it is missing or ambiguous.
 
     `csv.Sniffer` guesses from counts of characters, and goes wrong on prose. The name of the wanted column
     shows both the header and its delimiter.
@@ -62,21 +61,28 @@ def find_header(top: Sequence[str], reading: Reading) -> Row:
         likely = [row for row in rows if len(row.filled) > 1 or unsplit.fullmatch(row.filled[0])]
         raise _refusal([*likely, *rows, Row(0, 0, ",", [])][0], top, reading)
     header, above, below = rows[at], rows[:at], rows[at + 1 :]
-    # Python's `csv` module on Windows can put an empty line after every row. Those set nothing apart.
-    gaps = [after.start > row.stop for row, after in itertools.pairwise(rows[at:])]
-    spaced_out = bool(gaps) and all(gaps)
-    # A short table shows this by the empty line after its last row.
-    spaced_out &= len(gaps) > 1 or rows[-1].stop < len(top)
-    set_apart = gaps[:1] == [True] and not spaced_out
-
-    if below and _is_named(below[0], reading):
-        is_sentence = set_apart and _has_spaced_commas(header, below[0], top)
-        if _is_wider(below[0], header) or (is_sentence and below[0].has_only_names):
-            return below[0]
-    if below and _may_be_title(header, below, top, set_apart):
-        raise _refusal(below[0], top, reading, rival=header)
+    is_set_apart = bool(below) and below[0].start > header.stop
+    if below:
+        # The row with the wanted name may be a title that holds that word.
+        under = below[0]
+        is_wider, is_sentence = _is_wider(under, header), _has_spaced_commas(header, under, top)
+        if _is_named(under, reading) and (
+            is_wider or (is_set_apart and is_sentence and under.has_only_names)
+        ):
+            return under
+        stands_alone = is_set_apart and len(below) > 1 and below[1].start == under.stop
+        if _starts_a_table(below, header, top) and (is_wider or stands_alone):
+            # No writer leaves a comma or tab unquoted in a table of one column.
+            is_too_wide = is_wider and (len(header.cells) > 1 or under.delimiter in ",\t")
+            if is_too_wide or is_sentence or not header.has_only_names or _heads_numbers(below):
+                raise _refusal(under, top, reading, rival=header)
+            advice = f"If that is right, pass {option('header_line', header.start + 1)}"
+            doubts.append(
+                doubted(header.start + 1, f"it is read as the header, but may be a title. {advice}")
+            )
     if header.has_only_names:
-        above = [row for row in above if row.has_only_names] if spaced_out else _adjoining(above, header)
+        # An empty line sets a title apart, unless one follows every row, as Python's `csv` can write them.
+        above = [row for row in above if row.has_only_names] if is_set_apart else _adjoining(above, header)
     # Above one column, a lone line of several words is a title, and one word is the column's name.
     if len(above) == len(header.cells) == 1 and " " in top[above[0].start].strip():
         return header
@@ -129,16 +135,22 @@ def _has_spaced_commas(row: Row, table_row: Row, top: Sequence[str]) -> bool:
     return f"{row.delimiter} " in top[row.start] and f"{table_row.delimiter} " not in top[table_row.start]
 
 
-def _may_be_title(named: Row, below: Sequence[Row], top: Sequence[str], set_apart: bool) -> bool:
-    """Whether the row with the wanted name stands above another that would do as the header."""
-    under = below[0]
-    if len(under.filled) < 2 or not under.has_only_names:
+def _starts_a_table(rows: Sequence[Row], title: Row, top: Sequence[str]) -> bool:
+    """Whether the first of these rows would do as a header."""
+    first = rows[0]
+    if len(first.filled) < 2 or not first.has_only_names:
         return False
-    if len(named.cells) == 1:
-        # One column of prose has commas too, but not the same number of them in every line.
-        is_even = all((row.delimiter, len(row.cells)) == (under.delimiter, len(under.cells)) for row in below)
-        return is_even and len(below) > 1 and f"{under.delimiter} " not in top[under.start]
-    return set_apart or _is_wider(under, named)
+    # One column of prose has commas too, but not the same number of them in every line.
+    is_even = all((row.delimiter, len(row.cells)) == (first.delimiter, len(first.cells)) for row in rows)
+    return len(title.cells) > 1 or (
+        is_even and len(rows) > 1 and f"{first.delimiter} " not in top[first.start]
+    )
+
+
+def _heads_numbers(rows: Sequence[Row]) -> bool:
+    """Whether a column holds only numbers below the first of these rows."""
+    columns = zip(*(row.cells for row in rows[1:]), strict=False)
+    return any(all(map(str.isdecimal, column)) for column in columns)
 
 
 def _adjoining(above: Sequence[Row], header: Row) -> list[Row]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from ...shards.advice import option
-from .chunks import Problem, RejectedError
+from .chunks import Chunk, Problem, RejectedError, doubted
 
 _OPENING_QUOTE = re.compile(rb'(?:^|[\t\n])"')
 # A quoted cell with nothing in it that any writer would quote. Excel quotes commas also between tabs.
@@ -22,7 +22,7 @@ def may_show_quoting(block: bytes, follows_quoted_cells: bool) -> bool:
 
 
 def quoting_shown(
-    lines: Sequence[str], first_line: int, width: int, *, to_the_end: bool
+    lines: Sequence[str], first_line: int, width: int, doubts: list[Chunk], *, to_the_end: bool
 ) -> Literal["csv", "none"] | None:
     """The only quoting under which these lines are rows of `width` cells. None if they do not show it.
 
@@ -30,7 +30,8 @@ def quoting_shown(
     """
     broken = inner_quote = False
     doubt = start = 0
-    quoted_for_nothing: set[int] = set()
+    # The first line of each kind of needless quote: by its column, and whether it encloses a space.
+    needless: dict[tuple[int, bool], int] = {}
     while start < len(lines):
         if '"' not in lines[start]:
             start += 1
@@ -58,15 +59,25 @@ def quoting_shown(
             broken |= bool(numbered)
             doubt = doubt or first_line + start
         else:
-            quoted_for_nothing.update(at for at, cell in enumerate(plain[0]) if _NEEDLESS.fullmatch(cell))
+            for at, cell in enumerate(plain[0]):
+                if _NEEDLESS.fullmatch(cell):
+                    needless.setdefault((at, " " in cell), first_line + start)
         start += reader.line_num
-    # A CSV writer quotes every cell that holds a quote, and either all of a column's words or none.
-    rows = (line.split("\t") for line in lines) if quoted_for_nothing else ()
-    uneven = any(row[at][:1].isalpha() for row in rows if len(row) == width for at in quoted_for_nothing)
+    # A CSV writer quotes every cell that holds a quote, and all words of a column or none. PHP quotes spaces.
+    rows = (line.split("\t") for line in lines) if needless else ()
+    uneven = any(
+        row[at][:1].isalpha() and (" " in row[at] or not spaced)
+        for row in rows
+        if len(row) == width
+        for at, spaced in needless
+    )
     if broken or uneven or (doubt and inner_quote):
         return "none"
     if doubt:
         raise in_doubt(doubt, "the quote that opens here may hold several lines together, or be only text")
+    if needless:
+        finding = "the quotes around a cell are left out, but may be text"
+        doubts.append(doubted(min(needless.values()), f"{finding}. {_advice()}"))
     return None
 
 
@@ -91,8 +102,11 @@ def _are_numbered(plain: Sequence[list[str]]) -> bool | None:
 
 
 def in_doubt(line: int, finding: str) -> RejectedError:
-    advice = (
+    return RejectedError(line, Problem("broken CSV", f"{finding}. {_advice()}"), skippable=False)
+
+
+def _advice() -> str:
+    return (
         f"Pass {option('quoting', 'csv')} if the file was written by Excel, pandas or Python's csv module, "
         f"or {option('quoting', 'none')} if each line is a row"
     )
-    return RejectedError(line, Problem("broken CSV", f"{finding}. {advice}"), skippable=False)
