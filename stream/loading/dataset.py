@@ -327,7 +327,7 @@ class TokenStream(FedDataset):
         if isinstance(at, Mapping) and position == len(parent.sequence(epoch)) and not parent.is_last(epoch):
             # An unshuffled loader stays at the end of its epoch, where a shuffled one stands in the next.
             epoch, position = epoch + 1, 0
-        given = {
+        given: dict[str, Any] = {
             name: value
             for name, value in [("layout", layout), ("lanes", lanes), ("seed", seed)]
             if value is not None

@@ -38,7 +38,7 @@ class History:
         #: Each stage that was entered, and its positions that were delivered.
         self._entered = [(stage, len(own)) for stage, _, own in sequence.by_stage(range(position))]
         facts = [[stage.order_key, delivered] for stage, delivered in self._entered]
-        self.key = plan_key(before and before.key, epoch, times, facts)
+        self.key: str = plan_key(before and before.key, epoch, times, facts)
         self._kept: dict[str, Kept] = {}
         self._seen: dict[str, Seen] = {}
 

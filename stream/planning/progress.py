@@ -51,7 +51,7 @@ class Progress:
         plan, sources = self._stage.plan, self._stage.recipe.sources
         finished = self._items == plan.counts
         if finished.all() or not self._items.any():
-            return plan.totals * finished.all()
+            return plan.totals if finished.all() else np.zeros_like(plan.totals)
         totals: Ints = self._stage.buffer_totals()[finished].sum(axis=0, dtype=np.int64)
         for delivered in self._open(~finished):
             owner = owner_of(sources.first_documents, delivered.document)

@@ -50,7 +50,7 @@ def epoch_levels(histogram: Mapping[str, Array]) -> list[Level]:
     """
     values, tokens = histogram["values"].astype(np.int64), histogram["tokens"].astype(np.int64)
     times = times_in_epoch(values)
-    wanted = np.flatnonzero(times == times.min()) if times.min() < max(times.max(), 1) else []
+    wanted = np.flatnonzero((times == times.min()) & (times < max(times.max(), 1)))
     return [Level(0, range(values[i], values[i] + 1) if len(values) > 1 else None, tokens[i]) for i in wanted]
 
 

@@ -17,7 +17,7 @@ def token_keys(documents: Any, offsets: Any = 0) -> Any:
     return (documents << _SHIFT) + offsets
 
 
-def end_keys(documents: Ints, stops: Ints, lengths: Ints) -> Ints:
+def end_keys(documents: Ints, stops: Ints, lengths: Ints) -> Any:
     """The keys after stretches. A document's end is spelled as the next one's start, so no run is empty."""
     return np.where(stops < lengths, token_keys(documents, stops), token_keys(documents + 1))
 
@@ -71,7 +71,8 @@ class Runs(NamedTuple):
         """The tokens in each run. A document that is to be left out has a length of 0."""
         documents, starts = self.keys >> _SHIFT, starts_of(lengths)
         offsets = np.minimum(self.keys - token_keys(documents), lengths[documents])
-        return np.diff(starts[documents] + offsets, append=starts[-1])
+        sizes: Ints = np.diff(starts[documents] + offsets, append=starts[-1])
+        return sizes
 
     def touched(self, documents: int) -> Array:
         """For each document of the shard, whether any of its tokens has a value other than 0."""

@@ -47,7 +47,7 @@ def _numbers(sources: Sources, documents: Iterable[int], source: int) -> Ints:
         raise UsageError(
             f"There is no document {numbers[-1]:,}: {sources.corpora[source].url} stores {stop - first:,}."
         )
-    return first + np.array(numbers, np.int64)
+    return np.array([first + number for number in numbers], np.int64)
 
 
 def _blocks_of(sources: Sources, documents: Ints) -> Ints:
