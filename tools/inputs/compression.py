@@ -7,8 +7,7 @@ import re
 import sys
 import zlib
 from collections.abc import Callable, Iterator
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from .chunks import UnreadableError
 from .streams import HEAD_BYTES, Stream, steps_of, stream_of
@@ -20,51 +19,18 @@ else:
 
 _OUTPUT_BYTES = 1 << 20
 _MOST_LAYERS = 4
-# `zstd --long=31` writes a window of 2 GB, which the decompressor refuses by default.
-_ZSTD_OPTIONS: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
-
-
-def _members(new_decompressor: Callable[[], Any], stream: Stream) -> Iterator[bytes]:
-    """The content of compressed members that follow each other, as `cat`, `pbzip2` and `pzstd` write them.
-
-    `bz2.open` and `lzma.open` take a damaged later member for the end of the file, which would give a short
-    corpus. `zstd.open` refuses the zeros that tar programs pad with.
-    """
-    data = b""
-    while data := data or stream.read(HEAD_BYTES):
-        if data := data.lstrip(b"\0"):
-            member = new_decompressor()
-            yield member.decompress(data, _OUTPUT_BYTES)
-            while not member.eof:
-                data = stream.read(HEAD_BYTES) if member.needs_input else b""
-                if member.needs_input and not data:
-                    raise EOFError
-                yield member.decompress(data, _OUTPUT_BYTES)
-            data = member.unused_data
-
-
-class _Codec(NamedTuple):
-    name: str
-    extensions: tuple[str, ...]
-    magic: bytes
-    content: Callable[[Stream], Iterator[bytes]]
-
-
-_CODECS = (
-    _Codec(
-        "gzip", (".gz", ".gzip", ".tgz"), rb"\x1f\x8b", lambda file: steps_of(gzip.GzipFile(fileobj=file))
-    ),
-    _Codec(
-        "zstd",
-        (".zst", ".zstd"),
-        # The second form is a skippable frame, which pzstd writes first.
-        rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
-        partial(_members, partial(zstd.ZstdDecompressor, options=_ZSTD_OPTIONS)),
-    ),
-    _Codec("bzip2", (".bz2",), rb"BZh[1-9](1AY&SY|\x17rE8P\x90)", partial(_members, bz2.BZ2Decompressor)),
-    _Codec("xz", (".xz",), rb"\xfd7zXZ\x00", partial(_members, lzma.LZMADecompressor)),
+_EXTENSIONS = (".gz", ".gzip", ".tgz", ".zst", ".zstd", ".bz2", ".xz")
+# The second form of zstd is a skippable frame, which pzstd writes first.
+_MAGIC = re.compile(
+    rb"(?P<gzip>\x1f\x8b)|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)"
+    rb"|(?P<bzip2>BZh[1-9](?:1AY&SY|\x17rE8P\x90))|(?P<xz>\xfd7zXZ\x00)"
 )
-_EXTENSIONS = tuple(extension for codec in _CODECS for extension in codec.extensions)
+_DECOMPRESSORS: dict[str, Callable[[], Any]] = {
+    # `zstd --long=31` writes a window of 2 GB, which the decompressor refuses by default.
+    "zstd": lambda: zstd.ZstdDecompressor(options={zstd.DecompressionParameter.window_log_max: 31}),
+    "bzip2": bz2.BZ2Decompressor,
+    "xz": lzma.LZMADecompressor,
+}
 
 
 def plain_name(name: str) -> str:
@@ -79,32 +45,44 @@ def named_compressed(name: str) -> bool:
     return name.lower().endswith(_EXTENSIONS)
 
 
-def _codec_of(head: bytes) -> _Codec | None:
-    return next((codec for codec in _CODECS if re.match(codec.magic, head)), None)
-
-
 def is_compressed(head: bytes) -> bool:
-    return _codec_of(head) is not None
+    return _MAGIC.match(head) is not None
 
 
 def decompressed(stream: Stream) -> Stream:
     """The content of a stream. It is the same object if the stream is not compressed."""
     for _ in range(_MOST_LAYERS):
-        codec = _codec_of(stream.peek())
-        if codec is None:
-            break
-        stream = stream_of(_checked(codec, stream))
+        if found := _MAGIC.match(stream.peek()):
+            stream = stream_of(_content(stream, str(found.lastgroup)))
     return stream
 
 
-def _checked(codec: _Codec, stream: Stream) -> Iterator[bytes]:
+def _content(stream: Stream, codec: str) -> Iterator[bytes]:
+    again = "Download or copy it again"
     try:
-        yield from codec.content(stream)
+        yield from steps_of(gzip.GzipFile(fileobj=stream)) if codec == "gzip" else _members(stream, codec)
     except EOFError:
-        raise UnreadableError(
-            f"is cut short: its {codec.name} data ends in the middle. Download or copy it again"
-        ) from None
+        raise UnreadableError(f"is cut short: its {codec} data ends in the middle. {again}") from None
     except (zlib.error, lzma.LZMAError, zstd.ZstdError, OSError) as error:
         raise UnreadableError(
-            f"is corrupt: its {codec.name} data does not decompress ({error}). Download or copy it again"
+            f"is corrupt: its {codec} data does not decompress ({error}). {again}"
         ) from None
+
+
+def _members(stream: Stream, codec: str) -> Iterator[bytes]:
+    """The content of compressed members that follow each other, as `cat`, `pbzip2` and `pzstd` write them.
+
+    `bz2.open`, `lzma.open` and xopen take a damaged later member for the end of the file, which would give a
+    short corpus. `zstd.open` refuses the zeros that tar programs pad with.
+    """
+    data = b""
+    while data := data or stream.read(HEAD_BYTES):
+        if data := data.lstrip(b"\0"):
+            member = _DECOMPRESSORS[codec]()
+            yield member.decompress(data, _OUTPUT_BYTES)
+            while not member.eof:
+                data = stream.read(HEAD_BYTES) if member.needs_input else b""
+                if member.needs_input and not data:
+                    raise EOFError
+                yield member.decompress(data, _OUTPUT_BYTES)
+            data = member.unused_data

@@ -2,11 +2,10 @@
 
 import codecs
 import io
-from collections.abc import Iterable, Iterator
 
 from ...shards.advice import option
 from .chunks import Problem, UnreadableError
-from .streams import HEAD_BYTES, Stream, steps_of, stream_of
+from .streams import HEAD_BYTES, Stream, stream_of
 
 # UTF-32 comes first, because its little-endian mark starts with that of UTF-16.
 _MARKS = {
@@ -28,7 +27,8 @@ codecs.register_error(_KEEP_INVALID, _keep_invalid)
 def encoding_of(head: bytes, given: str | None) -> tuple[str, int]:
     """The encoding that a file's byte order mark names, else the given one, else UTF-8. And the mark's size.
 
-    The content never chooses an encoding. It only refuses the two mistakes that decode without an error.
+    Released builds read a file with a mark whatever `encoding` says, and UTF-16 without one in either byte
+    order, which no single codec does. The content only refuses two mistakes that decode without an error.
     """
     for mark, name in _MARKS.items():
         if head.startswith(mark):
@@ -65,20 +65,14 @@ def is_utf8(head: bytes) -> bool:
 def as_text(stream: Stream, given: str | None) -> Stream:
     name, mark_size = encoding_of(stream.peek(), given)
     stream.read(mark_size)
-    # UTF-8 stays bytes until a worker parses it: decoding it here would slow the one process that feeds all.
-    if name == "utf-8":
-        return stream_of(with_newlines(steps_of(stream)))
-    text = io.TextIOWrapper(stream, name, _KEEP_INVALID)
-    return stream_of(iter(lambda: text.read(HEAD_BYTES).encode("utf-8", "surrogatepass"), b""))
+    return as_utf8(stream, name)
 
 
-def with_newlines(parts: Iterable[bytes]) -> Iterator[bytes]:
-    """CRLF and CR become LF, as `io.TextIOWrapper` makes them, but in bytes."""
-    after_return = False
-    for part in filter(None, parts):
-        start = 1 if after_return and part.startswith(b"\n") else 0
-        after_return = part.endswith(b"\r")
-        yield part[start:].replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in part else part[start:]
+def as_utf8(stream: Stream, name: str = "utf-8") -> Stream:
+    # Latin-1 gives every byte back as it was. Workers decode UTF-8, to spare the one process that feeds them.
+    source, target = ("latin-1", "latin-1") if name == "utf-8" else (name, "utf-8")
+    text = io.TextIOWrapper(stream, source, _KEEP_INVALID)
+    return stream_of(iter(lambda: text.read(HEAD_BYTES).encode(target, "surrogatepass"), b""))
 
 
 def decode(data: bytes, given: str | None) -> str | Problem:

@@ -13,11 +13,11 @@ from typing import IO, Any
 from ...shards.urls import is_http
 from .chunks import Chunk, UnreadableError
 from .compression import decompressed, is_compressed, named_compressed
-from .encoding import encoding_of, with_newlines
+from .encoding import as_utf8, encoding_of
 from .formats import FORMATS, format_named, has_lines, identify, read_stream
 from .reading import Reading
 from .splitting import count_lines
-from .streams import HEAD_BYTES, stream_of
+from .streams import HEAD_BYTES, steps_of, stream_of
 from .wrappers import may_be_wrapped
 
 STDIN = "-"
@@ -71,8 +71,8 @@ class File:
         self.position = 0
         with self._open() as file:
             if self.section:
-                parts = with_newlines(self._section_parts(file, self.section, reading.step))
-                yield from FORMATS[self.section.format].read(stream_of(parts), reading)
+                text = as_utf8(stream_of(self._section_parts(file, self.section, reading.step)))
+                yield from FORMATS[self.section.format].read(text, reading)
             else:
                 parts = self._parts(file, reading.step)
                 can_seek = self.size is not None and not is_http(self.location) and file.seekable()
@@ -119,7 +119,8 @@ class File:
             return 0
         before = Section(self.section.format, 0, self.section.start, first=True)
         with self._open() as file:
-            return sum(map(count_lines, with_newlines(self._section_parts(file, before, 1 << 22))))
+            text = as_utf8(stream_of(self._section_parts(file, before, HEAD_BYTES)))
+            return sum(map(count_lines, steps_of(text)))
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[IO[bytes]]:

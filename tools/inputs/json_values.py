@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from .chunks import Chunk, Records, UnreadableError, reject
-from .jsonl import parse_numbered, parse_records
+from .jsonl import parse_records
 from .reading import Reading
 from .splitting import pieces, split
 from .streams import Stream, steps_of
@@ -15,13 +15,13 @@ _SPACE = b" \t\n"
 _Data = tuple[bytes, Sequence[int]]
 
 
-def read_json_values(stream: Stream, reading: Reading) -> Iterator[Chunk]:
+def read_json_values(stream: Stream, reading: Reading, *, numbered: bool = False) -> Iterator[Chunk]:
+    """The records of an array go by their number if it is on one line, or with `numbered`."""
     head = stream.peek().strip(_SPACE)
     ends = _Ends(in_array=head.startswith(b"["))
-    chunks = split(
-        ends.watch(steps_of(stream, reading.step)), ends, _parse if ends.in_array else _parse_whole, reading
-    )
-    return _numbered(chunks) if ends.in_array and b"\n" not in head else chunks
+    parser = _parse if ends.in_array else _parse_whole
+    chunks = split(ends.watch(steps_of(stream, reading.step)), ends, parser, reading)
+    return _numbered(chunks) if ends.in_array and (numbered or b"\n" not in head) else chunks
 
 
 class _Ends:
@@ -88,13 +88,16 @@ def _parse_whole(data: _Data, first_line: int, reading: Reading) -> Records:
     return parse_records([text for _, text in found], [line for line, _ in found], reading)
 
 
+def _parse_numbered(texts: Sequence[bytes], first: int, reading: Reading) -> Records:
+    return parse_records(texts, range(first, first + len(texts)), reading)
+
+
 def _numbered(chunks: Iterator[Chunk]) -> Iterator[Chunk]:
-    """In an array on one line, a record's number says more than its line."""
     number = 1
     for chunk in chunks:
         count = 1
         if chunk.parser is not reject:
             texts = [text for _, text in _elements(chunk.data, 0)]
-            chunk, count = dataclasses.replace(chunk, parser=parse_numbered, data=texts), len(texts)
+            chunk, count = dataclasses.replace(chunk, parser=_parse_numbered, data=texts), len(texts)
         yield dataclasses.replace(chunk, lines=range(number, number + count), noun="record")
         number += count

@@ -19,6 +19,7 @@ from .streams import Stream, steps_of
 
 _REFUSED = (msgspec.MsgspecError, UnicodeDecodeError, RecursionError)
 _SHOWN = 20
+_load_object = msgspec.json.Decoder(dict).decode
 
 
 def read_jsonl(stream: Stream, reading: Reading) -> Iterator[Chunk]:
@@ -33,23 +34,11 @@ def _parse_lines(data: tuple[bytes, Sequence[int]], first_line: int, reading: Re
 
 
 @functools.cache
-def _typed(field: str | None) -> tuple[Callable[[bytes], Any], Callable[[Any], Any]]:
-    """A decoder that builds only the field, and a way to get it. With no field, it builds a dict."""
-    if field is None:
-        return msgspec.json.Decoder(dict).decode, lambda record: record
-    path = field.split(".")
-    shape: Any = str | list[int]
-    try:
-        for key in reversed(path):
-            shape = msgspec.defstruct("Record", [("value", shape)], rename={"value": key}, gc=False)
-    except ValueError:  # A key with a quote or a backslash. Every record then takes the slow path.
-        shape = msgspec.defstruct("Nothing", [("value", None)], forbid_unknown_fields=True)
-    return msgspec.json.Decoder(shape).decode, attrgetter(".".join(["value"] * len(path)))
+def _typed(field: str, keep: str | None) -> tuple[Callable[[bytes], Any], Callable[[Any], Any]] | None:
+    """A decoder that builds only the field and the kept values, and a way to get them.
 
-
-@functools.cache
-def _typed_with_kept(field: str, keep: str) -> tuple[Callable[[bytes], Any], Callable[[Any], Any]] | None:
-    """Like `_typed`, for the field and the kept values. None if one path is, or leads to, another."""
+    It is None where msgspec cannot express the paths, as when one leads to another.
+    """
     paths = [field, *(each.path for each in named_paths(keep))]
     if any(f"{one}.".startswith(f"{other}.") for one, other in itertools.permutations(paths, 2)):
         return None
@@ -78,25 +67,20 @@ def _typed_with_kept(field: str, keep: str) -> tuple[Callable[[bytes], Any], Cal
 
     get = attrgetter(*(".".join(attributes[key] for key in path) for path in keys))
     try:
-        return msgspec.json.Decoder(struct([])).decode, lambda record: Kept((row := get(record))[0], row[1:])
+        load = msgspec.json.Decoder(struct([])).decode
     except ValueError:  # A key with a quote or a backslash.
         return None
-
-
-def _decoding(reading: Reading) -> tuple[Callable[[bytes], Any], Callable[[Any], Any]]:
-    if reading.keep is None:
-        return _typed(None if reading.keys else reading.field)
-    typed = None if reading.keys else _typed_with_kept(reading.field, reading.keep)
-    return typed or (_typed(None)[0], lambda record: check(pick(record, reading), reading))
+    return load, (lambda record: Kept((row := get(record))[0], row[1:])) if paths[1:] else get
 
 
 def parse_records(texts: Sequence[bytes], lines: Sequence[int], reading: Reading) -> Records:
     """One JSON value from each text. A blank text is not a record."""
-    load, get = _decoding(reading)
+    typed = None if reading.keys else _typed(reading.field, reading.keep)
+    load, get = typed or (_load_object, lambda record: check(pick(record, reading), reading))
     if max(map(len, texts), default=0) <= reading.max_record_bytes:
         try:
             values = list(map(get, map(load, texts)))
-            return Records.sort(values, lines) if reading.keep else Records(values, lines)
+            return Records(values, lines) if typed and not reading.keep else Records.sort(values, lines)
         except _REFUSED:
             pass
     values, kept_lines = [], []
@@ -109,11 +93,6 @@ def parse_records(texts: Sequence[bytes], lines: Sequence[int], reading: Reading
         except _REFUSED:
             values.append(check(pick_from_json(text, reading), reading))
     return Records.sort(values, kept_lines)
-
-
-def parse_numbered(texts: Sequence[bytes], first: int, reading: Reading) -> Records:
-    """The parser of a chunk whose records go by their number in a list."""
-    return parse_records(texts, range(first, first + len(texts)), reading)
 
 
 def pick_from_json(data: bytes, reading: Reading) -> Any:

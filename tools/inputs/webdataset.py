@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from .chunks import BLANK, Chunk, Problem, RejectedError, UnreadableError, too_large
 from .compression import decompressed, is_compressed, plain_name
-from .encoding import as_text, decode, encoding_of, with_newlines
+from .encoding import as_text, decode, encoding_of
 from .fields import gather, value_at, with_kept
 from .jsonl import pick_from_json
 from .kept import Kept
@@ -109,14 +109,11 @@ def _is_metadata(name: str) -> bool:
 
 def _content(file: Any, reading: Reading) -> bytes:
     """A member as UTF-8. It stops soon after the limit of a record, which a small compressed one may pass."""
-    head = file.read(HEAD_BYTES)
+    head: bytes = file.read(HEAD_BYTES)
     # Most members are small and plain. Streams for each would make the whole archive a third slower.
-    if (
-        len(head) < HEAD_BYTES
-        and not is_compressed(head)
-        and encoding_of(head, reading.encoding) == ("utf-8", 0)
-    ):
-        return b"".join(with_newlines([head]))
+    is_plain = len(head) < HEAD_BYTES and b"\r" not in head and not is_compressed(head)
+    if is_plain and encoding_of(head, reading.encoding) == ("utf-8", 0):
+        return head
     text = as_text(decompressed(stream_of(itertools.chain([head], steps_of(file)))), reading.encoding)
     return b"".join(itertools.islice(steps_of(text), reading.max_record_bytes // HEAD_BYTES + 1))
 

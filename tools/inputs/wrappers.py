@@ -1,7 +1,6 @@
 """A JSON file that is one object around the list of its records, as in `{"data": [{"text": "a"}]}`."""
 
 import contextlib
-import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -9,8 +8,9 @@ from collections.abc import Iterator
 import msgspec
 
 from .chunks import Chunk
-from .jsonl import parse_numbered
+from .json_values import read_json_values
 from .reading import Reading
+from .streams import stream_of
 
 _LIST_OF_OBJECTS = re.compile(rb'"\s*:\s*\[\s*\{')
 _Object = dict[str, msgspec.Raw]
@@ -27,31 +27,15 @@ def unwrapped(chunks: Iterator[Chunk], reading: Reading) -> Iterator[Chunk]:
     The whole object has to be seen first: with the field after its list, it would be a record itself.
     """
     held: list[Chunk] = []
-    texts: list[msgspec.Raw] = []
+    array = b""
     for chunk in chunks:
         held.append(chunk)
         content = chunk.data[0] if type(chunk.data) is tuple else b"other"
-        if not content.isspace():
-            # Anything after the object makes it one record of several.
-            texts = [] if texts else _listed(content, reading)
-            if not texts:
-                yield from itertools.chain(_drained(held), chunks)
-                return
-    if not texts:
-        yield from held
-    batch: list[bytes] = []
-    size = 0
-    for number, text in enumerate(texts, 1):
-        batch.append(bytes(text))
-        size += len(text)
-        if size >= reading.step or number == len(texts):
-            yield Chunk(parse_numbered, batch, size, range(number - len(batch) + 1, number + 1), "record")
-            batch, size = [], 0
-
-
-def _drained(held: list[Chunk]) -> Iterator[Chunk]:
-    while held:
-        yield held.pop(0)
+        # Anything after the object makes it one record of several.
+        if not content.isspace() and not (array := b"" if array else _array_in(content, reading)):
+            break
+    yield from read_json_values(stream_of([array]), reading, numbered=True) if array else held
+    yield from chunks
 
 
 def _members(content: bytes) -> _Object:
@@ -62,16 +46,16 @@ def _members(content: bytes) -> _Object:
         return msgspec.json.decode(msgspec.json.encode(json.loads(content)), type=_Object)
 
 
-def _listed(content: bytes, reading: Reading) -> list[msgspec.Raw]:
-    """The records of an object that lacks the field, if exactly one of its lists holds objects with it."""
+def _array_in(content: bytes, reading: Reading) -> bytes:
+    """In an object that lacks the field, the only list that holds objects with it. Otherwise no bytes."""
     try:
         members = _members(content)
     except (ValueError, msgspec.MsgspecError, RecursionError):
-        return []
+        return b""
     lists = []
     for member in members.values():
         with contextlib.suppress(msgspec.MsgspecError, UnicodeDecodeError, RecursionError):
             items = msgspec.json.decode(member, type=list[msgspec.Raw])
             if items and not set(msgspec.json.decode(items[0], type=_Object)).isdisjoint(reading.columns):
-                lists.append(items)
-    return lists[0] if len(lists) == 1 and members.keys().isdisjoint(reading.columns) else []
+                lists.append(member)
+    return bytes(lists[0]) if len(lists) == 1 and members.keys().isdisjoint(reading.columns) else b""
