@@ -183,3 +183,15 @@ def test_a_line_of_64_megabytes_works(tmp_path, tokenizer_file, build):
     corpus, (once,) = Corpus(f"{path}.out"), build([" the text"], tmp_path / "once")
     assert np.array_equal(corpus[1], np.append(np.tile(once[:-1], repeats), once[-1]))
     assert (len(corpus), corpus.origin(2).line) == (3, 3)
+
+
+def test_the_help_of_build_loads_no_library_that_only_a_build_needs():
+    heavy = {"tokenizers", "transformers", "torch", "numba", "jinja2", "pyarrow", "fsspec", "multiprocessing"}
+    script = (
+        "import atexit, sys; atexit.register(lambda: print(*sys.modules, file=sys.stderr));"
+        "from tokenfeed.tools.cli import main; main(['build', '--help'])"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    loaded_modules = set(done.stderr.split())
+    assert "--chat-template" in done.stdout and "argparse" in loaded_modules
+    assert not loaded_modules & heavy

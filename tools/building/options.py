@@ -6,7 +6,7 @@ import reprlib
 from collections.abc import Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...shards import UsageError
 from ...shards.advice import option
@@ -16,8 +16,10 @@ from ..declaring import Option, declare, declared
 from ..inputs import FORMATS, Reading
 from ..inputs.reading import STEP_BYTES
 from ..records import KINDS, Encoder, make_encoder
-from ..tokenizing import ResolvedTokenizer
 from .column_types import check_names
+
+if TYPE_CHECKING:
+    from ..tokenizing import ResolvedTokenizer
 
 # Every manifest has these, in this order. Any other option is recorded only when it is not at its default, so
 # that adding an option changes nothing for a corpus or an unfinished build that was made without it.
@@ -125,7 +127,7 @@ class Options:
         """How to read the inputs. With `keys`, a record is a dict of them."""
         return Reading(**self._of(Reading), keys=keys, strict=self.on_error == "fail", step=STEP_BYTES)
 
-    def encoder(self, tokenizer: ResolvedTokenizer) -> Encoder:
+    def encoder(self, tokenizer: "ResolvedTokenizer") -> Encoder:
         """What turns this kind of record into documents."""
         return make_encoder(
             tokenizer, kind=self.kind, field=self.values["field"], **self._of(*KINDS.values())

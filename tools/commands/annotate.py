@@ -19,10 +19,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from ..annotating.annotate import run_annotate
-    from ..inputs import Places
+    from ..inputs import Locations
     from ..inspection.printing import counted, print_lines
 
-    values = Places(arguments.values) or None
+    values = Locations(arguments.values) or None
     corpus, types, matches = run_annotate(
         arguments.corpus,
         values,

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..building.options import GROUPS, OPTIONS, Options
 from ..declaring import Option
-from ..inputs import Places
+from ..inputs import Locations
 from ..records import describe_losses
 
 
@@ -52,7 +52,9 @@ def run(arguments: argparse.Namespace) -> None:
 
     given = {name: value for name, value in vars(arguments).items() if name in OPTIONS}
     try:
-        summary = run_build(Places(arguments.inputs), arguments.out, arguments.tokenizer, Options.of(given))
+        summary = run_build(
+            Locations(arguments.inputs), arguments.out, arguments.tokenizer, Options.of(given)
+        )
     except KeyboardInterrupt:
         print("The work done so far is kept. Run the same command to go on.", file=sys.stderr)
         raise

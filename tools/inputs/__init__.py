@@ -1,6 +1,6 @@
 """Reading inputs: finding them, undoing compression and encodings, and cutting them into records."""
 
-from .arguments import Places
+from .arguments import Locations
 from .chunks import Chunk, Problem, Records, RejectedError, UnreadableError
 from .files import File
 from .finding import Source, find_sources
@@ -11,7 +11,7 @@ __all__ = [
     "FORMATS",
     "Chunk",
     "File",
-    "Places",
+    "Locations",
     "Problem",
     "Reading",
     "Records",

@@ -1,4 +1,4 @@
-"""Whether what was passed to a build names places, or is the records themselves."""
+"""Whether what was passed to a build names locations, or is the records themselves."""
 
 import glob
 import itertools
@@ -18,13 +18,13 @@ _SAMPLED = 100
 _END = object()
 
 
-class Places(list[str]):
+class Locations(list[str]):
     """Strings that are paths, patterns or URLs whatever they look like, as a command's arguments are."""
 
 
-def places_or_objects(inputs: Any) -> list[str] | Objects:
+def locations_or_objects(inputs: Any) -> list[str] | Objects:
     """Raises a `UsageError` for what can be neither."""
-    if isinstance(inputs, Places):
+    if isinstance(inputs, Locations):
         return inputs
     if isinstance(inputs, str | os.PathLike):
         return [os.fspath(inputs)]
@@ -40,7 +40,7 @@ def places_or_objects(inputs: Any) -> list[str] | Objects:
     if isinstance(inputs, bytes) or not (isinstance(inputs, Iterable) or hasattr(inputs, "__getitem__")):
         raise UsageError(f"The inputs are a {type(inputs).__name__}. Pass paths, or an iterable of records.")
     if isinstance(inputs, list | tuple):
-        return [os.fspath(each) for each in inputs] if _are_places(inputs) else Objects(inputs)
+        return [os.fspath(each) for each in inputs] if _are_locations(inputs) else Objects(inputs)
     rest = iter(inputs)
     first = next(rest, _END)
     if isinstance(first, os.PathLike):
@@ -48,7 +48,7 @@ def places_or_objects(inputs: Any) -> list[str] | Objects:
     return Objects(rest if first is _END else itertools.chain([first], rest))
 
 
-def _are_places(items: Sequence[Any]) -> bool:
+def _are_locations(items: Sequence[Any]) -> bool:
     """A list of strings may hold paths or texts. Where that is in doubt, the user has to say."""
     if not all(isinstance(item, str | os.PathLike) for item in items):
         return False
@@ -57,15 +57,15 @@ def _are_places(items: Sequence[Any]) -> bool:
         len(items) == 1 and len(items[0].split()) == 1
     ):
         return True
-    places = [item for item in sample if _looks_like_a_place(item)]
-    if 2 * len(places) >= len(sample):
+    locations = [item for item in sample if _looks_like_a_location(item)]
+    if 2 * len(locations) >= len(sample):
         return True
-    if 10 * len(places) >= len(sample):
+    if 10 * len(locations) >= len(sample):
         raise UsageError(
-            f"The inputs mix paths, such as {places[0]!r}, with other strings. "
+            f"The inputs mix paths, such as {locations[0]!r}, with other strings. "
             "If they are all texts, pass iter(inputs). If they are all paths, check that each exists."
         )
-    if doubtful := next((item for item in sample if _could_be_a_place(item)), None):
+    if doubtful := next((item for item in sample if _could_be_a_location(item)), None):
         warnings.warn(
             f"The inputs are stored as texts, though {doubtful!r} could be a path. If they are paths, "
             "pass them as pathlib.Path. If they are texts, pass iter(inputs).",
@@ -78,7 +78,7 @@ def _is_one_line(text: str) -> bool:
     return "\n" not in text and "\0" not in text and len(text) <= 4096
 
 
-def _looks_like_a_place(text: str) -> bool:
+def _looks_like_a_location(text: str) -> bool:
     if not _is_one_line(text):
         return False
     one_word = len(text.split()) == 1
@@ -86,7 +86,7 @@ def _looks_like_a_place(text: str) -> bool:
     return text == STDIN or named or (one_word and "/" in text) or os.path.exists(os.path.expanduser(text))
 
 
-def _could_be_a_place(text: str) -> bool:
+def _could_be_a_location(text: str) -> bool:
     """A path with a space in it: one that starts at a real folder, has a path's ends, or matches files."""
     if not _is_one_line(text):
         return False

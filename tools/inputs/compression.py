@@ -35,7 +35,9 @@ _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
 
 def plain_name(name: str) -> str:
     """A file's name in lower case, without the extensions of compression."""
-    name = re.sub(r"\.tgz$", ".tar", name.lower())
+    name = name.lower()
+    if name.endswith(".tgz"):
+        return f"{name[:-4]}.tar"
     while name.endswith(_EXTENSIONS):
         name = name.rpartition(".")[0]
     return name

@@ -107,9 +107,9 @@ class _Blocks:
 
     def drop_lines(self, count: int) -> None:
         while count and (block := self.take()):
-            parts = block.split(b"\n", count)
-            count -= len(parts) - 1
-            self.put_back(b"" if count else parts[-1])
+            lines = block.split(b"\n", count)
+            count -= len(lines) - 1
+            self.put_back(b"" if count else lines[-1])
 
     def up_to_closing_quote(self, opened: bytes, line: int, delimiter: str) -> bytes | None:
         """A row that ends in an open quote, with the blocks up to the one that closes it. None if none does.

@@ -71,12 +71,12 @@ class File:
         self.position = 0
         with self._open() as file:
             if self.section:
-                text = as_utf8(stream_of(self._section_parts(file, self.section, reading.step)))
+                text = as_utf8(stream_of(self._section_reads(file, self.section, reading.step)))
                 yield from FORMATS[self.section.format].read(text, reading)
             else:
-                parts = self._parts(file, reading.step)
+                reads = self._reads(file, reading.step)
                 can_seek = self.size is not None and not is_http(self.location) and file.seekable()
-                for chunk in read_stream(stream_of(parts), self.label, reading, file if can_seek else None):
+                for chunk in read_stream(stream_of(reads), self.label, reading, file if can_seek else None):
                     self.position = file.tell() if can_seek else self.position
                     yield chunk
         if self.stamp and os.path.isabs(self.location) and self.stamp != stamp_of(os.stat(self.location)):
@@ -85,15 +85,15 @@ class File:
     def format(self, reading: Reading) -> str:
         """The name of its format, for which it reads its start."""
         with self._open() as file:
-            return identify(decompressed(stream_of(self._parts(file, HEAD_BYTES))), self.label, reading)[0]
+            return identify(decompressed(stream_of(self._reads(file, HEAD_BYTES))), self.label, reading)[0]
 
     def start(self, size: int) -> bytes:
         """Its first `size` bytes."""
         with self._open() as file:
-            return stream_of(self._parts(file, HEAD_BYTES)).read(size)
+            return stream_of(self._reads(file, HEAD_BYTES)).read(size)
 
     def sections(self, size: int, reading: Reading) -> list["File"]:
-        """Parts of at most `size` bytes that can be read alone, or the whole file if there are none."""
+        """Sections of at most `size` bytes that can be read alone, or the whole file if there are none."""
         if not self.size or named_compressed(self.name) or is_http(self.location):
             return [self]
         # Enough for a whole head of text, also if the file is UTF-32.
@@ -119,7 +119,7 @@ class File:
             return 0
         before = Section(self.section.format, 0, self.section.start, first=True)
         with self._open() as file:
-            text = as_utf8(stream_of(self._section_parts(file, before, HEAD_BYTES)))
+            text = as_utf8(stream_of(self._section_reads(file, before, HEAD_BYTES)))
             return sum(map(count_lines, steps_of(text)))
 
     @contextlib.contextmanager
@@ -138,30 +138,30 @@ class File:
                     file = stack.enter_context(open_remote(self.location, self.storage_options, self.stamp))
             yield file
 
-    def _parts(self, file: IO[bytes], step: int, count: int | None = None) -> Iterator[bytes]:
+    def _reads(self, file: IO[bytes], step: int, count: int | None = None) -> Iterator[bytes]:
         """`count` bytes, or all that are left."""
         expected = self.size if count is None else count
         done = 0
         while count is None or done < count:
             with self._reading():
-                part = file.read(step if count is None else min(step, count - done))
-            if not part:
+                data = file.read(step if count is None else min(step, count - done))
+            if not data:
                 break
-            done += len(part)
-            self.position += len(part)
-            yield part
+            done += len(data)
+            self.position += len(data)
+            yield data
         if expected is not None and done < expected:
             raise UnreadableError("ended early: it changed, or its transfer broke off. Run the build again")
 
-    def _section_parts(self, file: IO[bytes], section: Section, step: int) -> Iterator[bytes]:
+    def _section_reads(self, file: IO[bytes], section: Section, step: int) -> Iterator[bytes]:
         start = section.start
         if not section.first:
-            for part in self._rest_of_line(file, section.start):
-                start += len(part)
+            for data in self._rest_of_line(file, section.start):
+                start += len(data)
                 if start >= section.stop:
                     return
         file.seek(start)
-        yield from self._parts(file, step, section.stop - start)
+        yield from self._reads(file, step, section.stop - start)
         yield from self._rest_of_line(file, section.stop)
 
     def _rest_of_line(self, file: IO[bytes], at: int) -> Iterator[bytes]:
@@ -170,11 +170,11 @@ class File:
             file.seek(at - 1)
             last = file.read(1)
             while last not in (b"\r", b"\n", b""):
-                part = file.read(HEAD_BYTES)
-                end = _LINE_END.search(part) if b"\n" in part or b"\r" in part else None
-                part = part[: end.end()] if end else part
-                at, last = at + len(part), part[-1:]
-                yield part
+                data = file.read(HEAD_BYTES)
+                end = _LINE_END.search(data) if b"\n" in data or b"\r" in data else None
+                data = data[: end.end()] if end else data
+                at, last = at + len(data), data[-1:]
+                yield data
             if last == b"\r":
                 file.seek(at)
                 if file.read(1) == b"\n":

@@ -12,7 +12,7 @@ from ...shards import DataError, UsageError
 from ...shards.advice import option
 from ...shards.manifest import MANIFEST
 from ...shards.urls import is_url, without_credentials
-from .arguments import places_or_objects
+from .arguments import locations_or_objects
 from .chunks import UnreadableError
 from .files import STDIN, File, stamp_of
 from .folders import folder_data, matched_data, prose_beside_records, some_of, without_notes
@@ -30,23 +30,23 @@ def find_sources(
     inputs: Any, reading: Reading, storage_options: Mapping[str, Any] | None, outputs: Sequence[str]
 ) -> list[Source]:
     """Arguments keep their order, and what each stands for is sorted. `outputs` are never inputs."""
-    places = places_or_objects(inputs)
-    if isinstance(places, Objects):
-        warn_of_unused_options([places], reading)
-        return [places]
-    if not places:
+    locations = locations_or_objects(inputs)
+    if isinstance(locations, Objects):
+        warn_of_unused_options([locations], reading)
+        return [locations]
+    if not locations:
         raise UsageError("There are no inputs. Name at least one file, folder, pattern or URL.")
     files: dict[str, File] = {}
     repeated = []
-    for place in places:
-        if place == STDIN:
+    for location in locations:
+        if location == STDIN:
             found = [File(location=STDIN, label="stdin", name="stdin", size=None, stamp=None)]
-        elif is_url(place):
+        elif is_url(location):
             # The options are for the corpus first, and one kind of storage refuses those of another.
-            foreign = any(is_url(each) and each.split(":")[0] != place.split(":")[0] for each in outputs)
-            found = _remote(place, reading, None if foreign else storage_options, outputs)
+            foreign = any(is_url(each) and each.split(":")[0] != location.split(":")[0] for each in outputs)
+            found = _remote(location, reading, None if foreign else storage_options, outputs)
         else:
-            found = _local(place, reading, outputs)
+            found = _local(location, reading, outputs)
         for file in found:
             identity = os.path.realpath(file.location) if os.path.isabs(file.location) else file.location
             if files.setdefault(identity, file) is not file:
@@ -68,8 +68,8 @@ def find_sources(
     return list(chosen)
 
 
-def _local(place: str, reading: Reading, outputs: Sequence[str]) -> list[File]:
-    path = os.path.expanduser(place)
+def _local(location: str, reading: Reading, outputs: Sequence[str]) -> list[File]:
+    path = os.path.expanduser(location)
     if os.path.lexists(path):
         matches = [path]
     else:
@@ -78,8 +78,8 @@ def _local(place: str, reading: Reading, outputs: Sequence[str]) -> list[File]:
         if "**" in path:  # The pattern itself goes down into folders.
             matches = [match for match in matches if not os.path.isdir(match)] or matches
         if not matches:
-            raise _not_found(place, glob.has_magic(path))
-        matches = matched_data(place, matches, reading)
+            raise _not_found(location, glob.has_magic(path))
+        matches = matched_data(location, matches, reading)
 
     def data_of(folder: str) -> list[str]:
         paths = sorted(_walk(folder, outputs, set()))
@@ -91,7 +91,7 @@ def _local(place: str, reading: Reading, outputs: Sequence[str]) -> list[File]:
     except OSError as error:
         raise DataError(f"{error.filename} cannot be read: {error.strerror}. Check the path.") from None
     if not files:
-        raise DataError(f"{place} holds no files. Check the path.")
+        raise DataError(f"{location} holds no files. Check the path.")
     return files
 
 
@@ -102,9 +102,9 @@ def _read_note(file: File) -> bytes:
         raise DataError(f"{file.label} {error}.") from None
 
 
-def _not_found(place: str, is_pattern: bool) -> DataError:
+def _not_found(location: str, is_pattern: bool) -> DataError:
     finding = "matches no file. Check the pattern." if is_pattern else "does not exist. Check the path."
-    return DataError(f"{place} {finding}")
+    return DataError(f"{location} {finding}")
 
 
 def _inside(location: str, outputs: Sequence[str]) -> bool:

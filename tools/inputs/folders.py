@@ -41,7 +41,7 @@ def some_of(names: Sequence[str]) -> str:
 def without_notes(paths: Sequence[str]) -> list[str]:
     """Leave out what Spark and `datasets` write for themselves, unless there is nothing else."""
     saved = {posixpath.dirname(path) for path in paths if posixpath.basename(path) == "dataset_info.json"}
-    saved &= {posixpath.dirname(path) for path in paths if format_named(path) == "arrow"}
+    saved &= {posixpath.dirname(path) for path in paths if saved and format_named(path) == "arrow"}
     saved |= set(map(posixpath.dirname, saved))  # That of a `DatasetDict`.
 
     def is_note(path: str) -> bool:
@@ -62,10 +62,9 @@ def matched_data(pattern: str, paths: Sequence[str], reading: Reading) -> list[s
 
 def prose_beside_records(paths: Sequence[str], reading: Reading) -> list[str]:
     """The READMEs and licences among these files, if all the others have fields."""
-    formats = {format_named(path) for path in paths if not _is_about_the_data(path)}
-    if _takes_everything(reading) or not formats or formats & {None, "text"}:
-        return []
-    return list(filter(_is_about_the_data, paths))
+    about = list(filter(_is_about_the_data, paths))
+    formats = set(map(format_named, set(paths) - set(about))) if about else set()
+    return [] if _takes_everything(reading) or not formats or formats & {None, "text"} else about
 
 
 def folder_data(folder: str, paths: Sequence[str], reading: Reading, read: ReadFile) -> list[str]:
@@ -105,14 +104,15 @@ def _takes_everything(reading: Reading) -> bool:
 
 def _is_about_the_data(path: str) -> bool:
     name = posixpath.basename(path)
-    is_prose = format_named(name) in (None, "text") or name.endswith(("infos.json", "croissant.json"))
-    return is_prose and _ABOUT_THE_DATA.fullmatch(name) is not None
+    return _ABOUT_THE_DATA.fullmatch(name) is not None and (
+        format_named(name) in (None, "text") or name.endswith(("infos.json", "croissant.json"))
+    )
 
 
-def _warn_of_left_out(place: str, paths: Sequence[str], data: Sequence[str]) -> None:
+def _warn_of_left_out(location: str, paths: Sequence[str], data: Sequence[str]) -> None:
     if others := sorted(set(paths) - set(data)):
         warnings.warn(
-            f"Left out of {place}, as not its data: {some_of(others)}. "
+            f"Left out of {location}, as not its data: {some_of(others)}. "
             f"To read such files, name them, or pass {option('format', 'text')}.",
             stacklevel=2,
         )

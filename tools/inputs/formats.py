@@ -45,6 +45,8 @@ FORMATS = {
     ),
     "webdataset": Format(read_webdataset, "bytes", (".tar",), rb"(?s).{257}ustar(\x0000|  \x00)"),
 }
+_BY_EXTENSION = {extension: key for key, entry in FORMATS.items() for extension in entry.extensions}
+_BINARY = {key: re.compile(entry.magic) for key, entry in FORMATS.items() if entry.magic}
 
 _NOT_INPUTS = {
     rb"PK\x03\x04": "is a zip archive or an Office file. Unpack it, or save it as CSV or text",
@@ -58,8 +60,7 @@ _QUOTED_LINE_END = re.compile(rb'\r\n"[^"\r\n]*\n[^"\r]*"\r\n')
 
 def format_named(name: str) -> str | None:
     """The format that a file's extension stands for."""
-    extension = posixpath.splitext(plain_name(name))[1]
-    return next((key for key, entry in FORMATS.items() if extension in entry.extensions), None)
+    return _BY_EXTENSION.get(posixpath.splitext(plain_name(name))[1])
 
 
 def identify(stream: Stream, name: str, reading: Reading) -> tuple[str, Stream]:
@@ -68,8 +69,7 @@ def identify(stream: Stream, name: str, reading: Reading) -> tuple[str, Stream]:
     for magic, finding in _NOT_INPUTS.items():
         if re.match(magic, head):
             raise UnreadableError(finding)
-    binary = (key for key, entry in FORMATS.items() if entry.magic and re.match(entry.magic, head))
-    found = next(binary, None) or reading.format or format_named(name)
+    found = _binary_format(head) or reading.format or format_named(name)
     if found and FORMATS[found].takes != "text":
         return found, stream
     text = as_text(stream, reading.encoding)
@@ -89,6 +89,10 @@ def identify(stream: Stream, name: str, reading: Reading) -> tuple[str, Stream]:
             f"{name} is plain text, which has no fields. If it is not, name its {option('format')}."
         )
     return found or "text", text
+
+
+def _binary_format(head: bytes) -> str | None:
+    return next((key for key, magic in _BINARY.items() if magic.match(head)), None)
 
 
 def _json_form(head: bytes, named: str | None) -> str | None:
@@ -121,7 +125,7 @@ def has_lines(found: str, reading: Reading) -> bool:
 def read_stream(raw: Stream, name: str, reading: Reading, file: IO[bytes] | None) -> Iterator[Chunk]:
     """The chunks of a whole input. `file` is the same input, if it can seek."""
     plain = decompressed(raw)
-    if plain is raw and named_compressed(name) and not _is_plain(raw.peek(), name):
+    if plain is raw and named_compressed(name) and not _is_plain(raw.peek()):
         raise UnreadableError("is corrupt: it does not start as a compressed file does. Copy it again")
     found, stream = identify(plain, name, reading)
     entry = FORMATS[found]
@@ -139,7 +143,6 @@ def read_stream(raw: Stream, name: str, reading: Reading, file: IO[bytes] | None
             yield from entry.read(copy, reading)
 
 
-def _is_plain(head: bytes, name: str) -> bool:
+def _is_plain(head: bytes) -> bool:
     """Browsers unpack a download and keep its name. A failed one leaves nothing, or zeros."""
-    binary = any(entry.magic and re.match(entry.magic, head) for entry in FORMATS.values())
-    return binary or (len(head) > 10 and is_utf8(head) and b"\0" not in head[:16])
+    return bool(_binary_format(head)) or (len(head) > 10 and is_utf8(head) and b"\0" not in head[:16])

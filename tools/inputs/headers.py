@@ -195,16 +195,16 @@ def _refusal(header: Row, top: Sequence[str], reading: Reading, rival: Row | Non
 
 
 def columns_of(header: Row, reading: Reading) -> dict[str, int]:
-    """The place in a row of each wanted column that the header has."""
+    """The index in a row of each wanted column that the header has."""
     columns = {}
     names = [*(reading.keys or [reading.field]), *(each.path for each in reading.kept)]
     if EVERY_KEY in names:
         names += [name for name in header.filled if key(name) not in map(key, names)]
     for name in names:
-        places = [at for at, found in enumerate(header.cells) if found == name]
-        places = places or [at for at, found in enumerate(header.cells) if key(found) == key(name)]
-        if len(places) > 1:
-            raise RejectedError(header.start + 1, repeated_column(name, len(places)), skippable=False)
-        if places:
-            columns[name] = places[0]
+        indexes = [at for at, found in enumerate(header.cells) if found == name]
+        indexes = indexes or [at for at, found in enumerate(header.cells) if key(found) == key(name)]
+        if len(indexes) > 1:
+            raise RejectedError(header.start + 1, repeated_column(name, len(indexes)), skippable=False)
+        if indexes:
+            columns[name] = indexes[0]
     return columns

@@ -43,10 +43,10 @@ class _Ends:
         self._escape = b"\\" if data.endswith(b"\\") else b""
         codes = np.frombuffer(data, np.uint8)[shift:]
         folded = codes | 0x20  # Makes square brackets curly.
-        places = np.flatnonzero((codes == 34) | (codes == 44) | (folded == 123) | (folded == 125))
-        if not len(places):
+        offsets = np.flatnonzero((codes == 34) | (codes == 44) | (folded == 123) | (folded == 125))
+        if not len(offsets):
             return []
-        codes, folded = codes[places], folded[places]
+        codes, folded = codes[offsets], folded[offsets]
         quotes = self._quotes + np.cumsum(codes == 34)
         outside = quotes % 2 == 0
         opens, closes = outside & (folded == 123), outside & (folded == 125)
@@ -57,7 +57,7 @@ class _Ends:
         ends = closes & (depth == 0)
         if self.in_array:
             ends |= (depth == 1) & (opens | (outside & (codes == 44)))
-        return (places[ends] + 1).tolist()  # type: ignore[no-any-return]
+        return (offsets[ends] + 1).tolist()  # type: ignore[no-any-return]
 
     def watch(self, steps: Iterator[bytes]) -> Iterator[bytes]:
         """Where a bracket or string stays open, nobody can say how many records it swallowed."""

@@ -8,7 +8,7 @@ import numpy as np
 from .chunks import Chunk, Records, RejectedError, reject, too_large
 from .reading import Reading
 
-#: Given each step of a stream in turn, it returns the places in that step just after a record ends.
+#: Given each step of a stream in turn, it returns the offsets in that step just after a record ends.
 FindEnds = Callable[[bytes], Sequence[int]]
 
 # Room for what stands between two records. Parsers apply the exact limit.
@@ -30,7 +30,7 @@ def split(
     parser: Callable[[Any, int, Reading], Records],
     reading: Reading,
 ) -> Iterator[Chunk]:
-    """Chunks whose data is some bytes and the places in them where records end. Lines count from 1."""
+    """Chunks whose data is some bytes and the offsets in them where records end. Lines count from 1."""
     held: list[bytes] = []
     held_size = 0
     line = 1

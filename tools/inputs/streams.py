@@ -10,11 +10,11 @@ HEAD_BYTES = 1 << 16
 Stream = io.BufferedReader
 
 
-class _Parts(io.RawIOBase):
+class _Joined(io.RawIOBase):
     """Reads are full until the end, so what is cut from a stream never depends on how its bytes arrived."""
 
-    def __init__(self, parts: Iterable[bytes]) -> None:
-        self._parts = filter(None, parts)
+    def __init__(self, reads: Iterable[bytes]) -> None:
+        self._reads = filter(None, reads)
         self._current = io.BytesIO()
 
     def readable(self) -> bool:
@@ -23,15 +23,15 @@ class _Parts(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         view = memoryview(buffer)
         size = self._current.readinto(view)
-        while size < len(view) and (part := next(self._parts, None)):
-            self._current = io.BytesIO(part)
+        while size < len(view) and (data := next(self._reads, None)):
+            self._current = io.BytesIO(data)
             size += self._current.readinto(view[size:])
         return size
 
 
-def stream_of(parts: Iterable[bytes]) -> Stream:
-    """A stream of the joined parts. Before the first read, its `peek()` gives the first `HEAD_BYTES`."""
-    return io.BufferedReader(_Parts(parts), HEAD_BYTES)
+def stream_of(reads: Iterable[bytes]) -> Stream:
+    """A stream of these bytes, joined. Before the first read, its `peek()` gives the first `HEAD_BYTES`."""
+    return io.BufferedReader(_Joined(reads), HEAD_BYTES)
 
 
 def steps_of(stream: io.BufferedIOBase, size: int = HEAD_BYTES) -> Iterator[bytes]:

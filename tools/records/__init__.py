@@ -1,16 +1,18 @@
 """Kinds of record, and how each becomes a document."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...shards import UsageError
 from ...shards.advice import option
 from ..declaring import Option, declared
-from ..tokenizing import ResolvedTokenizer
 from .chat import ChatEncoder
 from .encoder import Encoded, Encoder, describe_losses
 from .qa import QAEncoder
 from .text import TextEncoder
+
+if TYPE_CHECKING:
+    from ..tokenizing import ResolvedTokenizer
 
 __all__ = ["KINDS", "Encoded", "Encoder", "describe_losses", "make_encoder", "suggest_kind"]
 
@@ -19,7 +21,7 @@ KINDS: dict[str, type[Encoder]] = {"text": TextEncoder, "chat": ChatEncoder, "qa
 
 
 def make_encoder(
-    tokenizer: ResolvedTokenizer, *, kind: str = "text", field: str = "text", **options: Any
+    tokenizer: "ResolvedTokenizer", *, kind: str = "text", field: str = "text", **options: Any
 ) -> Encoder:
     """The encoder of a kind. An option of another kind is refused, unless it is at its default."""
     Option("text", choices=KINDS).check("kind", kind)

@@ -6,7 +6,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
@@ -16,10 +16,11 @@ from ...shards.arrays import Array
 from ...shards.documents import Documents
 from ...shards.manifest import Column
 from ..declaring import declare
-from ..tokenizing import ResolvedTokenizer
-from ..tokenizing.guard import Guarded, load_engine, missing_engines
-from ..tokenizing.reference import REFERENCE
 from ..tokenizing.spelling import any_of
+
+if TYPE_CHECKING:
+    from ..tokenizing import ResolvedTokenizer
+    from ..tokenizing.guard import Guarded
 
 # The reasons under which records are counted.
 EMPTY = "empty"
@@ -87,7 +88,7 @@ class Encoder(ABC):
     It is cheap to pickle: each process loads the engine when it needs it.
     """
 
-    tokenizer: ResolvedTokenizer
+    tokenizer: "ResolvedTokenizer"
     #: The reading option of this name. It is "text" when the caller gave none.
     field: str = "text"
     eos: bool = declare(True, "add no EOS to documents")
@@ -142,6 +143,9 @@ class Encoder(ABC):
 
     def advice(self, engine: str) -> str | None:
         """What to tell the user when `engine` did the work and a faster one could be installed."""
+        from ..tokenizing.guard import missing_engines
+        from ..tokenizing.reference import REFERENCE
+
         if engine == REFERENCE and self.fast and missing_engines(self.tokenizer):
             return "Tokenizing is much slower without the fast engines: pip install 'tokenfeed[fast]'."
         return None
@@ -158,7 +162,9 @@ class Encoder(ABC):
         unknown = self.tokenizer.unknown_id
         return 0 if unknown is None else int(np.count_nonzero(ids == unknown))
 
-    def _load(self) -> Guarded:
+    def _load(self) -> "Guarded":
+        from ..tokenizing.guard import load_engine
+
         return load_engine(self.tokenizer, parse=self._parses, fast=self.fast)
 
     def _tail(self) -> tuple[int, ...]:

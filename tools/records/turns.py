@@ -7,13 +7,15 @@ follows the passage before the turn, which `Marked` has found in the text.
 
 import re
 from collections.abc import Container, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..tokenizing import ResolvedTokenizer
 from ..tokenizing.spelling import any_of
 from .encoder import BadRecordError
 from .passages import CALL, MARK, Marked, Passage, following
 from .template import REPLY, RESULT, TEMPLATE_FAULT, USER, Template, made_up_call
+
+if TYPE_CHECKING:
+    from ..tokenizing import ResolvedTokenizer
 
 Span = tuple[int, int]
 
@@ -21,7 +23,7 @@ Span = tuple[int, int]
 class Turns:
     """Finds the assistant's turns in a template's output. The template needs no generation tags."""
 
-    def __init__(self, template: Template, tokenizer: ResolvedTokenizer) -> None:
+    def __init__(self, template: Template, tokenizer: "ResolvedTokenizer") -> None:
         self.template = template
         self._special = any_of(tokenizer.specials)
         self._specials = tuple(tokenizer.specials)

@@ -4,7 +4,6 @@ import unicodedata
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from tokenizers import Regex, normalizers
 
 from ...shards.arrays import Array, owner_of, starts_of
 
@@ -45,6 +44,8 @@ SURROGATES = CharacterSet(lambda character: "\ud800" <= character <= "\udfff")
 
 def disputed(normalizes: bool) -> CharacterSet:
     """Characters that an engine built on another Unicode version may treat differently from the reference."""
+    from tokenizers import Regex, normalizers
+
     drop_unassigned = normalizers.Replace(Regex(r"\p{Cn}"), "")
 
     def test(character: str) -> bool:

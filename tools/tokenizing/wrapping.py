@@ -6,7 +6,6 @@ from typing import Any
 
 import msgspec
 import numpy as np
-from tokenizers import Tokenizer, models, pre_tokenizers
 
 from ...shards.arrays import Array, Ints, starts_of
 
@@ -34,6 +33,8 @@ class Wrapping:
 
 def wrapping_of(post_processor: Any) -> Wrapping:
     """Run a post-processor, given as its JSON value, on texts of one token and see what it adds."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
     marker = 2**31 - 1
     plain = Tokenizer(models.WordLevel({"a": 0}, "a"))
     plain.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
