@@ -1,6 +1,6 @@
 """`make bench`: tokenfeed against its baselines, on real text. `ONLY="read build"` picks parts."""
 
-from . import building, reading, resuming, s3, views
+from . import building, forks, reading, resuming, s3, views
 from .suite import main
 
 PARTS = {
@@ -13,6 +13,7 @@ PARTS = {
     "build": building.building,
     "growth": building.growth,
     "views": views.views,
+    "forks": forks.forks,
 }
 
 if __name__ == "__main__":

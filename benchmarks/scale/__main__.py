@@ -4,11 +4,12 @@ import os
 import tempfile
 
 from ..suite import main
-from . import planning, ranks, shares, shuffle, soak, views
+from . import forks, planning, ranks, shares, shuffle, soak, views
 
 PARTS = {
     "plan": planning.planning,
     "views": views.views,
+    "forks": forks.forks,
     "ranks": ranks.clusters,
     "shuffle": shuffle.shuffling,
     "shares": shares.shares,
