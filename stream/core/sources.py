@@ -91,9 +91,12 @@ class Sources:
             raise _no_room(whole_of(self.corpora[source]), number, int(wrapping), cutting)
         return cut_pieces(segments, cutting)
 
-    def segments_of(self, shards: Sequence[int]) -> Iterator[Segments]:
-        """For each shard, the segments that its source's view chooses, from the index alone."""
-        return (self._segments(shard, index, slice(None)) for shard, index in self._indexes(shards))
+    def segments_of(self, shards: Sequence[int], most: int | None = None) -> Iterator[Segments]:
+        """For each shard, the segments that its source's view chooses, from the index alone.
+
+        With `most`, only so many of each block's first segments are looked at.
+        """
+        return (self._segments(shard, index, slice(None), most) for shard, index in self._indexes(shards))
 
     def segments_in(self, blocks: Ints) -> Segments:
         """The same for some blocks, which are in rising order."""
@@ -110,8 +113,10 @@ class Sources:
         with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
             yield from zip(shards, (pool.map if self.remote else map)(self.index, shards), strict=True)
 
-    def _segments(self, shard: int, index: ShardIndex, blocks: Ints | slice) -> Segments:
-        counts = index.block_parts[blocks].astype(np.int64)
+    def _segments(
+        self, shard: int, index: ShardIndex, blocks: Ints | slice, most: int | None = None
+    ) -> Segments:
+        counts = index.block_parts[blocks].astype(np.int64).clip(0, most)
         firsts = starts_of(counts)
         document = np.arange(firsts[-1]) + np.repeat(
             index.block_document[blocks].astype(np.int64) - firsts[:-1], counts

@@ -43,7 +43,7 @@ class Plan:
 
 
 class Selection(NamedTuple):
-    """The blocks of a buffer. In a mixture a block may repeat, and give only its pieces `first` to `stop`."""
+    """A buffer's blocks: in rising order, or in a mixture with repeats and only pieces `first` to `stop`."""
 
     blocks: Ints
     first: Ints | None = None
@@ -58,7 +58,7 @@ class Selection(NamedTuple):
     @property
     def distinct(self) -> Ints:
         """The blocks to read, in rising order."""
-        return np.unique(self.blocks)
+        return self.blocks if self.first is None else np.unique(self.blocks)
 
 
 class Buffers(Protocol):

@@ -130,7 +130,9 @@ class Progress:
                 yield shard, Runs.constant(own[0])
             else:
                 to_cut[shard] = own, own_changes - [[first], [0], [0]]
-        for shard, segments in zip(to_cut, sources.segments_of(list(to_cut)), strict=True):
+        # Where only whole blocks count, their first pieces are enough. Those start in the first two segments.
+        most = None if recipe.filters or changes.size else 2
+        for shard, segments in zip(to_cut, sources.segments_of(list(to_cut), most), strict=True):
             pieces = recipe.cut(segments, level)
             if len(pieces.size):
                 yield shard, self._shard_runs(shard, level, segments, pieces, *to_cut[shard])

@@ -13,7 +13,7 @@ import numpy as np
 
 from ...shards.arrays import Array, Ints, owner_of, starts_of
 from ..core.cutting import Cutting, Pieces, Segments
-from ..core.kernels import ranges
+from ..core.kernels import kernel
 from ..core.sources import Sources
 from .runs import token_keys
 from .seen import Seen, least_value, times_in_epoch, times_in_run
@@ -87,19 +87,14 @@ class Remains:
     def cut(self, segments: Segments, cutting: Cutting, level: int) -> Pieces:
         """Cut each stretch that a level takes as if it were a document, but with its true offsets."""
         owner, low, high = self.stretches(segments, level)
-        offset, stop, length, prefix, suffix, document = (values[owner] for values in segments[1:])
-        # With wrapping, a stretch gives the body, and borrows its document's prefix and suffix.
-        head, tail = prefix * cutting.wrap, suffix * cutting.wrap
-        begin = np.minimum(np.maximum(low, head), length - tail)
-        own_length = head + np.maximum(np.minimum(high, length - tail) - begin, 0) + tail
-        shift, counts = begin - head, np.diff(owner.searchsorted(starts_of(segments.counts)))
-        offset, stop = np.where(offset <= low, 0, offset - shift), np.minimum(stop - shift, own_length)
-        pieces = self._sources.cut(
-            Segments(counts, offset, stop, own_length, prefix, suffix, document), cutting
-        )
+        *own, shift = _as_documents(owner, low, high, segments[1:], cutting.wrap)
+        stretches = Segments(np.diff(owner.searchsorted(starts_of(segments.counts))), *own)
+        pieces = self._sources.cut(stretches, cutting)
         stretch, extra = pieces.segment, pieces.extra
         if cutting.wrap and not cutting.truncate:
-            extra = extra + (own_length - high + low)[stretch] * (pieces.start == head[stretch])
+            extra = extra + (stretches.length - high + low)[stretch] * (
+                pieces.start == stretches.prefix[stretch]
+            )
         return pieces._replace(
             segment=owner[stretch],
             start=pieces.start + shift[stretch],
@@ -117,14 +112,10 @@ class Remains:
         bounds = np.append(segments.document.searchsorted(starts[shards]), len(segments.document)).tolist()
         found = [(np.zeros(0, np.int64),) * 3]
         for shard, first, stop in zip(shards.tolist(), bounds, bounds[1:], strict=False):
-            begins, ends = self.taken(shard, level)
             keys = token_keys(segments.document[first:stop] - starts[shard])
-            firsts = ends.searchsorted(keys + segments.offset[first:stop], side="right")
-            stops = begins.searchsorted(keys + segments.stop[first:stop])
-            met, owner = ranges(firsts, stops), np.repeat(np.arange(stop - first), stops - firsts)
-            found.append((first + owner, begins[met] - keys[owner], ends[met] - keys[owner]))
+            found.append(_meet(segments[1:4], first, keys, *self.taken(shard, level)))
         owner, low, high = map(np.concatenate, zip(*found, strict=True))
-        return owner, np.maximum(low, 0), np.minimum(high, segments.length[owner])
+        return owner, low, high
 
     def taken(self, shard: int, level: int) -> tuple[Ints, Ints]:
         """The keys at which the stretches that a level takes from a shard begin and end."""
@@ -140,3 +131,52 @@ class Remains:
                 self._kept, self._kept_size = {}, 0
             self._kept[shard, values], self._kept_size = found, self._kept_size + len(found[0])
         return found
+
+
+@kernel
+def _meet(
+    segments: tuple[Ints, ...], first: int, keys: Ints, begins: Ints, ends: Ints
+) -> tuple[Ints, Ints, Ints]:
+    """`Remains.stretches` for the segments from `first` on, whose documents have these `keys`."""
+    offset, stop, length = segments
+    owner, low, high = np.empty((3, len(keys) + len(begins)), np.int64)
+    count, nearest = 0, np.searchsorted(ends, keys[0])
+    for i in range(first, first + len(keys)):
+        key = keys[i - first]
+        while nearest < len(ends) and ends[nearest] <= key + offset[i]:
+            nearest += 1
+        met = nearest
+        while met < len(begins) and begins[met] < key + stop[i]:
+            owner[count], low[count], high[count] = (
+                i,
+                max(begins[met] - key, 0),
+                min(ends[met] - key, length[i]),
+            )
+            count, met = count + 1, met + 1
+    return owner[:count], low[:count], high[:count]
+
+
+@kernel
+def _as_documents(owner: Ints, low: Ints, high: Ints, segments: tuple[Ints, ...], wrap: bool) -> Ints:
+    """The fields of `Segments` after `counts`, were each stretch a document, and what its offsets then lack.
+
+    With wrapping, a stretch gives only the body, and borrows its document's prefix and suffix.
+    """
+    offset, stop, length, prefix, suffix, document = segments
+    found = np.empty((7, len(owner)), np.int64)
+    for i, own in enumerate(owner):
+        head, tail = prefix[own] * wrap, suffix[own] * wrap
+        begin = min(max(low[i], head), length[own] - tail)
+        shift, size = begin - head, head + max(min(high[i], length[own] - tail) - begin, 0) + tail
+        found[0, i], found[1, i] = (
+            0 if offset[own] <= low[i] else offset[own] - shift,
+            min(stop[own] - shift, size),
+        )
+        found[2, i], found[3, i], found[4, i], found[5, i], found[6, i] = (
+            size,
+            head,
+            tail,
+            document[own],
+            shift,
+        )
+    return found
