@@ -7,6 +7,7 @@ from .inference.results import in_input_order
 from .layouts import Bucket, Concat, Pack, Pad
 from .loading.dataset import TokenStream
 from .loading.loader import Loader
+from .loading.schedules import batch_size_ramp, length_curriculum
 from .objectives import CausalLM, ExtractiveQA, MaskedLM
 from .planning.mix import Mix
 
@@ -22,6 +23,8 @@ __all__ = [
     "Pack",
     "Pad",
     "TokenStream",
+    "batch_size_ramp",
     "best_answers",
     "in_input_order",
+    "length_curriculum",
 ]

@@ -48,7 +48,7 @@ def test_every_folder_of_source_is_installed():
         (
             "stream",
             "Batch Bucket CausalLM Concat ExtractiveQA Loader MaskedLM Mix Pack Pad TokenStream "
-            "best_answers in_input_order",
+            "batch_size_ramp best_answers in_input_order length_curriculum",
         ),
         ("stream.adapters", "TokenStreamDataModule TokenStreamMixin TokenStreamTrainer prepare"),
         ("tools", "annotate build export_megatron import_tokens"),

@@ -3,22 +3,37 @@
 import dataclasses
 import os
 import tomllib
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, TypeVar, cast
 
 from ...shards import Corpus, UsageError
 from ...shards.store import Location
 from ...shards.urls import is_url
 from ...shards.view_settings import VIEW_SETTINGS, view_from
+from ..core.settings import whole_number
 from ..layouts import LAYOUTS
 from ..objectives import OBJECTIVES
 from ..planning.mix import Mix
 
 _PLAIN = ("seed", "shuffle", "drop_last", "lanes", "plan_version")
+_FORK_CHANGES = ("source", "mix", "layout", "objective", "lanes", "seed")
+# `TokenStream`, whose file imports this one.
+_Stream = TypeVar("_Stream")
+
+
+def make_stream(kind: type[_Stream], arguments: Mapping[str, Any]) -> _Stream:
+    """The `TokenStream` that arguments like those of `read_config` describe, with its forks."""
+    stream: Any = kind(**{name: value for name, value in arguments.items() if name != "forks"})
+    for number, fork in enumerate(arguments.get("forks", ()), 1):
+        try:
+            stream = stream.fork(**fork)
+        except UsageError as error:
+            raise UsageError(f"[[fork]] number {number}: {error}") from None
+    return cast(_Stream, stream)
 
 
 def read_config(path: Location, storage_options: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """Keyword arguments for `TokenStream`. Relative paths start from the file's folder."""
+    """Arguments for `TokenStream`, and any `forks`. Relative paths start from the file's folder."""
     try:
         with open(path, "rb") as file:
             config = tomllib.loads(file.read().decode("utf-8-sig"))
@@ -35,7 +50,10 @@ def _arguments(
     config: dict[str, Any], folder: str, storage_options: Mapping[str, Any] | None
 ) -> dict[str, Any]:
     _check_keys(
-        "the file", config, ("source", "mix", "views", "layout", "objective", *_PLAIN), required=("layout",)
+        "the file",
+        config,
+        ("source", "mix", "views", "layout", "objective", "fork", *_PLAIN),
+        required=("layout",),
     )
     if ("source" in config) == ("mix" in config):
         raise UsageError('give either source = "corpus/", or one or more [[mix]] tables.')
@@ -57,10 +75,39 @@ def _arguments(
         corpus = base if isinstance(base, Corpus) else Corpus(base, storage_options=storage_options)
         views[name] = view_from(corpus, table, folder)
 
+    arguments = _settings(config, locate)
+    if forks := [_fork(table, locate) for table in _listed(config.get("fork", []))]:
+        points = [(fork.get("epoch", 0), fork["at"]) for fork in forks]
+        if points != sorted(points):
+            raise UsageError(
+                "a [[fork]] lies before the one above it, and would undo that one. List them in order of "
+                "epoch and at. The default epoch is 0."
+            )
+        arguments["forks"] = forks
+    return arguments
+
+
+def _fork(table: Any, locate: Callable[[Any], str | Corpus]) -> dict[str, Any]:
+    """Keyword arguments for `TokenStream.fork`."""
+    _check_keys("[[fork]]", table, ("at", "epoch", *_FORK_CHANGES), required=("at",))
+    if not table.keys() & set(_FORK_CHANGES):
+        raise UsageError(f"a [[fork]] changes nothing. Give it some of {', '.join(_FORK_CHANGES)}.")
+    if "source" in table and "mix" in table:
+        raise UsageError("a [[fork]] takes either source or [[fork.mix]] tables, and not both.")
+    point = {
+        name: whole_number(f"[[fork]]'s {name}", table[name], least=0)
+        for name in ("at", "epoch")
+        if name in table
+    }
+    return point | _settings(table, locate)
+
+
+def _settings(config: dict[str, Any], locate: Callable[[Any], str | Corpus]) -> dict[str, Any]:
+    """The arguments that the file's top level, or a fork's table, gives."""
     arguments = {name: config[name] for name in _PLAIN if name in config}
     if "source" in config:
         arguments["source"] = [locate(location) for location in _listed(config["source"])]
-    else:
+    elif "mix" in config:
         arguments["source"] = stages = []
         for mix in _listed(config["mix"]):
             _check_keys("[[mix]]", mix, ("weights", "tokens"), required=("weights",))
@@ -68,9 +115,10 @@ def _arguments(
                 raise UsageError('weights is a table, as in weights = { "web/" = 0.7, "code/" = 0.3 }.')
             weights = {locate(location): weight for location, weight in mix["weights"].items()}
             stages.append(Mix(weights, tokens=mix.get("tokens")))
-    arguments["layout"] = make_part("layout", config["layout"], LAYOUTS)
+    if "layout" in config:
+        arguments["layout"] = make_setting("layout", config["layout"], LAYOUTS)
     if "objective" in config:
-        arguments["objective"] = make_part("objective", config["objective"], {**OBJECTIVES, "None": None})
+        arguments["objective"] = make_setting("objective", config["objective"], {**OBJECTIVES, "None": None})
     return arguments
 
 
@@ -78,7 +126,7 @@ def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def make_part(what: str, table: Any, kinds: Mapping[str, Any]) -> Any:
+def make_setting(what: str, table: Any, kinds: Mapping[str, Any]) -> Any:
     """A layout or objective from a table of its `type`, in any case, and its arguments."""
     given = str(table.get("type", "")).lower() if isinstance(table, dict) else ""
     name = next((name for name in kinds if name.lower() == given), None)

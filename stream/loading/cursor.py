@@ -6,6 +6,7 @@ import warnings
 
 from ...shards import UsageError
 from ..core.settings import whole_number
+from ..planning.skips import Skip, Skips
 from ..planning.steps import Steps
 from ..reading.pipeline import Pipeline
 from .replays import RESTARTED
@@ -47,6 +48,9 @@ class Cursor:
     followed: Leg | None = None
     #: The epoch in which a loop has looked at the first batch and stopped.
     peeked_in: int | None = None
+    skips: Skips = Skips()  # noqa: RUF009
+    #: Whether the latest move was a skip. `move` is then that of a seek.
+    skipped: bool = False
 
     @property
     def loaded(self) -> bool:
@@ -56,10 +60,15 @@ class Cursor:
         return self.pipeline.steps(self.epoch, self.position, ranks).count
 
     def go_to(self, epoch: int, position: int, move: Move | None) -> None:
-        self.epoch, self.position, self.move, self.leg = epoch, position, move, None
+        self.epoch, self.position, self.move, self.leg, self.skipped = epoch, position, move, None, False
 
     def set_epoch(self, epoch: int) -> None:
         epoch = self.pipeline.check_epoch(epoch)
+        if self.skipped and epoch < self.epoch:
+            raise UsageError(
+                f"The loader has skipped to epoch {self.epoch}, so set_epoch({epoch}) would go back to data "
+                "that it has had or passed over. Write `while loader.epoch < epochs`, with no set_epoch."
+            )
         if self.loaded and epoch < self.epoch:
             raise UsageError(
                 f"The loaded state is in epoch {self.epoch}, so set_epoch({epoch}) would train on data "
@@ -77,6 +86,29 @@ class Cursor:
         if position > end:
             raise UsageError(f"There is no position {position:,}: the epoch ends at {end:,}.")
         self.go_to(epoch, position, self.move if self.loaded else Move.SEEK)
+
+    def skip(self, count: int, ranks: int) -> None:
+        """Go to where so many more steps would leave the cursor, and record that."""
+        pipeline, epoch, left = self.pipeline, self.epoch, whole_number("steps", count, least=0)
+        if not left:
+            return
+        skip, steps = Skip(epoch, self.position, left), pipeline.steps(epoch, self.position, ranks)
+        while left > steps.count:
+            left -= steps.count
+            if pipeline.is_last(epoch):
+                raise UsageError(
+                    f"The mixture ends after {skip.steps - left:,} more steps, so {skip.steps:,} cannot be "
+                    "skipped. Skip at most that many."
+                )
+            epoch += 1
+            pipeline.require_a_step(epoch, ranks)
+            steps = pipeline.steps(epoch, 0, ranks)
+            if epoch > pipeline.start[0]:
+                # The epochs after that of the last fork are all of one length.
+                passed = (left - 1) // steps.count
+                epoch, left = epoch + passed, left - passed * steps.count
+        self.go_to(*self._after(Leg(epoch, steps, left)), self.move if self.loaded else Move.SEEK)
+        self.skips, self.skipped = self.skips.add(skip), True
 
     def rewind(self, ranks: int) -> None:
         """Go to where a new loop over an epoch starts."""
@@ -98,8 +130,12 @@ class Cursor:
         return first_look or not self.pipeline.shuffle
 
     def follow(self, leg: Leg) -> None:
-        """Stand after the steps that were taken of `leg`. A shuffled epoch's end is the next one's start."""
-        self.epoch, self.position, self.move = leg.epoch, leg.steps.position(leg.taken), None
-        self.followed = leg
+        """Stand after the steps that were taken of `leg`."""
+        self.epoch, self.position = self._after(leg)
+        self.move, self.followed, self.skipped = None, leg, False
+
+    def _after(self, leg: Leg) -> tuple[int, int]:
+        """A shuffled epoch's end is the next one's start."""
         if leg.taken == leg.steps.count and self.pipeline.shuffle and not self.pipeline.is_last(leg.epoch):
-            self.epoch, self.position = leg.epoch + 1, 0
+            return leg.epoch + 1, 0
+        return leg.epoch, leg.steps.position(leg.taken)

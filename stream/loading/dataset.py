@@ -22,7 +22,7 @@ from ..reports.consumption import find_consumed, find_unseen
 from ..reports.explain import ExplainedPiece, explain_batch
 from ..reports.finding import find_positions
 from ..reports.summary import SourceSummary, Summary, summarize
-from .config import read_config
+from .config import make_stream, read_config
 from .feed import FedDataset, Feed
 from .forking import At, fork_pipeline, locate
 from .iterator import StreamIterator
@@ -109,7 +109,7 @@ class TokenStream(FedDataset):
 
         Args:
             path: The file. Relative paths inside it start from its folder.
-            **overrides: Arguments of `TokenStream`, which add to the file's or replace them.
+            **overrides: Arguments of `TokenStream`, which add to or replace those before any `[[fork]]`.
 
         Returns:
             A new stream.
@@ -125,7 +125,7 @@ class TokenStream(FedDataset):
             >>> TokenStream.from_config("stream.toml", seed=1).layout.seq_len
             64
         """
-        return cls(**read_config(path, overrides.get("storage_options")) | overrides)
+        return make_stream(cls, read_config(path, overrides.get("storage_options")) | overrides)
 
     @property
     def layout(self) -> Layout:

@@ -8,6 +8,8 @@ from torch.utils.data import get_worker_info
 
 from ...shards import UsageError
 from ..core.batch import Batch
+from ..planning.skips import Skips
+from ..planning.state import skips_of
 from ..reports.summary import warn_of_rereading
 from .feed import Feed
 from .replays import SAME_EPOCH, may_be_cycled, warn_if_cycled
@@ -24,7 +26,7 @@ class StreamIterator(Iterator[Batch]):
         worker, epoch = get_worker_info(), feed.epoch.for_iterator()
         self._workers = worker.num_workers if worker else 1
         self._begin(epoch, 0, worker.id if worker else 0)
-        self._may_be_cycled = may_be_cycled()
+        self._may_be_cycled, self._skips = may_be_cycled(), Skips()
         if self._rank.number == 0 and not (worker and worker.id):
             warn_of_rereading(feed.pipeline.sequence(epoch), self._rank.world_size * self._workers)
             if feed.pipeline.shuffle:
@@ -67,7 +69,7 @@ class StreamIterator(Iterator[Batch]):
         self._feed.epoch.uses += 1
 
     def state_dict(self) -> dict[str, Any]:
-        state = self._pipeline.write_state(self._epoch, self._steps.position(self._step))
+        state = self._pipeline.write_state(self._epoch, self._steps.position(self._step), self._skips)
         return state | {"dp_world_size": self._rank.world_size}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -77,4 +79,5 @@ class StreamIterator(Iterator[Batch]):
                 f"This state was saved by workers of {state.get('dp_world_size')} ranks, and there are now "
                 f"{self._rank.world_size}. Only the state of stream.loader() resumes on another cluster size."
             )
+        self._skips = skips_of(state)
         self._begin(epoch, position, 0)

@@ -13,7 +13,9 @@ from torch.utils.data import DataLoader, default_convert
 from ...shards import UsageError
 from ..core.batch import Batch
 from ..core.settings import whole_number
-from ..reports.summary import warn_of_rereading
+from ..planning.state import skips_of
+from ..reports.consumption import find_consumed
+from ..reports.summary import SourceSummary, warn_of_rereading
 from .cursor import Cursor, Leg, Move
 from .feed import FedDataset, feed_of
 from .loop import Loop
@@ -49,8 +51,8 @@ class Loader(DataLoader[Batch]):
     """What `TokenStream.loader` returns: a `DataLoader` of ready batches that can resume.
 
     Its `epoch` and `position` count what the loop has received, whatever workers have read ahead. A new loop
-    starts the epoch from its beginning, except for the first loop after `load_state_dict` or `seek`. A
-    shuffling loader that has yielded an epoch's last batch stands at the start of the next.
+    starts the epoch from its beginning, except for the first loop after `load_state_dict`, `seek` or
+    `skip`. A shuffling loader that has yielded an epoch's last batch stands at the start of the next.
 
     Args:
         dataset: The `TokenStream`.
@@ -168,6 +170,43 @@ class Loader(DataLoader[Batch]):
         self._cursor.seek(position)
         self._feed.epoch_in_use = self.epoch
 
+    def skip(self, steps: int) -> None:
+        """Pass over the next steps without reading them, also across the ends of epochs.
+
+        The state records it, so that `tokenfeed show` can tell what each later step had. A loop over one
+        epoch ends if the skip leaves that epoch, and the next loop starts where the skip has led.
+
+        Args:
+            steps: How many batches each rank passes over. Every rank must give the same.
+
+        Raises:
+            UsageError: If a mixture has fewer steps left.
+
+        Example:
+            >>> from tokenfeed.stream import Pack, TokenStream
+            >>> loader = TokenStream("corpus/", Pack(64, batch_size=2), dp_rank=0, dp_world_size=4).loader()
+            >>> loader.skip(10)
+            >>> next(iter(loader)).position
+            40
+        """
+        self._cursor.skip(steps, self._feed.rank().world_size)
+        self._feed.epoch_in_use = self.epoch
+
+    def consumed(self) -> tuple[SourceSummary, ...]:
+        """What lies before the present position, over all ranks and epochs. Skipped steps count too.
+
+        Returns:
+            For each source, its `url`, `tokens`, `share` of all tokens, and `passes`.
+
+        Example:
+            >>> from tokenfeed.stream import Concat, TokenStream
+            >>> loader = TokenStream("corpus/", Concat(64, batch_size=2)).loader()
+            >>> batches = list(loader.steps(10))
+            >>> loader.consumed()[0].tokens
+            1280
+        """
+        return find_consumed(self._cursor.pipeline, self.epoch, self.position)
+
     def state_dict(self) -> dict[str, Any]:
         """The epoch and position, with enough to recognise the stream.
 
@@ -181,7 +220,7 @@ class Loader(DataLoader[Batch]):
             >>> loader.state_dict()["position"]
             3
         """
-        return self._cursor.pipeline.write_state(self.epoch, self.position)
+        return self._cursor.pipeline.write_state(self.epoch, self.position, self._cursor.skips)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a state, with any number of ranks and workers.
@@ -201,7 +240,9 @@ class Loader(DataLoader[Batch]):
             >>> next(iter(second)).position
             3
         """
-        self._cursor.go_to(*self._feed.load(state), Move.LOAD)
+        epoch, position = self._feed.load(state)
+        self._cursor.skips = skips_of(state)
+        self._cursor.go_to(epoch, position, Move.LOAD)
         if self._cursor.pipeline is not self._feed.pipeline:
             self._cursor.pipeline, self._workers = self._feed.pipeline, None
 
@@ -209,7 +250,7 @@ class Loader(DataLoader[Batch]):
         """The next batches from the current position, across the ends of epochs.
 
         Args:
-            count: How many. Fewer come only if a `seek` inside the loop brings a mixture's end nearer.
+            count: How many. Fewer come only if a `seek` or `skip` brings a mixture's end nearer.
 
         Returns:
             An iterator of this rank's batches.

@@ -70,6 +70,9 @@ class Loop(Iterator[Batch]):
         if not self._ranks:
             self._begin()
         epoch, position = cursor.epoch, cursor.position
+        if old and not self._counted and cursor.skipped and epoch > old.epoch:
+            # A loop over one epoch ends with it, and the next loop starts where the skip has led.
+            self._stop()
         if old and old.taken < old.steps.count:
             if cursor.leg not in (None, old):
                 warnings.warn(OVERTAKEN, stacklevel=3)

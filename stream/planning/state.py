@@ -9,6 +9,7 @@ from ...shards.manifest import digest
 from ..core.settings import whole_number
 from .course import Course
 from .plan import PLAN_VERSION
+from .skips import SKIPPED, Skips
 
 #: torch.distributed.checkpoint loads into the keys of a fresh state, so a new key would break earlier
 #: checkpoints.
@@ -19,6 +20,8 @@ _FORKED = re.compile(r"fork of version (\d+) at epoch (\d+), position (\d+): \w+
 _MARK_LENGTH = 8
 #: A mark is a hash of a mixture's stage and all before it. The last few are enough, and keep the state small.
 _MARKS_KEPT = 24
+#: Skips follow the marks in the same value, and take most of their room.
+_MARKS_BESIDE_SKIPS = 2
 #: Arguments of an objective that change no token, position or label.
 _NO_DATA = ("flash_keys=", "flash_pad_to=")
 
@@ -43,6 +46,10 @@ def point_of(state: Mapping[str, Any]) -> tuple[int, int]:
         whole_number(f"The state's {name}", state[name], least=0) for name in ("epoch", "position")
     )
     return epoch, position
+
+
+def skips_of(state: Mapping[str, Any]) -> Skips:
+    return Skips.parse(str(state["stage_marks"]))
 
 
 class Forked(NamedTuple):
@@ -93,18 +100,19 @@ class States:
             facts = f"{self._marks[-1]} {stage.key} {stage.lanes.number} {start}"
             self._marks.append(digest(facts.encode())[:_MARK_LENGTH])
 
-    def write(self, epoch: int, position: int) -> dict[str, Any]:
+    def write(self, epoch: int, position: int, skips: Skips) -> dict[str, Any]:
         sequence = self._sequence
         entered = (
             sum(self._origin + start < position for start in sequence.starts[:-1]) if sequence.mixed else 0
         )
+        marks = self._marks[1 : entered + 1][-(_MARKS_BESIDE_SKIPS if skips.kept else _MARKS_KEPT) :]
         return {
             "version": self._version,
             "epoch": epoch,
             "position": position,
             **self._fixed,
             "stages_entered": entered,
-            "stage_marks": " ".join(self._marks[1 : entered + 1][-_MARKS_KEPT:]),
+            "stage_marks": " ".join(marks + skips.words()),
         }
 
     def read(self, state: Any) -> tuple[int, int]:
@@ -121,7 +129,7 @@ class States:
             differing = []
         if differing:
             raise UsageError(self._refusal(state, differing))
-        self._check_stages(entered, str(state["stage_marks"]).split())
+        self._check_stages(entered, str(state["stage_marks"]).partition(SKIPPED)[0].split())
         sequence, end = self._sequence, self._origin + len(self._sequence)
         # A state saved without drop_last can lie past an end that drop_last has cut.
         if position > self._origin + sequence.starts[-2] + sequence.stages[-1].batches:

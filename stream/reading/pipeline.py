@@ -24,6 +24,7 @@ from ..planning.plan import PLAN_VERSION
 from ..planning.plan_cache import save_plan
 from ..planning.recipe import Recipe
 from ..planning.sequence import GlobalSequence
+from ..planning.skips import Skips
 from ..planning.staging import Staging
 from ..planning.state import Forked, States, StateSettings, point_of, version_of
 from ..planning.steps import Steps
@@ -135,6 +136,16 @@ class Pipeline:
         """Make the plan now, and raise if the settings cannot work together."""
         _ = self.widen, self._forked if self.fork else self._whole
 
+    @property
+    def start(self) -> tuple[int, int]:
+        """The epoch and position from which this pipeline's own fields make the batches."""
+        return (self.fork.epoch, self.fork.position) if self.fork else (0, 0)
+
+    def chain(self) -> list["Pipeline"]:
+        """The pipelines that are in force in turn. One that a fork replaces at its start is left out."""
+        earlier = self.fork.parent.chain() if self.fork else []
+        return [*(each for each in earlier if each.start < self.start), self]
+
     def in_force(self, epoch: int, position: int) -> "Pipeline":
         """The pipeline whose own fields make the batch at a position: this one, or one before a fork."""
         pipeline = self
@@ -216,8 +227,8 @@ class Pipeline:
                 f"batches for {ranks:,} ranks. Use {option('drop_last', False)}, or a smaller batch."
             )
 
-    def write_state(self, epoch: int, position: int) -> dict[str, Any]:
-        return self._states(epoch, position).write(epoch, position)
+    def write_state(self, epoch: int, position: int, skips: Skips) -> dict[str, Any]:
+        return self._states(epoch, position).write(epoch, position, skips)
 
     def read_state(self, state: Any) -> tuple["Pipeline", int, int]:
         """The pipeline that goes on from a state, and the state's epoch and position.

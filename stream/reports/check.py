@@ -8,7 +8,7 @@ from typing import Any
 
 import transformers
 
-from ...shards import UsageError
+from ...shards import DataError, UsageError
 from ...shards.advice import option
 from ...shards.scan import scan
 from ..layouts.base import PackedLayout
@@ -39,9 +39,28 @@ def check_model(pipeline: Pipeline, model: Any, added_keys: Collection[str] = ()
 
 
 def find_problems(pipeline: Pipeline, facts: ModelFacts, added_keys: Collection[str] = ()) -> list[Finding]:
-    pair = _Pair(pipeline, facts, added_keys)
-    checks = (pair.vocabulary, pair.ids, pair.positions, pair.padding, pair.isolation, pair.labels)
-    return [Finding(sure and facts.direct, text) for check in checks for sure, text in check()]
+    """The findings for each layout and objective of the run. One that only a fork brings says so."""
+    findings: dict[str, Finding] = {}
+    checked = set()
+    for own in pipeline.chain():
+        # A model takes any number of rows, so the forks of a batch-size ramp are checked once.
+        kind = (type(own.layout), own.layout.width, own.layout.isolates, own.objective, len(own.corpora))
+        if kind in checked:
+            continue
+        where = f"From position {own.start[1]:,} of epoch {own.start[0]}: " if own.fork else ""
+        try:
+            found = _Pair(own, facts, added_keys).findings()
+            checked.add(kind)
+        except DataError as error:
+            # The shards of a source that a fork has dropped may be gone.
+            if own is pipeline:
+                raise
+            if (own.layout, own.objective) == (pipeline.layout, pipeline.objective):
+                continue
+            found = [Finding(False, f"{own.layout.describe()}, before a fork, was not checked: {error}")]
+        for sure, text in found:
+            findings.setdefault(text, Finding(sure and facts.direct, where + text))
+    return list(findings.values())
 
 
 class _Pair:
@@ -52,9 +71,14 @@ class _Pair:
         self._context, self._sources = pipeline.context, pipeline.sources
         self._layout, self._objective = pipeline.layout, pipeline.objective or Unlabelled()
         self._tokenizer, self._masks = self._sources.tokenizer, self._objective.masks
-        # Every batch has the same keys, so the first one serves.
+        self._used = pipeline.members or {source for shares, _ in pipeline.blends for source in shares}
+        # Until a fork, every batch has the same keys, so the first one serves.
         with no_flash_warning():
-            self._keys = {*pipeline.widen(pipeline.rows_at(0, 0)), *added_keys}
+            self._keys = {*pipeline.widen(pipeline.rows_at(*pipeline.start)), *added_keys}
+
+    def findings(self) -> list[Finding]:
+        checks = (self.vocabulary, self.ids, self.positions, self.padding, self.isolation, self.labels)
+        return [finding for check in checks for finding in check()]
 
     def vocabulary(self) -> Iterator[Finding]:
         facts, ours = self._facts, self._tokenizer
@@ -113,7 +137,8 @@ class _Pair:
             )
 
     def _holds_id_from(self, least: int) -> bool:
-        starts = (itertools.islice(scan(reader), _STRETCHES_SEARCHED) for reader in self._sources.readers)
+        readers = (self._sources.readers[source] for source in self._used)
+        starts = (itertools.islice(scan(reader), _STRETCHES_SEARCHED) for reader in readers)
         return any(stretch.ids.max() >= least for stretch in itertools.chain.from_iterable(starts))
 
     def positions(self) -> Iterator[Finding]:

@@ -36,14 +36,16 @@ def run(arguments: argparse.Namespace) -> None:
     findings = find_problems(pipeline_of(stream), facts)
     problems = [finding.text for finding in findings if finding.sure]
     doubts = [finding.text for finding in findings if not finding.sure]
-    layout, objective = stream.layout.describe(), stream.objective.describe() if stream.objective else "None"
+    chain = pipeline_of(stream).chain()
+    pairs = [(own.layout.describe(), own.objective.describe() if own.objective else "None") for own in chain]
+    layout, objective = (", then ".join(dict.fromkeys(each)) for each in zip(*pairs, strict=True))
     if arguments.json:
         checked = {"model": arguments.model, "layout": layout, "objective": objective}
         print(json.dumps({"fits": not problems, "problems": problems, "warnings": doubts, **checked}))
     else:
         for line in [f"Problem: {text}" for text in problems] + [f"Warning: {text}" for text in doubts]:
             print(printable(line))
-    checked_text = f"{layout} with {objective}"
+    checked_text = ", then ".join(" with ".join(pair) for pair in dict.fromkeys(pairs))
     if problems:
         raise DataError(f"{checked_text} does not fit {arguments.model}.")
     if not arguments.json:

@@ -33,6 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
     from ...shards import UsageError
     from ...shards.store import whole_file
     from ...stream import Pack, TokenStream
+    from ...stream.loading.config import make_stream
     from ...stream.loading.feed import pipeline_of
     from ...stream.reports.summary import warn_of_rereading
     from ..inspection.batches import refuse_huge_batches
@@ -52,7 +53,7 @@ def run(arguments: argparse.Namespace) -> None:
     usual = Pack(2048, batch_size=8) if arguments.compare and not has_layout_flags(arguments) else None
     settings = stream_arguments(arguments, usual)
     settings.update(dp_rank=0, dp_world_size=ranks)
-    stream = TokenStream(**settings)
+    stream = make_stream(TokenStream, settings)
     if arguments.html:
         refuse_huge_batches(stream)
     # These give the warnings that training would.

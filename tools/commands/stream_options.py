@@ -83,11 +83,12 @@ def add_stream_arguments(parser: argparse.ArgumentParser) -> None:
 def open_stream(arguments: argparse.Namespace, default_layout: "Layout | None" = None) -> "TokenStream":
     """The stream as a lone rank sees it. Where there is no file, flags override `default_layout`."""
     from ...stream import TokenStream
+    from ...stream.loading.config import make_stream
     from ..inspection.batches import refuse_huge_batches
 
     settings = stream_arguments(arguments, default_layout)
     settings.update(dp_rank=0, dp_world_size=1)
-    stream = TokenStream(**settings)
+    stream = make_stream(TokenStream, settings)
     refuse_huge_batches(stream)
     return stream
 
@@ -97,7 +98,7 @@ def has_layout_flags(arguments: argparse.Namespace) -> bool:
 
 
 def stream_arguments(arguments: argparse.Namespace, default_layout: "Layout | None" = None) -> dict[str, Any]:
-    """Keyword arguments for `TokenStream`, from the file and then the flags."""
+    """Arguments for `make_stream`, from the file and then the flags. The file's forks follow the flags."""
     from ...stream.layouts import LAYOUTS
     from ...stream.objectives import OBJECTIVES
 
@@ -125,7 +126,12 @@ def source_arguments(arguments: argparse.Namespace) -> dict[str, Any]:
     from ...stream.loading.config import read_config
 
     found = read_config(files[0])
-    return found | {"source": narrowed(found["source"], arguments)}
+    tables = [table for table in (found, *found.get("forks", ())) if "source" in table]
+    # One call, so that a corpus that several forks name counts once.
+    views = iter(narrowed([source for table in tables for source in table["source"]], arguments))
+    for table in tables:
+        table["source"] = [next(views) for _ in table["source"]]
+    return found
 
 
 def _make(what: str, kinds: Mapping[str, Any], old: Any, given: dict[str, Any], options: Any) -> Any:

@@ -28,13 +28,14 @@ def run(arguments: argparse.Namespace) -> None:
     from ...shards.corpus import whole_of
     from ...shards.view_settings import document_numbers
     from ...stream import TokenStream
+    from ...stream.loading.config import make_stream
     from ...stream.loading.feed import pipeline_of
     from ..inspection.finding import find_pieces, piece_lines
     from ..inspection.printing import print_lines
 
     settings = stream_arguments(arguments)
     settings.update(dp_rank=0, dp_world_size=1)
-    stream = TokenStream(**settings)
+    stream = make_stream(TokenStream, settings)
     corpora, source = pipeline_of(stream).corpora, arguments.source_number
     if source >= len(corpora):
         raise UsageError(f"There is no source {source:,}: --source is from 0 to {len(corpora) - 1:,}.")
