@@ -58,11 +58,11 @@ class Query:
         return [self._result().save(self.reader.store)] if self.steps else []
 
     def _result(self) -> Choice:
-        if not self._is_known() or not self._known:
+        if not self.is_known() or not self._known:
             self._known = make_choice(self.reader, self.steps, self._known)
         return self._known
 
-    def _is_known(self) -> bool:
+    def is_known(self) -> bool:
         if not self._known or len(self._known.steps) < len(self.steps):
             self._known = find_choice(self.reader, self.steps) or self._known
         return self._known is not None and len(self._known.steps) == len(self.steps)
@@ -71,7 +71,7 @@ class Query:
         query = Query(self.reader, self.steps + steps, self._known)
         filters = [step for step in steps if isinstance(step, Where)]
         # A stored result shows that the filter was checked, and spares loading DuckDB.
-        if filters and not query._is_known():
+        if filters and not query.is_known():
             for step in filters:
                 step.check(self.reader)
         return query

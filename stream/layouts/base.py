@@ -34,7 +34,12 @@ class Arrangement(NamedTuple):
 
 
 class Layout(Settings, ABC):
-    """The base of `Pack`, `Concat`, `Bucket` and `Pad`. Only their constructors and fields are public."""
+    """The base of the layouts. Only their constructors and fields are public.
+
+    A new layout is a frozen dataclass in a file of its own, imported in this folder's `__init__.py`. Each
+    field that its docstring lists under `Args:` becomes a command-line flag. If it has a `batch_size` that is
+    not None, every full batch must have that many rows.
+    """
 
     #: Whether a row can hold several pieces.
     packed: ClassVar[bool]
@@ -64,7 +69,10 @@ class Layout(Settings, ABC):
 
     @abstractmethod
     def count(self, sizes: Array, bounds: Ints) -> Ints:
-        """The items in each buffer, whose pieces are `sizes[bounds[i] : bounds[i + 1]]` in any order."""
+        """The items in each buffer, whose pieces are `sizes[bounds[i] : bounds[i + 1]]`.
+
+        The plan is made of these counts and serves every epoch, so the pieces' order must not change them.
+        """
 
     @abstractmethod
     def arrange(self, sizes: Ints, first_item: int, shuffler: Shuffler) -> Arrangement:

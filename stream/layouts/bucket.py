@@ -20,10 +20,10 @@ class Bucket(PaddedLayout):
         max_len: The most tokens in a row.
         batch_size: A fixed number of rows in one rank's batch. Give this or `max_tokens`.
         max_tokens: A batch has as many rows as fit in this many tokens, padding included.
-        overflow: "split" cuts a document longer than `max_len` into pieces. "truncate" keeps only its start.
-        overlap: The tokens that a later piece repeats from the one before. They are no labels there.
-        padding_side: "right" or "left".
-        pad_to_multiple_of: Rounds a batch's width up. `max_len` here gives every batch one shape.
+        overflow: "split" (the default) cuts a longer document into pieces; "truncate" keeps its start.
+        overlap: The tokens that a later piece repeats from the one before, unlabelled (default: 0).
+        padding_side: "right" (the default) or "left".
+        pad_to_multiple_of: Rounds a batch's width up (default: 8). `max_len` gives all batches one shape.
 
     Raises:
         UsageError: An argument is out of range, or two do not go together.

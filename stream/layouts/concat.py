@@ -18,8 +18,8 @@ class Concat(PackedLayout):
     Args:
         seq_len: The tokens in a row.
         batch_size: The rows in one rank's batch. Every batch has the shape `(batch_size, seq_len)`.
-        isolate: With False, documents attend across, as GPT-2 was trained: positions run through the row,
-            and every real token is a label.
+        isolate: Whether the documents of a row are kept apart (default: yes). If not, they attend across, as
+            GPT-2 was trained: positions run through the row, and every real token is a label.
 
     Raises:
         UsageError: An argument is out of range, or two do not go together.

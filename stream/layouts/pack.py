@@ -18,7 +18,7 @@ class Pack(PackedLayout):
     Args:
         seq_len: The tokens in a row. Only a document longer than this is cut.
         batch_size: The rows in one rank's batch. Every batch has the shape `(batch_size, seq_len)`.
-        overflow: "split" cuts a longer document into pieces. "truncate" keeps only its start.
+        overflow: "split" (the default) cuts a longer document into pieces; "truncate" keeps its start.
 
     Raises:
         UsageError: An argument is out of range, or two do not go together.

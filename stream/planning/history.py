@@ -9,7 +9,7 @@ from ...shards import Corpus
 from ...shards.arrays import Array, Ints
 from ...shards.corpus import reader_of
 from .plan import consumed_tokens
-from .plan_cache import Kept, plan_key
+from .plan_cache import CachedArrays, plan_key
 from .progress import Progress
 from .runs import Runs
 from .seen import ONCE, Seen, roots_of
@@ -39,7 +39,7 @@ class History:
         self._entered = [(stage, len(own)) for stage, _, own in sequence.by_stage(range(position))]
         facts = [[stage.order_key, delivered] for stage, delivered in self._entered]
         self.key: str = plan_key(before and before.key, epoch, times, facts)
-        self._kept: dict[str, Kept] = {}
+        self._kept: dict[str, CachedArrays] = {}
         self._seen: dict[str, Seen] = {}
 
     def __getstate__(self) -> dict[str, object]:
@@ -86,7 +86,7 @@ class History:
     def _make_histogram(self, view: Corpus) -> dict[str, Array]:
         return self.seen(view).histogram(view)
 
-    def _keep_seen(self, corpus: Corpus) -> Kept:
+    def _keep_seen(self, corpus: Corpus) -> CachedArrays:
         name = f"seen {reader_of(corpus).manifest.fingerprint}"
         return self._keep(name, partial(self._make_seen, corpus), corpus)
 
@@ -109,12 +109,14 @@ class History:
     def _progress(self) -> list[tuple[Stage, Progress]]:
         return [(stage, Progress(Order(stage, self.epoch), delivered)) for stage, delivered in self._entered]
 
-    def _keep(self, name: str, make: Callable[[], dict[str, Array]], corpus: Corpus | None = None) -> Kept:
+    def _keep(
+        self, name: str, make: Callable[[], dict[str, Array]], corpus: Corpus | None = None
+    ) -> CachedArrays:
         if name not in self._kept:
             blocks = self._recipe.sources.block_starts[-1] + (
                 reader_of(corpus).block_starts[-1] if corpus else 0
             )
-            self._kept[name] = Kept(
+            self._kept[name] = CachedArrays(
                 plan_key(self.key, name), self._recipe.store, make, self._lasting and blocks >= _WORTH_CACHING
             )
         return self._kept[name]

@@ -27,7 +27,7 @@ def plan_key(*facts: Any) -> str:
     return digest(msgspec.json.encode(facts))
 
 
-class Kept:
+class CachedArrays:
     """Arrays that are made once. They are then in the cache folder if `cached`, and else in memory."""
 
     def __init__(self, key: str, corpus: Store, make: Callable[[], Arrays], cached: bool) -> None:
@@ -46,13 +46,13 @@ class Kept:
         return _save(self._corpus, self._key, self.arrays())
 
 
-def find_plan(key: str, corpus: Store, make: Callable[[], tuple[Plan, Array]]) -> tuple[Plan, Kept]:
+def find_plan(key: str, corpus: Store, make: Callable[[], tuple[Plan, Array]]) -> tuple[Plan, CachedArrays]:
     """The plan named `key`, and its `totals` for each buffer, which only a look at a run's progress loads."""
     plan, made = stored_plan(key, corpus), None
     if plan is None:
         plan, made = make()
     cached = len(plan.counts) >= _WORTH_CACHING
-    totals = Kept(f"totals/{key}", corpus, _BufferTotals(make), cached)
+    totals = CachedArrays(f"totals/{key}", corpus, _BufferTotals(make), cached)
     if made is not None:
         totals.keep({"totals": made})
         if cached:

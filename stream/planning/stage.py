@@ -10,7 +10,7 @@ from ..core.randomness import Use, derive_key, permutation
 from ..core.rows import PIECE
 from .lanes import Lanes, deal_in_order, default_lanes
 from .plan import PIECES, TOKENS, Buffers, Plan, Selection
-from .plan_cache import Kept
+from .plan_cache import CachedArrays
 from .recipe import Recipe
 
 
@@ -31,7 +31,7 @@ class Stage:
     """A plan's buffers, the batches that they yield, and the lanes that those are dealt from."""
 
     def __init__(
-        self, recipe: Recipe, buffers: Buffers, plan: Plan, key: str, totals: Kept, dealing: Dealing
+        self, recipe: Recipe, buffers: Buffers, plan: Plan, key: str, totals: CachedArrays, dealing: Dealing
     ) -> None:
         """`key` names the plan, and `totals` has the plan's totals for each buffer."""
         seed, lanes, in_order, self.repeats = dealing

@@ -17,7 +17,7 @@ from ..planning.recipe import Recipe
 _BLOCKS_AT_ONCE = 64
 
 
-class _Chunk(NamedTuple):
+class _Parsed(NamedTuple):
     """The wanted segments of some blocks, with the tokens and columns that were decoded."""
 
     segments: Segments
@@ -29,7 +29,7 @@ class _Chunk(NamedTuple):
     document_columns: dict[str, Array]
 
 
-def _parse(recipe: Recipe, numbers: Ints, payloads: Sequence[Payload], level: int | None) -> _Chunk:
+def _parse(recipe: Recipe, numbers: Ints, payloads: Sequence[Payload], level: int | None) -> _Parsed:
     """With a `level`, the documents of which a fork's remains have nothing are not wanted either."""
     sources, blocks = recipe.sources, parse_blocks(payloads, recipe.columns)
     first_documents = sources.document_starts[owner_of(sources.block_starts, numbers)]
@@ -47,29 +47,29 @@ def _parse(recipe: Recipe, numbers: Ints, payloads: Sequence[Payload], level: in
             kept &= left
         segments, starts = segments.where(kept), starts[kept]
         columns = {name: values[kept] for name, values in columns.items()}
-    return _Chunk(segments, starts, _first_tokens(blocks), blocks.ids, blocks.token_columns, columns)
+    return _Parsed(segments, starts, _first_tokens(blocks), blocks.ids, blocks.token_columns, columns)
 
 
-def _compact(chunks: Iterable[_Chunk]) -> _Chunk:
-    """The chunks joined, without the tokens of the segments that are not wanted."""
+def _compact(groups: Iterable[_Parsed]) -> _Parsed:
+    """The groups joined, without the tokens of the segments that are not wanted."""
     kept = []
-    for chunk in chunks:
-        size = chunk.segments.stop - chunk.segments.offset
+    for parsed in groups:
+        size = parsed.segments.stop - parsed.segments.offset
         ids, *columns = (
-            _copied(values, chunk.starts, size) for values in (chunk.ids, *chunk.token_columns.values())
+            _copied(values, parsed.starts, size) for values in (parsed.ids, *parsed.token_columns.values())
         )
         kept.append(
-            chunk._replace(ids=ids, token_columns=dict(zip(chunk.token_columns, columns, strict=True)))
+            parsed._replace(ids=ids, token_columns=dict(zip(parsed.token_columns, columns, strict=True)))
         )
-    segments = Segments.join([chunk.segments for chunk in kept])
+    segments = Segments.join([parsed.segments for parsed in kept])
     starts = starts_of(segments.stop - segments.offset)
-    return _Chunk(
+    return _Parsed(
         segments,
         starts[:-1],
         starts[starts_of(segments.counts)[:-1]],
-        np.concatenate([chunk.ids for chunk in kept]),
-        join_columns([chunk.token_columns for chunk in kept]),
-        join_columns([chunk.document_columns for chunk in kept]),
+        np.concatenate([parsed.ids for parsed in kept]),
+        join_columns([parsed.token_columns for parsed in kept]),
+        join_columns([parsed.document_columns for parsed in kept]),
     )
 
 
@@ -88,22 +88,24 @@ class Decoded:
         # A later level has all that an earlier one has.
         level = None if payloads else 0 if selection.level is None else int(selection.level.max())
 
-        def parse(own: Ints, payloads: Sequence[Payload]) -> _Chunk:
-            chunk = _parse(recipe, own, payloads, level)
-            self.tokens_fetched += len(chunk.ids)
-            return chunk
+        def parse(own: Ints, payloads: Sequence[Payload]) -> _Parsed:
+            parsed = _parse(recipe, own, payloads, level)
+            self.tokens_fetched += len(parsed.ids)
+            return parsed
 
         if payloads is None:
             groups = np.array_split(numbers, -(-len(numbers) // _BLOCKS_AT_ONCE))
-            chunk = _compact(parse(own, decompress(sources.fetch(own))) for own in groups)
+            parsed = _compact(parse(own, decompress(sources.fetch(own))) for own in groups)
         else:
-            chunk = parse(numbers, payloads)
-        self.segments, self._starts, self.ids = chunk.segments, chunk.starts, chunk.ids
-        self.token_columns, self.document_columns = chunk.token_columns, chunk.document_columns
+            parsed = parse(numbers, payloads)
+        self.segments, self._starts, self.ids = parsed.segments, parsed.starts, parsed.ids
+        self.token_columns, self.document_columns = parsed.token_columns, parsed.document_columns
         # For each segment, the block that has its document's first token.
-        self._home = np.repeat(numbers, chunk.segments.counts) - chunk.segments.offset // sources.block_tokens
+        self._home = (
+            np.repeat(numbers, parsed.segments.counts) - parsed.segments.offset // sources.block_tokens
+        )
         # The blocks in memory, and where each starts in `ids`.
-        self._held, self._held_at = numbers, chunk.block_starts
+        self._held, self._held_at = numbers, parsed.block_starts
 
     def cover(self, segment: Ints, at: Ints, size: Ints) -> None:
         """Read any other blocks that these stretches reach into."""

@@ -228,7 +228,7 @@ class Pipeline:
             )
 
     def write_state(self, epoch: int, position: int, skips: Skips) -> dict[str, Any]:
-        return self._states(epoch, position).write(epoch, position, skips)
+        return self.states_at(epoch, position).write(epoch, position, skips)
 
     def read_state(self, state: Any) -> tuple["Pipeline", int, int]:
         """The pipeline that goes on from a state, and the state's epoch and position.
@@ -236,17 +236,21 @@ class Pipeline:
         That pipeline is this one, unless the state's run began under another plan version.
         """
         if (version := version_of(state)) != self.plan_version:
-            return self._under_version(version).read_state(state)
-        return self, *self._states(*point_of(state)).read(state)
+            return self.under_version(version).read_state(state)
+        return self, *self.states_at(*point_of(state)).read(state)
 
-    def _under_version(self, version: int) -> "Pipeline":
-        fork = self.fork and self.fork._replace(parent=self.fork.parent._under_version(version))
+    def under_version(self, version: int) -> "Pipeline":
+        """This pipeline and its parents, as if the run had begun under that plan version."""
+        fork = self.fork and self.fork._replace(parent=self.fork.parent.under_version(version))
         return dataclasses.replace(self, plan_version=version, fork=fork)
 
-    def _states(self, epoch: int, position: int) -> States:
-        """A state right at a fork is the parent's, so that the fork can still be changed or left out."""
+    def states_at(self, epoch: int, position: int) -> States:
+        """What writes and checks the states at a position.
+
+        A state right at a fork is the parent's, so that the fork can still be changed or left out.
+        """
         if self.fork and (epoch, position) <= self.fork[1:3]:
-            return self.fork.parent._states(epoch, position)
+            return self.fork.parent.states_at(epoch, position)
         forked = self.fork and Forked(self._forked.past.key, self.fork.epoch, self.fork.position)
         course = self._forked.course if self.fork and epoch == self.fork.epoch else Course(self._whole, epoch)
         corpora = [self.corpora[number] for number in self.members]

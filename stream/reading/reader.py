@@ -54,11 +54,11 @@ def _load(schedule: Schedule, first_position: int) -> Generator[_Loaded, None, N
     order, upcoming = schedule.order, iter(schedule)
     remote = order.stage.recipe.sources.remote
     pool = ThreadPoolExecutor(schedule.ahead if remote else 1, "tokenfeed")
-    kept: dict[int, _Once] = {}
+    kept: dict[int, _KeptBuffer] = {}
 
     def request(visit: Visit) -> Callable[[], Buffer]:
         if visit.kept and visit.turn not in kept:
-            kept[visit.turn] = _Once(read_ahead(order, visit.turn, pool))
+            kept[visit.turn] = _KeptBuffer(read_ahead(order, visit.turn, pool))
         return kept.get(visit.turn) or read_ahead(order, visit.turn, pool)
 
     queue: deque[tuple[Visit, Callable[[], Buffer]]] = deque()
@@ -74,7 +74,7 @@ def _load(schedule: Schedule, first_position: int) -> Generator[_Loaded, None, N
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-class _Once:
+class _KeptBuffer:
     """Keeps a read's buffer, and lets go of the bytes that it was made from."""
 
     def __init__(self, read: Callable[[], Buffer]) -> None:

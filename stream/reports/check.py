@@ -49,7 +49,7 @@ def find_problems(pipeline: Pipeline, facts: ModelFacts, added_keys: Collection[
             continue
         where = f"From position {own.start[1]:,} of epoch {own.start[0]}: " if own.fork else ""
         try:
-            found = _Pair(own, facts, added_keys).findings()
+            found = _Checks(own, facts, added_keys).findings()
             checked.add(kind)
         except DataError as error:
             # The shards of a source that a fork has dropped may be gone.
@@ -63,7 +63,7 @@ def find_problems(pipeline: Pipeline, facts: ModelFacts, added_keys: Collection[
     return list(findings.values())
 
 
-class _Pair:
+class _Checks:
     """A stream and a model. Each method looks at one thing that they must agree on."""
 
     def __init__(self, pipeline: Pipeline, facts: ModelFacts, added_keys: Collection[str]) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from support.checking import make_stream, verdict
 from support.families import tiny_config
 from tokenfeed.stream import Pack, objectives
-from tokenfeed.tools.commands import objective_flags
+from tokenfeed.tools.commands import class_flags
 
 SOURCE = '''
 from dataclasses import dataclass
@@ -41,8 +41,8 @@ def test_a_new_objective_brings_its_flags_its_checks_and_the_flash_keys(tmp_path
     (folder / "guess.py").write_text(SOURCE)
     listing = folder / "__init__.py"
     listing.write_text(listing.read_text().replace("from .masked", "from .guess import Guess\nfrom .masked"))
-    monkeypatch.setattr(objective_flags, "_FOLDER", folder)
-    names, flags = objective_flags.objective_flags({"int": {"type": int}})
+    monkeypatch.setattr(class_flags, "_STREAM", tmp_path)
+    names, flags = class_flags.class_flags("objectives", {"int": {"type": int}})
     assert sorted(names) == sorted([*objectives.OBJECTIVES, "Guess"])
     assert flags["classes"] == {"type": int, "help": "Guess: How many answers, 100%% of them wrong"}
 

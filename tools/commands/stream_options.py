@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from ..inspection.settings import fields_of, settings_for
-from .objective_flags import objective_flags
+from .class_flags import class_flags
 from .view_options import add_view_arguments, narrowed
 
 if TYPE_CHECKING:
@@ -36,19 +36,9 @@ _NUMBER: dict[str, Any] = {"type": number_from(0, 2**53), "metavar": "N"}
 _FEW = _NUMBER | {"type": number_from(0, MOST_READERS)}
 _SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
 
-# These repeat the classes' fields, since importing the classes would make `--help` load torch.
-_LAYOUT = {
-    "seq_len": _NUMBER | {"help": "tokens in a row of Pack or Concat"},
-    "max_len": _NUMBER | {"help": "the most tokens in a row of Bucket or Pad"},
-    "batch_size": _NUMBER | {"help": "rows in one rank's batch"},
-    "max_tokens": _NUMBER | {"help": "tokens in a batch of Bucket, instead of --batch-size"},
-    "overflow": {"metavar": "split|truncate", "help": "for documents longer than a row (default: split)"},
-    "overlap": _NUMBER | {"help": "tokens that a piece repeats from the one before (default: 0)"},
-    "padding_side": {"metavar": "right|left", "help": "of Bucket and Pad (default: right)"},
-    "pad_to_multiple_of": _NUMBER | {"help": "for the width of Bucket and Pad (default: 8)"},
-    "isolate": _SWITCH | {"help": "whether Concat keeps documents apart (default: yes)"},
-}
-_OBJECTIVE_NAMES, _OBJECTIVE = objective_flags({"bool": _SWITCH, "int": _FEW, "float": {"type": float}})
+_TYPES: dict[str, Any] = {"bool": _SWITCH, "float": {"type": float}}
+_LAYOUT_NAMES, _LAYOUT = class_flags("layouts", _TYPES | {"int": _NUMBER})
+_OBJECTIVE_NAMES, _OBJECTIVE = class_flags("objectives", _TYPES | {"int": _FEW})
 _ORDER = {
     "seed": _NUMBER | {"type": int, "help": "of every random choice (default: 0)"},
     "shuffle": _SWITCH | {"help": "--no-shuffle keeps the corpus order"},
@@ -66,7 +56,7 @@ def add_stream_arguments(parser: argparse.ArgumentParser) -> None:
         help="one or more corpora, or a stream's TOML file, whose settings the flags override",
     )
     kinds = {
-        "layout": {"metavar": "Pack|Concat|Bucket|Pad", "help": "how rows are made (default: Pack)"},
+        "layout": {"metavar": "NAME", "help": f"{', '.join(_LAYOUT_NAMES)} (default: Pack)"},
         "objective": {
             "metavar": "NAME",
             "help": f"{', '.join(_OBJECTIVE_NAMES)} or None (default: CausalLM)",
