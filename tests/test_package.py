@@ -1,7 +1,11 @@
 """The shape of the package: what is installed, what is public, and which way imports run."""
 
 import ast
+import collections
+import functools
+import graphlib
 import importlib
+import re
 import tomllib
 from pathlib import Path
 
@@ -10,17 +14,108 @@ import pytest
 ROOT = Path(__file__).parents[1]
 #: Each may import those before it.
 PARTS = ["shards", "stream", "tools"]
+#: The folders of stream/. Each may import those before it.
+LAYERS = "core layouts objectives planning reading reports loading inference adapters".split()  # noqa: SIM905
+SOURCES = sorted(path for part in PARTS for path in (ROOT / part).rglob("*.py"))
+#: Names with an underscore that Python documents as public.
+DOCUMENTED = {"_replace", "_asdict", "_make", "_fields", "_exit", "_getframe"}
+#: Private names of torch and transformers, for jobs that have no public way.
+UNAVOIDABLE = {"_C", "_attn_implementation", "_experts_implementation"}
+
+
+@functools.cache
+def tree_of(path):
+    return ast.parse(path.read_text())
 
 
 def imports_of(path):
-    """The full name of each module that a source file imports, at any depth."""
+    """The full name of all that a source file imports, also in functions and under `TYPE_CHECKING`."""
     package = ["tokenfeed", *path.relative_to(ROOT).parts[:-1]]
-    for node in ast.walk(ast.parse(path.read_text())):
+    for node in ast.walk(tree_of(path)):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             base = package[: len(package) - node.level + 1] if node.level else []
             yield from (".".join(filter(None, [*base, node.module, alias.name])) for alias in node.names)
+
+
+def files_imported_by(path):
+    for name in imports_of(path):
+        package, *steps = name.split(".")
+        if package == "tokenfeed":
+            # The last step is a module, or else a name inside one.
+            stems = ROOT.joinpath(*steps), ROOT.joinpath(*steps[:-1])
+            files = (file for stem in stems for file in (stem / "__init__.py", stem.with_suffix(".py")))
+            yield next(file for file in files if file in SOURCES)
+
+
+def short(path):
+    return path.relative_to(ROOT).as_posix()
+
+
+def test_the_layers_of_stream_import_one_way():
+    layers = {path: path.relative_to(ROOT).parts[1] for path in SOURCES if short(path).startswith("stream/")}
+    loose = [short(path) for path in layers if path.parent == ROOT / "stream"]
+    assert len(loose) <= 4, "Move some of these into a layer."
+    assert {name for name in layers.values() if not name.endswith(".py")} == set(LAYERS), "Update LAYERS."
+    upward = [
+        f"{short(path)} imports {short(other)}"
+        for path, layer in layers.items()
+        for other in files_imported_by(path)
+        if layer in LAYERS and other in layers and layers[other] not in LAYERS[: LAYERS.index(layer) + 1]
+    ]
+    assert upward == [], "Move what is imported to an earlier layer, or what imports it to a later one."
+
+
+def test_no_imports_run_in_a_circle():
+    graph = {short(path): set(map(short, files_imported_by(path))) for path in SOURCES}
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        pytest.fail(f"{' imports '.join(error.args[1][::-1])}. Move what they share to a file of its own.")
+
+
+def private_names_reached(path):
+    """A plain function may reach into a class of its own module, and so may an accessor such as `feed_of`."""
+    attributes = [node for node in ast.walk(tree_of(path)) if isinstance(node, ast.Attribute)]
+    own = {node.attr for node in attributes if ast.unparse(node.value) == "self"}
+    for top in tree_of(path).body:
+        for node in ast.walk(top):
+            if isinstance(node, ast.Attribute) and re.match("_(?!.*__$)", node.attr):
+                is_own = ast.unparse(node.value) in ("self", "cls", "super()")
+                accessor = isinstance(top, ast.FunctionDef) and (node.attr in own or top.name.endswith("_of"))
+                if not (is_own or accessor or node.attr in DOCUMENTED | UNAVOIDABLE):
+                    yield ast.unparse(node)
+    yield from (name for name in imports_of(path) if re.match(r"tokenfeed.*\._(?!_)", name))
+
+
+def test_only_adapters_touch_anothers_private_names():
+    checked = [path for path in SOURCES if not short(path).startswith("stream/adapters/")]
+    found = [f"{short(path)}: {name}" for path in checked for name in private_names_reached(path)]
+    assert found == [], "Drop the underscore, or add an accessor function such as `reader_of`."
+
+
+def test_no_class_name_occurs_twice():
+    files = collections.defaultdict(list)
+    for path in SOURCES:
+        for node in ast.walk(tree_of(path)):
+            if isinstance(node, ast.ClassDef):
+                files[node.name].append(short(path))
+    assert {name: found for name, found in files.items() if len(found) > 1} == {}, "Rename one of each."
+
+
+def test_the_code_map_names_every_source_file_and_none_that_is_gone():
+    """A table headed "in `folder/`" names the files of that folder in its first column."""
+    named, folder = set(), None
+    for cell in re.findall(r"(?m)^\| (.*?) \|", (ROOT / "docs" / "code-map.md").read_text()):
+        if heading := re.fullmatch(r"in `(.+/)`", cell):
+            folder = heading[1]
+        else:
+            named |= {f"{folder}{name}" for name in re.findall(r"`([\w/]+\.py)`", cell)}
+    present = {short(path) for path in SOURCES if path.name != "__init__.py"}
+    missing, gone = sorted(present - named), sorted(named - present)
+    assert not missing, f"Add {missing} to docs/code-map.md, in the first column of their folder's table."
+    assert not gone, f"Take {gone} out of docs/code-map.md."
 
 
 @pytest.mark.parametrize(("part", "allowed"), [(part, PARTS[: i + 1]) for i, part in enumerate(PARTS)])
