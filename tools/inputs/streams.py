@@ -10,7 +10,7 @@ HEAD_BYTES = 1 << 16
 Stream = io.BufferedReader
 
 
-class _Joined(io.RawIOBase):
+class _Concatenation(io.RawIOBase):
     """Reads are full until the end, so what is cut from a stream never depends on how its bytes arrived."""
 
     def __init__(self, reads: Iterable[bytes]) -> None:
@@ -31,7 +31,7 @@ class _Joined(io.RawIOBase):
 
 def stream_of(reads: Iterable[bytes]) -> Stream:
     """A stream of these bytes, joined. Before the first read, its `peek()` gives the first `HEAD_BYTES`."""
-    return io.BufferedReader(_Joined(reads), HEAD_BYTES)
+    return io.BufferedReader(_Concatenation(reads), HEAD_BYTES)
 
 
 def steps_of(stream: io.BufferedIOBase, size: int = HEAD_BYTES) -> Iterator[bytes]:
