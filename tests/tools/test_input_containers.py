@@ -136,6 +136,7 @@ def test_one_json_object_around_a_list_gives_its_records(tmp_path, indent):
 
     rows = [{"text": "a"}, {"text": "b", "score": float("nan")}]
     assert found({"data": [{"text": "a"}]}) == ["a"]
+    assert found({"data": [{"id": 1}, {"text": "a"}]}) == ["<missing field>", "a"]
     assert found({"version": 1, "rows": rows, "columns": [{"name": "text"}]}, step=7) == ["a", "b"]
     assert found({"data": [{"messages": []}]}, keys=("messages",)) == [{"messages": []}]
     assert found({"comments": rows, "text": "the post"}) == ["the post"]

@@ -204,6 +204,13 @@ def test_a_code_fence_is_counted_and_not_stored(tmp_path):
             "line 1: .*header_line=1",
             {"header_line": 1},
         ),
+        (
+            "a.csv",
+            b"Details,Values\ntext,n\na,1.5\nb,2\n",
+            ["<above the header>", "a", "b"],
+            "line 2: .*header_line=2",
+            {"header_line": 2},
+        ),
         ("a.csv", b"text\nx|y\nu|v\n", ["x|y", "u|v"], "line 1: .*header_line=1", {"header_line": 1}),
         ("a.tsv", b'id\ttext\n1\t"Go"\n', ["Go"], 'line 2: .*quoting="none"', {"quoting": "csv"}),
         (

@@ -15,6 +15,7 @@ DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 20
 # Up to three words, as the name of a column has and a sentence, number or date has not.
 _NAME = re.compile(r"[^\W\d][\w.-]*( [\w.-]+){0,2}(?<!\.)")
+_NUMBER = re.compile(r"[-+]?\d[-\d.,]*")
 
 
 class Row(NamedTuple):
@@ -76,10 +77,7 @@ def find_header(top: Sequence[str], reading: Reading, doubts: list[Chunk]) -> Ro
             is_too_wide = is_wider and (len(header.cells) > 1 or under.delimiter in ",\t")
             if is_too_wide or is_sentence or not header.has_only_names or _heads_numbers(below):
                 raise _refusal(under, top, reading, rival=header)
-            advice = f"If that is right, pass {option('header_line', header.start + 1)}"
-            doubts.append(
-                doubted(header.start + 1, f"it is read as the header, but may be a title. {advice}")
-            )
+            doubts.append(_doubt(header, "a title"))
     if header.has_only_names:
         # An empty line sets a title apart, unless one follows every row, as Python's `csv` can write them.
         above = [row for row in above if row.has_only_names] if is_set_apart else _adjoining(above, header)
@@ -87,8 +85,16 @@ def find_header(top: Sequence[str], reading: Reading, doubts: list[Chunk]) -> Ro
     if len(above) == len(header.cells) == 1 and " " in top[above[0].start].strip():
         return header
     if rival := next((row for row in above if _may_be_header(row, header, top, reading)), None):
-        raise _refusal(rival, top, reading, rival=header)
+        if not (header.has_only_names and len(below) > 1 and _heads_numbers([header, *below])):
+            raise _refusal(rival, top, reading, rival=header)
+        doubts.append(_doubt(header, "a row of the table"))
     return header
+
+
+def _doubt(header: Row, other: str) -> Chunk:
+    line = header.start + 1
+    advice = f"If it is the header, pass {option('header_line', line)}"
+    return doubted(line, f"it is read as the header, but may be {other}. {advice}")
 
 
 def _rows(top: Sequence[str], start: int, delimiters: str, reading: Reading) -> Iterator[Row]:
@@ -150,7 +156,7 @@ def _starts_a_table(rows: Sequence[Row], title: Row, top: Sequence[str]) -> bool
 def _heads_numbers(rows: Sequence[Row]) -> bool:
     """Whether a column holds only numbers below the first of these rows."""
     columns = zip(*(row.cells for row in rows[1:]), strict=False)
-    return any(all(map(str.isdecimal, column)) for column in columns)
+    return any(all(map(_NUMBER.fullmatch, column)) for column in columns)
 
 
 def _adjoining(above: Sequence[Row], header: Row) -> list[Row]:

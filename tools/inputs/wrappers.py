@@ -56,6 +56,7 @@ def _array_in(content: bytes, reading: Reading) -> bytes:
     for member in members.values():
         with contextlib.suppress(msgspec.MsgspecError, UnicodeDecodeError, RecursionError):
             items = msgspec.json.decode(member, type=list[msgspec.Raw])
-            if items and not set(msgspec.json.decode(items[0], type=_Object)).isdisjoint(reading.columns):
+            records = (msgspec.json.decode(item, type=_Object) for item in items)
+            if not all(record.keys().isdisjoint(reading.columns) for record in records):
                 lists.append(member)
     return bytes(lists[0]) if len(lists) == 1 and members.keys().isdisjoint(reading.columns) else b""
