@@ -10,6 +10,8 @@ from ..core.settings import whole_number
 from ..planning.opening import Source, open_sources
 from ..reading.pipeline import Fork, Pipeline
 
+#: Planning follows the chain of forks by recursion, which Python limits.
+MOST_FORKS = 128
 #: A loader state, or a position.
 At = Mapping[str, Any] | int
 
@@ -34,6 +36,10 @@ def fork_pipeline(
     parent: Pipeline, epoch: int, position: int, source: Source | None, changes: dict[str, Any]
 ) -> Pipeline:
     """`parent` is in force at the position. `changes` has the fields of `Pipeline` but its sources."""
+    if len(parent.earlier) >= MOST_FORKS:
+        raise UsageError(
+            f"A stream can have at most {MOST_FORKS} forks. Make the changes in fewer, larger steps."
+        )
     if source is not None:
         corpora, members, blends = open_sources(source, parent.storage_options, parent.corpora)
         stored = {corpus.url: reader_of(corpus).manifest.fingerprint for corpus in parent.corpora}

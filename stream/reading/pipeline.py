@@ -57,9 +57,16 @@ class Pipeline:
 
     def __getstate__(self) -> dict[str, Any]:
         # A worker gets the finished plan. A stored pickle has only the fields, which later releases read.
-        if multiprocessing.context.get_spawning_popen():
-            return vars(self)
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        state = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        # With the earliest pipeline first, pickle does not recurse once for each fork.
+        return {"_earlier": self.earlier} | (
+            vars(self) if multiprocessing.context.get_spawning_popen() else state
+        )
+
+    @property
+    def earlier(self) -> list["Pipeline"]:
+        """The pipelines before this one's fork, from the start of the run."""
+        return [*self.fork.parent.earlier, self.fork.parent] if self.fork else []
 
     @cached_property
     def sources(self) -> Sources:

@@ -19,6 +19,7 @@ from tokenfeed.stream import Bucket, CausalLM, Concat, MaskedLM, Mix, Pack, Pad,
 from tokenfeed.stream.core.sources import Sources
 from tokenfeed.stream.loading.feed import pipeline_of
 from tokenfeed.stream.planning import history, plan_cache
+from tokenfeed.tools import build
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:Pack fills", "ignore:The chosen", "ignore:.*repeats teach", "ignore:.*less than one piece"
@@ -439,3 +440,35 @@ def test_a_corpus_that_was_rebuilt_under_the_same_path_says_so(tmp_path):
     for call in (lambda: stream.fork(0, source=tmp_path), lambda: TokenStream(tmp_path, PACK).fork(state)):
         with pytest.raises(UsageError, match="was rebuilt"):
             call()
+
+
+@pytest.mark.heavy
+def test_the_longest_chain_pickles_and_a_longer_one_is_refused(corpora):
+    stream = TokenStream(Mix({corpora["tiny"]: 1}, tokens=3000), Pack(16, batch_size=1), **CAUSAL)
+    for number in range(1, 128):
+        stream = stream.fork(number, seed=number)
+    stream = stream.fork(128, source=corpora["code"], layout=PACK)
+    expected = plains(stream)
+    assert plains(pickle.loads(pickle.dumps(stream))) == expected
+    assert plains(stream.loader(1, multiprocessing_context="spawn")) == expected
+    with pytest.raises(UsageError, match="at most 128 forks"):
+        stream.fork(129, seed=0)
+
+
+def test_what_was_seen_carries_to_stored_views_and_back(corpus, documents, tmp_path):
+    stored = build(corpus.select(fraction=0.6), tmp_path / "stored")
+    merged = build(
+        [stored.select(fraction=0.5, seed=1), write_corpus(tmp_path / "new", [[5, 0]])], tmp_path / "merged"
+    )
+    stream = TokenStream(corpus, PACK, lanes=3).fork(30, source=stored, layout=Concat(7, batch_size=20))
+    stream = stream.fork(60, source=merged, layout=PACK).fork(66, source=corpus)
+    # The documents of five tokens or more differ from each other, so a copy is known by its ids.
+    numbers = {tuple(ids): number for number, ids in enumerate(documents) if len(ids) > 4}
+    assert len(numbers) == sum(len(ids) > 4 for ids in documents)
+    times, sources = {number: np.zeros(len(ids), int) for ids, number in numbers.items()}, set()
+    for source, document, offset, ids in stretches(stream):
+        sources.add(source)
+        if (number := numbers.get(tuple([corpus, stored, merged][source][document].tolist()))) is not None:
+            times[number][offset : offset + len(ids)] += 1
+    assert sources == {0, 1, 2}
+    assert np.concatenate(list(times.values())).tolist() == [1] * sum(map(len, numbers))
