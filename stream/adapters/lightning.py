@@ -13,6 +13,7 @@ from ..loading.cursor import Move
 from ..loading.feed import feed_of
 from ..loading.loader import Loader, adapter_of, attach, cursor_of
 from ..loading.seam import EPOCH_HOOKS, Adapter, answer
+from ..reading.pipeline import Pipeline
 from .callers import callers
 from .checks import check_ranks, require_names, rows_in_a_batch
 
@@ -21,6 +22,7 @@ _FIT_LOOP_NAMES = """
     epoch_progress.current.processed epoch_progress.total.completed epoch_loop.restarting
     epoch_loop.restarted_on_train_batch_end epoch_loop.update_restart_stage epoch_loop.reset_restart_stage
     epoch_loop.batch_progress.is_last_batch epoch_loop.batch_progress.current.increment_by
+    _combined_loader.limits _data_fetcher.length max_batches trainer.val_check_batch
 """
 
 
@@ -50,18 +52,42 @@ def set_trainers_epoch(loader: Loader, trainer: Any, epoch: int) -> None:
     inside = not loop.epoch_loop.batch_progress.is_last_batch
     # After an early stop Lightning counts the epoch as done, and then does not load the loader's state.
     states, loop._combined_loader_states_to_load = loop._combined_loader_states_to_load, []
+    cursor = cursor_of(loader)
+    if not inside and cursor.pipeline.fork and (states or cursor.loaded):
+        saved = cursor.pipeline.read_state(states[0] if states else loader.state_dict())
+        inside = _fork_goes_on(*saved)
+        loop.epoch_loop.batch_progress.is_last_batch = not inside
     if states and inside:
         loader.load_state_dict(states[0])
-    if not cursor_of(loader).loaded:
+    if not cursor.loaded:
         loader.set_epoch(epoch)
+        _measure_epoch(loader, loop)
     elif inside and loader.position and loader.remaining:
         _resume_inside(loader, loop, epoch)
     else:
         _resume_between(loader, loop, epoch)
 
 
+def _fork_goes_on(pipeline: Pipeline, epoch: int, position: int) -> bool:
+    """Whether an epoch ended at this position, until a fork there made it longer."""
+    before = pipeline.in_force(epoch, max(position - 1, 0))
+    return len(before.sequence(epoch)) == position < len(pipeline.sequence(epoch))
+
+
+def _measure_epoch(loader: Loader, loop: Any) -> None:
+    """Lightning takes `len(loader)` once, and the epochs of a forked stream differ in length."""
+    if not cursor_of(loader).pipeline.fork:
+        return
+    trainer, limit = loop.trainer, loop.trainer.limit_train_batches
+    batches = min(len(loader), limit) if isinstance(limit, int) else max(int(len(loader) * limit), 1)
+    loop._combined_loader.limits = loop._data_fetcher.length = loop.max_batches = batches
+    if isinstance(trainer.val_check_interval, float) and trainer.val_check_batch is not None:
+        trainer.val_check_batch = max(int(batches * trainer.val_check_interval), 1)
+
+
 def _resume_inside(loader: Loader, loop: Any, epoch: int) -> None:
     loader.set_epoch(min(epoch, loader.epoch))
+    _measure_epoch(loader, loop)
     if not loop.restarted_mid_epoch:
         _open_epoch(loop, loader.epoch)
         loop.epoch_loop.restarting = True
@@ -84,6 +110,7 @@ def _resume_between(loader: Loader, loop: Any, epoch: int) -> None:
             # Lightning would keep its count of the previous epoch's batches, and so skip this epoch.
             batches.restarting = False
             batches.reset_restart_stage()
+    _measure_epoch(loader, loop)
     _count_batches(loop, loop.trainer.num_training_batches)
 
 

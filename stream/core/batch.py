@@ -11,7 +11,8 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ...shards import UsageError
-from ...shards.arrays import Array
+from ...shards.arrays import Array, Ints
+from .kernels import ranges
 
 
 class Constant(int):
@@ -75,8 +76,9 @@ class Batch(dict[str, Any]):
     epoch: int
     position: int
     _find_pieces: Callable[[], Array]
+    _count_bytes: Callable[[Ints], int]
     if not TYPE_CHECKING:
-        num_labels, epoch, position, _find_pieces = (_Attribute() for _ in range(4))
+        num_labels, epoch, position, _find_pieces, _count_bytes = (_Attribute() for _ in range(5))
 
     @functools.cached_property
     def pieces(self) -> np.recarray[Any, Any]:
@@ -92,6 +94,50 @@ class Batch(dict[str, Any]):
             ('row', 'column', 'source', 'document', 'offset', 'length')
         """
         return self._find_pieces().view(np.recarray)
+
+    @property
+    def source_ids(self) -> torch.Tensor:
+        """The `pieces.source` of each cell, in the shape of the labels and on the device of `input_ids`.
+
+        A cell outside every piece's stretch, such as padding, has -1, and never has a label. With
+        `ExtractiveQA` there is one value a row. Each read makes a new tensor.
+
+        Example:
+            >>> from tokenfeed.stream import Pack, TokenStream
+            >>> batch = TokenStream("corpus/", Pack(64, batch_size=2)).batch_at(5)
+            >>> batch.source_ids[batch["labels"] != -100].bincount().tolist() == [batch.num_labels]
+            True
+        """
+        pieces, ids = self.pieces, self["input_ids"]
+        if "start_positions" in self:
+            sources = np.full(len(ids), -1, np.int64)
+            sources[pieces.row] = pieces.source
+        else:
+            sources, firsts = np.full(ids.shape, -1, np.int64), pieces.row * ids.shape[1] + pieces.column
+            sources.ravel()[ranges(firsts, firsts + pieces.length)] = pieces.source.repeat(pieces.length)
+        return torch.from_numpy(sources).to(ids.device)
+
+    @property
+    def num_bytes(self) -> int:
+        """The UTF-8 bytes of the text that the `num_labels` labelled tokens stand for, for bits per byte.
+
+        Special tokens count none, and so do the labels of `ExtractiveQA`. Each read counts the labels again.
+
+        Raises:
+            UsageError: If the labels were taken out of the batch.
+
+        Example:
+            >>> from tokenfeed.stream import Pad, TokenStream
+            >>> from tokenfeed.tools import build
+            >>> corpus = build(["Hello world"], "hello/", tokenizer="openai-community/gpt2")
+            >>> TokenStream(corpus, Pad(8, batch_size=1)).batch_at(0).num_bytes == len(" world")
+            True
+        """
+        if not self.num_labels or "start_positions" in self:
+            return 0
+        if (labels := self.get("labels", self.get("targets"))) is None:
+            raise UsageError("num_bytes counts the labels, which this batch has lost. Read it before that.")
+        return self._count_bytes(labels.cpu().numpy())
 
     def to(self, *args: Any, **kwargs: Any) -> "Batch":
         """Move or convert the tensors.
@@ -151,10 +197,22 @@ class Batch(dict[str, Any]):
         return trace(batch) if _TRACED else batch
 
 
-def new_batch(input_ids: torch.Tensor, epoch: int, position: int, find_pieces: Callable[[], Array]) -> Batch:
-    """A batch with no labels yet. `find_pieces` is called only if its `pieces` are asked for."""
+def new_batch(
+    input_ids: torch.Tensor,
+    epoch: int,
+    position: int,
+    find_pieces: Callable[[], Array],
+    count_bytes: Callable[[Ints], int],
+) -> Batch:
+    """A batch with no labels yet. The two functions are called only for `pieces` and `num_bytes`."""
     batch = Batch(input_ids=input_ids)
-    batch.__dict__ = {"num_labels": 0, "epoch": epoch, "position": position, "_find_pieces": find_pieces}
+    batch.__dict__ = {
+        "num_labels": 0,
+        "epoch": epoch,
+        "position": position,
+        "_find_pieces": find_pieces,
+        "_count_bytes": count_bytes,
+    }
     return batch
 
 

@@ -10,6 +10,7 @@ from ..core.batch import Batch, Constant, new_batch
 from ..core.kernels import copy, fill, kernel, rounded
 from ..core.rows import Rows, own_stretches
 from .base import Context
+from .text_bytes import TextBytes
 
 _NO_CACHE = Constant(0)
 _NO_GRID = np.empty((0, 0), np.int64)
@@ -25,8 +26,14 @@ class Frame:
     rows get a mask, and positions only on request.
     """
 
-    def __init__(self, context: Context, *, positions: bool = False, model_keys: bool = True) -> None:
+    def __init__(
+        self, context: Context, *, positions: bool = False, model_keys: bool = True, first_label: int = 0
+    ) -> None:
+        """`first_label` is the first column whose labels are terms of the loss."""
         layout = context.layout
+        self._count_bytes = TextBytes(
+            context.sources.readers[0].store, context.sources.tokenizer, first_label
+        )
         self._shape, self._first_documents = layout.shape, context.sources.first_documents
         self._masks, self._numbers = not layout.packed, layout.packed or positions
         self._stops_cache = layout.packed and model_keys
@@ -47,7 +54,7 @@ class Frame:
         cells = _lay_out(pieces, rows.ids, *self._rules, ids, mask, positions)
 
         find_pieces = partial(_public_pieces, pieces, cells, shape[1], self._first_documents)
-        batch = new_batch(torch.from_numpy(ids), rows.epoch, rows.position, find_pieces)
+        batch = new_batch(torch.from_numpy(ids), rows.epoch, rows.position, find_pieces, self._count_bytes)
         if self._masks:
             batch["attention_mask"] = torch.from_numpy(mask)
         if self._numbers:

@@ -31,11 +31,11 @@ def word_edges(corpus: Corpus) -> Array:
         bits = [0 if token.startswith(inside) else OPENS for token in vocabulary]
     elif end := getattr(model, "end_of_word_suffix", None):
         bits = [CLOSES if token.endswith(end) else 0 for token in vocabulary]
-    elif _is_byte_level(tokenizer):
+    elif is_byte_level(tokenizer):
         alphabet = _byte_alphabet()
         bits = [_edges(token.translate(alphabet).encode("latin-1", "replace")) for token in vocabulary]
     elif any(token.startswith((_SPACE, " ")) for token in vocabulary):
-        bits = [_edges(_sentencepiece_bytes(token)) for token in vocabulary]
+        bits = [_edges(sentencepiece_bytes(token)) for token in vocabulary]
     else:
         raise UsageError(
             f"The tokens of {corpus.tokenizer.name} do not show where words begin, as those of WordPiece, "
@@ -53,7 +53,7 @@ def _edges(text: bytes) -> int:
     return (OPENS if _OPENING.match(text) else 0) | (CLOSES if closes else 0)
 
 
-def _is_byte_level(tokenizer: "Tokenizer") -> bool:
+def is_byte_level(tokenizer: "Tokenizer") -> bool:
     steps: list[Any] = [tokenizer.normalizer, tokenizer.pre_tokenizer]
     return any(step is not None and b'"ByteLevel"' in step.__getstate__() for step in steps)
 
@@ -63,7 +63,7 @@ def _byte_alphabet() -> dict[int, int]:
     return dict(enumerate([*range(0x21), *range(0x7F, 0xA1), 0xAD], 256))
 
 
-def _sentencepiece_bytes(token: str) -> bytes:
+def sentencepiece_bytes(token: str) -> bytes:
     if fallback := _BYTE_TOKEN.fullmatch(token):
         return bytes.fromhex(fallback[1])
     return token.replace(_SPACE, " ").encode()

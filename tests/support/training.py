@@ -32,6 +32,10 @@ def causal_stream(data, **options):
     return TokenStream(data / "small", PACK, **options)
 
 
+def forked_union(data):
+    return TokenStream([data / "small", data / "ten"], PACK).fork(5, layout=Pad(16, batch_size=3))
+
+
 def masked_stream(data):
     """11 batches, of which the last has one document."""
     return TokenStream(data / "wrapped", Pad(16, batch_size=2), objective=MaskedLM(0.3))

@@ -17,7 +17,14 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.data import DataLoader
 
-from support.training import causal_model, causal_stream, masked_model, masked_stream, ordered_stream
+from support.training import (
+    causal_model,
+    causal_stream,
+    forked_union,
+    masked_model,
+    masked_stream,
+    ordered_stream,
+)
 from tokenfeed.shards import UsageError
 from tokenfeed.stream import Bucket, Pack, TokenStream
 
@@ -111,6 +118,16 @@ def trainer_accumulates():
             ("masked", masked_model, masked_stream),
         )
     }
+
+
+def trainer_logs_sources():
+    """A fork, unbroken and from a checkpoint. It learns nothing."""
+    logs, settings = [], {"learning_rate": 0.0, "logging_steps": 2, "save_steps": 2}
+    for more, checkpoint in (({"save_strategy": "steps"}, None), ({}, OUT / "sources" / "checkpoint-2")):
+        run = trainer("sources", causal_model(), forked_union(DATA), **settings, **more)
+        run.run(checkpoint)
+        logs.append([entry for entry in run.state.log_history if "loss" in entry])
+    return logs
 
 
 def trainer_fillers():

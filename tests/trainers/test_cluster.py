@@ -20,6 +20,7 @@ from support.training import (
     assert_same_training,
     causal_model,
     causal_stream,
+    forked_union,
     masked_model,
     masked_stream,
     mean_loss,
@@ -35,7 +36,7 @@ JOBS = [
         2,
         1,
         "trainer_saves trainer_resumes trainer_repeats trainer_accumulates stock_trainer accelerator "
-        "lightning_saves first_stretch killed",
+        "trainer_logs_sources lightning_saves first_stretch killed",
     ),
     (1, 3, "second_stretch last_stretch trainer_resumes lightning_resumes"),
     (1, 1, "last_stretch"),
@@ -84,6 +85,22 @@ def test_two_killed_nodes_resume_on_three_ranks_and_see_every_token_once(data, r
     seen = in_step_order(first) + in_step_order(results("second_stretch", 3)) + in_step_order(last)
     assert rejoin(seen) == DOCUMENTS["large"]
     assert stretches(seen) == stretches(TokenStream(data / "large", Pack(64, batch_size=3), lanes=4))
+
+
+def test_the_log_of_each_source_sums_the_ranks_after_a_resume_too(data, results, tmp_path):
+    settings = {"learning_rate": 0.0, "logging_steps": 4}
+    alone = make_trainer(tmp_path, causal_model(), forked_union(data), **settings)
+    alone.run()
+    # Two ranks split the last batches between their last two steps, so only the logs before those compare.
+    expected = [
+        pytest.approx({name: value for name, value in entry.items() if "/" in name})
+        for entry in alone.state.log_history[:3]
+    ]
+    for logs in results("trainer_logs_sources", 2):
+        for log in logs:
+            found = [{name: value for name, value in entry.items() if "/" in name} for entry in log[:3]]
+            assert found == expected
+            assert found[2]["tokens/1-ten"] > 0
 
 
 def test_ranks_of_a_mesh_with_one_dp_rank_get_the_same_batches(data, results):

@@ -92,9 +92,13 @@ class Evaluation:
         return {name: None if one is None else [j[name] for j in joined] for name, one in joined[0].items()}
 
     def _gather(self, value: Any) -> list[Any]:
-        """One value for each data-parallel rank. Processes with the same rank have equal values."""
-        by_rank = dict(_from_all((self._rank, value)))
-        return [by_rank[rank] for rank in sorted(by_rank)]
+        return by_rank(self._rank, value)
+
+
+def by_rank(rank: int, value: Any) -> list[Any]:
+    """One value for each data-parallel rank. Processes with the same rank have equal values."""
+    values = dict(_from_all((rank, value)))
+    return [values[each] for each in sorted(values)]
 
 
 def _from_all(value: Any) -> list[Any]:

@@ -2,28 +2,27 @@
 
 import functools
 import json
-import math
 import warnings
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import DataCollatorWithPadding, Trainer, TrainerState, default_data_collator
 
 from ....shards import UsageError
+from ...core.batch import Batch
 from ...loading.dataset import TokenStream
 from ...loading.feed import FedDataset, pipeline_of
 from ...loading.loader import Loader
 from ...objectives.base import IGNORE
 from ...objectives.flash import no_flash_warning
-from ...planning.plan import PIECES
 from ...reports.check import check_model
 from ..checks import check_ranks, check_split_rows, refuse_ulysses
 from .evaluation import Evaluation, has_labels
 from .private import STATE_FILE, PrivateOverrides, check_trainer
-from .schedule import plan_run
+from .schedule import count_rows, epoch_of_step, plan_run
+from .source_log import SourceLog
 from .supply import Supply
 
 check_trainer(Trainer)
@@ -49,6 +48,8 @@ class TokenStreamMixin(PrivateOverrides):
 
     #: Whether `TokenStream.check` runs before a stream's first batch.
     check_streams = True
+    #: Whether the log has the tokens, passes and loss of each source of a mixture, a union or a fork.
+    log_sources = True
 
     @functools.cached_property
     def _checked(self) -> weakref.WeakSet[FedDataset]:
@@ -100,14 +101,10 @@ class TokenStreamMixin(PrivateOverrides):
         """The rows in an epoch."""
         if not isinstance(dataloader, Loader):
             return super().num_examples(dataloader)
-        pipeline = pipeline_of(dataloader.dataset)
-        sequence, layout = pipeline.sequence(dataloader.epoch), pipeline.layout
-        if layout.packed:
-            return len(sequence) * layout.shape(torch.empty(0).numpy())[0]
-        return sequence.total(PIECES)
+        return count_rows(pipeline_of(dataloader.dataset).sequence(dataloader.epoch))
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
-        self._loader = dataloader if isinstance(dataloader, Loader) else None
+        self._loader, self._source_log = dataloader if isinstance(dataloader, Loader) else None, None
         if self._loader is None:
             return super().set_initial_training_values(args, dataloader)
         if args.auto_find_batch_size:
@@ -120,6 +117,9 @@ class TokenStreamMixin(PrivateOverrides):
         run = plan_run(
             self._loader, done, args.gradient_accumulation_steps, args.max_steps, args.num_train_epochs
         )
+        pipeline = pipeline_of(self._loader.dataset)
+        if self.log_sources and (len(pipeline.corpora) > 1 or pipeline.blends or pipeline.fork):
+            self._source_log = SourceLog(self._loader)
         rows = self.num_examples(dataloader)
         step_rows = rows / run.epoch_steps
         samples = round(step_rows * run.max_steps)
@@ -136,11 +136,8 @@ class TokenStreamMixin(PrivateOverrides):
     def _resume(self, loader: Loader, checkpoint: Path) -> int:
         """Move the loader to where the checkpoint was saved, and return the steps taken until then."""
         done = int(TrainerState.load_from_json(str(checkpoint / "trainer_state.json")).global_step)
-        mixed = pipeline_of(loader.dataset).is_last(loader.epoch)
         if self.args.ignore_data_skip:
-            loader.set_epoch(
-                0 if mixed else done // math.ceil(len(loader) / self.args.gradient_accumulation_steps)
-            )
+            loader.set_epoch(epoch_of_step(loader, done, self.args.gradient_accumulation_steps))
             return done
         try:
             state = json.loads((checkpoint / STATE_FILE).read_bytes())
@@ -150,7 +147,7 @@ class TokenStreamMixin(PrivateOverrides):
                 "Resume from another checkpoint, or set ignore_data_skip=True to start the epoch again."
             ) from None
         loader.load_state_dict(state)
-        if not loader.remaining and not mixed:
+        if not loader.remaining and not pipeline_of(loader.dataset).is_last(loader.epoch):
             loader.set_epoch(loader.epoch + 1)
         return done
 
@@ -159,6 +156,17 @@ class TokenStreamMixin(PrivateOverrides):
             self._fetched = self.state.global_step, self._loader.state_dict()
         with no_flash_warning():
             return super().get_batch_samples(epoch_iterator, *args, **kwargs)
+
+    def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._source_log and isinstance(inputs, Batch):
+            self._source_log.add_tokens(inputs)
+        return super().training_step(model, inputs, *args, **kwargs)
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        # Only Trainer's entry for a training step has both keys, and every process makes that entry.
+        if self._source_log and logs.keys() >= {"loss", "learning_rate"}:
+            logs = logs | self._source_log.report()
+        super().log(logs, *args, **kwargs)
 
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
@@ -173,9 +181,7 @@ class TokenStreamMixin(PrivateOverrides):
                 "override compute_loss."
             )
         if num_items_in_batch is None or self.compute_loss_func or not has_labels(inputs):
-            return super().compute_loss(
-                model, inputs, return_outputs=return_outputs, num_items_in_batch=num_items_in_batch
-            )
+            return self._logged_loss(model, inputs, return_outputs, num_items_in_batch)
         labels = inputs.num_labels
         if self.get_cp_size() > 1 and "shift_labels" in inputs:
             # This process has one part of each row, and the parts' losses are averaged with equal weights.
@@ -187,11 +193,23 @@ class TokenStreamMixin(PrivateOverrides):
         if not self._evaluating and not (self.model_accepts_loss_kwargs if scaled is None else scaled):
             # `training_step` is about to divide the loss by the number of accumulated batches.
             weight = weight * self.current_gradient_accumulation_steps
-        result = super().compute_loss(model, inputs, return_outputs=return_outputs, num_items_in_batch=None)
+        result = self._logged_loss(model, inputs, return_outputs, None)
         loss = result[0] if return_outputs else result
         # The mean of no labels is NaN, with gradients of zero.
         loss = (loss if labels else loss.nan_to_num()) * weight
         return (loss, result[1]) if return_outputs else loss
+
+    def _logged_loss(self, model: Any, inputs: Any, return_outputs: bool, items: Any) -> Any:
+        """The `compute_loss` of the other bases. In training, its logits also give each source's loss."""
+        compute = functools.partial(super().compute_loss, model, inputs, num_items_in_batch=items)
+        if not (self._source_log and model.training and has_labels(inputs)) or self.get_cp_size() > 1:
+            return compute(return_outputs=return_outputs)
+        # Label smoothing takes the labels out of `inputs`.
+        batch, result = inputs.copy(), compute(return_outputs=True)
+        if not isinstance(result, tuple):
+            return result
+        self._source_log.add_loss(batch, result[1])
+        return result if return_outputs else result[0]
 
     def evaluation_loop(
         self,

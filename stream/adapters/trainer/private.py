@@ -13,6 +13,7 @@ from transformers.utils.import_utils import is_accelerate_available
 from ...core.batch import Batch
 from ...loading.loader import Loader
 from .evaluation import has_labels
+from .source_log import SourceLog
 from .supply import Supply
 
 #: The loader state in a checkpoint's folder.
@@ -55,6 +56,7 @@ class PrivateOverrides(_Base):  # type: ignore[misc]
     _checkpoint: str | None = None
     _evaluating = False
     _supply: Supply | None = None
+    _source_log: SourceLog | None = None
     #: The last step whose batches were fetched, and the loader state before them.
     _fetched: tuple[int, dict[str, Any]] | None = None
 
@@ -70,6 +72,8 @@ class PrivateOverrides(_Base):  # type: ignore[misc]
     def _run_epoch(self, *args: Any, **kwargs: Any) -> Any:
         if (loader := self._loader) is not None:
             loader.set_epoch(kwargs["epoch"])
+            if self._source_log:
+                self._source_log.start_from(loader.epoch, loader.position)
             # Trainer updates after every `size` batches of the epoch. A resume with another accumulation
             # can start between two updates, so the count of batches done is rounded down to an update.
             size, left = self.args.gradient_accumulation_steps, loader.remaining

@@ -1,0 +1,123 @@
+"""What a `Trainer` logs for each source: the tokens and passes so far, and the loss since the last log."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.functional import cross_entropy
+
+from ...core.batch import Batch
+from ...loading.feed import feed_of
+from ...loading.loader import Loader
+from ...objectives.base import IGNORE
+from ...planning.plan import consumed_tokens
+from ...reports.consumption import find_consumed
+from .evaluation import by_rank
+
+#: The logits that are copied at one time. As 32-bit numbers they take 128 MB.
+_LOGITS_AT_ONCE = 1 << 25
+
+
+class SourceLog:
+    """Counts in one process. `start_from` and `report` must be called at the same steps in all of them."""
+
+    def __init__(self, loader: Loader) -> None:
+        feed = feed_of(loader.dataset)
+        self._pipeline, self._rank = feed.pipeline, feed.rank().number
+        corpora = self._pipeline.corpora
+        # Views of one corpus share its folder, so a name starts with the source's number.
+        self._names = [
+            re.sub(r"[^\w.-]", "_", f"{number}-{corpus.url.rpartition('/')[2]}")
+            for number, corpus in enumerate(corpora)
+        ]
+        self._sizes = np.array([corpus.num_tokens for corpus in corpora])
+        #: (sources, 2) each: the tokens and passes of all ranks up to `start_from`, and of this rank since.
+        self._before, self._since = np.zeros((2, len(corpora), 2))
+        #: (sources, 2) the summed loss and the number of its terms. It stays on the model's device.
+        self._losses: torch.Tensor | None = None
+
+    def start_from(self, epoch: int, position: int) -> None:
+        """Take the counts so far from the plan. That can take seconds, so it is not done for each log."""
+        found = find_consumed(self._pipeline, epoch, position)
+        self._before[:], self._since[:] = [(source.tokens, source.passes) for source in found], 0
+
+    def add_tokens(self, batch: Batch) -> None:
+        if not len(batch.pieces):
+            return
+        # `batch.pieces.length` leaves out the special tokens that a piece repeats, and the plan counts them.
+        sizes = vars(batch)["_find_pieces"].args[0]["size"]
+        tokens = np.bincount(batch.pieces.source, sizes, len(self._names))
+        span = next(self._pipeline.sequence(batch.epoch).by_stage(range(batch.position, batch.position + 1)))
+        # Overlap and truncation make a token of a batch use up less or more than one of its corpus.
+        planned, used = consumed_tokens(span.stage.plan.totals, span.stage.recipe.cutting).T
+        known = slice(len(planned))
+        self._since[:, 0] += tokens
+        self._since[known, 1] += tokens[known] * used / np.maximum(planned, 1) / self._sizes[known]
+
+    @torch.no_grad()
+    def add_loss(self, batch: Batch, outputs: Any) -> None:
+        """Add each label's cross entropy to its source, if the model returned the logits for that."""
+        if not batch.num_labels or not isinstance(outputs, Mapping):
+            return
+        objective = self._pipeline.in_force(batch.epoch, batch.position).objective
+        if "start_positions" in batch:
+            found = _answer_terms(batch, outputs)
+        else:
+            found = _token_terms(batch, outputs.get("logits"), bool(objective and objective.causal))
+        if found is None:
+            return
+        losses, sources, counted = (each.flatten().to(found[0].device) for each in found)
+        if self._losses is None:
+            self._losses = losses.new_zeros(len(self._names), 2)
+        self._losses.index_add_(0, sources.clamp(min=0), torch.stack([losses, counted.float()], dim=1))
+
+    def report(self) -> dict[str, float]:
+        """The entries for the log, over all ranks. The losses then start again."""
+        own = np.zeros_like(self._since) if self._losses is None else self._losses.cpu().numpy()
+        counts, losses = np.sum(by_rank(self._rank, (self._since, own)), axis=0)
+        self._losses = None
+        entries: dict[str, float] = {}
+        for name, (tokens, passes), (loss, terms) in zip(
+            self._names, (self._before + counts).tolist(), losses.tolist(), strict=True
+        ):
+            entries |= {f"tokens/{name}": int(tokens), f"passes/{name}": passes}
+            if terms:
+                entries[f"loss/{name}"] = loss / terms
+        return entries
+
+
+#: Each cell's or row's loss, its source, and whether it has a label. With no label, its loss is zero.
+_Terms = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
+
+
+def _token_terms(batch: Batch, logits: Any, causal: bool) -> _Terms | None:
+    labels, sources = batch["labels"] if "labels" in batch else batch["targets"], batch.source_ids
+    # Fused losses give no logits. Tensor and context parallelism give each process a part of them.
+    if type(logits) is not torch.Tensor or logits.ndim != 3 or logits.shape[:2] != sources.shape:
+        return None
+    if causal and "labels" in batch:
+        logits, labels, sources = logits[:, :-1], labels[:, 1:], sources[:, 1:]
+    labels, columns = labels.to(logits.device), max(_LOGITS_AT_ONCE // logits[:, 0].numel(), 1)
+    losses = [
+        cross_entropy(some.float().flatten(0, 1), theirs.flatten(), reduction="none").view(theirs.shape)
+        for some, theirs in zip(logits.split(columns, 1), labels.split(columns, 1), strict=True)
+    ]
+    return torch.cat(losses, 1), sources, labels != IGNORE
+
+
+def _answer_terms(batch: Batch, outputs: Mapping[str, Any]) -> _Terms | None:
+    if "start_logits" not in outputs:
+        return None
+    sources, width = batch.source_ids, batch["input_ids"].shape[1]
+    start, end = (
+        cross_entropy(
+            outputs[f"{edge}_logits"].float(),
+            batch[f"{edge}_positions"].to(outputs[f"{edge}_logits"].device),
+            ignore_index=width,
+            reduction="none",
+        )
+        for edge in ("start", "end")
+    )
+    return (start + end) / 2, sources, sources >= 0
