@@ -58,8 +58,8 @@ def run(arguments: argparse.Namespace) -> None:
         refuse_huge_batches(stream)
     # These give the warnings that training would.
     len(stream)
-    sequence = pipeline_of(stream).sequence(0)
-    warn_of_rereading(sequence, ranks * max(workers, 1))
+    for epoch in {each.start[0] for each in pipeline_of(stream).chain()}:
+        warn_of_rereading(pipeline_of(stream).sequence(epoch), ranks * max(workers, 1))
 
     own = describe_plan(stream, ranks, workers)
     saved = pipeline_of(stream).save_plans() if arguments.save else []

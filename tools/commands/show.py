@@ -3,18 +3,21 @@
 import argparse
 import json
 from collections.abc import Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .stream_options import MOST_READERS, add_stream_arguments, number_from, open_stream, source_arguments
 
 if TYPE_CHECKING:
-    from ...stream.reading.pipeline import Pipeline
+    from ...stream import TokenStream
+    from ...stream.planning.skips import Skips
+    from ..inspection.steps import Turn
 
 #: The flags that choose what to show, each with the others that it takes. The first one given decides.
 _CHOICES = {
     "doc": (),
-    "step": ("position", "epoch", "dp_world_size", "accumulation", "dp_rank"),
-    "position": ("epoch",),
+    "step": ("position", "epoch", "dp_world_size", "accumulation", "dp_rank", "state", "summary"),
+    "position": ("epoch", "state", "summary"),
 }
 
 
@@ -31,6 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     ]:
         kind = number_from(least, MOST_READERS) if flag == "--dp-world-size" else number_from(least)
         add(flag, type=kind, metavar="N", help=meaning)
+    add("--state", type=Path, metavar="FILE", help="a loader state as JSON, for its skips and plan version")
+    add("--summary", action="store_true", default=None, help="only totals, sources and the largest documents")
     parser.add_argument("--json", action="store_true", help="print JSON, with the ids and labels too")
     add_stream_arguments(parser)
 
@@ -68,50 +73,80 @@ def _show_document(arguments: argparse.Namespace) -> None:
 def _show_batches(arguments: argparse.Namespace) -> None:
     from ...shards import UsageError
     from ...stream.loading.feed import pipeline_of
-    from ..inspection.batches import describe_batches
+    from ..inspection.overview import describe_overview, overview_lines
     from ..inspection.printing import counted, print_lines
+    from ..inspection.run import settings_text
     from ..inspection.steps import Run, Turn, read_step
-    from ..inspection.transcript import LEGEND, MASK_LEGEND, QA_LEGEND, batch_lines
 
     ranks, accumulation = arguments.dp_world_size or 1, arguments.accumulation or 1
     if (arguments.dp_rank or 0) >= ranks:
         raise UsageError(
             f"--dp-rank is {arguments.dp_rank}, and must be below --dp-world-size, which is {ranks}."
         )
-    stream = open_stream(arguments)
+    stream, skips = _open_run(arguments)
     pipeline = pipeline_of(stream)
-    epoch = pipeline.check_epoch(arguments.epoch or 0)
-    titles = [_settings(pipeline)]
+    epoch, titles = pipeline.check_epoch(arguments.epoch or 0), []
     if arguments.step is None:
         turns = [Turn(None, None, pipeline.rows_at(epoch, arguments.position))]
     else:
-        run = Run(epoch, arguments.position or 0, ranks, accumulation)
+        run = Run(epoch, arguments.position or 0, ranks, accumulation, skips)
         turns = read_step(pipeline, run, arguments.step, arguments.dp_rank)
         cluster = f"on {counted(ranks, 'rank')} with accumulation {accumulation:,}"
-        titles.insert(0, f"Step {arguments.step:,} (counted from 0), {cluster}")
-    batches = describe_batches(stream, turns)
+        skipped = f", in a run that skipped {counted(skips.total, 'step')}" if skips.total else ""
+        titles.append(f"Step {arguments.step:,} (counted from 0), {cluster}{skipped}")
+    # A step that straddles a fork has the settings of both sides.
+    in_force = dict.fromkeys(pipeline.in_force(turn.rows.epoch, turn.rows.position) for turn in turns)
+    titles += map(settings_text, in_force)
+    if not arguments.summary:
+        _print_batches(stream, turns, titles, arguments.json)
+        return
+    overview = describe_overview(pipeline, [turn.rows for turn in turns])
     if arguments.json:
+        print(json.dumps(overview))
+    else:
+        print_lines([*titles, *overview_lines(overview)])
+
+
+def _open_run(arguments: argparse.Namespace) -> tuple["TokenStream", "Skips"]:
+    """The stream and its run's skips. A state gives the plan version, and must be one of this stream."""
+    from ...shards import UsageError
+    from ...stream.loading.feed import pipeline_of
+    from ...stream.planning.skips import Skips
+    from ...stream.planning.state import skips_of, version_of
+
+    if arguments.state is None:
+        return open_stream(arguments), Skips()
+    try:
+        state = json.loads(arguments.state.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UsageError(
+            f"{arguments.state} cannot be read as JSON ({error}). Give --state a file with "
+            "json.dumps(loader.state_dict()), such as loader_state.json in a Trainer's checkpoint."
+        ) from None
+    stream = open_stream(argparse.Namespace(**vars(arguments) | {"plan_version": version_of(state)}))
+    pipeline_of(stream).read_state(state)
+    return stream, skips_of(state)
+
+
+def _print_batches(stream: "TokenStream", turns: list["Turn"], titles: list[str], as_json: bool) -> None:
+    from ...stream.loading.feed import pipeline_of
+    from ..inspection.batches import describe_batches
+    from ..inspection.printing import print_lines
+    from ..inspection.transcript import LEGEND, MASK_LEGEND, QA_LEGEND, batch_lines
+
+    pipeline, batches = pipeline_of(stream), describe_batches(stream, turns)
+    if as_json:
         _print_json(batches)
         return
-    has_labels = stream.objective is not None
-    legend = LEGEND + MASK_LEGEND * bool(stream.objective and stream.objective.masks)
-    legend += QA_LEGEND * bool(stream.objective and stream.objective.label_key == "start_positions")
-    print_lines([*titles, legend] if has_labels else titles)
+    in_force = [pipeline.in_force(turn.rows.epoch, turn.rows.position) for turn in turns]
+    objectives = {own.objective for own in in_force if own.objective}
+    legend = LEGEND + MASK_LEGEND * any(each.masks for each in objectives)
+    legend += QA_LEGEND * any(each.label_key == "start_positions" for each in objectives)
+    print_lines([*titles, legend] if objectives else titles)
     several = len(pipeline.corpora) > 1
-    for batch in batches:
-        print_lines(
-            batch_lines(
-                batch, pads_left=stream.layout.pads_left, has_labels=has_labels, several_corpora=several
-            )
-        )
-
-
-def _settings(pipeline: "Pipeline") -> str:
-    """What decides the batches, so that a setting that differs from the run's is seen."""
-    objective = "no objective" if pipeline.objective is None else pipeline.objective.describe()
-    lanes = ", ".join(str(stage.lanes.number) for stage in pipeline.sequence(0).stages)
-    others = ", no shuffle" * (not pipeline.shuffle) + ", drop_last" * pipeline.drop_last
-    return f"{pipeline.layout.describe()}, {objective}, seed {pipeline.seed}{others}, lanes {lanes}"
+    for own, batch in zip(in_force, batches, strict=True):
+        pads_left, has_labels = own.layout.pads_left, own.objective is not None
+        print_lines(batch_lines(batch, pads_left=pads_left, has_labels=has_labels, several_corpora=several))
 
 
 def _print_json(batches: Iterable[dict[str, Any]]) -> None:

@@ -12,7 +12,7 @@ from ...shards.arrays import Array, starts_of
 from ...shards.views.table import as_json
 from ...stream import Batch, TokenStream
 from ...stream.core.rows import Rows
-from ...stream.layouts.base import PaddedLayout
+from ...stream.layouts.base import Layout, PaddedLayout
 from ...stream.loading.feed import pipeline_of
 from ...stream.objectives.base import IGNORE
 from ...stream.reports.explain import explain_pieces, find_origins, repeated_before
@@ -25,11 +25,14 @@ _MOST_TOKENS = 1 << 25
 
 def refuse_huge_batches(stream: TokenStream) -> None:
     """Raise before a command makes a batch that would fill the memory."""
-    layout = stream.layout
+    for pipeline in pipeline_of(stream).chain():
+        _refuse_huge(pipeline.layout, sum(corpus.num_tokens for corpus in pipeline.corpora))
+
+
+def _refuse_huge(layout: Layout, stored: int) -> None:
     # A batch of one token has the full shape if the shape is fixed. Otherwise the data bounds a batch too.
     tokens = math.prod(layout.shape(np.ones(1, np.int64)))
     if isinstance(layout, PaddedLayout):
-        stored = sum(corpus.num_tokens for corpus in pipeline_of(stream).corpora)
         tokens = max(tokens, min(layout.full_rows * layout.width, stored))
     if tokens > _MOST_TOKENS:
         raise UsageError(
@@ -81,7 +84,8 @@ def labelled_cells(stream: TokenStream, rows: Rows, batch: Batch) -> Array:
     elif "targets" in batch:
         labelled[:, 1:] = batch["targets"].numpy()[:, :-1] != IGNORE
         # A piece's last target is the next token of its own document, not the token that lies beside it.
-        for row, columns in piece_cells(rows, batch) if stream.layout.isolates else ():
+        layout = pipeline_of(stream).in_force(rows.epoch, rows.position).layout
+        for row, columns in piece_cells(rows, batch) if layout.isolates else ():
             labelled[row, columns.start] = False
     elif "start_positions" in batch:
         starts, ends = (batch[key].numpy()[:, None] for key in ("start_positions", "end_positions"))

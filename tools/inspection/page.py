@@ -9,15 +9,17 @@ import numpy as np
 from ...shards.arrays import Array
 from ...stream import TokenStream
 from ...stream.loading.feed import pipeline_of
+from ...stream.reading.pipeline import Pipeline
 from ...stream.reports.explain import find_origins
 from ..terminal import printable
 from . import plots
 from .batches import labelled_cells, piece_cells
 from .lengths import MOST_SHARDS, blend_lengths, measure_lengths
 from .page_template import TEMPLATE
-from .planning import comparison_notes, figure_rows, source_rows, title
+from .planning import comparison_notes, figure_rows, title
 from .printing import counted, percent
-from .shares import count_shares
+from .run import entry_title, source_rows
+from .shares import count_run_shares
 
 _MOST_ROWS = 32
 _MOST_BATCHES = 8
@@ -36,17 +38,18 @@ class _Bar(NamedTuple):
 
 def make_page(stream: TokenStream, report: dict[str, Any]) -> str:
     """`report` is what `tokenfeed plan --compare --json` prints."""
-    sequence, sources, plans = pipeline_of(stream).sequence(0), report["sources"], report["compare"]
+    pipeline, sources, plans = pipeline_of(stream), report["sources"], report["compare"]
+    first, width = pipeline.in_force(0, 0), max(each.layout.width for each in pipeline.chain())
     used = [number for number, source in enumerate(sources) if source["tokens"]]
     shards = max(_LEAST_SHARDS, MOST_SHARDS // len(used))
     lengths = blend_lengths(
-        [measure_lengths(sequence.recipe.sources.corpora[number], shards) for number in used],
+        [measure_lengths(pipeline.corpora[number], shards) for number in used],
         [sources[number]["passes"] for number in used],
     )
     by_share = np.argsort([-source["share"] for source in sources], kind="stable")
     tints = np.minimum(by_share.argsort(), len(plots.COLOURS) - 1)
     colours = [plots.COLOURS[tint] for tint in tints]
-    chosen = type(stream.layout).__name__
+    chosen = type(first.layout).__name__
     environment = jinja2.Environment(
         autoescape=True,
         # Escape control codes in every value. A macro's output is HTML whose values were escaped already.
@@ -57,40 +60,52 @@ def make_page(stream: TokenStream, report: dict[str, Any]) -> str:
     )
     return environment.from_string(TEMPLATE).render(
         title=title(report),
-        objective="None" if stream.objective is None else stream.objective.describe(),
-        seed=pipeline_of(stream).seed,
+        objective="None" if first.objective is None else first.objective.describe(),
+        seed=first.seed,
         headlines=[
             (f"{report['steps']:,}", "steps an epoch"),
             (f"{report['tokens']:,}", "tokens"),
             (percent(report["fill"]), "row fill"),
             (f"{report['tokens_truncated'] + report['tokens_dropped']:,}", "tokens left out"),
         ],
-        batches=_picture(stream, colours),
-        width=f"{stream.layout.width:,}",
+        batches=_picture(stream, colours, 100 / width),
+        width=f"{width:,}",
         lengths=lengths,
-        lengths_plot=plots.in_both_widths(plots.plot_lengths, lengths.histogram(), stream.layout.width),
+        lengths_plot=plots.in_both_widths(plots.plot_lengths, lengths.histogram(), width),
         fill_plot=plots.in_both_widths(plots.plot_fill, plans, chosen),
         layouts=list(plans),
         chosen=chosen,
         figures=figure_rows(list(plans.values())),
         notes=comparison_notes(plans),
         sources=list(zip(colours, source_rows(report), strict=True)),
-        shares=_shares(stream, tints, report["steps"]) if len(sources) > 1 else None,
+        shares=_shares(pipeline, tints, report) if len(sources) > 1 else None,
+        run=_run(report["run"], colours) if report["run"] else None,
     )
 
 
-def _picture(stream: TokenStream, colours: Sequence[str]) -> list[dict[str, Any]]:
-    """The first rows of the first batches."""
-    sequence, scale = pipeline_of(stream).sequence(0), 100 / stream.layout.width
-    batches = list(pipeline_of(stream).read(0, range(min(len(sequence), _MOST_BATCHES))))
-    origins = find_origins(batches, sequence.recipe.sources)
+def _picture(stream: TokenStream, colours: Sequence[str], scale: float) -> list[dict[str, Any]]:
+    """The first rows of the first batches, or in a run with forks, of the first batch after each."""
+    pipeline = pipeline_of(stream)
+    if pipeline.fork:
+        chain = pipeline.chain()
+        chosen = np.unique(np.linspace(0, len(chain) - 1, _MOST_BATCHES, dtype=int)).tolist()
+        batches, most = (
+            [pipeline.rows_at(*chain[number].start) for number in chosen],
+            _MOST_ROWS // _MOST_BATCHES,
+        )
+    else:
+        positions = range(min(len(pipeline.sequence(0)), _MOST_BATCHES))
+        batches, most = list(pipeline.read(0, positions)), _MOST_ROWS // 4
+    origins = find_origins(batches, pipeline.sources)
     pictured, room = [], _MOST_ROWS
     for rows in batches:
-        batch = pipeline_of(stream).widen(rows)
+        batch = pipeline.widen(rows)
         height, width = batch["input_ids"].shape
         # Only a few rows of each batch, so that the picture shows how the widths of batches differ.
-        bars: list[list[_Bar]] = [[] for _ in range(min(height, _MOST_ROWS // 4, room))]
-        labelled = labelled_cells(stream, rows, batch) | (stream.objective is None)
+        bars: list[list[_Bar]] = [[] for _ in range(min(height, most, room))]
+        labelled = labelled_cells(stream, rows, batch) | (
+            pipeline.in_force(rows.epoch, rows.position).objective is None
+        )
         for (row, columns), piece, number in zip(
             piece_cells(rows, batch), batch.pieces, rows.pieces["document"].tolist(), strict=True
         ):
@@ -103,7 +118,15 @@ def _picture(stream: TokenStream, colours: Sequence[str]) -> list[dict[str, Any]
                 )
         if bars:
             shape = f"{height:,} × {width:,}"
-            pictured.append({"position": rows.position, "shape": shape, "width": width * scale, "rows": bars})
+            pictured.append(
+                {
+                    "epoch": rows.epoch,
+                    "position": rows.position,
+                    "shape": shape,
+                    "width": width * scale,
+                    "rows": bars,
+                }
+            )
         room -= len(bars)
     return pictured
 
@@ -113,10 +136,20 @@ def _unlabelled(labelled: Array) -> list[tuple[float, float]]:
     return list(zip(edges[::2].tolist(), (edges[1::2] - edges[::2]).tolist(), strict=True))
 
 
-def _shares(stream: TokenStream, tints: Array, steps: int) -> dict[str, Any]:
-    sequence = pipeline_of(stream).sequence(0)
-    shares, scale = count_shares(sequence), steps / len(sequence)
+def _shares(pipeline: Pipeline, tints: Array, report: dict[str, Any]) -> dict[str, Any]:
+    shares = count_run_shares(pipeline, report["dp_world_size"])
     by_colour = shares.tokens @ (tints[:, None] == np.arange(tints.max() + 1))
-    stage_steps = [start * scale for start in sequence.starts[:-1]]
-    plot = plots.in_both_widths(plots.plot_shares, shares.bounds * scale, by_colour, stage_steps)
+    changes = [each["step"] for each in report["run"] or report["stages"]]
+    first_label = "1" if report["run"] else "stage 1"
+    plot = plots.in_both_widths(plots.plot_shares, shares.bounds, by_colour, changes, first_label)
     return {"plot": plot, "exact": shares.exact}
+
+
+def _run(entries: list[dict[str, Any]], colours: Sequence[str]) -> dict[str, Any]:
+    steps = [0, *(entry["step"] + entry["steps"] for entry in entries)]
+    passes = [[0] * len(colours), *([source["passes"] for source in entry["sources"]] for entry in entries)]
+    return {
+        "titles": [entry_title(entry) for entry in entries],
+        "passes": plots.in_both_widths(plots.plot_passes, steps, np.array(passes), colours),
+        "rows": plots.in_both_widths(plots.plot_row_lengths, steps, [each["row_length"] for each in entries]),
+    }

@@ -40,7 +40,7 @@ th, td { text-align: right; padding: 5px 12px; border-bottom: 1px solid #e3e6ea;
 .name { text-align: left; white-space: normal; padding-left: 0; }
 .path { overflow-wrap: anywhere; }
 .chosen { background: #edf2fa; }
-ul { color: #5b6470; font-size: 13px; margin: 0; padding-left: 18px; overflow-wrap: anywhere; }
+ul, ol { color: #5b6470; font-size: 13px; margin: 0; padding-left: 18px; overflow-wrap: anywhere; }
 @media (max-width: 600px) {
   body { padding: 16px 12px 32px; }
   h1 { font-size: 19px; }
@@ -55,20 +55,34 @@ ul { color: #5b6470; font-size: 13px; margin: 0; padding-left: 18px; overflow-wr
 </head>
 <body>
 <h1>{{ title }}</h1>
-<p>The plan of epoch 0, with objective {{ objective }} and seed {{ seed }}.</p>
+<p>The plan of epoch 0, {{ 'which begins ' if run else '' }}\
+with objective {{ objective }} and seed {{ seed }}.</p>
 <div class="headlines">
 {% for value, name in headlines %}
 <div><b>{{ value }}</b>{{ name }}</div>
 {% endfor %}
 </div>
 
+{% if run %}
+<h2>Forks</h2>
+<p>The settings and the row length, to the end of the last fork's epoch.</p>
+<ol>
+{% for title in run.titles %}
+<li>{{ title }}
+{% endfor %}
+</ol>
+{{ picture(run.rows, "The row length at each step") }}
+
+{% endif %}
 <h2>Rows</h2>
-<p>The first rows of the first batches. The full width is {{ width }} tokens. Each bar is a piece, in its
+<p>The first rows {{ "at the start and after forks" if run else "of the first batches" }}.
+The full width is {{ width }} tokens. Each bar is a piece, in its
 source's colour, and pale where its tokens are not labels. <span class="key padding"></span>is padding.
 Point at a piece for its file and line.</p>
 {% for batch in batches %}
 <div class="batch">
-<small>position {{ batch.position }}{% if batch.rows[1:] %}<br>{{ batch.shape }}{% endif %}</small>
+<small>{% if batch.epoch %}epoch {{ batch.epoch }}<br>{% endif %}
+position {{ batch.position }}{% if batch.rows[1:] %}<br>{{ batch.shape }}{% endif %}</small>
 <div>
 {% for row in batch.rows %}
 <div class="row">
@@ -87,10 +101,16 @@ Point at a piece for its file and line.</p>
 
 <h2>Sources</h2>
 {% if shares %}
-<p>Shares of the tokens over the epoch{% if not shares.exact %}, from a sample of its buffers{% endif %}.</p>
+<p>Shares of the tokens over the {{ 'run' if run else 'epoch' }}
+{%- if not shares.exact %}, from a sample of its buffers{% endif %}.</p>
 {{ picture(shares.plot, "Each source's share of the tokens at each step") }}
 {% else %}
 <p>One source gives all the tokens, at every step.</p>
+{% endif %}
+{% if run %}
+<p>The passes through each source so far. They are exact at each fork and stage,
+with straight lines between.</p>
+{{ picture(run.passes, "Each source's passes at each step") }}
 {% endif %}
 <div class="scroll"><table>
 <tr><th class="name">source<th>share<th>tokens<th>passes
@@ -113,7 +133,8 @@ These are estimates from {{ lengths.shards_read }} shards.
 {{ picture(lengths_plot, "A histogram of document lengths") }}
 
 <h2>Layouts</h2>
-<p>Row fill: the fraction of cells that are not padding.</p>
+<p>Row fill: the fraction of cells that are not padding.
+{%- if run %} These are the first settings, without the forks.{% endif %}</p>
 {{ picture(fill_plot, "The row fill of each layout") }}
 <div class="scroll"><table>
 <tr><th>

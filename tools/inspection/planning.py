@@ -1,6 +1,5 @@
 """What a layout makes of its sources, as JSON values and as rows of a table."""
 
-import bisect
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
@@ -12,9 +11,11 @@ from ...stream.layouts import LAYOUTS, Layout
 from ...stream.layouts.base import PaddedLayout
 from ...stream.loading.feed import pipeline_of
 from ...stream.planning.sequence import GlobalSequence
+from ...stream.reports.consumption import find_consumed
 from ...stream.reports.costs import estimate_costs
 from ...stream.reports.summary import summarize
 from .printing import counted, percent, size, table
+from .run import describe_run, run_lines, source_rows, step_of
 from .settings import settings_for
 
 _FIGURES: dict[str, tuple[str, Callable[[Any], str]]] = {
@@ -33,15 +34,21 @@ _FIGURES: dict[str, tuple[str, Callable[[Any], str]]] = {
 
 
 def describe_plan(stream: TokenStream, ranks: int, workers: int) -> dict[str, Any]:
-    pipeline_of(stream).require_a_step(0, ranks)
-    sequence = pipeline_of(stream).sequence(0)
+    """The figures of epoch 0. With forks, `sources` and `run` reach to the end of the last fork's epoch."""
+    pipeline = pipeline_of(stream)
+    pipeline.require_a_step(0, ranks)
+    sequence, last = pipeline.sequence(0), pipeline.start[0]
     summary = summarize(sequence, 0, ranks)
     costs = estimate_costs(sequence, ranks, workers, summary.tokens)
+    if last:
+        sources = find_consumed(pipeline, last, len(pipeline.sequence(last)))
+        summary = dataclasses.replace(summary, sources=sources)
     return {
-        "layout": stream.layout.describe(),
+        "layout": pipeline.in_force(0, 0).layout.describe(),
         **dataclasses.asdict(summary),
         **costs._asdict(),
-        "stages": _stages(sequence, ranks),
+        "stages": [] if pipeline.fork else _stages(sequence, ranks),
+        "run": describe_run(pipeline, ranks) if pipeline.fork else [],
     }
 
 
@@ -49,7 +56,7 @@ def _stages(sequence: GlobalSequence, ranks: int) -> list[dict[str, int]]:
     """Where each stage of a mixture begins. That step can hold the end of the stage before, too."""
     steps, stages = sequence.steps(0, ranks), []
     for first, stop in itertools.pairwise(sequence.starts) if sequence.mixed else ():
-        step = bisect.bisect_right(range(steps.count + 1), first, key=steps.position) - 1
+        step = step_of(steps, first)
         stages.append({"step": step, "position": first, "batches": stop - first})
     return stages
 
@@ -59,12 +66,13 @@ def compare_layouts(
 ) -> dict[str, Any]:
     """A plan for each kind of layout, with the settings of the one in `arguments`, whose plan is `own`.
 
-    A layout that cannot serve this stream has only the reason, under "refused".
+    A layout that cannot serve this stream has only the reason, under "refused". Forks are left out, since
+    their positions would mean other data in another layout.
     """
-    plans = {}
+    plans, arguments = {}, {name: value for name, value in arguments.items() if name != "forks"}
     for name, kind in LAYOUTS.items():
         try:
-            if type(arguments["layout"]) is kind:
+            if type(arguments["layout"]) is kind and not own["run"]:
                 plans[name] = own
             else:
                 other: dict[str, Any] = arguments | {"layout": _like(kind, arguments["layout"])}
@@ -75,13 +83,16 @@ def compare_layouts(
 
 
 def _like(kind: type[Layout], layout: Layout) -> Layout:
+    if type(layout) is kind:
+        return layout
     rows = {"batch_size": layout.full_rows} if isinstance(layout, PaddedLayout) else {}
     return kind(**settings_for(kind, layout) | rows)
 
 
 def title(report: dict[str, Any]) -> str:
     ranks, workers = counted(report["dp_world_size"], "rank"), counted(report["num_workers"], "worker")
-    return f"{report['layout']} on {ranks}" + (f", with {workers} each" if report["num_workers"] else "")
+    layout = report["layout"] + ", with forks," * bool(report["run"])
+    return f"{layout} on {ranks}" + (f", with {workers} each" if report["num_workers"] else "")
 
 
 def figure_rows(plans: list[dict[str, Any]]) -> list[list[str]]:
@@ -97,13 +108,6 @@ def _has(plan: dict[str, Any], key: str) -> bool:
     return key in plan and not (key == "documents_cut" and plan["layout"].startswith("Concat"))
 
 
-def source_rows(report: dict[str, Any]) -> list[list[str]]:
-    return [
-        [percent(source["share"]), f"{source['tokens']:,}", f"{source['passes']:,.2f}", source["url"]]
-        for source in report["sources"]
-    ]
-
-
 def comparison_notes(plans: dict[str, Any]) -> list[str]:
     return [
         plan.get("layout") or f"{name} does not work here: {plan['refused']}" for name, plan in plans.items()
@@ -112,12 +116,18 @@ def comparison_notes(plans: dict[str, Any]) -> list[str]:
 
 def plan_lines(report: dict[str, Any]) -> Iterator[str]:
     yield title(report)
+    if report["run"]:
+        yield "Epoch 0 without the forks:" if report.get("compare") else "Epoch 0:"
     if plans := report.get("compare"):
         yield from table([["", *plans], *figure_rows(list(plans.values()))], "<" + ">" * len(plans))
         yield from ("", *(f"  {note}" for note in comparison_notes(plans)))
     else:
         yield from table(figure_rows([report]), "<>")
-    yield from ("", *table([["share", "tokens", "passes", "source"], *source_rows(report)], ">>><"))
+    yield from ("", "The whole run:") if report["run"] else ("",)
+    yield from (
+        *table([["share", "tokens", "passes", "source"], *source_rows(report)], ">>><"),
+        *run_lines(report["run"]),
+    )
     if len(report["stages"]) > 1:
         rows = [
             [f"{value:,}" for value in (number, stage["step"], stage["position"], stage["batches"])]

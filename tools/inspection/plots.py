@@ -59,20 +59,54 @@ def plot_fill(inches: float, plans: dict[str, Any], chosen: str) -> str:
     return _data_url(axes)
 
 
-def plot_shares(inches: float, steps: Array, tokens: Array, stage_steps: Sequence[float]) -> str:
+def plot_shares(inches: float, steps: Array, tokens: Array, changes: Sequence[int], first_label: str) -> str:
     """`tokens` is (windows, colours), and `steps` has the bounds of the windows."""
-    axes = _axes(inches, 2.6)
+    axes = _step_axes(inches, 2.6, steps[-1])
     shares = tokens / tokens.sum(axis=1, keepdims=True)
     axes.stackplot(steps, np.vstack([shares, shares[-1:]]).T, colors=COLOURS, step="post", linewidth=0)
-    for number, step in enumerate(stage_steps) if len(stage_steps) > 1 else ():
+    labelled = -math.inf
+    for number, step in enumerate(changes) if len(changes) > 1 else ():
         axes.axvline(step, color="white", linewidth=2 * bool(number))
-        axes.text(step, 1.03, str(number + 1) if number else "stage 1", color=_INK)
-    axes.set(xlim=(0, steps[-1]), ylim=(0, 1))
+        # A label needs a quarter of an inch.
+        if step - labelled > steps[-1] / inches / 4:
+            axes.text(step, 1.03, str(number + 1) if number else first_label, color=_INK)
+            labelled = step
+    axes.set_ylim(0, 1)
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    return _data_url(axes)
+
+
+def plot_passes(inches: float, steps: Sequence[int], passes: Array, colours: Sequence[str]) -> str:
+    """`passes` is (steps, sources)."""
+    axes = _step_axes(inches, 2.2, steps[-1])
+    for own, colour in zip(passes.T, colours, strict=True):
+        axes.plot(steps, own, color=colour, linewidth=2, clip_on=False)
+    axes.set_ylim(0)
+    axes.grid(axis="y", color=_FAINT)
+    return _data_url(axes)
+
+
+def plot_row_lengths(inches: float, steps: Sequence[int], lengths: Sequence[int]) -> str:
+    """Each length holds from one of the `steps` to the next."""
+    axes = _step_axes(inches, 1.8, steps[-1])
+    axes.stairs(lengths, steps, color=_INK, linewidth=2, baseline=None)
+    axes.set_yscale("log")
+    axes.minorticks_off()
+    ticks = sorted(set(lengths))[::-1]
+    ticks = ticks[:: math.ceil(len(ticks) / 5)]
+    axes.set_yticks(ticks, [f"{length:,}" for length in ticks])
+    axes.set_ylim(min(lengths) / 1.5, max(lengths) * 1.5)
+    axes.grid(axis="y", color=_FAINT)
+    return _data_url(axes)
+
+
+def _step_axes(inches: float, height: float, steps: float) -> Axes:
+    axes = _axes(inches, height)
+    axes.set_xlim(0, steps)
     axes.set_xlabel("step", color=_INK)
     axes.xaxis.set_major_locator(MaxNLocator(int(inches), integer=True, steps=[1, 2, 5, 10]))
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
-    return _data_url(axes)
+    return axes
 
 
 def _brief(power: int) -> str:

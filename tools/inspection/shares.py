@@ -1,13 +1,17 @@
 """Each source's share of the tokens as the epoch goes on, counted in real buffers."""
 
+import itertools
 from typing import NamedTuple
 
 import numpy as np
 
 from ...shards.arrays import Array, Ints, owner_of
+from ...stream.planning.plan import TOKENS
 from ...stream.planning.sequence import GlobalSequence
 from ...stream.planning.stage import Order
 from ...stream.reading.fetching import read_buffer
+from ...stream.reading.pipeline import Pipeline
+from .run import first_steps
 
 _WINDOWS = 32
 _BUFFERS_A_WINDOW = 3
@@ -15,24 +19,41 @@ _BUFFERS_A_WINDOW = 3
 
 class Shares(NamedTuple):
     #: (windows + 1,) positions. No window spans two stages.
-    bounds: Ints
+    bounds: Array
     #: (windows, sources) the tokens that were counted.
     tokens: Array
     #: Whether those were all the tokens.
     exact: bool
 
 
-def count_shares(sequence: GlobalSequence) -> Shares:
+def count_shares(sequence: GlobalSequence, epoch: int = 0) -> Shares:
     bounds, tokens, exact = [np.zeros(1, np.int64)], [], True
-    for stage, first, stop in zip(sequence.stages, sequence.starts, sequence.starts[1:], strict=False):
-        if batches := stop - first:
-            windows = min(batches, -(-_WINDOWS * batches // len(sequence)))
-            own = np.arange(windows + 1) * batches // windows
-            order = Order(stage, 0)
-            turns = _choose_turns(order, own)
-            bounds.append(first + own[1:])
-            tokens.append(sum(_count(order, turn, own) for turn in turns))
-            exact &= len(turns) == np.count_nonzero(stage.plan.counts)
+    sources = len(sequence.recipe.sources.corpora)
+    for stage, first, own in sequence.by_stage(range(len(sequence))):
+        windows = min(len(own), -(-_WINDOWS * len(own) // len(sequence)))
+        edges = own.start + np.arange(windows + 1) * len(own) // windows
+        order = Order(stage, epoch)
+        turns = _choose_turns(order, edges)
+        bounds.append(first + edges[1:])
+        tokens.append(sum(_count(order, turn, edges, sources) for turn in turns))
+        exact &= len(turns) == np.count_nonzero(stage.plan.counts)
+    return Shares(np.concatenate(bounds), np.concatenate(tokens), exact)
+
+
+def count_run_shares(pipeline: Pipeline, ranks: int) -> Shares:
+    """The same through all epochs up to that of the last fork. Here the bounds are steps."""
+    bounds, tokens, exact = [np.zeros(1)], [], True
+    changing, firsts = {each.start[0] for each in pipeline.chain()}, first_steps(pipeline, ranks)
+    for epoch, (first, stop) in enumerate(itertools.pairwise(firsts)):
+        sequence = pipeline.sequence(epoch)
+        if epoch in changing:
+            own = count_shares(sequence, epoch)
+        else:
+            # A whole epoch of one stage is one window, whose tokens the plan has.
+            own = Shares(np.array([0, len(sequence)]), sequence.stages[0].plan.totals[None, :, TOKENS], True)
+        bounds.append(first + own.bounds[1:] * (stop - first) / len(sequence))
+        tokens.append(np.pad(own.tokens, [(0, 0), (0, len(pipeline.corpora) - own.tokens.shape[1])]))
+        exact &= own.exact
     return Shares(np.concatenate(bounds), np.concatenate(tokens), exact)
 
 
@@ -51,11 +72,11 @@ def _choose_turns(order: Order, bounds: Ints) -> list[int]:
     return sorted(turns)
 
 
-def _count(order: Order, turn: int, bounds: Ints) -> Array:
+def _count(order: Order, turn: int, bounds: Ints, source_count: int) -> Array:
     sources, buffer = order.stage.recipe.sources, read_buffer(order, turn)
     source = owner_of(sources.first_documents, buffer.decoded.segments.document[buffer.placed.segment])
-    # One more window takes the short batch, where `drop_last` leaves it out.
-    tokens = np.zeros((len(bounds), len(sources.corpora)), np.int64)
+    # One more window takes the batches outside the bounds, which a fork or `drop_last` leaves out.
+    tokens = np.zeros((len(bounds), source_count), np.int64)
     np.add.at(
         tokens,
         (owner_of(bounds, order.stage.lanes.positions_of(buffer.placed.batch)), source),

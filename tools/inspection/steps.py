@@ -6,10 +6,12 @@ from typing import NamedTuple
 from ...shards import UsageError
 from ...stream.core.rows import Rows
 from ...stream.planning.sequence import GlobalSequence
+from ...stream.planning.skips import Skip, Skips
 from ...stream.planning.steps import Steps
 from ...stream.reading.batches import read_group, read_positions
 from ...stream.reading.pipeline import Pipeline
 from .printing import counted
+from .run import step_of
 
 
 class Run(NamedTuple):
@@ -19,6 +21,7 @@ class Run(NamedTuple):
     position: int
     dp_world_size: int
     accumulation: int
+    skips: Skips
 
 
 class Turn(NamedTuple):
@@ -31,9 +34,10 @@ class Turn(NamedTuple):
 
 def read_step(pipeline: Pipeline, run: Run, step: int, dp_rank: int | None) -> list[Turn]:
     """The batches of `step`, for one rank or all. Accumulation ends with the epoch, as in trainers."""
-    pipeline.require_a_step(run.epoch, run.dp_world_size)
-    sequence = pipeline.sequence(run.epoch)
-    epoch, steps, own = _locate(sequence, run, step)
+    if run.position > (end := len(pipeline.sequence(run.epoch))):
+        raise UsageError(f"There is no position {run.position:,}: the epoch ends at {end:,}.")
+    epoch, steps, own = _locate(pipeline, run, step)
+    sequence = pipeline.sequence(epoch)
     ranks = range(run.dp_world_size) if dp_rank is None else range(dp_rank, dp_rank + 1)
     return [
         Turn(micro_step, rank, rows)
@@ -42,22 +46,66 @@ def read_step(pipeline: Pipeline, run: Run, step: int, dp_rank: int | None) -> l
     ]
 
 
-def _locate(sequence: GlobalSequence, run: Run, step: int) -> tuple[int, Steps, range]:
+def _locate(pipeline: Pipeline, run: Run, step: int) -> tuple[int, Steps, list[int]]:
     """An optimizer step's epoch, that epoch's steps, and the numbers of those that it accumulates."""
-    if run.position > len(sequence):
-        raise UsageError(f"There is no position {run.position:,}: the epoch ends at {len(sequence):,}.")
-    epoch, steps = run.epoch, sequence.steps(run.position, run.dp_world_size)
-    whole = sequence.steps(0, run.dp_world_size)
-    left, in_epoch = (-(-each.count // run.accumulation) for each in (steps, whole))
-    if step >= left:
-        if sequence.mixed:
+    epoch, position, kept, left = run.epoch, run.position, run.skips.kept, step
+    skips = [skip for skip in kept if skip[:2] >= (epoch, position)]
+    # Of the skips that were not kept, only the total is known. Passing over that many steps at the start
+    # gives the right answer from the oldest kept skip on, but for the ends of epochs under accumulation.
+    forgotten = run.skips.total - sum(skip.steps for skip in kept) if kept and kept[0][:2] > run[:2] else 0
+    if forgotten and (epoch or position or (kept[0].epoch and run.accumulation > 1)):
+        raise _forgotten(run, "the steps before them cannot be counted")
+    owed = forgotten
+    while True:
+        pipeline.require_a_step(epoch, run.dp_world_size)
+        steps = pipeline.steps(epoch, position, run.dp_world_size)
+        if epoch > pipeline.start[0] and not (position or owed):
+            # The epochs after that of the last fork are all of one length, until one has a skip.
+            in_epoch = -(-steps.count // run.accumulation)
+            passed = min([left // in_epoch, *(skip.epoch - epoch for skip in skips if skip.epoch >= epoch)])
+            epoch, left = epoch + passed, left - passed * in_epoch
+        taken, owed = _taken(steps, [skip for skip in skips if skip.epoch == epoch], owed)
+        if left < (count := -(-sum(map(len, taken)) // run.accumulation)):
+            break
+        left -= count
+        if pipeline.is_last(epoch):
             raise UsageError(
-                f"There is no step {step:,}: the mixture ends after {counted(left, 'step')}, which count "
-                "from 0. Check --dp-world-size and --accumulation."
+                f"There is no step {step:,}: the mixture ends after {counted(step - left, 'step')}, which "
+                "count from 0. Check --dp-world-size and --accumulation."
             )
-        passed, step = divmod(step - left, in_epoch)
-        epoch, steps = epoch + 1 + passed, whole
-    return epoch, steps, range(steps.count)[step * run.accumulation : (step + 1) * run.accumulation]
+        epoch, position = epoch + 1, 0
+    own: list[int] = []
+    before = left * run.accumulation
+    for numbers in taken:
+        own += numbers[before:][: run.accumulation - len(own)]
+        before = max(before - len(numbers), 0)
+    if forgotten and (epoch, steps.position(own[0])) < kept[0][:2]:
+        raise _forgotten(run, f"step {step:,} is before them")
+    return epoch, steps, own
+
+
+def _taken(steps: Steps, skips: list[Skip], owed: int) -> tuple[list[range], int]:
+    """The steps of an epoch that the run took. `owed` are those that an earlier skip has yet to pass over."""
+    taken, first = [], owed
+    for skip in skips:
+        number = step_of(steps, skip.position)
+        if number < first or steps.position(number) != skip.position:
+            raise UsageError(
+                f"The run skipped from position {skip.position:,} of epoch {skip.epoch:,}, and a run on "
+                f"{counted(steps.ranks, 'rank')} does not stop there. Check --dp-world-size. After a seek or "
+                "another cluster size, give the --epoch and --position where the run went on."
+            )
+        taken.append(range(first, number))
+        first = number + skip.steps
+    return [*taken, range(first, steps.count)], max(first - steps.count, 0)
+
+
+def _forgotten(run: Run, consequence: str) -> UsageError:
+    oldest = run.skips.kept[0]
+    return UsageError(
+        f"The state keeps only the last {len(run.skips.kept)} skips, and {consequence}. Give the state of an "
+        f"earlier checkpoint, or count --step from --epoch {oldest.epoch} --position {oldest.position}."
+    )
 
 
 def _read_ranks(
