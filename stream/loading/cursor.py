@@ -67,7 +67,7 @@ class Cursor:
         if self.skipped and epoch < self.epoch:
             raise UsageError(
                 f"The loader has skipped to epoch {self.epoch}, so set_epoch({epoch}) would go back to data "
-                "that it has had or passed over. Write `while loader.epoch < epochs`, with no set_epoch."
+                "that it has had or passed over. Before it, write `if epoch < loader.epoch: continue`."
             )
         if self.loaded and epoch < self.epoch:
             raise UsageError(

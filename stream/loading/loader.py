@@ -278,7 +278,9 @@ class Loader(DataLoader[Batch]):
     def _read(self, leg: Leg) -> Iterator[Batch]:
         pipeline, rank, epoch = self._cursor.pipeline, self._feed.rank(), leg.epoch
         if rank.number == 0:
-            warn_of_rereading(pipeline.sequence(epoch), rank.world_size * max(self.num_workers, 1))
+            warn_of_rereading(
+                pipeline.sequence(epoch), rank.world_size * max(self.num_workers, 1), leg.steps.start
+            )
         if self.num_workers:
             self._workers = self._workers or Workers(pipeline, self.num_workers, self._worker_options)
             found = self._workers.read(epoch, leg.steps.start, rank)

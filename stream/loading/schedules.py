@@ -11,6 +11,7 @@ from ..layouts.base import PackedLayout
 from ..reading.pipeline import Pipeline
 from .dataset import TokenStream
 from .feed import pipeline_of
+from .forking import MOST_FORKS
 
 
 def batch_size_ramp(stream: TokenStream, sizes: Mapping[int, int]) -> TokenStream:
@@ -72,6 +73,10 @@ def _fork_at_tokens(
 ) -> TokenStream:
     if not isinstance(schedule, Mapping):
         raise UsageError(f"A schedule is a dict from tokens to values, as {{10**9: 8}}, not {schedule!r}.")
+    if len(pipeline_of(stream).earlier) + len(schedule) > MOST_FORKS:
+        raise UsageError(
+            f"A stream has at most {MOST_FORKS} forks, and this schedule adds {len(schedule):,}. Use fewer."
+        )
     layout, layouts = _packed(stream.layout), {}
     for tokens, value in schedule.items():
         # People write 1e9 for a number of tokens, as `Mix` allows.

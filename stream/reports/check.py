@@ -41,7 +41,7 @@ def check_model(pipeline: Pipeline, model: Any, added_keys: Collection[str] = ()
 def find_problems(pipeline: Pipeline, facts: ModelFacts, added_keys: Collection[str] = ()) -> list[Finding]:
     """The findings for each layout and objective of the run. One that only a fork brings says so."""
     findings: dict[str, Finding] = {}
-    checked = set()
+    checked: set[tuple[object, ...]] = set()
     for own in pipeline.chain():
         # A model takes any number of rows, so the forks of a batch-size ramp are checked once.
         kind = (type(own.layout), own.layout.width, own.layout.isolates, own.objective, len(own.corpora))

@@ -224,13 +224,15 @@ def _reads_a_block(stage: Stage, readers: int) -> float:
     return min(lanes.followers(readers) * (1 + (lanes.number - 1) / buffers), max(batches_touching, 1))
 
 
-def warn_of_rereading(sequence: GlobalSequence, readers: int) -> None:
-    for stage in sequence.stages:
+def warn_of_rereading(sequence: GlobalSequence, readers: int, start: int = 0) -> None:
+    """Only the stages from position `start` on count, since a fork may have changed the lanes."""
+    for stage, _, _ in sequence.by_stage(range(start, len(sequence))):
         reads = _reads_a_block(stage, readers)
         if len(stage.plan.counts) >= _LARGE_CORPUS_BUFFERS and reads > _MOST_READS + 0.5:
             warnings.warn(
                 f"With {readers:,} readers (ranks times workers) and {stage.lanes.number} lanes, each block "
-                f"is read {reads:.0f} times. Start with {option('lanes', readers)} to read it once.",
+                f"is read {reads:.0f} times. Start with {option('lanes', readers)} to read it once, "
+                "or fork a run that has begun.",
                 stacklevel=2,
             )
             return

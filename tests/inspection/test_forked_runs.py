@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from collections import Counter
 from pathlib import Path
 
@@ -123,6 +124,17 @@ def test_check_covers_every_layout_of_a_run(command, records, run, tmp_path):
     assert "Pack(64, batch_size=40) with CausalLM(), then Pad(100" in command(
         "check forks.toml --model", tmp_path, status=1
     )
+
+
+@pytest.mark.heavy
+def test_check_needs_no_shards_of_a_dropped_source(records, tmp_path):
+    from transformers import GPT2Config
+
+    web = shutil.copytree("web", tmp_path / "web")
+    shutil.rmtree(web / "shards")
+    stream = TokenStream(web, Pad(64, batch_size=2)).fork(3, source="books", layout=Pad(90, batch_size=2))
+    with pytest.warns(UserWarning, match="was not checked"), pytest.raises(UsageError, match="up to 90"):
+        stream.check(GPT2Config(n_positions=80, vocab_size=700))
 
 
 def train(loader, epochs, accumulation, skips):

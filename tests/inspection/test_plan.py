@@ -14,7 +14,7 @@ from tokenfeed.shards.corpus import reader_of
 from tokenfeed.shards.store import LocalStore
 from tokenfeed.stream import Bucket, Concat, Mix, Pack, Pad, TokenStream
 from tokenfeed.stream.loading.feed import pipeline_of
-from tokenfeed.stream.planning.plan import CorpusBuffers
+from tokenfeed.stream.planning import staging
 from tokenfeed.stream.reading import decoded
 from tokenfeed.stream.reading.batches import read_positions, read_steps
 from tokenfeed.tools.inspection.shares import count_shares
@@ -137,7 +137,7 @@ def test_a_saved_plan_spares_training_the_planning(command, records, tmp_path, m
     copy = shutil.copytree("books", tmp_path / "books")
     plan = command("plan --seq-len 50 --batch-size 2 --seed 4 --save --json", copy)
     assert [Path(name) for name in plan["saved"]] == list((copy / "plans").iterdir())
-    monkeypatch.setattr(CorpusBuffers, "plan", lambda *_: pytest.fail("planned again"))
+    monkeypatch.setattr(staging, "plan_corpora", lambda *_: pytest.fail("planned again"))
     assert len(list(TokenStream(copy, Pack(50, batch_size=2), seed=4))) == plan["steps"]
     assert "is intact" in command("verify", copy)
 

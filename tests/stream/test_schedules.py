@@ -10,6 +10,7 @@ from support.corpora import make_documents, varied_lengths, write_corpus
 from tokenfeed.shards import UsageError
 from tokenfeed.stream import CausalLM, Concat, Mix, Pack, Pad, TokenStream, batch_size_ramp, length_curriculum
 from tokenfeed.stream.core.sources import Sources
+from tokenfeed.stream.reports import summary
 
 PACK = Pack(50, batch_size=8)
 
@@ -47,6 +48,7 @@ def test_a_schedule_that_cannot_work_names_the_cause(corpus):
         (stream.fork(9, seed=1), {400: 9}, "would undo the stream's fork at position 9"),
         (stream, [(400, 9)], "is a dict"),
         (stream, {400: 0}, "value at 400 tokens"),
+        (stream, dict.fromkeys(range(129), 9), "adds 129"),
         (stream, {0.5: 9}, "whole number"),
     ]:
         for function in (batch_size_ramp, length_curriculum):
@@ -54,10 +56,13 @@ def test_a_schedule_that_cannot_work_names_the_cause(corpus):
                 function(own, schedule)
 
 
+@pytest.mark.filterwarnings("error:With 8 readers")
 def test_after_a_fork_of_lanes_many_readers_read_each_block_about_once(tmp_path, monkeypatch):
     corpus = write_corpus(tmp_path, make_documents(varied_lengths(13_000, 64)), shard_blocks=64)
     counts, fetch = Counter(), Sources.fetch
     monkeypatch.setattr(Sources, "fetch", lambda self, at: counts.update(at.tolist()) or fetch(self, at))
+
+    monkeypatch.setattr(summary, "_LARGE_CORPUS_BUFFERS", 100)
 
     def reads_a_block(change, steps=None):
         counts.clear()
@@ -67,7 +72,8 @@ def test_after_a_fork_of_lanes_many_readers_read_each_block_about_once(tmp_path,
             list(loader.steps(steps or loader.remaining))
         return counts.total() / len(counts)
 
-    assert reads_a_block(lambda stream: stream, steps=9) > 6
+    with pytest.warns(UserWarning, match="each block is read"):
+        assert reads_a_block(lambda stream: stream, steps=9) > 6
     assert reads_a_block(lambda stream: stream.fork(320, lanes=8)) < 1.25
 
 

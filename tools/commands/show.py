@@ -85,7 +85,8 @@ def _show_batches(arguments: argparse.Namespace) -> None:
         )
     stream, skips = _open_run(arguments)
     pipeline = pipeline_of(stream)
-    epoch, titles = pipeline.check_epoch(arguments.epoch or 0), []
+    epoch = pipeline.check_epoch(arguments.epoch or 0)
+    titles: list[str] = []
     if arguments.step is None:
         turns = [Turn(None, None, pipeline.rows_at(epoch, arguments.position))]
     else:

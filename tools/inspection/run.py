@@ -47,7 +47,7 @@ def describe_run(pipeline: Pipeline, ranks: int) -> list[dict[str, Any]]:
 
 
 def _beginnings(pipeline: Pipeline) -> list[tuple[int, int]]:
-    points = set()
+    points: set[tuple[int, int]] = set()
     for own in pipeline.chain():
         epoch = own.start[0]
         stages = [(epoch, first) for first in pipeline.sequence(epoch).starts[:-1] if own.blends]
