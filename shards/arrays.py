@@ -1,6 +1,6 @@
 """Named integer arrays in one checksummed file: safetensors inside a zstd frame."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,9 +21,8 @@ def compressor() -> zstandard.ZstdCompressor:
 
 def dump_arrays(arrays: Mapping[str, Array]) -> bytes:
     """Store arrays of non-negative integers, each in the narrowest unsigned type that holds it."""
-    return compressor().compress(
-        safetensors.numpy.save({name: narrowed(each) for name, each in arrays.items()})
-    )
+    narrow = {name: narrowed(each) for name, each in arrays.items()}
+    return compressor().compress(safetensors.numpy.save(narrow))
 
 
 def narrowed(values: Array) -> Array:
@@ -44,6 +43,11 @@ def starts_of(counts: Any) -> Ints:
     starts = np.zeros(len(counts) + 1, np.int64)
     np.cumsum(counts, dtype=np.int64, out=starts[1:])
     return starts
+
+
+def join_fields(groups: Iterable[Iterable[Any]]) -> Iterator[Any]:
+    """For tuples of arrays: all their first arrays end to end, then all their second ones, and so on."""
+    return map(np.concatenate, zip(*groups, strict=True))
 
 
 def owner_of(starts: Ints, values: Any) -> Any:

@@ -1,6 +1,7 @@
 """The bytes of a block. docs/format.md has the same layout as a table."""
 
 import functools
+import itertools
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -51,11 +52,9 @@ def encode_block(
     full_length = int(lengths[0])
     lengths[0] = extent.tokens - lengths[1:].sum()
     directory = msgspec.json.encode(columns) if columns else b""
-    id_bytes = np.dtype(dtype).itemsize
+    header = number_in_shard, extent.offset, full_length, extent.count, extent.tokens
     fields = [
-        _HEADER.pack(
-            number_in_shard, extent.offset, full_length, extent.count, extent.tokens, id_bytes, len(directory)
-        ),
+        _HEADER.pack(*header, np.dtype(dtype).itemsize, len(directory)),
         *(_raw(values, "uint32") for values in (lengths, documents.prefix[held], documents.suffix[held])),
         _raw(documents.ids[tokens], dtype),
         directory,
@@ -214,9 +213,6 @@ def decode_block(key: str, data: bytes) -> list[dict[str, Any]] | None:
     per_token = {"ids": blocks.ids, **blocks.token_columns}
     return [
         {name: values[segment] for name, values in per_segment.items()}
-        | {
-            name: values[blocks.starts[segment] : blocks.starts[segment + 1]]
-            for name, values in per_token.items()
-        }
-        for segment in range(len(blocks.document))
+        | {name: values[start:stop] for name, values in per_token.items()}
+        for segment, (start, stop) in enumerate(itertools.pairwise(blocks.starts))
     ]

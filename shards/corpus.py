@@ -86,10 +86,8 @@ class Corpus:
     @functools.cached_property
     def num_tokens(self) -> int:
         """The tokens of all documents."""
-        choice = self._query.choice
-        return (
-            int(choice.tokens.sum()) if choice else sum(each.tokens for each in self._reader.manifest.shards)
-        )
+        choice, shards = self._query.choice, self._reader.manifest.shards
+        return int(choice.tokens.sum()) if choice else sum(each.tokens for each in shards)
 
     @property
     def documents(self) -> Ints:
@@ -284,9 +282,8 @@ class Corpus:
         try:
             from .hf_dataset import to_hf_dataset
         except ModuleNotFoundError as error:
-            raise UsageError(
-                f"to_hf_dataset needs {error.name}. Run `pip install 'tokenfeed[datasets]'`."
-            ) from None
+            advice = "Run `pip install 'tokenfeed[datasets]'`."
+            raise UsageError(f"to_hf_dataset needs {error.name}. {advice}") from None
         return to_hf_dataset(self._reader, self._query.choice)
 
     def verify(self) -> None:

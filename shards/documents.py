@@ -31,13 +31,13 @@ class Documents:
 
     def select(self, keep: Array) -> "Documents":
         """The documents where the (n,) boolean array `keep` is true."""
-        return self._part(keep, np.repeat(keep, self.lengths))
+        return self._take(keep, np.repeat(keep, self.lengths))
 
     def tail(self, first: int) -> "Documents":
         """The documents from number `first` on."""
-        return self._part(slice(first, None), slice(int(self.lengths[:first].sum()), None))
+        return self._take(slice(first, None), slice(int(self.lengths[:first].sum()), None))
 
-    def _part(self, documents: Array | slice, tokens: Array | slice) -> "Documents":
+    def _take(self, documents: Array | slice, tokens: Array | slice) -> "Documents":
         return Documents(
             ids=self.ids[tokens],
             **{name: getattr(self, name)[documents] for name in _PER_DOCUMENT},

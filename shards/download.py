@@ -35,7 +35,7 @@ def open_remote(
     server = Server(url, storage_options, reached=True)
     download = _WebDownload(server) if is_http(url) else _RangeDownload(server, stamp)
     with io.BufferedReader(download) as file:
-        download.start()
+        download.fetch(0)  # This connects, so that a file which cannot be opened fails before it is read.
         yield file
         download.finish()
 
@@ -51,10 +51,6 @@ class _Download(io.RawIOBase):
         #: The open file or HTTP reply, or None when there is none.
         self._connection: Any = None
 
-    def start(self) -> None:
-        """Connect, so that a file which cannot be opened fails before it is read."""
-        self._retried(0)
-
     def finish(self) -> None:
         """Check, after the last read, that all bytes came from one version of the file."""
 
@@ -65,7 +61,7 @@ class _Download(io.RawIOBase):
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        data = self._retried(len(buffer))
+        data = self.fetch(len(buffer))
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)
@@ -74,20 +70,21 @@ class _Download(io.RawIOBase):
         self._disconnect()
         super().close()
 
-    def _retried(self, size: int) -> bytes:
-        def attempt() -> bytes:
-            try:
-                if self._connection is None:
-                    self._connect()
-                data = self._receive(size) if size else b""
-                if size and not data and self._position < self._size:
-                    raise ConnectionError(f"the transfer ended at byte {self._position:,} of {self._size:,}")
-                return data
-            except BaseException:
-                self._disconnect()
-                raise
+    def fetch(self, size: int) -> bytes:
+        """Up to `size` bytes from the present position, which does not move."""
+        return self._server.request("read", lambda: self._attempt(size))
 
-        return self._server.request("read", attempt)
+    def _attempt(self, size: int) -> bytes:
+        try:
+            if self._connection is None:
+                self._connect()
+            data = self._receive(size) if size else b""
+            if size and not data and self._position < self._size:
+                raise ConnectionError(f"the transfer ended at byte {self._position:,} of {self._size:,}")
+            return data
+        except BaseException:
+            self._disconnect()
+            raise
 
     def _changed(self) -> DataError:
         return DataError(f"{self._server.url} changed while it was read. Run again once it is complete.")

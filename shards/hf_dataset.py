@@ -17,12 +17,8 @@ from .views.choice import Choice
 def to_hf_dataset(reader: ShardReader, choice: Choice | None) -> datasets.Dataset:
     masked = LOSS_MASK in reader.manifest.columns
     # `Dataset.map` keeps its results beside this file, so each corpus has a folder.
-    path = Path(
-        datasets.config.HF_DATASETS_CACHE,
-        "tokenfeed",
-        (choice or reader.manifest).fingerprint,
-        "rows-1.arrow",
-    )
+    fingerprint = (choice or reader.manifest).fingerprint
+    path = Path(datasets.config.HF_DATASETS_CACHE, "tokenfeed", fingerprint, "rows-1.arrow")
     if not path.exists():
         types = {"input_ids": pa.int32()}
         if masked:

@@ -16,6 +16,8 @@ from .manifest import Manifest, Shard, digest
 from .store import Range, Store
 from .tar import SECTOR, unwrap_member
 
+WRONG_CHECKSUM = "its checksum is not the one in the manifest"
+
 
 class Member(NamedTuple):
     """A block as it was fetched: still compressed, and not yet checked."""
@@ -87,9 +89,7 @@ class ShardReader:
         return ShardReader, (self.store, self.manifest)
 
     def read_checked(self, name: str, expected_digest: str) -> bytes:
-        return self.store.read_intact(
-            name, lambda data: digest(data) == expected_digest, "its checksum is not the one in the manifest"
-        )
+        return self.store.read_intact(name, lambda data: digest(data) == expected_digest, WRONG_CHECKSUM)
 
     @property
     def sectors(self) -> Array:
@@ -109,10 +109,8 @@ class ShardReader:
         """The given blocks, with all their reads in flight together where the store allows."""
         sectors = self.sectors
         owners = owner_of(self.block_starts, blocks)
-        wanted, ranges = [], []
-        for block, owner, first in zip(
-            blocks.tolist(), owners.tolist(), self.block_starts[owners].tolist(), strict=True
-        ):
+        firsts, wanted, ranges = self.block_starts[owners].tolist(), [], []
+        for block, owner, first in zip(blocks.tolist(), owners.tolist(), firsts, strict=True):
             shard = self.manifest.shards[owner]
             wanted.append((shard, block - first))
             start = int(sectors[first:block].sum())

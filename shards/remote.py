@@ -1,6 +1,7 @@
 """A corpus in a bucket, on a web server, or behind any other fsspec URL."""
 
 import asyncio
+import contextlib
 import itertools
 import posixpath
 import uuid
@@ -54,7 +55,6 @@ class RemoteStore(Store):
         )(self.read, name)
 
     def read_ranges(self, ranges: Sequence[Range]) -> list[bytes]:
-        runs = _join_neighbours(ranges)
         fs, root = self._open()
 
         async def read_run(run: list[Range]) -> list[bytes]:
@@ -68,7 +68,7 @@ class RemoteStore(Store):
             return [data[start:stop] for start, stop in itertools.pairwise(bounds)]
 
         async def read_all() -> list[bytes]:
-            tasks = [asyncio.ensure_future(read_run(run)) for run in runs]
+            tasks = [asyncio.ensure_future(read_run(run)) for run in _join_neighbours(ranges)]
             try:
                 return [data for found in await asyncio.gather(*tasks) for data in found]
             finally:
@@ -134,16 +134,13 @@ class RemoteStore(Store):
 
     def delete(self, name: str) -> None:
         self._refuse_http()
-        try:
+        with contextlib.suppress(MissingFileError):
             self._request("deleted", name, lambda fs, path: self._call(fs, "rm_file", path))
-        except MissingFileError:
-            return
 
     def _refuse_http(self) -> None:
         if is_http(self._given):
-            raise UsageError(
-                f"{self.url} can only be read, as it is on a web server. Write to a folder or a bucket."
-            )
+            advice = "Write to a folder or a bucket."
+            raise UsageError(f"{self.url} can only be read, as it is on a web server. {advice}")
 
     def _open(self) -> tuple[Any, str]:
         return self._server.request("opened", self._server.open)

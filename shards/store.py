@@ -13,6 +13,7 @@ from typing import BinaryIO, NamedTuple
 from .errors import DataError
 
 Location = str | os.PathLike[str]
+_RESTORE = "Restore it from a copy, or rebuild the corpus."
 
 
 class Range(NamedTuple):
@@ -79,9 +80,7 @@ class Store(ABC):
 
     def missing(self, name: str) -> MissingFileError:
         """The error to raise for a file that is not there."""
-        return MissingFileError(
-            f"{self.path(name)} is missing. Restore it from a copy, or rebuild the corpus."
-        )
+        return MissingFileError(f"{self.path(name)} is missing. {_RESTORE}")
 
     def cut_short(self, wanted: Range) -> DataError:
         """The error to raise for a file that ends before the range `wanted` does."""
@@ -89,9 +88,7 @@ class Store(ABC):
 
     def damaged(self, name: str, finding: str) -> DataError:
         """The error to raise for a file with wrong content. `finding` says what is wrong."""
-        return DataError(
-            f"{self.path(name)} is damaged: {finding}. Restore it from a copy, or rebuild the corpus."
-        )
+        return DataError(f"{self.path(name)} is damaged: {finding}. {_RESTORE}")
 
 
 @contextmanager
@@ -110,9 +107,8 @@ def whole_file(target: Path) -> Iterator[BinaryIO]:
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
-        raise DataError(
-            f"{target} cannot be written: {error.strerror}. Fix that, then run the same command again."
-        ) from None
+        advice = "Fix that, then run the same command again."
+        raise DataError(f"{target} cannot be written: {error.strerror}. {advice}") from None
 
 
 class LocalStore(Store):
@@ -145,8 +141,7 @@ class LocalStore(Store):
     def _read_range(self, descriptor: int, wanted: Range) -> bytes:
         data = os.pread(descriptor, wanted.size, wanted.start)
         while len(data) < wanted.size:
-            more = os.pread(descriptor, wanted.size - len(data), wanted.start + len(data))
-            if not more:
+            if not (more := os.pread(descriptor, wanted.size - len(data), wanted.start + len(data))):
                 raise self.cut_short(wanted)
             data += more
         return data
@@ -168,9 +163,8 @@ class LocalStore(Store):
         return sorted(path.relative_to(self.url).as_posix() for path in found if path.is_file())
 
     def delete(self, name: str) -> None:
+        path = self.path(name)
         try:
-            Path(self.path(name)).unlink(missing_ok=True)
+            Path(path).unlink(missing_ok=True)
         except OSError as error:
-            raise DataError(
-                f"{self.path(name)} cannot be deleted: {error.strerror}. Remove it by hand."
-            ) from None
+            raise DataError(f"{path} cannot be deleted: {error.strerror}. Remove it by hand.") from None

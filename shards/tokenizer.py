@@ -59,17 +59,15 @@ def tokenizer_difference(
     Their names do not count. `files` gives their two tokenizer.json files, and is called only if those
     differ. Without `rules`, only what the ids mean counts, and not how a text is split into them.
     """
-    configs: list[Any] = (
-        list(map(msgspec.json.decode, files())) if first.digest != second.digest else [None, None]
-    )
-    ours, theirs = map(_vocabulary, configs)
+    configs: Any = map(msgspec.json.decode, files()) if first.digest != second.digest else (None, None)
+    one, other = configs
+    ours, theirs = _vocabulary(one), _vocabulary(other)
     if unequal := sorted(ours.items() ^ theirs.items(), key=lambda entry: entry[::-1]):
         token = unequal[0][0]
         return f"the id of {token!r} is {_each(ours.get(token), theirs.get(token))}"
     for name in (name for name in first.__struct_fields__ if name not in ("name", "digest")):
         if getattr(first, name) != getattr(second, name):
             return f"{name} is {_each(getattr(first, name), getattr(second, name))}"
-    one, other = configs
     keys = [key for key in one | other if one.get(key) != other.get(key)] if rules and one else []
     return f'their tokenizer.json files differ under "{keys[0]}"' if keys else None
 

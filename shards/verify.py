@@ -11,7 +11,7 @@ from .arrays import starts_of
 from .block import LABEL_SIZE, parse_blocks
 from .errors import DataError
 from .manifest import digest
-from .reader import Member, ShardReader, decompress
+from .reader import WRONG_CHECKSUM, Member, ShardReader, decompress
 from .tar import SECTOR
 
 _THREADS = 4
@@ -29,14 +29,13 @@ def verify_corpus(reader: ShardReader, progress: Callable[[int], None] = lambda 
     for file in {file: None for shard in manifest.shards for file in shard.side_files().items()}:
         checks.append(partial(reader.read_checked, *file))
         sizes.append(0)
-    findings: dict[str, None] = {}
+    findings = []
     with ThreadPoolExecutor(_THREADS) as pool:
         for finding, size in zip(pool.map(_finding, checks), sizes, strict=True):
-            if finding:
-                findings[finding] = None
+            findings.append(finding)
             progress(size)
-    if findings:
-        raise DataError("\n".join(findings))
+    if any(findings):
+        raise DataError("\n".join(dict.fromkeys(filter(None, findings))))
 
 
 def _finding(check: Callable[[], object]) -> str | None:
@@ -49,9 +48,8 @@ def _finding(check: Callable[[], object]) -> str | None:
 
 def _verify_shard(reader: ShardReader, number: int) -> None:
     store, shard = reader.store, reader.manifest.shards[number]
-    archive = store.read_intact(
-        shard.file, lambda data: len(data) == shard.size, f"it does not have the {shard.size:,} bytes written"
-    )
+    wrong_size = f"it does not have the {shard.size:,} bytes written"
+    archive = store.read_intact(shard.file, lambda data: len(data) == shard.size, wrong_size)
 
     first, stop = reader.block_starts[number : number + 2]
     bounds = (SECTOR * starts_of(reader.sectors[first:stop])).tolist()
@@ -65,6 +63,6 @@ def _verify_shard(reader: ShardReader, number: int) -> None:
         blocks = parse_blocks(payloads)
         lengths.append(blocks.length[blocks.offset == 0])
     if hasher.hexdigest() != shard.id or digest(archive) != shard.checksum:
-        raise store.damaged(shard.file, "its checksum is not the one in the manifest")
+        raise store.damaged(shard.file, WRONG_CHECKSUM)
     if not np.array_equal(np.concatenate(lengths), reader.index(number).length):
         raise store.damaged(shard.index_file, f"its lengths are not those in {shard.file}")

@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 import xxhash
 
-from .arrays import Array, Ints, compressor, dump_arrays, owner_of
+from .arrays import Array, Ints, compressor, dump_arrays, join_fields, owner_of
 from .block import BLOCK_TOKENS, Extent, encode_block, label
 from .documents import Documents
 from .index import ShardIndex, line_steps
@@ -54,8 +54,7 @@ class ShardWriter:
     """
 
     def __init__(self, store: Store, schema: Schema) -> None:
-        self._store = store
-        self._schema = schema
+        self._store, self._schema = store, schema
         self._written: list[WrittenShard] = []
         self._waiting: list[Documents] = []
         self._waiting_tokens = 0
@@ -105,12 +104,10 @@ class ShardWriter:
 
     def _add_blocks(self, documents: Documents, starts: Ints, extents: list[Extent]) -> None:
         """Add blocks that share their first document. A document never spans two shards."""
-        schema = self._schema
+        schema, dtype = self._schema, self._schema.tokenizer.dtype
         for extent in extents:
             at = int(starts[extent.first]) + extent.offset
-            self._blocks.append(
-                encode_block(documents, extent, at, self._documents, schema.tokenizer.dtype, schema.columns)
-            )
+            self._blocks.append(encode_block(documents, extent, at, self._documents, dtype, schema.columns))
             self._extents.append(extent._replace(first=self._documents))
         held = slice(extents[-1].first, extents[-1].first + extents[-1].count)
         indexed = (documents.lengths, documents.prefix, documents.suffix, documents.inputs, documents.lines)
@@ -132,11 +129,10 @@ class ShardWriter:
         ]
         archive = b"".join([*members, END_OF_ARCHIVE])
 
-        length, prefix, suffix, inputs, lines = map(np.concatenate, zip(*self._indexed, strict=True))
+        length, prefix, suffix, inputs, lines = join_fields(self._indexed)
         first, count, offset, tokens = np.array(self._extents, np.int64).T
-        index = ShardIndex(
-            length, prefix, suffix, inputs, line_steps(inputs, lines), first, count, offset
-        ).dump()
+        steps = line_steps(inputs, lines)
+        index = ShardIndex(length, prefix, suffix, inputs, steps, first, count, offset).dump()
         shard = Shard(
             id=shard_id,
             checksum=digest(archive),

@@ -30,33 +30,18 @@ class Retired:
         return self
 
 
-_MODULES: dict[str, list[type | str]] = {
-    "answers": [Answer],
-    "batch": [Batch, Constant],
-    "buffer": ["Recipe"],
-    "cutting": ["Cutting"],
-    "dataset": [TokenStream],
-    "deal": ["Deal"],
-    "explain": [ExplainedPiece],
-    "lanes": ["Lanes"],
-    "loader": [Loader],
-    "mix": [Mix],
-    "mixture": ["MixtureBuffers"],
-    "objectives.no_labels": [],
-    "plan": ["CorpusBuffers", "Plan"],
-    "ranks": ["Rank", "Ranks"],
-    "results": [Result],
-    "sequence": ["GlobalSequence"],
-    "shared_epoch": ["SharedEpoch"],
-    "sources": ["Sources"],
-    "stage": ["Stage"],
-    "state": ["States"],
-    "summary": [SourceSummary, Summary],
-}
+_PUBLIC = Answer, Batch, Constant, ExplainedPiece, Loader, Mix, Result, SourceSummary, Summary, TokenStream
+_RETIRED = (
+    "CorpusBuffers Cutting Deal GlobalSequence Lanes MixtureBuffers Plan Rank Ranks Recipe SharedEpoch "
+    "Sources Stage States"
+)
+_MODULES = (
+    "answers batch buffer cutting dataset deal explain lanes loader mix mixture objectives.no_labels plan "
+    "ranks results sequence shared_epoch sources stage state summary"
+)
 
-for _name, _classes in _MODULES.items():
+_classes: dict[str, type] = {each.__name__: each for each in _PUBLIC}
+_classes.update(dict.fromkeys(_RETIRED.split(), Retired), NoLabels=ZeroLossLabels)
+for _name in _MODULES.split():
     _module = sys.modules[f"{__package__}.{_name}"] = ModuleType(f"{__package__}.{_name}")
-    vars(_module).update(
-        (each, Retired) if isinstance(each, str) else (each.__name__, each) for each in _classes
-    )
-vars(sys.modules[f"{__package__}.objectives.no_labels"])["NoLabels"] = ZeroLossLabels
+    vars(_module).update(_classes)

@@ -44,9 +44,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 141  # The reader, such as `head`, has seen enough.
         _tell(f"Printing to stdout failed: {stdout.failure.strerror}. Redirect it somewhere else.")
     except OSError as error:
-        _tell(
-            f"{error.filename or 'A file'} cannot be used: {error.strerror or error}. Fix that and try again."
-        )
+        name, cause = error.filename or "A file", error.strerror or error
+        _tell(f"{name} cannot be used: {cause}. Fix that and try again.")
     except MemoryError:
         _tell("The command ran out of memory. Check the sizes that it was given, or free some memory.")
     except KeyboardInterrupt:

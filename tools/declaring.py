@@ -34,9 +34,8 @@ class Option:
         if self.choices and value not in tuple(self.choices):
             raise UsageError(f"{option(name)} cannot be {value!r}. Choose one of: {', '.join(self.choices)}.")
         if self.least is not None and (type(value) is not int or value < self.least):
-            raise UsageError(
-                f"{option(name)} cannot be {value!r}. Give a whole number of at least {self.least}."
-            )
+            advice = f"Give a whole number of at least {self.least}."
+            raise UsageError(f"{option(name)} cannot be {value!r}. {advice}")
         return self.convert(value) if self.convert else value
 
 

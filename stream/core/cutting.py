@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...shards.arrays import Array, Ints, starts_of
+from ...shards.arrays import Array, Ints, join_fields, starts_of
 from .kernels import kernel
 
 
@@ -47,7 +47,7 @@ class Segments(NamedTuple):
 
     @staticmethod
     def join(groups: Sequence["Segments"]) -> "Segments":
-        return Segments(*map(np.concatenate, zip(*groups, strict=True)))
+        return Segments(*join_fields(groups))
 
 
 class Pieces(NamedTuple):

@@ -71,9 +71,8 @@ class Rows:
     def portion(self, number: int, portions: int) -> "Rows":
         """One of so many portions of a batch: whole rows if there are enough of them, else whole pieces."""
         if portions <= self.row_count:
-            first, stop = self.pieces["row"].searchsorted(
-                np.array([number, number + 1]) * self.row_count // portions
-            )
+            rows = np.array([number, number + 1]) * self.row_count // portions
+            first, stop = self.pieces["row"].searchsorted(rows)
         else:
             first, stop = len(self.pieces) * number // portions, len(self.pieces) * (number + 1) // portions
         tokens = starts_of(self.pieces["size"])

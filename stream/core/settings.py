@@ -46,10 +46,6 @@ class Settings:
         """The call that makes this value. States hold it, so defaults are left out to allow new fields."""
         fields = dataclasses.fields(self)  # type: ignore[arg-type]
         given = [field for field in fields if getattr(self, field.name) != field.default]
-        words = [
-            f"{field.name}={getattr(self, field.name)!r}"
-            if field.kw_only
-            else repr(getattr(self, field.name))
-            for field in sorted(given, key=lambda field: (field.kw_only, field.name))
-        ]
+        given.sort(key=lambda field: (field.kw_only, field.name))
+        words = [f"{field.name}=" * bool(field.kw_only) + repr(getattr(self, field.name)) for field in given]
         return f"{type(self).__name__}({', '.join(words)})"

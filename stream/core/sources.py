@@ -75,9 +75,8 @@ class Sources:
                 choice.fetch(own[sources == source].tolist())
         bounds = starts_of(segments.counts)
         firsts = segments.document[bounds[:-1]] - self.document_starts[shards]
-        for source, shard, first, at, stop in np.transpose(
-            [sources, own, firsts, bounds[:-1], bounds[1:]]
-        ).tolist():
+        by_block = np.transpose([sources, own, firsts, bounds[:-1], bounds[1:]])
+        for source, shard, first, at, stop in by_block.tolist():
             if choice := self.choices[source]:
                 kept[at:stop] = choice.mask(shard, first, first + stop - at)
         return kept
@@ -102,12 +101,8 @@ class Sources:
         """The same for some blocks, which are in rising order."""
         shards = owner_of(self.block_starts, blocks)
         indexes = self._indexes(np.unique(shards).tolist())
-        return Segments.join(
-            [
-                self._segments(shard, index, blocks[shards == shard] - self.block_starts[shard])
-                for shard, index in indexes
-            ]
-        )
+        own = blocks - self.block_starts[shards]
+        return Segments.join([self._segments(shard, index, own[shards == shard]) for shard, index in indexes])
 
     def _indexes(self, shards: Sequence[int]) -> Iterator[tuple[int, ShardIndex]]:
         with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
@@ -118,26 +113,29 @@ class Sources:
     ) -> Segments:
         counts = index.block_parts[blocks].astype(np.int64).clip(0, most)
         firsts = starts_of(counts)
-        document = np.arange(firsts[-1]) + np.repeat(
-            index.block_document[blocks].astype(np.int64) - firsts[:-1], counts
-        )
+        first_documents = index.block_document[blocks].astype(np.int64)
+        document = np.arange(firsts[-1]) + np.repeat(first_documents - firsts[:-1], counts)
         length, prefix, suffix = (
             values[document].astype(np.int64) for values in (index.length, index.prefix, index.suffix)
         )
         offset = np.zeros_like(length)
         offset[firsts[:-1]] = index.block_offset[blocks]
         stop = np.minimum(length, offset + self.block_tokens)
-        segments = Segments(
-            counts, offset, stop, length, prefix, suffix, document + self.document_starts[shard]
-        )
-        source = int(owner_of(self.shard_starts, shard))
+        numbers = document + self.document_starts[shard]
+        segments = Segments(counts, offset, stop, length, prefix, suffix, numbers)
+        source, own = self.locate(shard)
         if choice := self.choices[source]:
-            return segments.where(choice.mask(shard - int(self.shard_starts[source]))[document])
+            return segments.where(choice.mask(own)[document])
         return segments
 
     def index(self, shard: int) -> ShardIndex:
+        source, own = self.locate(shard)
+        return self.readers[source].index(own)
+
+    def locate(self, shard: int) -> tuple[int, int]:
+        """A shard's source, and its number in that source's corpus."""
         source = int(owner_of(self.shard_starts, shard))
-        return self.readers[source].index(shard - int(self.shard_starts[source]))
+        return source, shard - int(self.shard_starts[source])
 
 
 def _no_room(corpus: Corpus, document: int, wrapping: int, cutting: Cutting) -> UsageError:
@@ -158,16 +156,14 @@ def _no_room(corpus: Corpus, document: int, wrapping: int, cutting: Cutting) -> 
 def _require_alike(first: Corpus, other: Corpus) -> None:
     """Another library version can save the same tokenizer with other bytes, so compare what matters."""
     ours, theirs = first.tokenizer, other.tokenizer
-    files = (
-        reader_of(each).read_checked(each.tokenizer.file, each.tokenizer.digest) for each in (first, other)
-    )
+    readers = reader_of(first), reader_of(other)
+    files = (r.read_checked(r.manifest.tokenizer.file, r.manifest.tokenizer.digest) for r in readers)
     if difference := tokenizer_difference(ours, theirs, lambda: files, rules=False):
         raise UsageError(
             f"{first.url} and {other.url} have different tokenizers ({ours.name} and {theirs.name}): "
             f"{difference}. Build both with one tokenizer."
         )
-    one, two = (reader_of(each).manifest.block_tokens for each in (first, other))
+    one, two = (reader.manifest.block_tokens for reader in readers)
     if one != two:
-        raise UsageError(
-            f"{first.url} has blocks of {one:,} tokens, and {other.url} of {two:,}. Rebuild one."
-        )
+        finding = f"{first.url} has blocks of {one:,} tokens, and {other.url} of {two:,}"
+        raise UsageError(f"{finding}. Rebuild one.")

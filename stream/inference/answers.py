@@ -80,14 +80,12 @@ def best_answers(
     for key, window in from_all_ranks(stream, [each for given in predictions for each in _windows(*given)]):
         windows.setdefault(key, []).append(window)
 
-    answers = []
+    answers, truncates = [], context.layout.cutting(True).truncate
     for source, corpus in enumerate(context.sources.corpora):
         for document in range(len(corpus)):
             columns = corpus.columns(document)
             own = sorted(windows.get((source, document), []), key=lambda window: window.offset)
-            if not own or not (
-                context.layout.cutting(True).truncate or _cover(own, len(columns[CHAR_STOP.name]))
-            ):
+            if not own or not (truncates or _cover(own, len(columns[CHAR_STOP.name]))):
                 raise UsageError(
                     f"Some windows of document {document:,} of {corpus.url} have no logits. Pass every "
                     "batch of an epoch, without drop_last. With several ranks, start the process group."
@@ -106,11 +104,9 @@ def _windows(batch: Batch, start_logits: Any, end_logits: Any) -> list[tuple[tup
         shapes = " and ".join(str(tuple(grid.shape)) for grid in grids)
         raise UsageError(f"A batch of shape {(rows, width)} needs logits of that shape, not {shapes}.")
     logits = torch.stack([grid[:, :width] for grid in grids], dim=1).numpy()
+    null_scores = logits[:, :, 0].sum(axis=1).tolist()
     return [
-        (
-            (source, document),
-            _Window(offset, logits[row, :, at : at + length], float(logits[row, :, 0].sum())),
-        )
+        ((source, document), _Window(offset, logits[row, :, at : at + length], null_scores[row]))
         for row, at, source, document, offset, length in batch.pieces.tolist()
     ]
 
@@ -133,11 +129,8 @@ def _best_answer(windows: list[_Window], columns: dict[str, Any], longest: int) 
         scores = begins[:, None] + sliding_window_view(np.append(ends, np.full(reach - 1, -np.inf)), reach)
         token, more = divmod(int(scores.argmax()), reach)
         if scores[token, more] > score:
-            score, first, stop = (
-                scores[token, more],
-                int(starts[offset + token]),
-                stops[offset + token + more],
-            )
+            score = scores[token, more]
+            first, stop = int(starts[offset + token]), stops[offset + token + more]
     text = columns[CONTEXT.name][first:stop]
     start = first + len(text) - len(text.lstrip())
     null_score = min(window.null_score for window in windows)

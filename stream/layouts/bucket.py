@@ -41,16 +41,13 @@ class Bucket(PaddedLayout):
     def __post_init__(self) -> None:
         super().__post_init__()
         if (self.batch_size is None) == (self.max_tokens is None):
-            raise UsageError(
-                f"Bucket takes exactly one of {option('batch_size')} and {option('max_tokens')}."
-            )
+            rows, tokens = option("batch_size"), option("max_tokens")
+            raise UsageError(f"Bucket takes exactly one of {rows} and {tokens}.")
         self._check_number("batch_size", optional=True)
         self._check_number("max_tokens", optional=True)
         if self.max_tokens is not None and self.max_tokens < self.max_len:
-            raise UsageError(
-                f"{option('max_tokens', self.max_tokens)} cannot hold one row of "
-                f"{option('max_len', self.max_len)}. Raise the first, or lower the second."
-            )
+            tokens, row = option("max_tokens", self.max_tokens), option("max_len", self.max_len)
+            raise UsageError(f"{tokens} cannot hold one row of {row}. Raise the first, or lower the second.")
 
     @property
     def batch_items(self) -> int:
@@ -73,8 +70,7 @@ class Bucket(PaddedLayout):
             piece, rows = _shuffle_batches(falling, sizes, bounds, shuffler)
             batch = first_item + np.repeat(np.arange(len(rows)), rows)
             return Arrangement(piece, batch, ranges(np.zeros_like(rows), rows), len(rows))
-        # A batch can straddle two buffers. Both give it their shortest pieces, so that it needs little
-        # padding.
+        # A batch can straddle two buffers. Both give it their shortest pieces, to keep its padding small.
         head = min(-first_item % self.batch_items, count)
         bounds = np.arange(0, count - head + 1, self.batch_items)
         whole = _shuffle_batches(falling, sizes, bounds, shuffler)[0] if len(bounds) > 1 else falling[:0]

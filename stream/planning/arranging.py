@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...shards import DataError
-from ...shards.arrays import Array, Ints, owner_of, starts_of
+from ...shards.arrays import Array, Ints, join_fields, owner_of, starts_of
 from ..core.cutting import Cutting, Pieces, Segments
 from ..core.kernels import kernel, ranges
 from ..core.rows import AT_END, NO_TARGET, PIECE
@@ -48,7 +48,7 @@ def cut_selection(recipe: Recipe, selection: Selection, segments: Segments) -> P
         levels, which = np.unique(selection.level, return_inverse=True)
         each = [recipe.cut(segments, level) for level in levels.tolist()]
         starts = starts_of(np.concatenate([np.diff(own.starts) for own in each]))
-        pieces = Pieces(starts, *map(np.concatenate, zip(*(own[1:] for own in each), strict=True)))
+        pieces = Pieces(starts, *join_fields(own[1:] for own in each))
         blocks += which * len(segments.counts)
     stops = np.minimum(pieces.starts[blocks] + selection.stop, pieces.starts[blocks + 1])
     firsts = np.minimum(pieces.starts[blocks] + selection.first, stops)
@@ -77,18 +77,11 @@ def place_pieces(
             "verify`, and delete any stored plans."
         )
     numbers = arranged.piece
-    placed = Placed(
-        pieces.segment[numbers],
-        pieces.start[numbers] + (0 if arranged.skip is None else arranged.skip),
-        pieces.size[numbers] if arranged.size is None else arranged.size,
-        arranged.batch,
-        arranged.row,
-        *(
-            np.zeros(0, np.int64) if values is None else values[numbers]
-            for values in (pieces.low, pieces.high)
-        ),
-    )
-    return placed, numbers
+    start = pieces.start[numbers] + (0 if arranged.skip is None else arranged.skip)
+    size = pieces.size[numbers] if arranged.size is None else arranged.size
+    empty = np.zeros(0, np.int64)
+    low, high = (empty if ends is None else ends[numbers] for ends in (pieces.low, pieces.high))
+    return Placed(pieces.segment[numbers], start, size, arranged.batch, arranged.row, low, high), numbers
 
 
 def describe_pieces(placed: Placed, chosen: Ints, segments: Segments, cutting: Cutting) -> Array:

@@ -51,9 +51,7 @@ class Course(NamedTuple):
             if own.cutting.wrap != recipe.cutting.wrap and (own.remains or stage.plan.totals[:, CUT].any()):
                 return None
             cutting = own.cutting._replace(wrap=recipe.cutting.wrap)
-            stages.append(
-                stage.under(own._replace(cutting=cutting, columns=recipe.columns, lookahead=recipe.lookahead))
-            )
-        return self._replace(
-            sequence=GlobalSequence.of(stages, self.sequence.blends, self.sequence.drop_last)
-        )
+            changed = own._replace(cutting=cutting, columns=recipe.columns, lookahead=recipe.lookahead)
+            stages.append(stage.under(changed))
+        sequence = GlobalSequence.of(stages, self.sequence.blends, self.sequence.drop_last)
+        return self._replace(sequence=sequence)

@@ -45,17 +45,12 @@ class Deal:
     """A seeded permutation of all blocks. A block's slot is its index in that permutation.
 
     Each group of shards fills consecutive slots. A group's shards are dealt into regions of at most
-    `most_shards` and about `most_documents`, and blocks are shuffled only inside their region. So planning
+    `max_shards` and about `max_documents`, and blocks are shuffled only inside their region. So planning
     needs the lengths of one region at a time. With no seed, blocks keep their order.
     """
 
     def __init__(
-        self,
-        sources: Sources,
-        groups: Sequence[Ints],
-        seed: int | None,
-        most_shards: int,
-        most_documents: int,
+        self, sources: Sources, groups: Sequence[Ints], seed: int | None, max_shards: int, max_documents: int
     ) -> None:
         self._sources = sources
         self._shuffled = seed is not None
@@ -63,11 +58,9 @@ class Deal:
         for number, group in enumerate(groups):
             count = len(group)
             documents = int(np.sum(sources.document_starts[group + 1] - sources.document_starts[group]))
-            regions = min(count, max(-(-count // most_shards), -(-documents // most_documents)))
-            order = (
-                np.arange(count) if seed is None else permutation(derive_key(seed, Use.SHARDS, number), count)
-            )
-            orders.append(group[order])
+            regions = min(count, max(-(-count // max_shards), -(-documents // max_documents)))
+            key = derive_key(seed or 0, Use.SHARDS, number)
+            orders.append(group[permutation(key, count)] if self._shuffled else group)
             sizes.append(np.diff(np.arange(regions + 1) * count // regions))
             keys += [derive_key(seed or 0, Use.BLOCKS, number, region) for region in range(regions)]
         self._shards = np.concatenate(orders)

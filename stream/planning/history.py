@@ -113,16 +113,13 @@ class History:
         self, name: str, make: Callable[[], dict[str, Array]], corpus: Corpus | None = None
     ) -> CachedArrays:
         if name not in self._kept:
-            blocks = self._recipe.sources.block_starts[-1] + (
-                reader_of(corpus).block_starts[-1] if corpus else 0
-            )
-            self._kept[name] = CachedArrays(
-                plan_key(self.key, name), self._recipe.store, make, self._lasting and blocks >= _WORTH_CACHING
-            )
+            blocks = self._recipe.sources.block_starts[-1]
+            blocks += reader_of(corpus).block_starts[-1] if corpus else 0
+            cached = self._lasting and blocks >= _WORTH_CACHING
+            self._kept[name] = CachedArrays(plan_key(self.key, name), self._recipe.store, make, cached)
         return self._kept[name]
 
     def save(self) -> list[str]:
         """Store with the first corpus all that forks have asked of the chain. Returns the files' names."""
-        return [kept.save() for kept in list(self._kept.values())] + (
-            self.before.save() if self.before else []
-        )
+        names = [kept.save() for kept in list(self._kept.values())]
+        return names + (self.before.save() if self.before else [])

@@ -21,9 +21,8 @@ class IdleBlocks:
         regions = arrays.get("idle_regions", np.zeros(0)).astype(np.int64)
         sizes = np.diff(deal.region_starts)
         ends = starts_of(-(-sizes[regions % len(sizes)] // 8))[1:]
-        self._bits = dict(
-            zip(regions.tolist(), np.split(arrays.get("idle_bits", regions), ends), strict=False)
-        )
+        bits = np.split(arrays.get("idle_bits", regions), ends)
+        self._bits = dict(zip(regions.tolist(), bits, strict=False))
 
     def __bool__(self) -> bool:
         return bool(self._bits)

@@ -39,10 +39,8 @@ class Lanes(NamedTuple):
 
     def stretches(self, lane: int) -> list[range]:
         """The batches of a lane, numbered in buffer order."""
-        first, stop = (
-            each * (self.full // self.number) + min(each, self.full % self.number)
-            for each in (lane, lane + 1)
-        )
+        length, longer = divmod(self.full, self.number)
+        first, stop = (each * length + min(each, longer) for each in (lane, lane + 1))
         for bounds in self.dealt:
             first, stop = first + bounds[-1] - bounds[lane], stop + bounds[-1] - bounds[lane + 1]
         return [*(range(bounds[lane], bounds[lane + 1]) for bounds in self.dealt), range(first, stop)]

@@ -44,15 +44,13 @@ class Mix(Settings):
 
     def __post_init__(self) -> None:
         if not isinstance(self.weights, Mapping):
-            raise UsageError(
-                'Mix takes a dict of corpora and weights, as in Mix({"web/": 0.7, "code/": 0.3}).'
-            )
+            example = 'Mix({"web/": 0.7, "code/": 0.3})'
+            raise UsageError(f"Mix takes a dict of corpora and weights, as in {example}.")
         object.__setattr__(self, "weights", dict(self.weights))
         for source, weight in self.weights.items():
             if isinstance(weight, bool) or not isinstance(weight, numbers.Real) or not 0 <= weight < math.inf:
-                raise UsageError(
-                    f"The weight of {_name(source)} must be a number of at least 0, not {weight!r}."
-                )
+                name = _name(source)
+                raise UsageError(f"The weight of {name} must be a number of at least 0, not {weight!r}.")
             if isinstance(source, Mix) and source.tokens is not None:
                 raise UsageError("A Mix inside a Mix gets its tokens from its weight. Leave out its tokens.")
         if not any(self.weights.values()):

@@ -81,9 +81,8 @@ class MixtureBuffers:
         for each in used.tolist():
             if len(self._first_passes[each]) > 1:
                 level, own = np.zeros_like(slots) if level is None else level, source == each
-                level[own] = owner_of(
-                    np.array(self._first_passes[each]), numbers[own] // np.diff(first_slot)[each]
-                )
+                passes = numbers[own] // np.diff(first_slot)[each]
+                level[own] = owner_of(np.array(self._first_passes[each]), passes)
         return Selection(self._deal.blocks(slots), *limits)._replace(level=level)
 
     def whole_pieces(self) -> Array:
@@ -98,15 +97,9 @@ class MixtureBuffers:
 
     def coverage(self, chosen: Array, source: int) -> Iterator[Coverage]:
         edges, steps = edges_of(chosen)
-        marks = np.array(
-            [self._arrays["block"][edges, source], self._arrays["piece"][edges, source], steps], np.int64
-        )
-        return cover(
-            self._deal,
-            range(*self._deal.group_starts[source : source + 2]),
-            self._first_passes[source],
-            marks,
-        )
+        block, piece = self._arrays["block"][edges, source], self._arrays["piece"][edges, source]
+        slots = range(*self._deal.group_starts[source : source + 2])
+        return cover(self._deal, slots, self._first_passes[source], np.array([block, piece, steps], np.int64))
 
     def holding(self, blocks: Ints) -> Ints:
         first_slot, marks = self._deal.group_starts, self._arrays["block"]
@@ -116,9 +109,8 @@ class MixtureBuffers:
             if source < marks.shape[1]:
                 own, whole = marks[:, source].astype(np.int64), first_slot[source + 1] - first_slot[source]
                 numbers = np.arange(own[0] + (slot - first_slot[source] - own[0]) % whole, own[-1] + 1, whole)
-                found.append(
-                    ranges(own[1:].searchsorted(numbers), own[:-1].searchsorted(numbers, side="right"))
-                )
+                firsts, stops = own[1:].searchsorted(numbers), own[:-1].searchsorted(numbers, side="right")
+                found.append(ranges(firsts, stops))
         return np.unique(np.concatenate(found))
 
     def _needed(self, source: int, first: int, stop: int) -> Ints:
@@ -128,14 +120,11 @@ class MixtureBuffers:
         while first < stop:
             number, begin = divmod(first, whole)
             level = bisect.bisect_right(first_passes, number) - 1
-            slots = self._idle.needed(
-                first_slot + begin, first_slot + min(stop - number * whole, whole), level
-            )
-            # A small view can go round thousands of times in one buffer.
-            passes = np.arange(
-                number,
-                number + 1 if begin or level + 1 < len(first_passes) else max(number + 1, stop // whole),
-            )
+            end = min(stop - number * whole, whole)
+            slots = self._idle.needed(first_slot + begin, first_slot + end, level)
+            # A small view can go round thousands of times in one buffer, so equal passes are taken at once.
+            alone = begin or level + 1 < len(first_passes)
+            passes = np.arange(number, number + 1 if alone else max(number + 1, stop // whole))
             found.append((slots - first_slot + whole * passes[:, None]).ravel())
             first = (int(passes[-1]) + 1) * whole
         return np.concatenate(found)
@@ -161,15 +150,13 @@ def plan_stage(recipe: Recipe, deal: Deal, blend: Blend, before: Sequence[Plan])
             begin[row, : len(before[-1].totals)] = before[-1].arrays[name][-1]
     idle: dict[int, Array] = {}
     tapes = {source: Tape(recipe, deal, source, Mark(*begin[:, source].tolist()), idle) for source in shares}
-    budget = Fraction(
-        tokens or min(_left(recipe, tapes[source], source, before) / shares[source] for source in shares)
-    )
+    lasting = (_left(recipe, tapes[source], source, before) / shares[source] for source in shares)
+    budget = Fraction(tokens or min(lasting))
     buffers = max(1, int(budget) // mixture_buffer_tokens(sources, layout))
     fine = sorted(shares, key=lambda source: (shares[source], source))[:_FINE_SOURCES]
 
-    block, piece, token = (
-        np.tile(row, (count, 1)) for row, count in zip(begin, (buffers + 1, buffers + 1, 2), strict=True)
-    )
+    block, piece = (np.tile(row, (buffers + 1, 1)) for row in begin[:2])
+    token = np.tile(begin[2], (2, 1))
     counts, totals = [], []
     for first in range(0, buffers, _BUFFERS_AT_ONCE):
         ends = np.arange(first, min(first + _BUFFERS_AT_ONCE, buffers)) + 1
@@ -179,9 +166,8 @@ def plan_stage(recipe: Recipe, deal: Deal, blend: Blend, before: Sequence[Plan])
             targets = quota // buffers * ends + quota % buffers * ends // buffers
             whole_blocks = (ends < buffers) & (source not in fine)
             # Each source has its own phase, or equal sources would all give a block to the same buffers.
-            targets = np.minimum(
-                targets + whole_blocks * (phase * sources.block_tokens // len(shares)), quota
-            )
+            shift = phase * sources.block_tokens // len(shares)
+            targets = np.minimum(targets + whole_blocks * shift, quota)
             taken = tapes[source].take(targets, whole_blocks, quota, bool(ends[-1] == buffers))
             block[ends, source], piece[ends, source], token[1, source] = taken.block, taken.piece, taken.token
             own_totals[:, source] = taken.sizes.totals_between(taken.bounds)
@@ -192,9 +178,8 @@ def plan_stage(recipe: Recipe, deal: Deal, blend: Blend, before: Sequence[Plan])
         chosen = ranges(bounds[:, :-1].T.ravel(), bounds[:, 1:].T.ravel())
         counts.append(layout.count(np.concatenate(sizes)[chosen], starts_of(np.diff(bounds).sum(axis=0))))
     marks = {"block": block, "piece": piece} | ({"token": token} if token.any() else {})
-    arrays = {name: narrowed(values) for name, values in marks.items()} | (
-        idle_arrays(idle) if recipe.skips_blocks else {}
-    )
+    arrays = {name: narrowed(values) for name, values in marks.items()}
+    arrays |= idle_arrays(idle) if recipe.skips_blocks else {}
     by_buffer = np.concatenate(totals)
     return Plan(np.concatenate(counts), by_buffer.sum(axis=0, dtype=np.int64), arrays), by_buffer
 
@@ -212,8 +197,7 @@ def begins_a_pass(recipe: Recipe, plan: Plan, before: Sequence[Plan]) -> bool:
         used[: len(each.totals)] += stored_tokens(each.totals, recipe.cutting)
     for source, own in enumerate(stored_tokens(plan.totals, recipe.cutting).tolist()):
         levels = recipe.levels(source)
-        if own > left_in_pass(
-            levels, [int(level.tokens.sum()) for level in levels].__getitem__, int(used[source])
-        ):
+        sizes = [int(level.tokens.sum()) for level in levels]
+        if own > left_in_pass(levels, sizes.__getitem__, int(used[source])):
             return True
     return False

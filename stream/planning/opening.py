@@ -36,9 +36,8 @@ def open_sources(
                 corpus = _open(location, storage_options)
                 number = numbers.setdefault((corpus.url, corpus.fingerprint), len(corpora))
                 if number in named:
-                    raise UsageError(
-                        f"{corpus.url} is named twice. Name it once, in a Mix if it should repeat."
-                    )
+                    advice = "Name it once, in a Mix if it should repeat."
+                    raise UsageError(f"{corpus.url} is named twice. {advice}")
                 named.add(number)
                 corpora.extend([corpus] if number == len(corpora) else [])
                 inner = {number: Fraction(1)}
@@ -46,26 +45,22 @@ def open_sources(
                 shares[number] = shares.get(number, 0) + share * own
         return shares
 
-    members = (
-        () if mixes else tuple(sorted(shares_by_number([(location, Fraction(1)) for location in items])))
-    )
-    stages = [(sorted(shares_by_number(shares_of(mix)).items()), mix.tokens) for mix in mixes]
-    blends = tuple(
-        ({number: share for number, share in shares if share}, tokens) for shares, tokens in stages
-    )
-    return tuple(corpora), members, blends
+    members = () if mixes else tuple(sorted(shares_by_number([(item, Fraction(1)) for item in items])))
+    blends = []
+    for mix in mixes:
+        shares = sorted(shares_by_number(shares_of(mix)).items())
+        blends.append(({number: share for number, share in shares if share}, mix.tokens))
+    return tuple(corpora), members, tuple(blends)
 
 
 def _open(location: Any, storage_options: Mapping[str, Any] | None) -> Corpus:
     if isinstance(location, Corpus):
         if not len(location):
-            raise UsageError(
-                f"A view of {location.url} has no documents, so it cannot be streamed. Loosen its filter."
-            )
+            finding = f"A view of {location.url} has no documents, so it cannot be streamed"
+            raise UsageError(f"{finding}. Loosen its filter.")
         return location
     if not isinstance(location, str) and not hasattr(location, "__fspath__"):
-        advice = (
-            "Wrap weights in Mix(...)." if isinstance(location, Mapping) else "Run `build` on the text first."
-        )
+        weights = isinstance(location, Mapping)
+        advice = "Wrap weights in Mix(...)." if weights else "Run `build` on the text first."
         raise UsageError(f"A corpus is a path, a URL or a Corpus, not a {type(location).__name__}. {advice}")
     return Corpus(location, storage_options=storage_options)

@@ -76,9 +76,8 @@ class Buffers(Protocol):
 
 def check_version(version: int) -> int:
     if whole_number("plan_version", version) > PLAN_VERSION:
-        raise UsageError(
-            f"There is no plan version {version}: the newest is {PLAN_VERSION}. Upgrade tokenfeed."
-        )
+        finding = f"There is no plan version {version}: the newest is {PLAN_VERSION}"
+        raise UsageError(f"{finding}. Upgrade tokenfeed.")
     return int(version)
 
 
@@ -123,9 +122,8 @@ class CorpusBuffers:
         self._starts = np.append(firsts.astype(np.int64), deal.region_starts[-1])
 
     def select(self, buffer: int) -> Selection:
-        return Selection(
-            np.sort(self._deal.blocks(self._idle.needed(*self._starts[buffer : buffer + 2].tolist())))
-        )
+        slots = self._idle.needed(*self._starts[buffer : buffer + 2].tolist())
+        return Selection(np.sort(self._deal.blocks(slots)))
 
     def holding(self, blocks: Ints) -> Ints:
         buffers: Ints = np.unique(owner_of(self._starts, self._deal.slots_of(blocks)))
@@ -136,25 +134,21 @@ class CorpusBuffers:
 
     def coverage(self, chosen: Array, source: int) -> Iterator[Coverage]:
         edges, steps = edges_of(chosen)
-        return cover(
-            self._deal, range(self._starts[-1]), [0], np.array([self._starts[edges], 0 * edges, steps])
-        )
+        marks = np.array([self._starts[edges], 0 * edges, steps])
+        return cover(self._deal, range(self._starts[-1]), [0], marks)
 
 
 def plan_corpora(recipe: Recipe, dealt: CorpusDeal) -> tuple[Plan, Array]:
     """The plan, and (buffers, sources, 4) its totals for each buffer."""
     deal, counts, totals, firsts, idle = dealt.deal, [], [], [], {}
     for number in range(len(dealt.tokens)):
-        region, slots = (
-            deal.measure(number, partial(recipe.cut, level=0)),
-            _even_buffers(recipe, dealt, number),
-        )
+        region = deal.measure(number, partial(recipe.cut, level=0))
+        slots = _even_buffers(recipe, dealt, number)
         if recipe.filters:
             # Blocks give unequal amounts, so the buffers get equally many tokens instead.
             tokens = starts_of(region.lengths.size)[region.starts]
-            slots[1:-1] = slots[0] + tokens.searchsorted(
-                np.arange(1, len(slots) - 1) * tokens[-1] // (len(slots) - 1)
-            )
+            targets = np.arange(1, len(slots) - 1) * tokens[-1] // (len(slots) - 1)
+            slots[1:-1] = slots[0] + tokens.searchsorted(targets)
         counts.append(recipe.layout.count(region.lengths.size, region.starts[slots - slots[0]]))
         totals.append(_buffer_totals(recipe.sources, deal, region, slots))
         firsts.append(slots[:-1])

@@ -6,6 +6,7 @@ A cache that is missing, damaged or read-only costs time and nothing else.
 import contextlib
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -52,7 +53,7 @@ def find_plan(key: str, corpus: Store, make: Callable[[], tuple[Plan, Array]]) -
     if plan is None:
         plan, made = make()
     cached = len(plan.counts) >= _WORTH_CACHING
-    totals = CachedArrays(f"totals/{key}", corpus, _BufferTotals(make), cached)
+    totals = CachedArrays(f"totals/{key}", corpus, partial(_plan_again, make), cached)
     if made is not None:
         totals.keep({"totals": made})
         if cached:
@@ -60,14 +61,9 @@ def find_plan(key: str, corpus: Store, make: Callable[[], tuple[Plan, Array]]) -
     return plan, totals
 
 
-class _BufferTotals:
-    """Plans again, for a plan that was stored without its buffers' totals."""
-
-    def __init__(self, make: Callable[[], tuple[Plan, Array]]) -> None:
-        self._make = make
-
-    def __call__(self) -> Arrays:
-        return {"totals": self._make()[1]}
+def _plan_again(make: Callable[[], tuple[Plan, Array]]) -> Arrays:
+    """For a plan that was stored without its buffers' totals."""
+    return {"totals": make()[1]}
 
 
 def stored_plan(key: str, corpus: Store) -> Plan | None:

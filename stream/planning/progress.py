@@ -4,6 +4,7 @@ Each lane has delivered the start of its batches. So every buffer is finished or
 a lane, which are open. Only the open ones are arranged, to see which of their pieces have come.
 """
 
+import itertools
 from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
@@ -56,9 +57,8 @@ class Progress:
         for delivered in self._open(~finished):
             owner = owner_of(sources.first_documents, delivered.document)
             for source in np.unique(owner).tolist():
-                totals[source] += PieceSizes(
-                    *(values[owner == source] for values in delivered.sizes)
-                ).totals()
+                own = owner == source
+                totals[source] += PieceSizes(*(values[own] for values in delivered.sizes)).totals()
         return totals
 
     def times(self, source: int) -> Iterator[tuple[int, Runs]]:
@@ -67,12 +67,11 @@ class Progress:
         if source >= len(stage.plan.totals) or not stage.plan.totals[source].any():
             return
         shards = range(*sources.shard_starts[source : source + 2])
-        for coverage in stage.buffers.coverage(self._whole, source):
-            for shard, runs in self._finished(coverage, shards):
-                yield shard - shards.start, runs
-        yield from (
-            (shard - shards.start, runs) for shard, runs in self._open_runs.items() if shard in shards
-        )
+        finished = (self._finished(each, shards) for each in stage.buffers.coverage(self._whole, source))
+        for shard, runs in itertools.chain.from_iterable(finished):
+            yield shard - shards.start, runs
+        for shard in filter(shards.__contains__, self._open_runs):
+            yield shard - shards.start, self._open_runs[shard]
 
     @cached_property
     def _whole(self) -> Array:
@@ -101,12 +100,7 @@ class Progress:
             pieces = cut_selection(recipe, selection, segments)
             placed, numbers = place_pieces(order, turn, selection, segments, pieces)
             come = placed.batch < self._stops[owner_of(self._firsts, placed.batch)]
-            segment, numbers, start, size = (
-                placed.segment[come],
-                numbers[come],
-                placed.start[come],
-                placed.size[come],
-            )
+            segment, start, size, numbers = (values[come] for values in (*placed[:3], numbers))
             if recipe.fuses:
                 begin, end = start, start + size
             else:
@@ -122,10 +116,8 @@ class Progress:
         to_cut = {}
         for shard in filter(wanted.__contains__, shards.tolist()):
             first, stop = sources.block_starts[shard : shard + 2]
-            own, own_changes = (
-                times[slice(*blocks.searchsorted([first, stop]))],
-                changes[:, (first <= changes[0]) & (changes[0] < stop)],
-            )
+            own = times[slice(*blocks.searchsorted([first, stop]))]
+            own_changes = changes[:, (first <= changes[0]) & (changes[0] < stop)]
             if own.min() == own.max() and not own_changes.size and not recipe.filters:
                 yield shard, Runs.constant(own[0])
             else:
@@ -149,8 +141,7 @@ class Progress:
         begins = owned_offsets(pieces, numbers[order], segments, recipe.cutting)[0]
         documents = segments.document[pieces.segment[numbers[order]]] - first_document
         runs = Runs.of(token_keys(documents, begins), steps[order].cumsum())
-        # So far each count also covers what lies between pieces: other documents, and what a fork had left
-        # out.
+        # Each count still covers what lies between pieces: documents outside a view, and tokens seen earlier.
         if any(recipe.sources.choices):
             has_pieces = np.zeros(stop_document - first_document, bool)
             has_pieces[segments.document - first_document] = True

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...shards.arrays import Array, Ints, owner_of, starts_of
+from ...shards.arrays import Array, Ints, join_fields, owner_of, starts_of
 from ..core.cutting import Cutting, Pieces, Segments
 from ..core.kernels import kernel
 from ..core.sources import Sources
@@ -32,14 +32,11 @@ class Level(NamedTuple):
 
 def mixture_levels(histogram: Mapping[str, Array]) -> list[Level]:
     times, tokens = times_in_run(histogram["values"].astype(np.int64)), histogram["tokens"].astype(np.int64)
-    return [
-        Level(
-            count - int(times[0]),
-            None if count == times[-1] else range(least_value(count + 1)),
-            tokens[times <= count].sum(axis=0),
-        )
-        for count in np.unique(times).tolist()
-    ]
+    levels = []
+    for count in np.unique(times).tolist():
+        values = None if count == times[-1] else range(least_value(count + 1))
+        levels.append(Level(count - int(times[0]), values, tokens[times <= count].sum(axis=0)))
+    return levels
 
 
 def epoch_levels(histogram: Mapping[str, Array]) -> list[Level]:
@@ -92,40 +89,34 @@ class Remains:
         pieces = self._sources.cut(stretches, cutting)
         stretch, extra = pieces.segment, pieces.extra
         if cutting.wrap and not cutting.truncate:
-            extra = extra + (stretches.length - high + low)[stretch] * (
-                pieces.start == stretches.prefix[stretch]
-            )
-        return pieces._replace(
-            segment=owner[stretch],
-            start=pieces.start + shift[stretch],
-            extra=extra,
-            low=low[stretch],
-            high=high[stretch],
-        )
+            is_first = pieces.start == stretches.prefix[stretch]
+            extra = extra + (stretches.length - high + low)[stretch] * is_first
+        start = pieces.start + shift[stretch]
+        pieces = pieces._replace(segment=owner[stretch], start=start, extra=extra)
+        return pieces._replace(low=low[stretch], high=high[stretch])
 
     def stretches(self, segments: Segments, level: int) -> tuple[Ints, Ints, Ints]:
         """Each time that a stretch of a level meets a segment: the segment, and the stretch's two offsets."""
         starts = self._sources.document_starts
-        shards = np.unique(
-            owner_of(starts, segments.document[starts_of(segments.counts)[:-1][segments.counts > 0]])
-        )
+        firsts = starts_of(segments.counts)[:-1][segments.counts > 0]
+        shards = np.unique(owner_of(starts, segments.document[firsts]))
         bounds = np.append(segments.document.searchsorted(starts[shards]), len(segments.document)).tolist()
         found = [(np.zeros(0, np.int64),) * 3]
         for shard, first, stop in zip(shards.tolist(), bounds, bounds[1:], strict=False):
             keys = token_keys(segments.document[first:stop] - starts[shard])
             found.append(_meet(segments[1:4], first, keys, *self.taken(shard, level)))
-        owner, low, high = map(np.concatenate, zip(*found, strict=True))
+        owner, low, high = join_fields(found)
         return owner, low, high
 
     def taken(self, shard: int, level: int) -> tuple[Ints, Ints]:
         """The keys at which the stretches that a level takes from a shard begin and end."""
-        source = int(owner_of(self._sources.shard_starts, shard))
+        source, own = self._sources.locate(shard)
         values = self._level(source, level).values
         if values is None:
             return np.array([0]), np.array([1 << 62])
         found = self._kept.get((shard, values))
         if found is None:
-            runs = self._seen(source).runs(shard - int(self._sources.shard_starts[source]))
+            runs = self._seen(source).runs(own)
             found = runs.stretches((values.start <= runs.values) & (runs.values < values.stop))
             if self._kept_size > _STRETCHES_KEPT:
                 self._kept, self._kept_size = {}, 0
@@ -147,11 +138,8 @@ def _meet(
             nearest += 1
         met = nearest
         while met < len(begins) and begins[met] < key + stop[i]:
-            owner[count], low[count], high[count] = (
-                i,
-                max(begins[met] - key, 0),
-                min(ends[met] - key, length[i]),
-            )
+            owner[count] = i
+            low[count], high[count] = max(begins[met] - key, 0), min(ends[met] - key, length[i])
             count, met = count + 1, met + 1
     return owner[:count], low[:count], high[:count]
 
@@ -168,15 +156,7 @@ def _as_documents(owner: Ints, low: Ints, high: Ints, segments: tuple[Ints, ...]
         head, tail = prefix[own] * wrap, suffix[own] * wrap
         begin = min(max(low[i], head), length[own] - tail)
         shift, size = begin - head, head + max(min(high[i], length[own] - tail) - begin, 0) + tail
-        found[0, i], found[1, i] = (
-            0 if offset[own] <= low[i] else offset[own] - shift,
-            min(stop[own] - shift, size),
-        )
-        found[2, i], found[3, i], found[4, i], found[5, i], found[6, i] = (
-            size,
-            head,
-            tail,
-            document[own],
-            shift,
-        )
+        found[0, i] = 0 if offset[own] <= low[i] else offset[own] - shift
+        found[1, i], found[2, i] = min(stop[own] - shift, size), size
+        found[3, i], found[4, i], found[5, i], found[6, i] = head, tail, document[own], shift
     return found

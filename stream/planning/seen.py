@@ -82,18 +82,15 @@ class Seen:
             else:
                 runs, lengths = self.runs(shard), reader.index(shard).length.astype(np.int64)
                 sizes = runs.sizes(lengths * choice.mask(shard) if choice else lengths)
-                counted = [
-                    (value, sizes[runs.values == value].sum()) for value in np.unique(runs.values).tolist()
-                ]
+                values = np.unique(runs.values).tolist()
+                counted = [(value, sizes[runs.values == value].sum()) for value in values]
             for value, count in counted:
                 if count and isinstance(value, int):
                     if value not in found:
                         found[value] = np.zeros(len(self._shards), np.int64)
                     found[value][shard] = count
-        return {
-            "values": np.array(sorted(found)),
-            "tokens": np.array([found[each] for each in sorted(found)]),
-        }
+        values = sorted(found)
+        return {"values": np.array(values), "tokens": np.array([found[each] for each in values])}
 
     def add_from(self, other: "Seen", corpus: Corpus) -> None:
         """Add what `other` has for `corpus`, another stored corpus that has some of the same documents."""

@@ -46,12 +46,11 @@ class GlobalSequence:
 
     def total(self, column: int) -> int:
         """One column of `Plan.totals`, over all sources. A stage that a fork cuts counts in proportion."""
-        return sum(
-            int(stage.plan.totals[:, column].sum()) * len(own) // stage.batches
-            if self.is_cut(Span(stage, first, own))
-            else int(stage.plan.totals[:, column].sum())
-            for stage, first, own in self.spans
-        )
+        total = 0
+        for span in self.spans:
+            whole = int(span.stage.plan.totals[:, column].sum())
+            total += whole * len(span.own) // span.stage.batches if self.is_cut(span) else whole
+        return total
 
     def is_cut(self, span: Span) -> bool:
         return len(span.own) < (span.stage.lanes.full if self.drop_last else span.stage.batches)
@@ -75,11 +74,8 @@ class GlobalSequence:
             for position in own
         ]
         ranks = len(group.ranks)
-        return (
-            count_portions(rows, rows, ranks)
-            if len(rows) == ranks or (all(rows) and sum(rows) >= ranks)
-            else None
-        )
+        known = len(rows) == ranks or (all(rows) and sum(rows) >= ranks)
+        return count_portions(rows, rows, ranks) if known else None
 
     def positions_to_read(self, group: RankGroup, rank: int) -> range:
         """What a rank reads for its portion: one batch where the plan tells which, or else the group's."""

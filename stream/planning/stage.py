@@ -82,13 +82,9 @@ class Order:
 
     def __init__(self, stage: Stage, epoch: int) -> None:
         self.stage, self.epoch = stage, epoch
-        count = len(stage.plan.counts)
+        count, key = len(stage.plan.counts), derive_key(stage.seed or 0, Use.BUFFERS, epoch)
         #: The buffer of each turn, and the items before each turn.
-        self.buffers: Ints = (
-            permutation(derive_key(stage.seed or 0, Use.BUFFERS, epoch), count)
-            if stage.fixed_order is None
-            else stage.fixed_order
-        )
+        self.buffers: Ints = permutation(key, count) if stage.fixed_order is None else stage.fixed_order
         self.starts = starts_of(stage.plan.counts[self.buffers])
 
     def turn_of(self, item: int) -> int:

@@ -39,10 +39,8 @@ class Staging(NamedTuple):
         """An epoch of these sources. After a fork, what is left of it, which can be nothing."""
         # Unshuffled, the segments of a document follow each other anyway.
         recipe = self._keeping_documents(buffer_tokens) if self.seed is not None else self.recipe
-        corpora = recipe.sources.corpora
-        levels = (
-            [epoch_levels(self.past.histogram(corpora[source])) for source in members] if self.past else []
-        )
+        corpora, past = recipe.sources.corpora, self.past
+        levels = [epoch_levels(past.histogram(corpora[source])) for source in members] if past else []
         if self.past is None or all(len(own) == 1 and own[0].values is None for own in levels):
             return [self._epoch_stage(recipe, members)]
         stages = []
@@ -55,31 +53,22 @@ class Staging(NamedTuple):
 
     def _epoch_stage(self, recipe: Recipe, members: Sequence[int]) -> Stage:
         sources, key = recipe.sources, self._corpora_key(recipe, members)
-        tokens = sources.shard_tokens * np.isin(
-            np.repeat(range(len(sources.corpora)), np.diff(sources.shard_starts)), members
-        )
+        owners = np.repeat(range(len(sources.corpora)), np.diff(sources.shard_starts))
+        tokens = sources.shard_tokens * np.isin(owners, members)
         if recipe.cutting.span and not stored_plan(key, recipe.store):
-            # A stored plan of version 1 will do if it has one piece a document, so that none is longer than a
-            # block.
+            # A stored plan of version 1 is the same if it has one piece a document: none outgrows a block.
             earlier = self._corpora_key(self.recipe, members)
             plan = stored_plan(earlier, recipe.store)
-            if plan and plan.totals[:, PIECES].sum() == sum(
-                len(sources.corpora[source]) for source in members
-            ):
+            documents = (len(sources.corpora[source]) for source in members)
+            if plan and plan.totals[:, PIECES].sum() == sum(documents):
                 return self._corpora_stage(self.recipe, tokens, earlier, named=key)
         return self._corpora_stage(recipe, tokens, key)
 
     def _corpora_stage(self, recipe: Recipe, tokens: Ints, key: str, named: str | None = None) -> Stage:
         deal = deal_corpora(recipe.sources, tokens, self.seed)
         plan, totals = find_plan(key, recipe.store, partial(plan_corpora, recipe, deal))
-        return Stage(
-            recipe,
-            CorpusBuffers(recipe, deal, plan),
-            plan,
-            named or key,
-            totals,
-            Dealing(self.seed, self.lanes),
-        )
+        buffers = CorpusBuffers(recipe, deal, plan)
+        return Stage(recipe, buffers, plan, named or key, totals, Dealing(self.seed, self.lanes))
 
     def _corpora_key(self, recipe: Recipe, members: Sequence[int]) -> str:
         prints: list[object] = [recipe.sources.corpora[source].fingerprint for source in members]
@@ -90,11 +79,8 @@ class Staging(NamedTuple):
     def of_mixture(self, blends: Sequence[Blend], first_may_vanish: bool = False) -> list[Stage]:
         """`first_may_vanish` is for the rest of a stage after a fork, which may not hold a longer piece."""
         recipe = self._keeping_documents(mixture_buffer_tokens)
-        deal, key, corpora = (
-            deal_sources(recipe.sources, self.seed),
-            self._settings_key(recipe),
-            recipe.sources.corpora,
-        )
+        deal, corpora = deal_sources(recipe.sources, self.seed), recipe.sources.corpora
+        key = self._settings_key(recipe)
         if self.past:
             used = sorted({source for shares, _ in blends for source in shares})
             levels = {source: mixture_levels(self.past.histogram(corpora[source])) for source in used}
@@ -103,21 +89,16 @@ class Staging(NamedTuple):
         stages: list[Stage] = []
         for number, (shares, tokens) in enumerate(blends):
             # Each key covers the stages before, and nothing of those after.
-            key = plan_key(
-                key,
-                [[source, corpora[source].fingerprint, str(share)] for source, share in shares.items()],
-                tokens,
-            )
+            facts = [[source, corpora[source].fingerprint, str(share)] for source, share in shares.items()]
+            key = plan_key(key, facts, tokens)
             before = [stage.plan for stage in stages]
-            plan, totals = find_plan(
-                key, recipe.store, partial(plan_stage, recipe, deal, (shares, tokens), before)
-            )
+            make = partial(plan_stage, recipe, deal, (shares, tokens), before)
+            plan, totals = find_plan(key, recipe.store, make)
             if not plan.counts.any():
                 if first_may_vanish and not number:
                     continue
-                raise UsageError(
-                    f"Stage {number + 1} of the mixture is too small for one piece. Raise its tokens."
-                )
+                finding = f"Stage {number + 1} of the mixture is too small for one piece"
+                raise UsageError(f"{finding}. Raise its tokens.")
             forked = [Use.FORK, int(self.past.key, 16)] if self.past else []
             seed = None if self.seed is None else derive_key(self.seed, number, *forked)
             repeats = begins_a_pass(recipe, plan, before)
@@ -134,8 +115,7 @@ class Staging(NamedTuple):
         return recipe._replace(cutting=recipe.cutting._replace(span=span))
 
     def _settings_key(self, recipe: Recipe) -> str:
-        # The 1 is the plan version that first made such counts. Later versions share them, and the stored
-        # plans.
+        # The 1 was the plan version. It stays 1, so that later versions find the plans that it stored.
         return plan_key(1, recipe.layout.describe(), recipe.cutting.key, str(self.seed))
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...shards.arrays import Array, Ints, owner_of, starts_of
+from ...shards.arrays import Array, Ints, join_fields, owner_of, starts_of
 from .deal import Deal, PieceSizes, Region
 from .idle import idle_bits, idle_key
 from .plan import TOKENS
@@ -71,16 +71,11 @@ class Tape:
         deal = self._deal
         key = idle_key(deal.region_starts, number, level)
         if key not in self._measured:
-            if (
-                sum(len(each.lengths.size) + len(each.starts) for each in self._measured.values())
-                > _PIECES_KEPT
-            ):
+            held = sum(len(each.lengths.size) + len(each.starts) for each in self._measured.values())
+            if held > _PIECES_KEPT:
                 self._measured.clear()
-            if (
-                self._levels[level]
-                .tokens[deal.shards_of(number) - self._recipe.sources.shard_starts[self._source]]
-                .any()
-            ):
+            shards = deal.shards_of(number) - self._recipe.sources.shard_starts[self._source]
+            if self._levels[level].tokens[shards].any():
                 region = deal.measure(number, partial(self._recipe.cut, level=level))
             else:
                 starts = np.zeros(deal.region_starts[number + 1] - deal.region_starts[number] + 1, np.int64)
@@ -116,19 +111,16 @@ class Tape:
         sizes = PieceSizes(*(values[: stops[-1] + bool(into)] for values in self._sizes))
         bounds = np.concatenate([[0], stops])
         if into:
-            sizes, bounds[-1] = (
-                sizes._replace(size=np.append(sizes.size[:-1], np.int32(into))),
-                bounds[-1] + 1,
-            )
+            sizes = sizes._replace(size=np.append(sizes.size[:-1], np.int32(into)))
+            bounds[-1] += 1
         self._drop(int(stops[-1]))
         return Taken(sizes, bounds, block, piece, self._token + into)
 
     def _cut_at(self, quota: int) -> tuple[int, int]:
         """The window's piece that the stage ends inside, and how far in. If none, a number past all."""
         piece = int(owner_of(self._tokens, quota))
-        size = (
-            self._sizes.size[piece] + self._token * (piece == 0) if 0 <= piece < len(self._sizes.size) else 0
-        )
+        inside = 0 <= piece < len(self._sizes.size)
+        size = self._sizes.size[piece] + self._token * (piece == 0) if inside else 0
         if self._recipe.cutting.span and size > self._recipe.sources.block_tokens:
             return piece, quota - int(self._tokens[piece])
         return len(self._tokens), 0
@@ -162,12 +154,9 @@ class Tape:
             counts.append(np.tile(pieces[pieces > 0], times))
             sizes.append(PieceSizes(*(np.tile(values, times) for values in region.lengths)))
             tokens -= own * times
-            self._next = (
-                (number, index + 1) if index + 1 in self._regions else (number + times, self._regions[0])
-            )
-        self._sizes = PieceSizes(*map(np.concatenate, zip(*sizes, strict=True)))
+            ends_pass = index + 1 not in self._regions
+            self._next = (number + times, self._regions[0]) if ends_pass else (number, index + 1)
+        self._sizes = PieceSizes(*join_fields(sizes))
         self._tokens = self._tokens[0] + starts_of(self._sizes.size)
-        self._blocks, self._starts = (
-            np.concatenate(blocks),
-            self._starts[0] + starts_of(np.concatenate(counts)),
-        )
+        self._blocks = np.concatenate(blocks)
+        self._starts = self._starts[0] + starts_of(np.concatenate(counts))

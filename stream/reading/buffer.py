@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...shards.arrays import Array, Ints, owner_of, starts_of
+from ...shards.arrays import Array, Ints, join_fields, owner_of, starts_of
 from ...shards.manifest import LOSS_MASK
 from ..core.kernels import ranges
 from ..core.rows import AT_END, NO_TARGET, Rows
@@ -26,21 +26,15 @@ class Buffer:
             long = np.flatnonzero(is_long[self.placed.segment])
             stretches = [self._stretches(placed.segment[long], placed.start[long], placed.size[long])]
             stretches += [self._next(long)] if recipe.lookahead else []
-            decoded.cover(*map(np.concatenate, zip(*stretches, strict=True)))
-
-    def _wrapping(self, segment: Ints) -> tuple[Ints, Ints]:
-        segments = self.decoded.segments
-        if self._recipe.cutting.wrap:
-            return segments.prefix[segment], segments.suffix[segment]
-        none = np.zeros_like(segment)
-        return none, none
+            decoded.cover(*join_fields(stretches))
 
     def _stretches(self, segment: Ints, start: Ints, size: Ints) -> tuple[Ints, Ints, Ints]:
         """Some pieces' tokens as stretches of documents: one for each, or three with prefix and suffix."""
         if not self._recipe.cutting.wrap:
             return segment, start, size
-        prefix, suffix = self._wrapping(segment)
-        at = np.stack([np.zeros_like(start), start, self.decoded.segments.length[segment] - suffix], axis=1)
+        segments = self.decoded.segments
+        prefix, suffix = segments.prefix[segment], segments.suffix[segment]
+        at = np.stack([np.zeros_like(start), start, segments.length[segment] - suffix], axis=1)
         sizes = np.stack([prefix, size - prefix - suffix, suffix], axis=1)
         return np.repeat(segment, 3), at.ravel(), sizes.ravel()
 
@@ -50,10 +44,14 @@ class Buffer:
             inside = chosen + 1 < len(self.placed.segment)
             after = chosen + inside
             return self.placed.segment[after], self.placed.start[after], inside.astype(np.int64)
-        segment = self.placed.segment[chosen]
-        prefix, suffix = self._wrapping(segment)
+        segment, segments, wrap = (
+            self.placed.segment[chosen],
+            self.decoded.segments,
+            self._recipe.cutting.wrap,
+        )
+        prefix, suffix = (segments.prefix[segment], segments.suffix[segment]) if wrap else (0, 0)
         end = self.placed.start[chosen] + self.placed.size[chosen] - prefix
-        return segment, end - suffix, (end < self.decoded.segments.length[segment]).astype(np.int64)
+        return segment, end - suffix, (end < segments.length[segment]).astype(np.int64)
 
     def _targets(self, *stretches: Ints) -> Array:
         decoded = self.decoded
@@ -71,16 +69,10 @@ class Buffer:
         decoded, (own, batches) = self.decoded, track
         positions = range(own.start + first_position, own.stop + first_position, own.step)
         wanted = np.arange(batches.start, batches.stop, batches.step)
-        firsts, stops = (
-            self.placed.batch.searchsorted(wanted),
-            self.placed.batch.searchsorted(wanted, side="right"),
-        )
+        placed = self.placed
+        firsts, stops = placed.batch.searchsorted(wanted), placed.batch.searchsorted(wanted, side="right")
         chosen = ranges(firsts, stops)
-        segment, start, size = (
-            self.placed.segment[chosen],
-            self.placed.start[chosen],
-            self.placed.size[chosen],
-        )
+        segment, start, size = placed.segment[chosen], placed.start[chosen], placed.size[chosen]
         pieces = describe_pieces(self.placed, chosen, decoded.segments, self._recipe.cutting)
         if self._recipe.lookahead:
             after = self._next(chosen)
@@ -97,9 +89,8 @@ class Buffer:
             {name: values[segment] for name, values in decoded.document_columns.items()},
         )
         bounds = starts_of(stops - firsts)
-        to_fuse = (
-            owner_of(bounds, np.flatnonzero(rows.continuations())).tolist() if self._recipe.fuses else []
-        )
+        fuses = self._recipe.fuses
+        to_fuse = owner_of(bounds, np.flatnonzero(rows.continuations())).tolist() if fuses else []
         return _split(rows, positions, bounds, starts_of(size)[bounds], set(to_fuse))
 
 

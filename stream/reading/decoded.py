@@ -34,9 +34,8 @@ def _parse(recipe: Recipe, numbers: Ints, payloads: Sequence[Payload], level: in
     sources, blocks = recipe.sources, parse_blocks(payloads, recipe.columns)
     first_documents = sources.document_starts[owner_of(sources.block_starts, numbers)]
     document = blocks.document + np.repeat(first_documents, blocks.counts)
-    segments = Segments(
-        blocks.counts, blocks.offset, blocks.stop, blocks.length, blocks.prefix, blocks.suffix, document
-    )
+    whole = blocks.length, blocks.prefix, blocks.suffix
+    segments = Segments(blocks.counts, blocks.offset, blocks.stop, *whole, document)
     starts, columns = blocks.starts[:-1], blocks.document_columns
     if any(sources.choices) or (recipe.remains and level is not None):
         kept = sources.chosen(numbers, segments)
@@ -55,12 +54,8 @@ def _compact(groups: Iterable[_Parsed]) -> _Parsed:
     kept = []
     for parsed in groups:
         size = parsed.segments.stop - parsed.segments.offset
-        ids, *columns = (
-            _copied(values, parsed.starts, size) for values in (parsed.ids, *parsed.token_columns.values())
-        )
-        kept.append(
-            parsed._replace(ids=ids, token_columns=dict(zip(parsed.token_columns, columns, strict=True)))
-        )
+        columns = {name: _copied(each, parsed.starts, size) for name, each in parsed.token_columns.items()}
+        kept.append(parsed._replace(ids=_copied(parsed.ids, parsed.starts, size), token_columns=columns))
     segments = Segments.join([parsed.segments for parsed in kept])
     starts = starts_of(segments.stop - segments.offset)
     return _Parsed(
@@ -101,18 +96,15 @@ class Decoded:
         self.segments, self._starts, self.ids = parsed.segments, parsed.starts, parsed.ids
         self.token_columns, self.document_columns = parsed.token_columns, parsed.document_columns
         # For each segment, the block that has its document's first token.
-        self._home = (
-            np.repeat(numbers, parsed.segments.counts) - parsed.segments.offset // sources.block_tokens
-        )
+        self._home = np.repeat(numbers, self.segments.counts) - self.segments.offset // sources.block_tokens
         # The blocks in memory, and where each starts in `ids`.
         self._held, self._held_at = numbers, parsed.block_starts
 
     def cover(self, segment: Ints, at: Ints, size: Ints) -> None:
         """Read any other blocks that these stretches reach into."""
         segments, limit = self.segments, self._sources.block_tokens
-        outside = np.flatnonzero(
-            (size > 0) & ((at < segments.offset[segment]) | (at + size > segments.stop[segment]))
-        )
+        leaves = (at < segments.offset[segment]) | (at + size > segments.stop[segment])
+        outside = np.flatnonzero((size > 0) & leaves)
         if not len(outside):
             return
         home, at, size = self._home[segment[outside]], at[outside], size[outside]
@@ -126,10 +118,7 @@ class Decoded:
         self._held = held[order]
         self._held_at = np.concatenate([self._held_at, len(self.ids) + _first_tokens(more)])[order]
         self.ids = np.frombuffer(b"".join([self.ids.data, more.ids.data]), self.ids.dtype)
-        self.token_columns = {
-            name: np.concatenate([values, more.token_columns[name]])
-            for name, values in self.token_columns.items()
-        }
+        self.token_columns = join_columns([self.token_columns, more.token_columns])
 
     def gather(self, values: Array, segment: Ints, at: Ints, size: Ints) -> Array:
         """The covered stretches of `ids` or of a token column, end to end."""

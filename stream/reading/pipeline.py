@@ -108,11 +108,8 @@ class Pipeline:
         parent, epoch, position, keeps_source = self.fork
         earlier = parent.course(epoch)
         past, course = earlier.history(position), None
-        if keeps_source and (self.layout, self.seed, self.lanes) == (
-            parent.layout,
-            parent.seed,
-            parent.lanes,
-        ):
+        same_order = (self.layout, self.seed, self.lanes) == (parent.layout, parent.seed, parent.lanes)
+        if keeps_source and same_order:
             corrected = self.plan_version == 1 and not parent.fork and earlier.differs_by_version()
             course = None if corrected else earlier.for_objective(self._staging.recipe)
         if course is None:
@@ -124,9 +121,8 @@ class Pipeline:
                 "had all that this source gives. Give another source, a Mix with more tokens, or fork in "
                 "the next epoch."
             )
-        return _ForkedEpoch(
-            course, parent.sequence(epoch).then(position, course.sequence, course.origin), past
-        )
+        sequence = parent.sequence(epoch).then(position, course.sequence, course.origin)
+        return _ForkedEpoch(course, sequence, past)
 
     def _rest(self, start: Course, blends: Sequence[Blend]) -> Course | None:
         """`start` with the stages that follow its past, or None if there are none."""
@@ -174,8 +170,7 @@ class Pipeline:
         if self.fork:
             first, past = self.fork.epoch + 1, self._forked.course.history(len(self._forked.sequence))
         if epoch > first:
-            # Which tokens drop_last leaves out differs between epochs. All count as seen once an epoch is
-            # over.
+            # drop_last leaves out other tokens in each epoch. Once an epoch is over, they count as seen too.
             whole = GlobalSequence.of(self._whole.stages, (), drop_last=False)
             past = History(past, whole, first, len(whole), times=epoch - first)
         return Course(self._whole, epoch, 0, past)

@@ -207,9 +207,8 @@ def _load_tokenizer(origin: str) -> Any:
 
 def _saved_size(origin: str) -> int | None:
     try:
-        config = transformers.AutoConfig.from_pretrained(
-            origin, local_files_only=True, trust_remote_code=False
-        )
+        load = transformers.AutoConfig.from_pretrained
+        config = load(origin, local_files_only=True, trust_remote_code=False)
         return int(config.get_text_config().vocab_size)
     except Exception:  # Hub, file and validation errors have no narrower common base.
         return None

@@ -17,9 +17,7 @@ def find_consumed(pipeline: Pipeline, epoch: int, position: int) -> tuple[Source
 
 def find_unseen(pipeline: Pipeline, epoch: int, position: int) -> tuple[Corpus, ...]:
     history = pipeline.history(epoch, position, lasting=False)
-    return tuple(
-        view_of(corpus, partial(_not_begun, history.seen(corpus), corpus)) for corpus in pipeline.corpora
-    )
+    return tuple(view_of(each, partial(_not_begun, history.seen(each), each)) for each in pipeline.corpora)
 
 
 def _not_begun(seen: Seen, corpus: Corpus, shard: int) -> Array:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ...shards.arrays import Ints, owner_of, starts_of
+from ...shards.arrays import Ints, starts_of
 from ...shards.corpus import Origin
 from ...shards.views.table import ShardTable, can_show_annotations
 from ..core.batch import Batch
@@ -59,9 +59,8 @@ def explain_pieces(
     rows: Rows, batch: Batch, sources: Sources, origins: Mapping[int, DocumentFacts], tokenizer: "Tokenizer"
 ) -> Iterator[ExplainedPiece]:
     firsts = starts_of(rows.pieces["size"])[:-1] + repeated_before(rows, batch)
-    for (row, column, source, document, offset, length), first, number in zip(
-        batch.pieces.tolist(), firsts.tolist(), rows.pieces["document"].tolist(), strict=True
-    ):
+    pieces = zip(batch.pieces.tolist(), firsts.tolist(), rows.pieces["document"].tolist(), strict=True)
+    for (row, column, source, document, offset, length), first, number in pieces:
         text = tokenizer.decode(rows.ids[first : first + length].tolist(), skip_special_tokens=False)
         corpus = sources.corpora[source].url
         piece = ExplainedPiece(row, column, corpus, document, offset, length, *origins[number].origin, text)
@@ -87,23 +86,15 @@ def find_origins(batches: Sequence[Rows], sources: Sources) -> dict[int, Documen
         can_show_annotations(reader.manifest)  # This loads pyarrow before the threads start.
 
     def look_up(shard: int) -> list[DocumentFacts]:
-        source = int(owner_of(sources.shard_starts, shard))
-        reader, own = sources.readers[source], shard - int(sources.shard_starts[source])
-        index, entry = sources.index(shard), reader.manifest.shards[own]
+        source, own = sources.locate(shard)
+        table = ShardTable(sources.readers[source], own)
         numbers = documents[bounds[shard] : bounds[shard + 1]] - sources.document_starts[shard]
-        inputs = reader.manifest.provenance.inputs
-        columns = ShardTable(reader, own).annotations_of(numbers)
-        return [
-            DocumentFacts(Origin(inputs[entry.input_base + number].name, entry.line_base + line), values)
-            for number, line, values in zip(
-                index.input[numbers].tolist(), index.lines()[numbers].tolist(), columns, strict=True
-            )
-        ]
+        inputs = table.reader.manifest.provenance.inputs
+        names = [inputs[each].name for each in table.inputs()[numbers].tolist()]
+        origins = map(Origin, names, table.lines()[numbers].tolist())
+        return list(map(DocumentFacts, origins, table.annotations_of(numbers)))
 
+    shards = np.flatnonzero(np.diff(bounds)).tolist()
     with ThreadPoolExecutor(_READS_AT_ONCE if sources.remote else 1) as pool:
-        found = [
-            origin
-            for shard in pool.map(look_up, np.flatnonzero(np.diff(bounds)).tolist())
-            for origin in shard
-        ]
+        found = [facts for of_shard in pool.map(look_up, shards) for facts in of_shard]
     return dict(zip(documents.tolist(), found, strict=True))

@@ -36,17 +36,15 @@ def find_positions(
 def _numbers(sources: Sources, documents: Iterable[int], source: int) -> Ints:
     """The documents' numbers through all sources."""
     if whole_number("source", source, least=0) >= len(sources.corpora):
-        raise UsageError(
-            f"There is no source {source}: the stream has sources 0 to {len(sources.corpora) - 1}."
-        )
+        last = len(sources.corpora) - 1
+        raise UsageError(f"There is no source {source}: the stream has sources 0 to {last}.")
     if not isinstance(documents, Iterable):
         raise UsageError(f"documents is a list of numbers, such as [{documents!r}].")
     numbers = sorted({whole_number("A document's number", each, least=0) for each in documents})
     first, stop = sources.first_documents[source : source + 2].tolist()
     if numbers and numbers[-1] >= stop - first:
-        raise UsageError(
-            f"There is no document {numbers[-1]:,}: {sources.corpora[source].url} stores {stop - first:,}."
-        )
+        url = sources.corpora[source].url
+        raise UsageError(f"There is no document {numbers[-1]:,}: {url} stores {stop - first:,}.")
     return np.array([first + number for number in numbers], np.int64)
 
 

@@ -40,9 +40,8 @@ class Trial:
 
     def offers_flash(self) -> bool:
         """Whether transformers can load this model with flash attention."""
-        return not self._facts.whole_config.is_encoder_decoder and getattr(
-            self._miniature[0], "_supports_flash_attn", False
-        )
+        has_decoder = self._facts.whole_config.is_encoder_decoder
+        return not has_decoder and getattr(self._miniature[0], "_supports_flash_attn", False)
 
     @functools.cached_property
     def _miniature(self) -> tuple[Any, bool | None]:
@@ -70,9 +69,8 @@ def _try(model: Any, keys: Collection[str], rows: int, flash: bool) -> bool | No
     model.config._attn_implementation = _FLASH_STAND_IN if flash else "eager"
     first = read_tables(model).get("first_position", 0)
     positions = first + torch.tensor([[*range(_FIRST), *range(_SECOND)]] * rows, device="cpu")
-    inputs: dict[str, Any] = {"position_ids": positions} | (
-        {"use_cache": False} if "use_cache" in keys else {}
-    )
+    inputs: dict[str, Any] = {"position_ids": positions}
+    inputs |= {"use_cache": False} if "use_cache" in keys else {}
     if "cu_seq_lens_q" in keys:
         inputs |= flash_keys(positions.numpy())
 

@@ -107,9 +107,8 @@ def _from_module(outer: nn.Module) -> ModelFacts:
             # Only `from_pretrained` marks parameters so.
             pretrained = any(getattr(each, "_is_hf_initialized", False) for each in model.parameters())
             tunings = (getattr(each, "active_peft_config", None) for each in wrappers)
-            tables["virtual_tokens"] = max(
-                (getattr(each, "num_virtual_tokens", 0) or 0 for each in tunings), default=0
-            )
+            virtual = (getattr(each, "num_virtual_tokens", 0) or 0 for each in tunings)
+            tables["virtual_tokens"] = max(virtual, default=0)
             return _facts(model.config, model=model, direct=direct, pretrained=pretrained, **tables)
     # The largest embedding is nearly always that of the tokens.
     sizes = [each.num_embeddings for each in outer.modules() if isinstance(each, nn.Embedding)]
@@ -180,5 +179,5 @@ def _starts_at_two(owner: Any, table: Any) -> bool:
 
 def _rows(table: Any) -> int:
     """An embedding's size, also inside an adapter. The weight's shape would not do: sharding flattens it."""
-    parts = table.modules() if isinstance(table, nn.Module) else ()
-    return max((each.num_embeddings for each in parts if isinstance(each, nn.Embedding)), default=0)
+    modules = table.modules() if isinstance(table, nn.Module) else ()
+    return max((each.num_embeddings for each in modules if isinstance(each, nn.Embedding)), default=0)

@@ -9,7 +9,7 @@ import numpy as np
 
 from ...shards import Corpus
 from ...shards.advice import option
-from ...shards.arrays import Ints, owner_of
+from ...shards.arrays import Ints, join_fields, owner_of
 from ...shards.manifest import LOSS_MASK
 from ..planning.plan import CUT, EXTRA, PIECES, TOKENS, consumed_tokens, stored_tokens
 from ..planning.progress import Progress
@@ -54,8 +54,7 @@ class Summary:
     tokens_dropped: int
     #: Overlap, and special tokens or questions on later pieces.
     tokens_repeated: int
-    #: The share of cells that are not padding. For `Bucket` and `Pad` on more than 16 buffers, from 16 of
-    #: them.
+    #: The share of cells that are not padding. For `Bucket` and `Pad`, it is measured on up to 16 buffers.
     fill: float
     #: For each stage.
     lanes: tuple[int, ...]
@@ -93,10 +92,8 @@ def _span_totals(sequence: GlobalSequence, span: Span, epoch: int) -> Ints:
     stage, _, own = span
     if not sequence.is_cut(span):
         return stage.plan.totals
-    order, stop = (
-        Order(stage, epoch),
-        stage.batches if sequence.drop_last and own.stop == stage.lanes.full else own.stop,
-    )
+    order = Order(stage, epoch)
+    stop = stage.batches if sequence.drop_last and own.stop == stage.lanes.full else own.stop
     return Progress(order, stop).totals() - Progress(order, own.start).totals()
 
 
@@ -110,11 +107,9 @@ def _sources(sequence: GlobalSequence, by_span: Sequence[Ints]) -> tuple[SourceS
 
 def summarize_sources(corpora: Sequence[Corpus], consumed: Ints) -> tuple[SourceSummary, ...]:
     """`consumed` has each source's `consumed_tokens`."""
-    everything = max(int(consumed[:, 0].sum()), 1)
+    total = max(int(consumed[:, 0].sum()), 1)
     return tuple(
-        SourceSummary(
-            url=corpus.url, tokens=tokens, share=tokens / everything, passes=stored / corpus.num_tokens
-        )
+        SourceSummary(url=corpus.url, tokens=tokens, share=tokens / total, passes=stored / corpus.num_tokens)
         for corpus, (tokens, stored) in zip(corpora, consumed.tolist(), strict=True)
     )
 
@@ -123,10 +118,8 @@ def _bytes_read_per_byte(sequence: GlobalSequence) -> float:
     """From the blocks that some of the buffers have, each taken to be of its corpus's average size."""
     read = used = 0.0
     for stage in sequence.stages:
-        sources, own = (
-            stage.recipe.sources,
-            float(stored_tokens(stage.plan.totals, stage.recipe.cutting).sum()),
-        )
+        sources = stage.recipe.sources
+        own = float(stored_tokens(stage.plan.totals, stage.recipe.cutting).sum())
         stored = np.array([sum(shard.tokens for shard in each.manifest.shards) for each in sources.readers])
         block_tokens = stored / np.diff(sources.first_blocks)
         buffers = np.unique(np.linspace(0, len(stage.plan.counts) - 1, _BUFFERS_SAMPLED, dtype=int))
@@ -158,15 +151,10 @@ def _padded_cells(stage: Stage, epoch: int) -> float:
     turns = [turn for turn in range(len(stage.plan.counts)) if order.items(turn)]
     sampled = min(len(turns), _BUFFERS_SAMPLED)
     buffers = (read_buffer(order, turns[len(turns) * number // sampled]) for number in range(sampled))
-    batch, size = map(
-        np.concatenate, zip(*((buffer.placed.batch, buffer.placed.size) for buffer in buffers), strict=True)
-    )
+    batch, size = join_fields((buffer.placed.batch, buffer.placed.size) for buffer in buffers)
     shapes = map(layout.shape, np.split(size, np.flatnonzero(np.diff(batch)) + 1))
-    return (
-        sum(rows * width for rows, width in shapes)
-        * int(stage.plan.totals[:, TOKENS].sum())
-        / int(size.sum())
-    )
+    cells: int = sum(rows * width for rows, width in shapes)
+    return cells * int(stage.plan.totals[:, TOKENS].sum()) / int(size.sum())
 
 
 def report_plan(sequence: GlobalSequence, world_size: int) -> None:
@@ -174,9 +162,8 @@ def report_plan(sequence: GlobalSequence, world_size: int) -> None:
     recipe, steps = sequence.recipe, sequence.steps(0, world_size)
     by_stage = [stage.plan.totals for stage in sequence.stages]
     totals = np.concatenate(by_stage).sum(axis=0).tolist()
-    log.info(
-        f"An epoch has {steps.count:,} steps, with {totals[TOKENS]:,} tokens in {totals[PIECES]:,} pieces."
-    )
+    amount = f"{totals[TOKENS]:,} tokens in {totals[PIECES]:,} pieces"
+    log.info(f"An epoch has {steps.count:,} steps, with {amount}.")
     longer = f"{totals[CUT]:,} documents are longer than a row of {recipe.layout.width:,} tokens"
     if totals[CUT] and recipe.cutting.truncate:
         log.warning(f"{longer}. Truncation leaves out {totals[EXTRA]:,} of their tokens.")
@@ -185,9 +172,8 @@ def report_plan(sequence: GlobalSequence, world_size: int) -> None:
         tell = log.warning if totals[EXTRA] or LOSS_MASK in recipe.columns else log.info
         tell(f"{longer}, and are split into pieces that repeat {totals[EXTRA]:,} tokens.")
     if dropped := sum(stage.batches for stage in sequence.stages) - steps.position(steps.count):
-        log.warning(
-            f"drop_last leaves out {dropped:,} batches of each epoch. stream.summary() counts their tokens."
-        )
+        advice = "stream.summary() counts their tokens."
+        log.warning(f"drop_last leaves out {dropped:,} batches of each epoch. {advice}")
     if recipe.layout.packed and len(sequence) > 1 and sequence.stages[0].items > 10:
         fill = _fill(sequence.stages, [int(each[:, TOKENS].sum()) for each in by_stage], 0)
         if fill < _LEAST_FILL and not recipe.fuses:
@@ -205,13 +191,11 @@ def report_plan(sequence: GlobalSequence, world_size: int) -> None:
     for number, source in enumerate(_sources(sequence, by_stage)) if sequence.mixed else ():
         passes = f"{source.url} gives {source.share:.2%} of the tokens, in {source.passes:,.2f} passes."
         if source.passes > _MOST_PASSES:
-            warnings.warn(
-                f"{passes} Past {_MOST_PASSES}, repeats teach little. Lower its weight.", stacklevel=2
-            )
+            advice = f"Past {_MOST_PASSES}, repeats teach little. Lower its weight."
+            warnings.warn(f"{passes} {advice}", stacklevel=2)
         elif not source.tokens and any(number in shares for shares, _ in sequence.blends):
-            warnings.warn(
-                f"{passes} Its share is less than one piece. Raise its weight, or tokens.", stacklevel=2
-            )
+            advice = "Its share is less than one piece. Raise its weight, or tokens."
+            warnings.warn(f"{passes} {advice}", stacklevel=2)
         else:
             log.info(passes)
 

@@ -29,9 +29,8 @@ def schema_for_append(
             change = describe_change(name, made[name], options[name])
             raise UsageError(f"{url} was built with other options: {change}. Append with the same ones.")
     if tuple(base.columns) != schema.columns:
-        raise UsageError(
-            f"{url} holds another kind of record. Append with the {option('kind')} that built it."
-        )
+        advice = f"Append with the {option('kind')} that built it."
+        raise UsageError(f"{url} holds another kind of record. {advice}")
     if made.get("holdout") != options["holdout"]:
         change = describe_change("holdout", made.get("holdout"), options["holdout"])
         warnings.warn(f"{change}, so a text may now be in both {url} and its holdout.", stacklevel=2)

@@ -83,9 +83,8 @@ def _copy(corpora: list[Any], out: Location, tokenizer: Any, options: Options) -
     given += ["tokenizer"] * (tokenizer is not None)
     if unused := [name for name in given if name not in ("overwrite", "storage_options")]:
         advice = "To add to a corpus, list it first" if "append" in unused else "Leave it out"
-        raise UsageError(
-            f"{option(unused[0])} is not for corpora, whose documents are only copied. {advice}."
-        )
+        name = option(unused[0])
+        raise UsageError(f"{name} is not for corpora, whose documents are only copied. {advice}.")
     if not all(isinstance(each, Corpus) for each in corpora):
         raise UsageError("The inputs mix corpora with other things. Open each corpus as Corpus(path).")
     return store_corpora(corpora, out, options.overwrite, options.storage_options)
@@ -94,14 +93,12 @@ def _copy(corpora: list[Any], out: Location, tokenizer: Any, options: Options) -
 def run_build(inputs: Any, out: Location, tokenizer: Any, options: Options) -> BuildSummary:
     locations = [out] if options.holdout_out is None else [out, options.holdout_out]
     stores = tuple(open_store(location, options.storage_options) for location in locations)
-    if len({store.url for store in stores}) < len(stores):
-        raise UsageError(
-            f"{option('holdout_out')} is the same folder as {option('out')}. Give each corpus its own."
-        )
-    sources = find_sources(
-        inputs, options.reading(), options.storage_options, [store.url for store in stores]
-    )
-    jobs = plan_jobs(sources, options.reading())
+    urls, reading = [store.url for store in stores], options.reading()
+    if len(set(urls)) < len(urls):
+        finding = f"{option('holdout_out')} is the same folder as {option('out')}"
+        raise UsageError(f"{finding}. Give each corpus its own.")
+    sources = find_sources(inputs, reading, options.storage_options, urls)
+    jobs = plan_jobs(sources, reading)
     in_memory = any(store.url.startswith("memory:") for store in stores)
     with contextlib.ExitStack() as claims, open_workers(options, in_memory) as workers:
         if isinstance(workers.executor, Pool) and len(jobs) > 1:

@@ -70,10 +70,8 @@ class Builder:
     def run(self, workers: WorkerSet) -> BuildSummary:
         bases = self._find_bases()
         if any(bases) and not self.part and not self.journal.parts():
-            receipts = self.receipts.load(bases)
-            self._leave_out(
-                {at for at, each in enumerate(self.sources) if self.receipts.of(each) in receipts}
-            )
+            known = self.receipts.load(bases)
+            self._leave_out({at for at, each in enumerate(self.sources) if self.receipts.of(each) in known})
             if not self.sources:
                 return self._append_nothing(bases)
         parts = self._begin()
@@ -134,9 +132,8 @@ class Builder:
             return None
         self.recipe = dataclasses.replace(self.recipe, tally=True, write=False)
         tasks, _ = self._work(workers, None)
-        for store, manifest, tallies in zip(
-            stores, manifests, finishing.tally(tasks, len(self.sources)), strict=True
-        ):
+        by_corpus = finishing.tally(tasks, len(self.sources))
+        for store, manifest, tallies in zip(stores, manifests, by_corpus, strict=True):
             if changed := changed_inputs(store, manifest, tallies):
                 return f"it has other documents than {some_of([self.sources[at].label for at in changed])}"
         if finishing.kept_digest(tasks) != manifests[0].provenance.kept:
@@ -179,11 +176,10 @@ class Builder:
                 for destination in self.destinations:
                     destination.refuse_existing()
             bases = [each.existing() if self.options.append else None for each in self.destinations]
+        options = self.options.content()
         for store, base in reversed(list(zip(self.recipe.stores, bases, strict=True))):
             if base is not None:
-                schema = schema_for_append(
-                    store, base, self.recipe.schema, self.tokenizer, self.options.content()
-                )
+                schema = schema_for_append(store, base, self.recipe.schema, self.tokenizer, options)
                 self.recipe = dataclasses.replace(self.recipe, schema=schema, tally=True)
         if bases[0]:
             check_appended(self.journal.store.url, bases[0], self.recipe.reading.kept)
@@ -256,9 +252,7 @@ class Builder:
     def _refuse_missing_parts(self, works: Sequence[Work], total: int) -> None:
         missing = sorted({at % total + 1 for at, work in enumerate(works) if in_order(work.done) is None})
         if missing:
-            names = ", ".join(
-                f"{number}/{total}" + " (also called 0)" * (number == total) for number in missing
-            )
+            names = ", ".join(f"{each}/{total}" + " (also called 0)" * (each == total) for each in missing)
             raise DataError(
                 f"{self.journal.store.url} lacks the work of part {names}. Run what is missing with the "
                 "same inputs and options, then this step again. To start afresh, delete "
@@ -301,15 +295,11 @@ class Builder:
             destination.require(written.shard for written in content.shards)
         self.journal.begin_publishing(Publishing(self.command, bases))
         skipped = finishing.skipped_records(self.journal, tasks, self.sources)
-        listed = finishing.write_skipped(
-            stores[0], skipped, len(bases[0].provenance.inputs) if bases[0] else 0
-        )
+        first_input = len(bases[0].provenance.inputs) if bases[0] else 0
+        listed = finishing.write_skipped(stores[0], skipped, first_input)
         # The holdout goes first, so a finished corpus always has its holdout.
-        backwards = range(len(stores))[::-1]
-        manifests = {
-            at: publish(stores[at], self.recipe.schema, self.tokenizer.json, *contents[at])
-            for at in backwards
-        }
+        backwards, schema = range(len(stores))[::-1], self.recipe.schema
+        manifests = {at: publish(stores[at], schema, self.tokenizer.json, *contents[at]) for at in backwards}
         for at in backwards:
             self.destinations[at].sweep(manifests[at], appended=bool(bases[at]), keep=() if at else listed)
         receipts = [*map(self.receipts.of, [*self.sources, *self.held])]

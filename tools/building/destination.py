@@ -11,7 +11,7 @@ from ...shards import DataError, UsageError
 from ...shards.advice import option
 from ...shards.manifest import MANIFEST, Manifest, Shard, read_manifest
 from ...shards.store import LocalStore, MissingFileError, Store
-from .journal import FOLDER, PUBLISHING, shard_files
+from .journal import FOLDER, PUBLISHING, SHARD_FOLDERS, shard_files
 
 _OWNER = f"{FOLDER}/owner"
 _HASH = "[0-9a-f]{32}"
@@ -21,18 +21,7 @@ _OURS = re.compile(
     rf"|columns/{_HASH}\.parquet|plans/[^/]*[0-9a-f]{{16}}.*"
     rf"|skipped/\d+-\d+\.jsonl|{FOLDER}/(tasks/{_HASH}-.*|\w+\.json|owner|reference-{_HASH}))(\.{_HASH}\.partial)?"
 )
-_FOLDERS = (
-    "shards",
-    "index",
-    "tables",
-    "tokenizer",
-    "columns",
-    "lineage",
-    "plans",
-    "skipped",
-    f"{FOLDER}/tasks",
-    FOLDER,
-)
+_FOLDERS = (*SHARD_FOLDERS, "tables", "tokenizer", "plans", "skipped", f"{FOLDER}/tasks", FOLDER)
 
 
 class Destination:
@@ -46,11 +35,8 @@ class Destination:
     @contextlib.contextmanager
     def claim(self, *, shared: bool = False) -> Iterator[None]:
         """Keep other builds out of a local folder. With `shared`, the parts of one build may all enter."""
-        with (
-            _locked(self.store.url, shared)
-            if isinstance(self.store, LocalStore)
-            else contextlib.nullcontext()
-        ):
+        is_folder = isinstance(self.store, LocalStore)
+        with _locked(self.store.url, shared) if is_folder else contextlib.nullcontext():
             self._manifest = self._read(MANIFEST)
             yield
 
@@ -135,9 +121,8 @@ def _locked(folder: str, shared: bool) -> Iterator[None]:
         try:
             fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise DataError(
-                f"Another build is writing {folder}. Wait for it, or give each build its own {option('out')}."
-            ) from None
+            advice = f"Wait for it, or give each build its own {option('out')}."
+            raise DataError(f"Another build is writing {folder}. {advice}") from None
         except OSError:  # The file system has no locks, so only `Destination.confirm` guards it.
             pass
         try:

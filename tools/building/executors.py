@@ -56,9 +56,8 @@ def _dask_client(address: str) -> Iterator[Any]:
     except ValueError:
         raise UsageError(f"{option('scheduler')} cannot be {shown!r}. Write it as tcp://HOST:PORT.") from None
     except OSError:
-        raise DataError(
-            f"No Dask scheduler answers at {shown}. Check the address, and that it runs."
-        ) from None
+        advice = "Check the address, and that it runs."
+        raise DataError(f"No Dask scheduler answers at {shown}. {advice}") from None
     with client, warnings.catch_warnings():
         # Dask warns of large tasks, but a task from stdin or an iterable has to carry its text.
         warnings.filterwarnings("ignore", "Sending large graph")

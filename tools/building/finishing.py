@@ -58,12 +58,7 @@ def count(tasks: Sequence[FinishedTask], corpus: int = 0) -> Counts:
     stored = sum(written.shard.documents for task in tasks for written in task.done.shards[corpus])
     if corpus:
         return Counts(read=stored, stored=stored)
-    counts = Counts(
-        read=sum(task.done.read for task in tasks),
-        stored=stored,
-        skipped=_total([task.done.skipped for task in tasks]),
-        noted=_total([task.done.noted for task in tasks]),
-    )
+    counts = _added([task.done for task in tasks], stored)
     assert counts.read == counts.stored + sum(counts.skipped.values())
     return counts
 
@@ -76,6 +71,11 @@ def tally(tasks: Sequence[FinishedTask], inputs: int) -> list[list[Tally]]:
             for source, each in tallies.items():
                 total[task.input_base + source] += each
     return totals
+
+
+def _added(groups: Sequence[Done | Counts], stored: int) -> Counts:
+    skipped, noted = _total([each.skipped for each in groups]), _total([each.noted for each in groups])
+    return Counts(read=sum(each.read for each in groups), stored=stored, skipped=skipped, noted=noted)
 
 
 def _total(counts: Sequence[dict[str, int]]) -> dict[str, int]:
@@ -94,14 +94,11 @@ def content_of(
 ) -> Content:
     """What the tasks made for the corpus, or with `corpus=1` the holdout. An append adds it to `base`."""
     shards = [
-        _rebased(written, task.input_base, task.line_base)
-        for task in tasks
-        for written in task.done.shards[corpus]
+        _rebased(each, task.input_base, task.line_base) for task in tasks for each in task.done.shards[corpus]
     ]
     inputs = [Input(name=source.name, size=source.size) for source in sources]
-    provenance = Provenance(
-        inputs=inputs, options=options, counts=count(tasks, corpus), kept=kept_digest(tasks)
-    )
+    counts = count(tasks, corpus)
+    provenance = Provenance(inputs=inputs, options=options, counts=counts, kept=kept_digest(tasks))
     columns = named_paths(options.get("keep"))
     # The corpus and its holdout get the same types.
     sightings = [
@@ -126,10 +123,8 @@ def kept_digest(tasks: Sequence[FinishedTask]) -> str | None:
 
 
 def _rebased(written: WrittenShard, inputs: int, lines: int) -> WrittenShard:
-    shard = written.shard
-    moved = msgspec.structs.replace(
-        shard, input_base=shard.input_base + inputs, line_base=shard.line_base + lines
-    )
+    inputs, lines = written.shard.input_base + inputs, written.shard.line_base + lines
+    moved = msgspec.structs.replace(written.shard, input_base=inputs, line_base=lines)
     return WrittenShard(moved, written.sectors)
 
 
@@ -146,12 +141,7 @@ def appended(store: Store, base: Manifest, new: Content) -> Content:
     given = {name: None for name in options if name != "appended"} | added.options
     other = {name: value for name, value in given.items() if options.get(name) != value}
     options["appended"] = [*options.get("appended", []), {"first_input": len(old.inputs), **other}]
-    counts = Counts(
-        read=old.counts.read + added.counts.read,
-        stored=old.counts.stored + added.counts.stored,
-        skipped=_total([old.counts.skipped, added.counts.skipped]),
-        noted=_total([old.counts.noted, added.counts.noted]),
-    )
+    counts = _added([old.counts, added.counts], old.counts.stored + added.counts.stored)
     return Content(
         kept + [_rebased(written, len(old.inputs), 0) for written in new.shards],
         Provenance(inputs=old.inputs + added.inputs, options=options, counts=counts, kept=old.kept),
@@ -163,10 +153,8 @@ def appended(store: Store, base: Manifest, new: Content) -> Content:
 def skipped_records(
     journal: Journal, tasks: Sequence[FinishedTask], sources: Sequence[Source]
 ) -> Iterator[dict[str, Any]]:
-    for task in tasks:
-        for source, line, reason, message in (
-            journal.listed(task.key, task.number) if task.done.listed else ()
-        ):
+    for task in (task for task in tasks if task.done.listed):
+        for source, line, reason, message in journal.listed(task.key, task.number):
             name = sources[task.input_base + source].name
             yield {"input": name, "line": task.line_base + line, "reason": reason, "message": message}
 

@@ -49,9 +49,8 @@ class Job:
     def key(self, settings: str) -> str:
         """The job's name in the journal: a hash of everything that could change its result."""
         facts = [[source.name, source.stamp, source.section] for source in self.sources]
-        return digest(
-            msgspec.json.encode([settings, self.task_bytes, facts, self.local and self.first_input])
-        )
+        number = self.local and self.first_input
+        return digest(msgspec.json.encode([settings, self.task_bytes, facts, number]))
 
     def task_limit(self, read: int) -> int:
         """The size at which a task ends, after `read` bytes. It grows for an input of unknown length."""

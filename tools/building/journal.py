@@ -14,10 +14,11 @@ from ...shards.writer import WrittenShard
 from ..inputs import Reading
 from ..inputs.folders import some_of
 from .keeping import KeptFacts
-from .options import Part, describe_change
+from .options import Part, describe_changes
 from .tally import Tally
 
 FOLDER = "unfinished"
+SHARD_FOLDERS = ("shards", "index", "columns", "lineage")
 _COMMAND = f"{FOLDER}/command.json"
 #: Deleted last. While it exists, the same command may finish publishing over an existing manifest.
 PUBLISHING = f"{FOLDER}/publishing.json"
@@ -89,11 +90,7 @@ class Command(msgspec.Struct, frozen=True):
     inputs: list[tuple[str, str | None]]
 
     def changes_since(self, old: "Command") -> list[str]:
-        changes = [
-            describe_change(name, old.settings.get(name), self.settings.get(name))
-            for name in self.settings | old.settings
-            if old.settings.get(name) != self.settings.get(name)
-        ]
+        changes = describe_changes(old.settings, self.settings, self.settings | old.settings)
         before, now = dict(old.inputs), dict(self.inputs)
         for names, what in (
             ([name for name in now if name in before and before[name] != now[name]], "changed"),
@@ -171,20 +168,16 @@ class Journal:
         found: dict[str, dict[int, Done]] = {key: {} for key in keys}
         names = set(self.store.names(f"{FOLDER}/tasks"))
         stems = [name.rpartition("/")[2].removesuffix(".json") for name in names if name.endswith(".json")]
-        tasks = [
-            (key, int(number)) for key, _, number in (stem.partition("-") for stem in stems) if key in found
-        ]
+        split = (stem.partition("-") for stem in stems)
+        tasks = [(key, int(number)) for key, _, number in split if key in found]
         present = [shard_files(store) if tasks else set() for store in stores]
         with ThreadPoolExecutor(_THREADS) as threads:
             records = threads.map(lambda task: self.task(*task), tasks)
             for (key, number), done in zip(tasks, records, strict=True):
                 if done is None or not done.holds_for(reading):
                     continue
-                whole = all(
-                    written.shard.files() <= files
-                    for shards, files in zip(done.shards, present, strict=True)
-                    for written in shards
-                )
+                by_corpus = zip(done.shards, present, strict=True)
+                whole = all(each.shard.files() <= files for shards, files in by_corpus for each in shards)
                 if whole and (not done.listed or _task_file(key, number, "zst") in names):
                     found[key][number] = done
         return [found[key] for key in keys]
@@ -192,7 +185,7 @@ class Journal:
 
 def shard_files(store: Store) -> set[str]:
     """The names of all files in a store that could belong to a shard."""
-    return {name for folder in ("shards", "index", "columns", "lineage") for name in store.names(folder)}
+    return {name for folder in SHARD_FOLDERS for name in store.names(folder)}
 
 
 def _task_file(key: str, number: int, extension: str) -> str:

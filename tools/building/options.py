@@ -3,7 +3,7 @@
 import difflib
 import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -49,10 +49,8 @@ class Part(NamedTuple):
         text = "/".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
         found = re.fullmatch(r"(\d+)/([1-9]\d*)", text)
         if not found or int(found[1]) > int(found[2]):
-            raise UsageError(
-                f"{option('part')} cannot be {text!r}. Write I/N with I from 1 to N, "
-                f"as in {option('part', '3/8')}."
-            )
+            advice = f"Write I/N with I from 1 to N, as in {option('part', '3/8')}."
+            raise UsageError(f"{option('part')} cannot be {text!r}. {advice}")
         # Job arrays count from 0 or from 1, so part 0 is another name for part N.
         return Part(int(found[1]) or int(found[2]), int(found[2]))
 
@@ -81,7 +79,7 @@ class Options:
     executor: Executor | None = declare(None, content=False)
     scheduler: str | None = declare(None, "run on this Dask cluster", "ADDRESS", content=False)
     part: str | tuple[int, int] | None = declare(
-        None, "do one of N shares; afterwards, run the command without it", "I/N", content=False
+        None, "do one of N parts; afterwards, run the command without it", "I/N", content=False
     )
     #: The value of every option, whichever class declares it.
     values: Mapping[str, Any]
@@ -100,23 +98,20 @@ class Options:
     def __post_init__(self) -> None:
         # The formats import `Reading`, so its declaration cannot list them.
         Option(None, choices=FORMATS).check("format", self.values["format"])
+        holdout, holdout_out, overwrite, append = map(
+            option, ("holdout", "holdout_out", "overwrite", "append")
+        )
         if self.holdout is not None and not (isinstance(self.holdout, float) and 0 < self.holdout < 1):
-            raise UsageError(
-                f"{option('holdout')} cannot be {self.holdout!r}. Give a share between 0 and 1, as 0.001."
-            )
+            raise UsageError(f"{holdout} cannot be {self.holdout!r}. Give a share between 0 and 1, as 0.001.")
         if (self.holdout is None) != (self.holdout_out is None):
-            raise UsageError(
-                f"{option('holdout')} and {option('holdout_out')} go together: a share, and its place."
-            )
+            raise UsageError(f"{holdout} and {holdout_out} go together: a share, and its folder.")
         if self.overwrite and self.append:
-            raise UsageError(
-                f"{option('overwrite')} replaces a corpus and {option('append')} adds to it. Give one."
-            )
-        places = [name for name in ("workers", "executor", "scheduler") if getattr(self, name) is not None]
-        if len(places) > 1:
-            raise UsageError(
-                f"{option(places[0])} and {option(places[1])} both say where the work runs. Give one."
-            )
+            raise UsageError(f"{overwrite} replaces a corpus and {append} adds to it. Give one.")
+        given = [
+            option(name) for name in ("workers", "executor", "scheduler") if self.values[name] is not None
+        ]
+        if len(given) > 1:
+            raise UsageError(f"{given[0]} and {given[1]} both say where the work runs. Give one.")
         if self.part is not None:
             Part.parse(self.part)
         if kept := self.reading().kept:
@@ -129,15 +124,12 @@ class Options:
 
     def encoder(self, tokenizer: "ResolvedTokenizer") -> Encoder:
         """What turns this kind of record into documents."""
-        return make_encoder(
-            tokenizer, kind=self.kind, field=self.values["field"], **self._of(*KINDS.values())
-        )
+        own = self._of(*KINDS.values())
+        return make_encoder(tokenizer, kind=self.kind, field=self.values["field"], **own)
 
     def content(self) -> dict[str, Any]:
         """What the manifest records."""
-        chosen = [
-            name for name, each in OPTIONS.items() if each.content and self.values[name] != each.default
-        ]
+        chosen = [key for key, each in OPTIONS.items() if each.content and self.values[key] != each.default]
         return {name: self.values[name] for name in (*_ALWAYS_RECORDED, *chosen)}
 
     def _of(self, *groups: type) -> dict[str, Any]:
@@ -147,6 +139,10 @@ class Options:
 #: The sections of `tokenfeed build --help`.
 GROUPS = {"reading": declared(Reading), "records": declared(*KINDS.values()), "building": declared(Options)}
 OPTIONS = {name: each for group in GROUPS.values() for name, each in group.items()}
+
+
+def describe_changes(old: Mapping[str, Any], new: Mapping[str, Any], names: Iterable[str]) -> list[str]:
+    return [describe_change(at, old.get(at), new.get(at)) for at in names if old.get(at) != new.get(at)]
 
 
 def describe_change(name: str, old: Any, new: Any) -> str:

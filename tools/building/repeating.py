@@ -14,7 +14,7 @@ from ...shards.store import Store
 from ...shards.tokenizer import tokenizer_difference
 from ..inputs import File, Reading, Source
 from ..tokenizing import ResolvedTokenizer
-from .options import describe_change
+from .options import describe_changes
 from .tally import Tally, stored_tallies
 
 #: The manifest of the corpus, then that of any holdout. None stands for one that does not exist yet.
@@ -63,8 +63,7 @@ def _receipts_file(manifests: Manifests) -> str:
 def option_changes(manifest: Manifest, options: dict[str, Any]) -> list[str]:
     """How `options` differ from those of the build that began a corpus."""
     old, new = manifest.provenance.options, msgspec.json.decode(msgspec.json.encode(options))
-    names = [name for name in old | new if name != "appended" and old.get(name) != new.get(name)]
-    return [describe_change(name, old.get(name), new.get(name)) for name in names]
+    return describe_changes(old, new, (name for name in old | new if name != "appended"))
 
 
 def tokenizer_change(store: Store, manifest: Manifest, tokenizer: ResolvedTokenizer) -> str | None:

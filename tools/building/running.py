@@ -53,9 +53,7 @@ class _Running:
 class Runner:
     def __init__(self, recipe: BuildRecipe, workers: WorkerSet, advance: Callable[[int, bool], None]) -> None:
         """`advance` is told each number of input bytes that is done, and whether an earlier run did it."""
-        self._recipe = recipe
-        self._workers = workers
-        self._advance = advance
+        self._recipe, self._workers, self._advance = recipe, workers, advance
         self._ours = isinstance(workers.executor, Pool)
         self._running: dict[Future[dict[int, Done]], _Running] = {}
         self._submitted = 0

@@ -1,8 +1,8 @@
 """Sorting records: each goes into the corpus or the holdout, or is skipped and counted under a reason."""
 
-import dataclasses
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import xxhash
@@ -71,7 +71,7 @@ def _as_array(lines: Sequence[int]) -> Ints:
     return np.array(lines, np.int64)
 
 
-@dataclasses.dataclass
+@dataclass
 class Sorter:
     encoder: Encoder
     min_tokens: int
@@ -83,8 +83,8 @@ class Sorter:
 
     read: int = 0
     bad: int = 0
-    skipped: Counter[str] = dataclasses.field(default_factory=Counter)
-    noted: Counter[str] = dataclasses.field(default_factory=Counter)
+    skipped: Counter[str] = field(default_factory=Counter)
+    noted: Counter[str] = field(default_factory=Counter)
     engine: str | None = None
 
     def sort(self, group: RecordGroup) -> tuple[list[Documents], list[Listed]]:
@@ -96,12 +96,9 @@ class Sorter:
         self.noted.update(encoded.noted)
 
         problems = [(at, Problem(reason, message)) for at, reason, message in encoded.bad]
-        problems += [
-            (at, Problem(reason, reason, bad=False)) for at, reason in encoded.skipped if reason != EMPTY
-        ]
-        rejected = sorted(
-            group.rejected + [(int(sources[at]), int(lines[at]), each) for at, each in problems]
-        )
+        problems += [(at, Problem(why, why, bad=False)) for at, why in encoded.skipped if why != EMPTY]
+        located = [(int(sources[at]), int(lines[at]), each) for at, each in problems]
+        rejected = sorted(group.rejected + located)
         for source, line, problem in rejected:
             if problem.bad and self.where:
                 # Where no record of an input has the field, skipping them would leave nothing of it.
@@ -123,13 +120,8 @@ class Sorter:
             stored = [stored[0].select(~held), stored[0].select(held)]
         for rows, each in zip(self.kept, stored, strict=False):
             rows.add(group.kept, each.lines, sources, lines)
-        return (
-            [
-                dataclasses.replace(each, inputs=sources[each.lines], lines=lines[each.lines])
-                for each in stored
-            ],
-            [Listed(source, line, problem.reason, problem.message) for source, line, problem in rejected],
-        )
+        stored = [replace(each, inputs=sources[each.lines], lines=lines[each.lines]) for each in stored]
+        return stored, [Listed(source, line, each.reason, each.message) for source, line, each in rejected]
 
     def _held_out(self, values: list[object], indexes: Ints, fraction: float) -> np.typing.NDArray[np.bool_]:
         identities = map(self.encoder.identity, map(values.__getitem__, indexes.tolist()))

@@ -46,9 +46,8 @@ class BuildSummary(msgspec.Struct, kw_only=True):
         if self.unchanged:
             return [f"{self.out} holds these inputs already. Nothing was written."]
         if self.part:
-            title = (
-                f"Finished part {self.part} of {self.out}. After all parts, run it without {option('part')}."
-            )
+            advice = f"After all parts, run it without {option('part')}."
+            title = f"Finished part {self.part} of {self.out}. {advice}"
         elif self.documents != self.stored:
             title = f"Appended to {self.out}, which now has {self.documents:,} documents."
         else:
@@ -59,8 +58,5 @@ class BuildSummary(msgspec.Struct, kw_only=True):
             *(f"Skipped records are listed in {name}." for name in self.skipped_files),
             self.advice,
         ]
-        return [
-            title,
-            *(f"  {a:<{names}}  {b:>{values}}" for a, b in rows),
-            *(note for note in notes if note),
-        ]
+        table = (f"  {name:<{names}}  {value:>{values}}" for name, value in rows)
+        return [title, *table, *(note for note in notes if note)]

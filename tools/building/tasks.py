@@ -142,9 +142,8 @@ def run_task(recipe: BuildRecipe, task: Task) -> dict[int, Done]:
     tallies = [Tallies() for _ in recipe.stores if recipe.tally]
     listing = SkipList()
     kept = [KeptRows(recipe.reading.kept) for _ in recipe.stores if recipe.reading.keep]
-    sorter = Sorter(
-        recipe.encoder, recipe.min_tokens, recipe.holdout, where if recipe.reading.strict else None, kept
-    )
+    blame = where if recipe.reading.strict else None
+    sorter = Sorter(recipe.encoder, recipe.min_tokens, recipe.holdout, blame, kept)
     nouns: dict[int, str] = {}
     doubts: list[str] = []
     lines = 0
@@ -195,9 +194,8 @@ def _groups(task: Task, recipe: BuildRecipe, doubts: list[str]) -> Iterator[Reco
         if chunk.doubt:
             doubts.append(f"{task.labels[source]} {chunk.doubt}")
             continue
-        group.add(
-            source, chunk.noun, chunk.parse(recipe.reading), recipe.encoder if recipe.reading.keys else None
-        )
+        expander = recipe.encoder if recipe.reading.keys else None
+        group.add(source, chunk.noun, chunk.parse(recipe.reading), expander)
         size, group.last_line = size + chunk.size, chunk.lines.stop - 1
         if size >= _GROUP_BYTES:
             yield group

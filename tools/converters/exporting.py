@@ -62,9 +62,8 @@ def export_megatron(
     reader = reader_of(corpus)
     if reader.manifest.columns:
         names = ", ".join(column.name for column in reader.manifest.columns)
-        warnings.warn(
-            f"Megatron's files hold only ids, so these columns are left out: {names}.", stacklevel=2
-        )
+        finding = f"Megatron's files hold only ids, so these columns are left out: {names}."
+        warnings.warn(finding, stacklevel=2)
 
     dtype = id_type(corpus.tokenizer.size)
     with (

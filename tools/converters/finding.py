@@ -63,7 +63,6 @@ def open_token_file(path: Path, dtype: str | None, eos_id: int | None, vocabular
     else:
         file = FlatFile(path, dtype, eos_id, vocabulary)
     if dtype not in (None, file.dtype.name):
-        raise UsageError(
-            f"{path} says that its ids are {file.dtype.name}, not {dtype}. Leave out {option('dtype')}."
-        )
+        finding = f"{path} says that its ids are {file.dtype.name}, not {dtype}"
+        raise UsageError(f"{finding}. Leave out {option('dtype')}.")
     return file

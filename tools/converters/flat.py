@@ -47,9 +47,8 @@ class FlatFile(TokenFile):
             stored = np.dtype(dtype).newbyteorder("<")
             count, rest = divmod(path.stat().st_size, stored.itemsize)
             if rest:
-                raise DataError(
-                    f"{path} ends inside a {dtype} id. Check {option('dtype')}, or copy it again."
-                )
+                advice = f"Check {option('dtype')}, or copy it again."
+                raise DataError(f"{path} ends inside a {dtype} id. {advice}")
             super().__init__(path, stored, 0, count, option("dtype"))
             self._refuse_wider_ids(vocabulary)
 

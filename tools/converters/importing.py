@@ -88,9 +88,8 @@ def import_tokens(
         writer = ShardWriter(store, schema)
         counts = _store_documents(files, resolved, writer)
         shards = writer.close()
-        provenance = Provenance(
-            inputs=_inputs(files), options={"imported": True, "eos_id": eos_id}, counts=counts
-        )
+        options = {"imported": True, "eos_id": eos_id}
+        provenance = Provenance(inputs=_inputs(files), options=options, counts=counts)
         destination.confirm()
         destination.sweep(publish(store, schema, resolved.json, shards, provenance))
     return Corpus(out, storage_options=storage_options)
@@ -173,15 +172,7 @@ def _as_documents(tokens: Tokens, source: int, before: int, tokenizer: ResolvedT
     """The documents that are not empty. `before` is the number that the file has given so far."""
     filled = np.flatnonzero(tokens.lengths)
     ids, lengths = tokens.ids.astype(tokenizer.info.dtype, copy=False), tokens.lengths[filled]
-    prefix, suffix = tokenizer.wrapping.found_in(ids, lengths)
-    return Documents(
-        ids=ids,
-        lengths=lengths,
-        prefix=prefix,
-        suffix=suffix,
-        inputs=np.full_like(filled, source),
-        lines=before + 1 + filled,
-    )
+    return tokenizer.wrapping.documents(ids, lengths, source, before + 1 + filled)
 
 
 def _inputs(files: Sequence[TokenFile]) -> list[Input]:

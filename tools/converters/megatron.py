@@ -39,9 +39,8 @@ class MegatronFile(TokenFile):
         super().__init__(path, dtype, 0, self._check_sequences(dtype.itemsize), promised_by=index.name)
         ends = [self._entries("boundary", at, at + 1)[0] for at in (0, self._boundaries - 1)]
         if ends != [0, self._sequences] or any((np.diff(each) < 0).any() for each in self._boundary_runs()):
-            raise broken(
-                index, f"its documents do not run in order through its {self._sequences:,} sequences"
-            )
+            finding = f"its documents do not run in order through its {self._sequences:,} sequences"
+            raise broken(index, finding)
 
     def _entries(self, kind: str, first: int, stop: int) -> Array:
         at = _offset(kind, self._sequences, first)
@@ -56,10 +55,8 @@ class MegatronFile(TokenFile):
             starts = tokens + starts_of(lengths)
             wrong = (lengths < 0) | (self._entries("pointer", first, stop) != starts[:-1] * id_bytes)
             if wrong.any():
-                number = first + int(wrong.argmax())
-                raise broken(
-                    self._index, f"the length or offset of sequence {number:,} does not fit the rest"
-                )
+                sequence = f"sequence {first + int(wrong.argmax()):,}"
+                raise broken(self._index, f"the length or offset of {sequence} does not fit the rest")
             tokens = int(starts[-1])
         return tokens
 
@@ -77,9 +74,8 @@ class MegatronFile(TokenFile):
             first = 0
             while first < len(starts) - 1:
                 stop = max(first + 1, int(owner_of(starts, starts[first] + STEP)))
-                yield Tokens(
-                    self.ids(int(starts[first]), int(starts[stop])), np.diff(starts[first : stop + 1])
-                )
+                ids = self.ids(int(starts[first]), int(starts[stop]))
+                yield Tokens(ids, np.diff(starts[first : stop + 1]))
                 first = stop
             tokens = int(starts[-1])
 

@@ -24,15 +24,12 @@ class TokenFile(ABC):
         self.size = path.stat().st_size
         #: Documents that deserve a mention, by reason. It is complete once they have all been read.
         self.noted: Counter[str] = Counter()
-        if self.size != start + count * dtype.itemsize:
-            raise broken(
-                path, f"it has {self.size:,} bytes, and {promised_by} says {start + count * dtype.itemsize:,}"
-            )
+        if self.size != (expected := start + count * dtype.itemsize):
+            raise broken(path, f"it has {self.size:,} bytes, and {promised_by} says {expected:,}")
 
     def ids(self, first: int, stop: int) -> Array:
-        ids = np.fromfile(
-            self.path, self.dtype, stop - first, offset=self.start + first * self.dtype.itemsize
-        )
+        offset = self.start + first * self.dtype.itemsize
+        ids = np.fromfile(self.path, self.dtype, stop - first, offset=offset)
         if len(ids) != stop - first:
             raise broken(self.path, "it became shorter while it was read")
         return ids

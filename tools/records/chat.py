@@ -140,13 +140,8 @@ class ChatEncoder(StructuredEncoder):
         if not messages:
             return EMPTY
         replies = [at for at in range(prompt, len(messages)) if messages[at]["role"] == "assistant"]
-        wanted = {
-            at
-            for at in (replies[-1:] if self.loss_on == "last" else replies)
-            if says_something(messages[at])
-            and messages[at].get("weight") != 0
-            and not self.add_generation_prompt
-        }
+        replies = [] if self.add_generation_prompt else replies[-1:] if self.loss_on == "last" else replies
+        wanted = {at for at in replies if says_something(messages[at]) and messages[at].get("weight") != 0}
         if not wanted and self._needs_label:
             return NO_LABEL
 
@@ -158,11 +153,10 @@ class ChatEncoder(StructuredEncoder):
         hidden = self._hide([messages, extras], spelled)
         if not self._parses:
             messages, extras = hidden
-        text = template.render(messages, extras, self.add_generation_prompt)
+        opens_reply = self.add_generation_prompt
+        text = template.render(messages, extras, opens_reply)
         require_unicode(text)
-        marked = Marked(
-            messages, text, lambda each: template.attempt(each, extras, self.add_generation_prompt)
-        )
+        marked = Marked(messages, text, lambda each: template.attempt(each, extras, opens_reply))
         spans = turns.spans(marked, extras, wanted)
         if not marked.passages and marked.left_out:
             raise BadRecordError(TEMPLATE_FAULT, "the chat template prints none of its messages")
@@ -243,9 +237,8 @@ class ChatEncoder(StructuredEncoder):
         self, ids: Array, mask: Array, head: tuple[int, ...], tail: tuple[int, ...], notes: list[str]
     ) -> Document | str:
         ids = np.concatenate([np.array(head, ids.dtype), ids, np.array(tail, ids.dtype)])
-        mask = np.concatenate([np.zeros(len(head), bool), mask, np.ones(len(tail), bool)]) | (
-            self.loss_on == "all"
-        )
+        mask = np.concatenate([np.zeros(len(head), bool), mask, np.ones(len(tail), bool)])
+        mask |= self.loss_on == "all"
         # Nothing comes before a document's first token to predict it from.
         if not mask[1:].any() and not self.add_generation_prompt:
             return NO_LABEL

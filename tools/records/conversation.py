@@ -27,7 +27,7 @@ class Conversation(NamedTuple):
     extras: dict[str, Any]
     #: The record's own variables for the template.
     variables: dict[str, Any]
-    #: What the record has that found no place.
+    #: A note for each thing that the record has and the conversation lacks.
     notes: list[str]
 
 
@@ -48,9 +48,8 @@ def is_pair(record: Any, field: str | None) -> bool:
     if any(record.get(key) is not None for key in _CONVERSATION_KEYS):
         return False
     completion = record.get("completion")
-    return (
-        record.get("instruction") is None if completion is None else not isinstance(completion, list | tuple)
-    )
+    no_instruction = record.get("instruction") is None
+    return no_instruction if completion is None else not isinstance(completion, list | tuple)
 
 
 def read_record(record: dict[str, Any], field: str | None, needs_reply: bool) -> Conversation | Pair:
@@ -60,9 +59,8 @@ def read_record(record: dict[str, Any], field: str | None, needs_reply: bool) ->
     if is_pair(record, field):
         key = field or "completion"
         reply = text_at(record, key) if needs_reply or value_at(record, key) is not None else ""
-        return Pair(
-            text_at(record, "prompt"), reply, _unused(record, _SYSTEM_KEYS + _EXTRA_KEYS + _MEDIA_KEYS)
-        )
+        notes = _unused(record, _SYSTEM_KEYS + _EXTRA_KEYS + _MEDIA_KEYS)
+        return Pair(text_at(record, "prompt"), reply, notes)
 
     notes = _unused(record, _MEDIA_KEYS)
     key = field or next((key for key in _CONVERSATION_KEYS if record.get(key) is not None), "completion")
@@ -73,9 +71,8 @@ def read_record(record: dict[str, Any], field: str | None, needs_reply: bool) ->
         prompt = _as_messages(record["prompt"], "prompt", "user")
         messages, length = prompt + _as_messages(value, key, "assistant"), len(prompt)
     elif value is not None and (field or key != "completion"):
-        messages = (
-            _as_messages(value, key, "assistant") if has_prompt and field else read_messages(value, key)
-        )
+        is_reply = has_prompt and field
+        messages = _as_messages(value, key, "assistant") if is_reply else read_messages(value, key)
         messages, length = _with_prompt(record, messages, notes)
         if not field and not _repeats(record.get("completion"), messages):
             notes.append(left_out('"completion"'))

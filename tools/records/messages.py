@@ -44,16 +44,14 @@ def _read_message(value: Any, where: str) -> Message:
     if not isinstance(role, str) or role.lower() not in _ROLES:
         found = f"the role {role[:40]!r}" if isinstance(role, str) else "no role"
         raise BadRecordError("unknown role", f"{where} has {found}. Use system, user, assistant or tool")
-    if isinstance(message.get("tool_calls"), str):
-        message["tool_calls"] = read_json(
-            message["tool_calls"], list[dict[str, Any]], f'"tool_calls" in {where}'
-        )
+    if isinstance(calls := message.get("tool_calls"), str):
+        message["tool_calls"] = read_json(calls, list[dict[str, Any]], f'"tool_calls" in {where}')
     # Some templates take a message that has this key for a call, even if the list is empty.
     if not message.get("tool_calls"):
         message.pop("tool_calls", None)
     content = message.pop("content", message.pop("value", "" if any(map(message.get, CALL_KEYS)) else None))
-    if isinstance(content, list) and all(isinstance(part, dict) for part in content):
-        texts: list[Any] = [part.get("text") if part.get("type") not in _MEDIA else None for part in content]
+    if isinstance(content, list) and all(isinstance(each, dict) for each in content):
+        texts: list[Any] = [each.get("text") if each.get("type") not in _MEDIA else None for each in content]
         content = "".join(texts) if all(isinstance(text, str) for text in texts) else None
     if not isinstance(content, str):
         raise BadRecordError(WRONG_SHAPE, f"{where} needs text, and only text, as its content")

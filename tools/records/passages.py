@@ -42,9 +42,8 @@ class Marked:
         if plain != text:
             # The template looks at what some passage starts or ends with. Those are found by their text.
             numbers = set(range(len(said)))
-            unmarked = {
-                n for n in numbers if _without_marks(render(_with_marks(messages, {n})[0]))[0] != text
-            }
+            alone = {n: render(_with_marks(messages, {n})[0]) for n in numbers}
+            unmarked = {n for n in numbers if _without_marks(alone[n])[0] != text}
             self.messages, _ = _with_marks(messages, numbers - unmarked)
             plain, marks = _without_marks(render(self.messages))
             marks = marks if plain == text else {}

@@ -26,10 +26,8 @@ class QAEncoder(StructuredEncoder):
 
     def __post_init__(self) -> None:
         if self.field != "text":
-            raise UsageError(
-                f'{option("kind", "qa")} reads "question", "context" and "answers". '
-                f"Leave out {option('field')}."
-            )
+            finding = f'{option("kind", "qa")} reads "question", "context" and "answers"'
+            raise UsageError(f"{finding}. Leave out {option('field')}.")
 
     @property
     def fields(self) -> tuple[str, ...]:
@@ -61,9 +59,8 @@ class QAEncoder(StructuredEncoder):
             first, last = at + len(text) - len(text.lstrip()), at + len(text.rstrip())
             held = np.flatnonzero((offsets[:, 1] > first) & (offsets[:, 0] < last))
             if not len(held):
-                raise BadRecordError(
-                    WRONG_OFFSET, f"the tokenizer makes no token of the answer {_brief(text)}"
-                )
+                finding = f"the tokenizer makes no token of the answer {_brief(text)}"
+                raise BadRecordError(WRONG_OFFSET, finding)
             start, stop = prefix + held[0], prefix + held[-1] + 1
         characters = np.zeros((prefix + len(context_ids) + len(after), 2), np.uint32)
         characters[prefix : prefix + len(context_ids)] = offsets
@@ -76,13 +73,9 @@ class QAEncoder(StructuredEncoder):
             columns.CHAR_START: characters[:, 0],
             columns.CHAR_STOP: characters[:, 1],
         }
-        return Document(
-            np.concatenate([before, question_ids, between, context_ids, after]),
-            prefix,
-            len(after),
-            {column.name: value for column, value in values.items()},
-            self._notes(question, context) + (() if answers else (NO_ANSWER,)),
-        )
+        ids = np.concatenate([before, question_ids, between, context_ids, after])
+        notes = self._notes(question, context) + (() if answers else (NO_ANSWER,))
+        return Document(ids, prefix, len(after), {each.name: value for each, value in values.items()}, notes)
 
 
 def _answers(record: dict[str, Any], context: str) -> list[tuple[str, int]]:
@@ -104,19 +97,15 @@ def _answers(record: dict[str, Any], context: str) -> list[tuple[str, int]]:
         if not all(isinstance(text, str) and type(at) is int for text, at in answers):
             raise TypeError
     except (KeyError, TypeError, ValueError):
-        raise BadRecordError(
-            WRONG_SHAPE, '"answers" must give a "text" and a whole number "answer_start" for each answer'
-        ) from None
+        finding = '"answers" must give a "text" and a whole number "answer_start" for each answer'
+        raise BadRecordError(WRONG_SHAPE, finding) from None
     answers = [(text, at) for text, at in answers if text.strip()]
     for text, at in answers:
         if not 0 <= at <= len(context) or not context.startswith(text, at):
             there = f"has {_brief(context[at : at + len(text)])} there" if at >= 0 else "starts at 0"
             elsewhere = f"it is at {context.find(text)}" if text in context else "does not hold it"
-            raise BadRecordError(
-                WRONG_OFFSET,
-                f"the answer {_brief(text)} is not at its answer_start {at}: "
-                f"the context {there}, and {elsewhere}",
-            )
+            finding = f"the answer {_brief(text)} is not at its answer_start {at}"
+            raise BadRecordError(WRONG_OFFSET, f"{finding}: the context {there}, and {elsewhere}")
     return answers
 
 
@@ -138,11 +127,11 @@ def _nest_of(value: Any, nests: tuple[str, ...]) -> str | None:
 
 
 def _unnest(value: Any, inherited: dict[str, Any], nests: tuple[str, ...]) -> list[Any]:
-    """A part that has the wrong shape comes out as one record, so that it is counted as bad."""
+    """A nested value that has the wrong shape comes out as one record, so that it is counted as bad."""
     key = _nest_of(value, nests)
     if key is None:
         return [inherited | value if isinstance(value, dict) else value]
     if "context" in value:
         inherited = {"context": value["context"]}
     deeper = nests[nests.index(key) + 1 :]
-    return [record for part in value[key] for record in _unnest(part, inherited, deeper)]
+    return [record for inner in value[key] for record in _unnest(inner, inherited, deeper)]

@@ -43,9 +43,8 @@ def read_ready(record: dict[str, Any], field: str, tokenizer: TokenizerInfo) -> 
     kept: Array | slice = slice(None)
     if (given := value_at(record, stem + _ATTENTION)) is not None:
         if (attention := _one_for_each(given, ids)) is None:
-            raise BadRecordError(
-                WRONG_SHAPE, f'"{stem}{_ATTENTION}" does not have a number for each of the {len(ids):,} ids'
-            )
+            finding = f'"{stem}{_ATTENTION}" does not have a number for each of the {len(ids):,} ids'
+            raise BadRecordError(WRONG_SHAPE, finding)
         kept = attention != 0
     ready = Ready(ids[kept], {}, [])
     for name in _MASKS:
@@ -72,14 +71,11 @@ def _one_for_each(value: Any, ids: Array) -> Array | None:
 def checked_ids(record: Any, tokenizer: TokenizerInfo) -> Array:
     """A list or array of whole numbers in the tokenizer's range, as uint32."""
     if isinstance(record, list | tuple):
-        strange = [
-            kind for kind in set(map(type, record)) if kind is bool or not issubclass(kind, int | np.integer)
-        ]
+        kinds = set(map(type, record))
+        strange = [each.__name__ for each in kinds if each is bool or not issubclass(each, int | np.integer)]
         if strange:
-            found = min(kind.__name__ for kind in strange)
-            raise BadRecordError(
-                "not text or ids", f"the list holds a value of type {found}, and token ids are whole numbers"
-            )
+            finding = f"the list holds a value of type {min(strange)}, and token ids are whole numbers"
+            raise BadRecordError("not text or ids", finding)
         least, most = min(record, default=0), max(record, default=0)
     else:
         record = np.asarray(record)

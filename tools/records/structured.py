@@ -80,9 +80,8 @@ class StructuredEncoder(Encoder):
             if column.per == "token":
                 per_token[column.name] = joined(values, column.dtype)
             else:
-                per_document[column.name] = np.array(
-                    values, object if column.dtype == "text" else column.dtype
-                )
+                dtype = "object" if column.dtype == "text" else column.dtype
+                per_document[column.name] = np.array(values, dtype)
         return Documents(
             ids=joined([each.ids for each in documents], self.tokenizer.info.dtype),
             lengths=np.array([len(each.ids) for each in documents], np.int64),

@@ -104,9 +104,7 @@ class Template:
         # DeepSeek's older templates print a call only if the content beside it is null.
         if RESULT["name"] not in self.attempt([USER, call := made_up_call(json.dumps(sample))]):
             self._wants_null = RESULT["name"] in self.attempt([USER, call | {"content": None}])
-        as_object, as_text = (
-            self.attempt([USER, made_up_call(each)]) for each in (sample, json.dumps(sample))
-        )
+        as_object, as_text = self.attempt([USER, made_up_call(sample)]), self.attempt([USER, call])
         self._wants_objects = as_object not in ("", as_text) and repr(sample) not in as_object
         self._wants_text = bool(as_text) and not as_object
 
@@ -118,10 +116,7 @@ class Template:
         if self._wants_lists:
             messages = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
         elif self._wants_null:
-            messages = [
-                each | {"content": each["content"] or None} if "tool_calls" in each else each
-                for each in messages
-            ]
+            messages = [m | {"content": m["content"] or None} if "tool_calls" in m else m for m in messages]
         arguments: dict[str, Any] = {**self._variables, **extras, "chat_template": self._source}
         try:
             return render_jinja_template([list(messages)], add_generation_prompt=prompt, **arguments)[0][0]
@@ -157,9 +152,8 @@ class Template:
     def adapt(self, message: Message) -> Message:
         """The message with the arguments of its tool calls in the form that this template prints rightly."""
         calls = message.get("tool_calls")
-        return (
-            message | {"tool_calls": list(map(self._adapt_call, calls))} if type(calls) is list else message
-        )
+        adapted = {"tool_calls": list(map(self._adapt_call, calls))} if type(calls) is list else {}
+        return message | adapted
 
     def _adapt_call(self, call: Any) -> Any:
         if not isinstance(call, dict):

@@ -49,9 +49,7 @@ class TextEncoder(Encoder):
         texts = records if is_text.all() else pick(records, is_text)
         broken = SURROGATES.found_in(texts)
         if broken.any():
-            bad = [
-                (index, SURROGATE, SURROGATE_MESSAGE) for index in np.flatnonzero(is_text)[broken].tolist()
-            ]
+            bad = [(at, SURROGATE, SURROGATE_MESSAGE) for at in np.flatnonzero(is_text)[broken].tolist()]
             texts = ["" if drop else text for text, drop in zip(texts, broken.tolist(), strict=True)]
         tokens = self._encode_texts(texts, noted)
 
@@ -68,7 +66,7 @@ class TextEncoder(Encoder):
         empty = tokens.lengths == 0
         stored = np.flatnonzero(~empty)
         empty[[index for index, _, _ in bad]] = False
-        documents = self._documents(Tokens(tokens.ids, tokens.lengths[stored]), stored)
+        documents = self.tokenizer.wrapping.documents(tokens.ids, tokens.lengths[stored], 0, stored)
         noted[UNKNOWN_TOKENS] = self._count_unknown(documents.ids)
         noted[INNER_TERMINATORS] = self._count_inner_terminators(documents)
         return Encoded(
@@ -108,26 +106,8 @@ class TextEncoder(Encoder):
         spelled = spells(texts, sizes, self.tokenizer.specials)
         ids, lengths = self._load().encode(texts, sizes)
         filled = lengths > 0
-        ids, lengths[filled] = wrap(
-            ids.astype(self.tokenizer.info.dtype, copy=False),
-            lengths[filled],
-            self.tokenizer.wrapping.prefix,
-            self._tail(),
-            once=self._parses,
-        )
+        ids, head = ids.astype(self.tokenizer.info.dtype, copy=False), self.tokenizer.wrapping.prefix
+        ids, lengths[filled] = wrap(ids, lengths[filled], head, self._tail(), once=self._parses)
         noted[SPELLS_SPECIAL] = int(np.count_nonzero(spelled[filled]))
         noted[SPECIALS_AS_TEXT] = 0 if self._parses else int(spelled[filled].sum())
         return Tokens(ids, lengths)
-
-    def _documents(self, tokens: Tokens, indexes: Array) -> Documents:
-        ids, lengths = tokens
-        # Ready ids need not have the wrapping.
-        prefix, suffix = self.tokenizer.wrapping.found_in(ids, lengths)
-        return Documents(
-            ids=ids,
-            lengths=lengths,
-            prefix=prefix,
-            suffix=suffix,
-            inputs=np.zeros_like(indexes),
-            lines=indexes,
-        )

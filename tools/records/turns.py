@@ -54,9 +54,8 @@ class Turns:
             start = None
         for number in range(len(marked.messages)):
             if number in wanted and number not in started:
-                raise BadRecordError(
-                    TEMPLATE_FAULT, f"message {number + 1} cannot be found in the chat template's text"
-                )
+                finding = f"message {number + 1} cannot be found in the chat template's text"
+                raise BadRecordError(TEMPLATE_FAULT, finding)
         return spans
 
     def is_open(self, text: str, span: Span) -> bool:
@@ -92,9 +91,8 @@ class Turns:
         """Where a turn ends when no known token stops it: where it would if the conversation ended there."""
         message = marked.messages[last.message]
         if last.what == CALL and "tool_responses" in message:
-            message = {key: item for key, item in message.items() if key != "tool_responses"} | {
-                "content": ""
-            }
+            message = message | {"content": ""}
+            del message["tool_responses"]
         rendered = self.template.attempt([*marked.messages[: last.message], message], extras)
         rest = following(last, rendered) or ""
         shared = self._shared(rest, marked.text[last.stop : limit])
@@ -129,10 +127,8 @@ class Turns:
         opening = prompt[self._shared(closing, prompt) :]
         self._opening = (opening if opening.strip() else prompt).lstrip()
         # The header is as much of the opening as an earlier turn has, which may lack a "<think>".
-        starts = range(len(between))
-        self._header = self._opening[
-            : max((self._shared(self._opening, between, at) for at in starts), default=0)
-        ]
+        common = (self._shared(self._opening, between, at) for at in range(len(between)))
+        self._header = self._opening[: max(common, default=0)]
 
     def _learn_stops(self, eos: str | None) -> None:
         """Find the tokens that stop a turn, by comparing a turn that is last with one that is followed."""

@@ -26,9 +26,8 @@ class CharacterSet:
         chosen = list(map(texts.__getitem__, wide.tolist()))
         joined, starts = "".join(chosen), starts_of(list(map(len, chosen)))
         for at in range(0, len(joined), _CHARACTERS_AT_ONCE):
-            codes = np.frombuffer(
-                joined[at : at + _CHARACTERS_AT_ONCE].encode("utf-32-le", "surrogatepass"), "<u4"
-            )
+            encoded = joined[at : at + _CHARACTERS_AT_ONCE].encode("utf-32-le", "surrogatepass")
+            codes = np.frombuffer(encoded, "<u4")
             offsets = np.flatnonzero(codes > 127)
             offsets = offsets[self._table[codes[offsets]] != _OUTSIDE]
             codes = codes[offsets]

@@ -69,8 +69,9 @@ class Guarded:
             return self.reference(texts)
         if sizes.max() <= _LONGEST:
             return self._checked(texts, sizes)
+        tokenizer = self.reference.tokenizer
         return in_stretches(
-            lambda some: self._checked(some, sizes_of(some)), self.reference.tokenizer, texts, sizes, _LONGEST
+            lambda some: self._checked(some, sizes_of(some)), tokenizer, texts, sizes, _LONGEST
         )
 
     def _checked(self, texts: list[str], sizes: Ints) -> Tokens:

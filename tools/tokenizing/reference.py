@@ -26,9 +26,8 @@ def _load(json: str) -> Tokenizer:
     model, added = config["model"], config["added_tokens"]
     config.update(model={"type": "BPE", "vocab": {}, "merges": []}, added_tokens=[])
     tokenizer = Tokenizer.from_str(msgspec.json.encode(config).decode())
-    tokenizer.model = models.Unigram(
-        list(map(tuple, model["vocab"])), model["unk_id"], model["byte_fallback"]
-    )
+    vocabulary = list(map(tuple, model["vocab"]))
+    tokenizer.model = models.Unigram(vocabulary, model["unk_id"], model["byte_fallback"])
     tokenizer.add_tokens([AddedToken(**{key: each[key] for key in each if key != "id"}) for each in added])
     return tokenizer
 
@@ -57,6 +56,5 @@ class Reference:
         return np.array(encoding.ids, np.uint32), offsets.reshape(-1, 2)
 
     def _encode(self, texts: list[str]) -> Tokens:
-        return flatten(
-            [each.ids for each in self.tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
-        )
+        encodings = self.tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        return flatten([each.ids for each in encodings])

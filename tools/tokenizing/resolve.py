@@ -78,9 +78,8 @@ def resolve_tokenizer(spec: Any) -> ResolvedTokenizer:
     if description.model_type:
         like_roberta = description.model_type in _ROBERTA_FAMILY
     else:
-        like_roberta = (wrapping.prefix, wrapping.suffix) == ((ids.get("<s>"),), (ids.get("</s>"),)) and (
-            {"pad", "mask"} <= roles.keys()
-        )
+        wraps_alike = (wrapping.prefix, wrapping.suffix) == ((ids.get("<s>"),), (ids.get("</s>"),))
+        like_roberta = wraps_alike and {"pad", "mask"} <= roles.keys()
     token_types = description.token_types
     info = TokenizerInfo(
         name=name,

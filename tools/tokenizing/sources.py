@@ -45,12 +45,8 @@ def describe(spec: Any) -> tuple[str, Description]:
         path = Path(given).expanduser()
         if given and os.path.exists(path):
             return path.resolve().name, _from_path(path)
-        if (
-            not given
-            or not isinstance(spec, str)
-            or given.startswith(("/", ".", "~"))
-            or given.endswith(".json")
-        ):
+        like_a_path = given.startswith(("/", ".", "~")) or given.endswith(".json")
+        if not given or not isinstance(spec, str) or like_a_path:
             raise UsageError(f"There is no tokenizer at {given!r}. Give {_SOURCES}.")
         return given, _checked(given, hub.load(given))
     if hasattr(spec, "special_tokens_map"):
@@ -59,9 +55,8 @@ def describe(spec: Any) -> tuple[str, Description]:
         return name, _checked(name, auto.describe(spec))
     if hasattr(spec, "to_str"):
         return type(spec).__name__, Description(spec.to_str())
-    raise UsageError(
-        f"The tokenizer is a {type(spec).__name__}. Give a transformers or tokenizers tokenizer, {_SOURCES}."
-    )
+    advice = f"Give a transformers or tokenizers tokenizer, {_SOURCES}."
+    raise UsageError(f"The tokenizer is a {type(spec).__name__}. {advice}")
 
 
 def _checked(source: object, described: dict[str, Any]) -> Description:
@@ -120,8 +115,7 @@ def _from_vocabulary(folder: Path) -> Description:
     vocabulary = _read_object(folder / "vocab.json")
     # A role that is left to its default would be added to the vocabulary.
     options = {
-        role: next((name for name in names if name in vocabulary), None)
-        for role, names in USUAL_NAMES.items()
+        role: next(filter(vocabulary.__contains__, names), None) for role, names in USUAL_NAMES.items()
     }
     options["tokenizer_type"] = "roberta" if {"<s>", "</s>"} <= vocabulary.keys() else "gpt2"
     return _checked(folder, auto.load(str(folder), options))

@@ -22,26 +22,19 @@ def in_stretches(engine: Engine, tokenizer: Tokenizer, texts: list[str], sizes: 
     # Each text also has a fixed cost, which matters when they are very short.
     full = np.flatnonzero(np.diff(starts_of(sizes + 8) // stretch))
     edges = np.unique(np.concatenate([[0, len(texts)], full, long, long + 1])).tolist()
-    return join(
-        [
-            _encode_long(engine, tokenizer, texts[first], stretch)
-            if sizes[first] > stretch
-            else engine(texts[first:stop])
-            for first, stop in pairwise(edges)
-        ]
-    )
+    runs = [
+        _encode_long(engine, tokenizer, texts[at], stretch) if sizes[at] > stretch else engine(texts[at:stop])
+        for at, stop in pairwise(edges)
+    ]
+    return join(runs)
 
 
 def _encode_long(engine: Engine, tokenizer: Tokenizer, text: str, stretch: int) -> Tokens:
     # A stretch starts with some of the text before it, whose ids are dropped. So what the tokenizer does at
     # the start of a text, such as adding a space, does not reach the ids that are kept.
-    edges = [(0, 0), *cuts(tokenizer, text, stretch), (len(text), 0)]
-    ids = np.concatenate(
-        [
-            engine([text[max(start - _CONTEXT, 0) : stop]]).ids[drop:]
-            for (start, drop), (stop, _) in pairwise(edges)
-        ]
-    )
+    edges = pairwise([(0, 0), *cuts(tokenizer, text, stretch), (len(text), 0)])
+    runs = [engine([text[max(at - _CONTEXT, 0) : stop]]).ids[drop:] for (at, drop), (stop, _) in edges]
+    ids = np.concatenate(runs)
     return Tokens(ids, np.array([len(ids)]))
 
 

@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 
 from ...shards.arrays import Array, Ints, starts_of
+from ...shards.documents import Documents
 
 _LONG = 1000
 
@@ -22,13 +23,14 @@ class Wrapping:
     #: Whether the second text of a pair has another type id than the first.
     pair_types: bool
 
-    def found_in(self, ids: Array, lengths: Ints) -> tuple[Ints, Ints]:
-        """(n,) each: the length of each document's prefix and suffix, or 0 where it lacks one."""
+    def documents(self, ids: Array, lengths: Ints, source: int, lines: Ints) -> Documents:
+        """The documents of one input. Each has a prefix or suffix only where its ids hold this wrapping."""
         prefix = has_at(ids, lengths, self.prefix, end=False) * len(self.prefix)
         suffix = has_at(ids, lengths, self.suffix, end=True) * len(self.suffix)
         # A document of nothing but wrapping would leave no tokens to wrap.
         wrapped = prefix + suffix < lengths
-        return prefix * wrapped, suffix * wrapped
+        prefix, suffix, inputs = prefix * wrapped, suffix * wrapped, np.full_like(lines, source)
+        return Documents(ids=ids, lengths=lengths, prefix=prefix, suffix=suffix, inputs=inputs, lines=lines)
 
 
 def wrapping_of(post_processor: Any) -> Wrapping:
