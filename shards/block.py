@@ -121,9 +121,8 @@ def parse_blocks(payloads: Sequence[Payload], wanted: Sequence[Column] = ()) -> 
                 into.append(values)
 
     first_document, first_offset, first_length, counts = np.array(headers, np.int64).T[:4]
-    size, prefix, suffix = (
-        np.frombuffer(b"".join(each), "<u4").astype(np.int64) for each in (sizes, prefixes, suffixes)
-    )
+    joined = map(b"".join, (sizes, prefixes, suffixes))
+    size, prefix, suffix = (np.frombuffer(each, "<u4").astype(np.int64) for each in joined)
     firsts = starts_of(counts)[:-1]
     offset = np.zeros_like(size)
     offset[firsts] = first_offset

@@ -21,14 +21,13 @@ _BLOCKS_AT_ONCE = 64
 def verify_corpus(reader: ShardReader, progress: Callable[[int], None] = lambda size: None) -> None:
     """Raise a `DataError` with a line for each bad file. `progress` gets the size of each shard checked."""
     manifest = reader.manifest
+    side_files = {file: None for shard in manifest.shards for file in shard.side_files().items()}
     checks: list[Callable[[], object]] = [
         partial(reader.read_checked, manifest.tokenizer.file, manifest.tokenizer.digest),
         *(partial(_verify_shard, reader, shard) for shard in range(len(manifest.shards))),
+        *(partial(reader.read_checked, *file) for file in side_files),
     ]
-    sizes = [0, *(shard.size for shard in manifest.shards)]
-    for file in {file: None for shard in manifest.shards for file in shard.side_files().items()}:
-        checks.append(partial(reader.read_checked, *file))
-        sizes.append(0)
+    sizes = [0, *(shard.size for shard in manifest.shards), *(0 for _ in side_files)]
     findings = []
     with ThreadPoolExecutor(_THREADS) as pool:
         for finding, size in zip(pool.map(_finding, checks), sizes, strict=True):

@@ -10,7 +10,7 @@ from ...shards.advice import option
 from ...shards.arrays import Array, Ints, owner_of, starts_of
 from ...shards.corpus import choice_of, reader_of, whole_of
 from ...shards.index import ShardIndex
-from ...shards.reader import Member
+from ...shards.reader import Member, ShardReader
 from ...shards.tokenizer import tokenizer_difference
 from .cutting import Cutting, Pieces, Segments, cut_pieces, too_tight
 
@@ -115,9 +115,8 @@ class Sources:
         firsts = starts_of(counts)
         first_documents = index.block_document[blocks].astype(np.int64)
         document = np.arange(firsts[-1]) + np.repeat(first_documents - firsts[:-1], counts)
-        length, prefix, suffix = (
-            values[document].astype(np.int64) for values in (index.length, index.prefix, index.suffix)
-        )
+        stored = index.length, index.prefix, index.suffix
+        length, prefix, suffix = (values[document].astype(np.int64) for values in stored)
         offset = np.zeros_like(length)
         offset[firsts[:-1]] = index.block_offset[blocks]
         stop = np.minimum(length, offset + self.block_tokens)
@@ -157,7 +156,7 @@ def _require_alike(first: Corpus, other: Corpus) -> None:
     """Another library version can save the same tokenizer with other bytes, so compare what matters."""
     ours, theirs = first.tokenizer, other.tokenizer
     readers = reader_of(first), reader_of(other)
-    files = (r.read_checked(r.manifest.tokenizer.file, r.manifest.tokenizer.digest) for r in readers)
+    files = map(ShardReader.read_checked, readers, (ours.file, theirs.file), (ours.digest, theirs.digest))
     if difference := tokenizer_difference(ours, theirs, lambda: files, rules=False):
         raise UsageError(
             f"{first.url} and {other.url} have different tokenizers ({ours.name} and {theirs.name}): "

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from .history import History
 from .mix import Blend
-from .plan import CUT, TOKENS
+from .plan import CUT, source_tokens
 from .recipe import Recipe
 from .sequence import GlobalSequence
 
@@ -29,11 +29,8 @@ class Course(NamedTuple):
         blends = list(sequence.blends[over:])
         if blends and sequence.starts[over] < position:
             plans = [stage.plan for stage in sequence.stages[: over + 1]]
-            left = {
-                source: sum(int(plan.totals[source, TOKENS]) for plan in plans if source < len(plan.totals))
-                - int(history.own_consumed[source, 0])
-                for source in blends[0][0]
-            }
+            given = history.own_consumed[:, 0].tolist()
+            left = {source: source_tokens(plans, source) - given[source] for source in blends[0][0]}
             tokens = sum(left.values())
             blends[0] = {source: Fraction(count, tokens) for source, count in left.items() if count}, tokens
         return blends

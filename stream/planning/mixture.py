@@ -19,7 +19,7 @@ from .coverage import Coverage, cover, edges_of
 from .deal import Deal
 from .idle import IdleBlocks, idle_arrays
 from .mix import Blend
-from .plan import TOKENS, Plan, Selection, buffer_tokens, stored_tokens
+from .plan import Plan, Selection, buffer_tokens, source_tokens, stored_tokens
 from .recipe import Recipe
 from .remains import left_in_pass
 from .tape import Mark, Tape
@@ -150,8 +150,8 @@ def plan_stage(recipe: Recipe, deal: Deal, blend: Blend, before: Sequence[Plan])
             begin[row, : len(before[-1].totals)] = before[-1].arrays[name][-1]
     idle: dict[int, Array] = {}
     tapes = {source: Tape(recipe, deal, source, Mark(*begin[:, source].tolist()), idle) for source in shares}
-    lasting = (_left(recipe, tapes[source], source, before) / shares[source] for source in shares)
-    budget = Fraction(tokens or min(lasting))
+    left = (tapes[at].rest_of_pass(source_tokens(before, at)) / share for at, share in shares.items())
+    budget = Fraction(tokens or min(left))
     buffers = max(1, int(budget) // mixture_buffer_tokens(sources, layout))
     fine = sorted(shares, key=lambda source: (shares[source], source))[:_FINE_SOURCES]
 
@@ -182,12 +182,6 @@ def plan_stage(recipe: Recipe, deal: Deal, blend: Blend, before: Sequence[Plan])
     arrays |= idle_arrays(idle) if recipe.skips_blocks else {}
     by_buffer = np.concatenate(totals)
     return Plan(np.concatenate(counts), by_buffer.sum(axis=0, dtype=np.int64), arrays), by_buffer
-
-
-def _left(recipe: Recipe, tape: Tape, source: int, before: Sequence[Plan]) -> int:
-    """The tokens up to the end of the source's current pass."""
-    used = sum(int(plan.totals[source, TOKENS]) for plan in before if source < len(plan.totals))
-    return left_in_pass(recipe.levels(source), tape.pass_tokens, used)
 
 
 def begins_a_pass(recipe: Recipe, plan: Plan, before: Sequence[Plan]) -> bool:

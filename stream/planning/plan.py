@@ -1,6 +1,6 @@
 """The plan: which blocks share a buffer, and how much each buffer yields. It reads no tokens."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, Protocol
@@ -89,6 +89,11 @@ def stored_tokens(totals: Array, cutting: Cutting) -> Array:
     """For rows of `Plan.totals`, the tokens of the corpus that those pieces use up."""
     found: Array = totals[..., TOKENS] + (1 if cutting.truncate else -1) * totals[..., EXTRA]
     return found
+
+
+def source_tokens(plans: Sequence[Plan], source: int) -> int:
+    """The tokens that some stages take from a source. A plan has no row for a source that comes later."""
+    return sum(int(plan.totals[source, TOKENS]) for plan in plans if source < len(plan.totals))
 
 
 def consumed_tokens(totals: Array, cutting: Cutting) -> Array:

@@ -4,7 +4,6 @@ Each lane has delivered the start of its batches. So every buffer is finished or
 a lane, which are open. Only the open ones are arranged, to see which of their pieces have come.
 """
 
-import itertools
 from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
@@ -67,11 +66,9 @@ class Progress:
         if source >= len(stage.plan.totals) or not stage.plan.totals[source].any():
             return
         shards = range(*sources.shard_starts[source : source + 2])
-        finished = (self._finished(each, shards) for each in stage.buffers.coverage(self._whole, source))
-        for shard, runs in itertools.chain.from_iterable(finished):
-            yield shard - shards.start, runs
-        for shard in filter(shards.__contains__, self._open_runs):
-            yield shard - shards.start, self._open_runs[shard]
+        for coverage in stage.buffers.coverage(self._whole, source):
+            yield from ((shard - shards.start, runs) for shard, runs in self._finished(coverage, shards))
+        yield from ((at - shards.start, runs) for at, runs in self._open_runs.items() if at in shards)
 
     @cached_property
     def _whole(self) -> Array:

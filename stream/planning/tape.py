@@ -11,6 +11,7 @@ from .deal import Deal, PieceSizes, Region
 from .idle import idle_bits, idle_key
 from .plan import TOKENS
 from .recipe import Recipe
+from .remains import left_in_pass
 
 _PIECES_KEPT = 1 << 17
 _NO_PIECES = PieceSizes(np.zeros(0, np.int32), np.zeros(0, np.uint8), np.zeros(0, bool))
@@ -83,7 +84,11 @@ class Tape:
             self._measured[key], self._idle[key] = region, idle_bits(region)
         return self._measured[key]
 
-    def pass_tokens(self, level: int) -> int:
+    def rest_of_pass(self, used: int) -> int:
+        """The tokens up to the end of the present pass, once the source has given `used` tokens."""
+        return left_in_pass(self._levels, self._pass_tokens, used)
+
+    def _pass_tokens(self, level: int) -> int:
         """The tokens in the pieces of one pass."""
         cutting = self._recipe.cutting
         if not (cutting.wrap or cutting.overlap or cutting.truncate):

@@ -44,11 +44,8 @@ class Buffer:
             inside = chosen + 1 < len(self.placed.segment)
             after = chosen + inside
             return self.placed.segment[after], self.placed.start[after], inside.astype(np.int64)
-        segment, segments, wrap = (
-            self.placed.segment[chosen],
-            self.decoded.segments,
-            self._recipe.cutting.wrap,
-        )
+        segment, segments = self.placed.segment[chosen], self.decoded.segments
+        wrap = self._recipe.cutting.wrap
         prefix, suffix = (segments.prefix[segment], segments.suffix[segment]) if wrap else (0, 0)
         end = self.placed.start[chosen] + self.placed.size[chosen] - prefix
         return segment, end - suffix, (end < segments.length[segment]).astype(np.int64)

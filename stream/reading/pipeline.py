@@ -59,9 +59,8 @@ class Pipeline:
         # A worker gets the finished plan. A stored pickle has only the fields, which later releases read.
         state = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         # With the earliest pipeline first, pickle does not recurse once for each fork.
-        return {"_earlier": self.earlier} | (
-            vars(self) if multiprocessing.context.get_spawning_popen() else state
-        )
+        for_worker = multiprocessing.context.get_spawning_popen()
+        return {"_earlier": self.earlier} | (vars(self) if for_worker else state)
 
     @property
     def earlier(self) -> list["Pipeline"]:

@@ -40,12 +40,8 @@ class Destination:
             self._manifest = self._read(MANIFEST)
             yield
 
-    @property
-    def has_corpus(self) -> bool:
-        return self._manifest is not None
-
     def refuse_existing(self) -> None:
-        if self.has_corpus:
+        if self._manifest is not None:
             raise UsageError(
                 f"{self.store.url} already holds a corpus. Pass {option('overwrite', True)} to replace it, "
                 "or choose another folder."
@@ -92,7 +88,7 @@ class Destination:
         self._remove_empty_folders()
 
     def existing(self) -> Manifest | None:
-        return read_manifest(self.store) if self.has_corpus else None
+        return None if self._manifest is None else read_manifest(self.store)
 
     def _remove_empty_folders(self) -> None:
         for folder in _FOLDERS if isinstance(self.store, LocalStore) else ():

@@ -98,18 +98,15 @@ class Options:
     def __post_init__(self) -> None:
         # The formats import `Reading`, so its declaration cannot list them.
         Option(None, choices=FORMATS).check("format", self.values["format"])
-        holdout, holdout_out, overwrite, append = map(
-            option, ("holdout", "holdout_out", "overwrite", "append")
-        )
+        holdout, holdout_out = option("holdout"), option("holdout_out")
         if self.holdout is not None and not (isinstance(self.holdout, float) and 0 < self.holdout < 1):
             raise UsageError(f"{holdout} cannot be {self.holdout!r}. Give a share between 0 and 1, as 0.001.")
         if (self.holdout is None) != (self.holdout_out is None):
             raise UsageError(f"{holdout} and {holdout_out} go together: a share, and its folder.")
         if self.overwrite and self.append:
+            overwrite, append = option("overwrite"), option("append")
             raise UsageError(f"{overwrite} replaces a corpus and {append} adds to it. Give one.")
-        given = [
-            option(name) for name in ("workers", "executor", "scheduler") if self.values[name] is not None
-        ]
+        given = [option(key) for key in ("workers", "executor", "scheduler") if self.values[key] is not None]
         if len(given) > 1:
             raise UsageError(f"{given[0]} and {given[1]} both say where the work runs. Give one.")
         if self.part is not None:

@@ -56,16 +56,15 @@ def add_stream_arguments(parser: argparse.ArgumentParser) -> None:
         help="one or more corpora, or a stream's TOML file, whose settings the flags override",
     )
     kinds = {
-        "layout": {"metavar": "NAME", "help": f"{', '.join(_LAYOUT_NAMES)} (default: Pack)"},
-        "objective": {
-            "metavar": "NAME",
-            "help": f"{', '.join(_OBJECTIVE_NAMES)} or None (default: CausalLM)",
-        },
+        "layout": f"{', '.join(_LAYOUT_NAMES)} (default: Pack)",
+        "objective": f"{', '.join(_OBJECTIVE_NAMES)} or None (default: CausalLM)",
     }
     for title, options in {"layout": _LAYOUT, "objective": _OBJECTIVE, "order": _ORDER}.items():
         # An option that is not given stays out of the namespace, and so leaves the file's setting alone.
         group = parser.add_argument_group(title, argument_default=argparse.SUPPRESS)
-        for name, settings in (({title: kinds[title]} if title in kinds else {}) | options).items():
+        if title in kinds:
+            group.add_argument(_flag(title), metavar="NAME", help=kinds[title])
+        for name, settings in options.items():
             group.add_argument(_flag(name), **settings)
     add_view_arguments(parser, own_seed=True)
 

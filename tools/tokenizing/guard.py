@@ -69,14 +69,11 @@ class Guarded:
             return self.reference(texts)
         if sizes.max() <= _LONGEST:
             return self._checked(texts, sizes)
-        tokenizer = self.reference.tokenizer
-        return in_stretches(
-            lambda some: self._checked(some, sizes_of(some)), tokenizer, texts, sizes, _LONGEST
-        )
+        return in_stretches(self._checked, self.reference.tokenizer, texts, sizes, _LONGEST)
 
-    def _checked(self, texts: list[str], sizes: Ints) -> Tokens:
+    def _checked(self, texts: list[str], sizes: Ints | None = None) -> Tokens:
         tokens = self._route(texts, self.reference)
-        if not self._sample_matches(texts, sizes, tokens):
+        if not self._sample_matches(texts, sizes_of(texts) if sizes is None else sizes, tokens):
             raise EngineMismatchError(f"{self.name} gave other ids than {REFERENCE} on a sample of the text.")
         return tokens
 

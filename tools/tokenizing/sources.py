@@ -114,9 +114,8 @@ def _from_vocabulary(folder: Path) -> Description:
         return _checked(folder, auto.load(str(folder), {}))
     vocabulary = _read_object(folder / "vocab.json")
     # A role that is left to its default would be added to the vocabulary.
-    options = {
-        role: next(filter(vocabulary.__contains__, names), None) for role, names in USUAL_NAMES.items()
-    }
+    present = vocabulary.__contains__
+    options = {role: next(filter(present, names), None) for role, names in USUAL_NAMES.items()}
     options["tokenizer_type"] = "roberta" if {"<s>", "</s>"} <= vocabulary.keys() else "gpt2"
     return _checked(folder, auto.load(str(folder), options))
 
