@@ -31,7 +31,7 @@ def narrowed(values: Array) -> Array:
 
 
 def load_arrays(data: bytes) -> dict[str, Array]:
-    """The arrays in their stored types: widen them before arithmetic. Raises `ValueError` on damage."""
+    """The arrays in their stored types: cast them before arithmetic. Raises `ValueError` on damage."""
     try:
         return safetensors.numpy.load(zstandard.ZstdDecompressor().decompress(data))
     except (*FRAME_ERRORS, safetensors.SafetensorError) as error:

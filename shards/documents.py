@@ -14,7 +14,7 @@ class Documents:
 
     #: (t,) the documents' ids, end to end.
     ids: Array
-    #: (n,) each: the tokens in a document, and how many at its start and end are wrapping.
+    #: (n,) each: the tokens in a document, and how many at its start and end are special or a question.
     lengths: Ints
     prefix: Ints
     suffix: Ints

@@ -27,7 +27,7 @@ def open_remote(
         url: Any fsspec URL.
         storage_options: Settings for the fsspec back end.
         stamp: The file's `remote_stamp` when it was listed. It makes sure that processes which each read
-            one part of the file see the same version.
+            one section of the file see the same version.
 
     Raises:
         DataError: The retries are used up, or the file changed. The message names the file and the cause.

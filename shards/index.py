@@ -9,7 +9,7 @@ from .arrays import Array, Ints, dump_arrays, load_arrays, starts_of
 
 @dataclass(frozen=True, slots=True)
 class ShardIndex:
-    """Arrays keep their narrow stored types, so widen them before arithmetic."""
+    """One shard's index. Arrays keep their narrow stored types, so cast them to int64 before arithmetic."""
 
     #: One value a document.
     length: Array
@@ -18,7 +18,7 @@ class ShardIndex:
     input: Array
     #: The line itself for the first document of an input, else the distance from the line before.
     line_step: Array
-    #: One value a block: its first document, its number of segments, and the offset of its first segment.
+    #: One value a block: its first document, its segments ("parts" in the format), and the first's offset.
     block_document: Array
     block_parts: Array
     block_offset: Array

@@ -38,12 +38,12 @@ class Annotation(msgspec.Struct, frozen=True):
     name: str
     #: An Arrow type such as "float64", or "list<TYPE>". Values in a file are cast to it when they are read.
     type: str
-    #: Which entry of each shard's `annotations` names the file.
+    #: The index, in each shard's `annotations`, of the file that has this column. It is no slot of a plan.
     slot: int
 
 
 class Ancestors(msgspec.Struct, frozen=True):
-    """The fingerprints of the corpora that a stored view's documents came from: directly, and at first."""
+    """Fingerprints: of the corpora that a stored view was copied from, and of those first built from text."""
 
     parents: list[str]
     roots: list[str]

@@ -121,7 +121,7 @@ class Server:
         )
 
     def _policy(self) -> dict[str, Any]:
-        """Settings for tenacity. On giving up it returns its state, which `_checked` makes an error of."""
+        """Settings for tenacity. When it gives up it returns its state, and `_checked` raises the error."""
         return {
             "retry": tenacity.retry_if_exception(lambda error: isinstance(error, Exception)),
             "after": self._note_failure,

@@ -64,7 +64,7 @@ class Store(ABC):
 
     @abstractmethod
     def write(self, name: str, data: bytes) -> None:
-        """Create or replace a file in one step: a reader sees the old bytes or the new, never a part."""
+        """Create or replace a file in one step: a reader sees the old bytes or the new, never a mix."""
 
     @abstractmethod
     def exists(self, name: str) -> bool:

@@ -13,7 +13,7 @@ Hash = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{32}\Z")]
 class TokenizerInfo(msgspec.Struct, frozen=True, kw_only=True):
     """The facts that streaming needs, so that it never loads the tokenizer itself."""
 
-    #: The hub name, or the last part of the path, that the build was given.
+    #: The hub name, or the last name in the path, that the build was given.
     name: str
     #: The hash of the stored tokenizer file. It also names that file.
     digest: Hash

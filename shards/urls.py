@@ -40,7 +40,7 @@ def without_credentials(url: str) -> str:
 
 
 def _split(url: str) -> tuple[str, list[str]]:
-    """The part of one URL that may be shown, and the parts that may not."""
+    """One URL as it may be shown, and the login and query that were taken out of it."""
     hidden = []
     login = _LOGIN.match(url, url.find("://") + 3)
     if login and not _CONTAINER.match(url):
@@ -60,8 +60,8 @@ def has_login(url: str) -> bool:
 
 def scrub(text: str, url: str, storage_options: Mapping[str, Any]) -> str:
     """Another library's message, without the credentials that were given in `url` or `storage_options`."""
-    in_url = [part for link in _NEXT_IN_CHAIN.split(url) for part in _split(link)[1]]
-    pieces = [piece for part in in_url for piece in re.split("[:&=]", part)]
+    in_url = [hidden for link in _NEXT_IN_CHAIN.split(url) for hidden in _split(link)[1]]
+    pieces = [piece for hidden in in_url for piece in re.split("[:&=]", hidden)]
     secrets = {*in_url, *pieces, *map(unquote, pieces), *_secret_values(storage_options, secret=False)}
     text = re.sub(r"\w+://[^\s'\"]+", lambda found: without_credentials(found[0]), text)
     for secret in sorted(secrets, key=len, reverse=True):

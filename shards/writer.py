@@ -149,7 +149,7 @@ class ShardWriter:
 
 
 def _check(documents: Documents, schema: Schema) -> None:
-    """Refuse what would be stored wrongly without a sound."""
+    """Refuse documents that would otherwise be stored wrongly with no error."""
     if documents.lengths.min() < 1 or documents.lengths.sum() != len(documents.ids):
         raise ValueError("lengths must be positive and add up to the number of ids")
     wrapping = np.array([documents.prefix, documents.suffix], np.int64)

@@ -2,7 +2,7 @@
 
 numba's own cache raises on a damaged file or a full disk. It also keeps one index of numbered files for each
 function, so processes that race, or a write that fails, can leave the index pointing at other code. numba has
-no public hook for this, so the classes here replace the part of it that stores the files.
+no public hook for this, so the classes here replace its code for storing files.
 """
 
 import contextlib

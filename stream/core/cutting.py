@@ -10,18 +10,20 @@ from .kernels import kernel
 
 
 class Cutting(NamedTuple):
+    """The rules by which a layout has its documents cut into pieces."""
+
     #: The most tokens in a piece. It is 0 for Concat, which cuts pieces into rows itself.
     width: int
     overlap: int = 0
     truncate: bool = False
     #: Whether every piece has its document's prefix and suffix.
     wrap: bool = False
-    #: With a `width` of 0, the most tokens in a piece. With 0 here too, each segment is a piece.
+    #: Only for Concat: the most tokens of a document that stay together. With 0, each segment is a piece.
     span: int = 0
 
     @property
     def key(self) -> tuple[int, ...]:
-        """These settings as a plan's name has them. Without a span, it is the name of plan version 1."""
+        """The values that enter a stored plan's name. A span of 0 is left out, as plan version 1 had none."""
         return self if self.span else self[:4]
 
 
@@ -64,8 +66,7 @@ class Pieces(NamedTuple):
     extra: Ints
     #: True for the first piece of a document that is longer than a row.
     cut: Array
-    #: After a fork, the offsets of the unseen stretch that the piece was cut from, in place of a whole
-    #: document.
+    #: A fork cuts pieces from the unseen stretches of documents. These are the offsets of each one's stretch.
     low: Ints | None = None
     high: Ints | None = None
 
@@ -75,7 +76,10 @@ class Pieces(NamedTuple):
 
 
 def owned_offsets(pieces: Pieces, numbers: Ints, segments: Segments, cutting: Cutting) -> tuple[Ints, Ints]:
-    """The tokens that pieces account for: not what they repeat, but what truncation cuts off them."""
+    """The offsets in their documents between which the pieces `numbers` use tokens up.
+
+    That leaves out what a piece repeats from another, and includes what truncation cuts off after it.
+    """
     segment, start, size = pieces.segment[numbers], pieces.start[numbers], pieces.size[numbers]
     length = segments.length[segment]
     head, tail = segments.prefix[segment] * cutting.wrap, segments.suffix[segment] * cutting.wrap
@@ -96,7 +100,7 @@ def too_tight(segments: Segments, cutting: Cutting) -> Ints:
 
 
 def cut_pieces(segments: Segments, cutting: Cutting) -> Pieces:
-    """No segment may be `too_tight`."""
+    """The pieces that start in these segments. Check first that none of them is `too_tight`."""
     pieces = Pieces(*_cut(*segments[:6], cutting.width or cutting.span, *cutting[1:4]))
     if cutting.span:
         pieces.cut[:] = False

@@ -32,7 +32,7 @@ def rounded(count: int, room: int) -> int:
 
 @_inlined
 def copy(source: Array, at: int, target: Array, to: int, count: int) -> None:
-    """Copy `count` values, and maybe spoil the next few of `target`: write a target from its start onward."""
+    """Copy `count` values. Up to 31 more of `target` may be overwritten, so fill it from left to right."""
     # Unsigned indices need no check for wrap-around, so the loop is vectorised.
     for i in range(rounded(count, min(len(source) - at, len(target) - to))):
         target[np.uint64(to + i)] = source[np.uint64(at + i)]

@@ -1,4 +1,4 @@
-"""`Rows`: a batch in compact form, before an objective widens it into tensors."""
+"""`Rows`: a batch in compact form. An objective later widens it, which is to pad it into int64 tensors."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -81,7 +81,7 @@ class Rows:
         return portion
 
     def filler(self) -> "Rows":
-        """A batch like this one with no pieces."""
+        """A batch like this one with no pieces, for a rank that would have no batch at an epoch's end."""
         return self.slice(self.position, 0, 0, 0, 0)
 
     def continuations(self) -> Array:

@@ -43,7 +43,10 @@ class Settings:
             raise UsageError(f"{type(self).__name__}'s {name} must be {wanted}, not {getattr(self, name)!r}.")
 
     def describe(self) -> str:
-        """The call that makes this value. States hold it, so defaults are left out to allow new fields."""
+        """The call that makes this value, such as "Pack(256, batch_size=4)".
+
+        Loader states hold this text. Defaults are left out, so that adding a field breaks no saved state.
+        """
         fields = dataclasses.fields(self)  # type: ignore[arg-type]
         given = [field for field in fields if getattr(self, field.name) != field.default]
         given.sort(key=lambda field: (field.kw_only, field.name))

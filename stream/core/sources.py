@@ -18,6 +18,8 @@ _READS_AT_ONCE = 16
 
 
 class Sources:
+    """A stream's corpora, as if they were one. A source is one of them, named by its index in `corpora`."""
+
     def __init__(self, corpora: Sequence[Corpus]) -> None:
         for corpus in corpora[1:]:
             _require_alike(corpora[0], corpus)
@@ -98,7 +100,7 @@ class Sources:
         return (self._segments(shard, index, slice(None), most) for shard, index in self._indexes(shards))
 
     def segments_in(self, blocks: Ints) -> Segments:
-        """The same for some blocks, which are in rising order."""
+        """The chosen segments of some blocks, which are in rising order, from the indexes alone."""
         shards = owner_of(self.block_starts, blocks)
         indexes = self._indexes(np.unique(shards).tolist())
         own = blocks - self.block_starts[shards]
@@ -153,7 +155,10 @@ def _no_room(corpus: Corpus, document: int, wrapping: int, cutting: Cutting) -> 
 
 
 def _require_alike(first: Corpus, other: Corpus) -> None:
-    """Another library version can save the same tokenizer with other bytes, so compare what matters."""
+    """Refuse two corpora that cannot be streamed together.
+
+    Another library version can save the same tokenizer with other bytes, so only the ids' meanings count.
+    """
     ours, theirs = first.tokenizer, other.tokenizer
     readers = reader_of(first), reader_of(other)
     files = map(ShardReader.read_checked, readers, (ours.file, theirs.file), (ours.digest, theirs.digest))

@@ -23,12 +23,12 @@ class Arrangement(NamedTuple):
     """A buffer's pieces in the order in which they are yielded."""
 
     piece: Ints
-    #: The batch, numbered through the stage in buffer order, and the row in it.
+    #: Each piece's batch and its row there. The buffer's first item is in batch `first_item // batch_items`.
     batch: Ints
     row: Ints
     #: The items that the buffer yields. It equals `Layout.count`.
     items: int
-    #: Only from a layout that cuts pieces again: the tokens of the piece to pass over, and those to take.
+    #: Only from Concat, which cuts pieces at row ends: a piece's tokens to pass over, and those to take.
     skip: Ints | None = None
     size: Ints | None = None
 
@@ -65,7 +65,7 @@ class Layout(Settings, ABC):
 
     @abstractmethod
     def cutting(self, wrap: bool) -> Cutting:
-        """How to cut documents, for an objective that wants each piece wrapped or not."""
+        """How to cut documents. With `wrap`, each piece repeats its document's outer special tokens."""
 
     @abstractmethod
     def count(self, sizes: Array, bounds: Ints) -> Ints:
@@ -76,11 +76,15 @@ class Layout(Settings, ABC):
 
     @abstractmethod
     def arrange(self, sizes: Ints, first_item: int, shuffler: Shuffler) -> Arrangement:
-        """Give a row to each of a buffer's pieces, at least one. `first_item` items come before them."""
+        """Order a buffer's pieces, and give each a batch and a row.
+
+        `sizes` has their tokens, and is never empty. Earlier buffers have yielded `first_item` items, so this
+        one may begin in the middle of a batch.
+        """
 
     @abstractmethod
     def shape(self, sizes: Array) -> tuple[int, int]:
-        """The rows and columns of a batch with these pieces. A filler has none."""
+        """The rows and columns of a batch with these pieces. `sizes` is empty for a filler batch."""
 
 
 @dataclass(frozen=True)

@@ -22,10 +22,10 @@ class Shuffler:
         return self._permutation(0, count)
 
     def items(self, tokens: Ints, leads: Ints) -> Ints:
-        """The order in which to yield items of `tokens` each, whose main pieces are `leads`.
+        """The order in which to yield some rows or batches. `tokens` has the size of each.
 
-        In a mixture each source is spread evenly, so that any stretch of a buffer has the shares of the
-        whole.
+        `leads` has one piece of each, whose source it counts for. In a mixture each source is spread evenly,
+        so that any stretch of a buffer has about the same shares as the whole buffer.
         """
         order = self._permutation(1, len(tokens))
         if self._sources is None:

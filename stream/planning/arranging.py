@@ -25,13 +25,13 @@ class Placed(NamedTuple):
     #: The batch, numbered through the stage in buffer order, and the row in it.
     batch: Ints
     row: Ints
-    #: As in `Pieces`, but empty where pieces are cut from whole documents.
+    #: After a fork, the offsets of the unseen stretch that the piece was cut from. Empty otherwise.
     low: Ints
     high: Ints
 
 
 def arrange_buffer(order: Order, turn: int, selection: Selection, segments: Segments) -> Placed:
-    """`segments` are those of `selection.distinct`."""
+    """Cut and place the pieces of the buffer at `turn`. `segments` are what its blocks hold."""
     pieces = cut_selection(order.stage.recipe, selection, segments)
     return place_pieces(order, turn, selection, segments, pieces)[0]
 

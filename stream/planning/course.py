@@ -19,11 +19,14 @@ class Course(NamedTuple):
     past: History | None = None
 
     def history(self, position: int, lasting: bool = True) -> History:
-        """What the run has delivered before a position of the epoch. `History` explains `lasting`."""
+        """What the run has delivered before a position of the epoch. If `lasting`, the result is cached."""
         return History(self.past, self.sequence, self.epoch, position - self.origin, lasting=lasting)
 
     def rest_of_mixture(self, position: int, history: History) -> list[Blend]:
-        """The stages not over at a position. One that has begun keeps what each source has yet to give."""
+        """The shares and budgets of the stages that are not over at a position.
+
+        A stage that has begun gets new shares, from the tokens that each of its sources has yet to give.
+        """
         sequence, position = self.sequence, position - self.origin
         over = sum(stop <= position for stop in sequence.starts[1:])
         blends = list(sequence.blends[over:])

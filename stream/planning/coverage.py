@@ -1,4 +1,7 @@
-"""How many times some stretches of a source's loop cover each of its blocks."""
+"""How many times the finished buffers of a stage have delivered each block of a source.
+
+A source goes round its shuffled blocks in a loop, and each buffer takes one stretch of that loop.
+"""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -11,7 +14,7 @@ from .deal import Deal
 
 
 class Coverage(NamedTuple):
-    """For one region, at one level of `Remains`."""
+    """The counts for one region. `level` is 0 but after a fork, whose passes can differ in their tokens."""
 
     level: int
     #: The region's blocks in rising order, and how many times the first piece of each is covered.
@@ -28,7 +31,9 @@ def edges_of(chosen: Array) -> tuple[Ints, Ints]:
 
 
 def cover(deal: Deal, slots: range, first_passes: Sequence[int], marks: Ints) -> Iterator[Coverage]:
-    """The loop goes round `slots`, and its levels begin at `first_passes`.
+    """The counts of each region that some stretches touch, in a loop that goes round `slots`.
+
+    Each level begins at its pass in `first_passes`.
 
     `marks`, (3, n), has a block of the loop, a piece of it, and 1 or -1 as a stretch begins or ends there.
     """

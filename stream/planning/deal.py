@@ -13,14 +13,14 @@ from ..core.sources import Sources
 
 
 class PieceSizes(NamedTuple):
-    """What planning keeps of a run of pieces. The fields are those of `Pieces`, in narrow types."""
+    """What planning keeps of each piece: its tokens, those repeated or truncated, and if it begins a cut."""
 
     size: Array
     extra: Array
     cut: Array
 
     def totals(self) -> list[int]:
-        """One row of `Plan.totals`."""
+        """The tokens, the pieces, the documents cut, and the tokens repeated or truncated."""
         return [int(self.size.sum()), len(self.size), int(self.cut.sum()), int(self.extra.sum())]
 
     def totals_between(self, bounds: Ints) -> Ints:
@@ -34,10 +34,12 @@ class PieceSizes(NamedTuple):
 
 
 class Region(NamedTuple):
+    """The measured pieces of some shards whose blocks are shuffled together."""
+
     #: The pieces of the region's blocks in dealt order, and the number of each block's first piece.
     lengths: PieceSizes
     starts: Ints
-    #: (sources, 4), as in `Plan.totals`.
+    #: (sources, 4) the `PieceSizes.totals` of each source.
     totals: Ints
 
 

@@ -16,12 +16,15 @@ from .seen import ONCE, Seen, roots_of
 from .sequence import GlobalSequence
 from .stage import Order, Stage
 
-#: What fewer blocks have delivered is worked out about as quickly as it is loaded.
+#: For a run on fewer blocks than this, working a history out is about as quick as loading it.
 _WORTH_CACHING = 2048
 
 
 class History:
-    """What `before` has, and then an epoch's `sequence` up to `position`, so many `times`."""
+    """One link of the chain: all that `before` has, and then an epoch's `sequence` up to `position`.
+
+    `times` is above 1 where the link stands for several whole epochs.
+    """
 
     def __init__(
         self,
@@ -53,7 +56,7 @@ class History:
             link = link.before
 
     def consumed(self, sources: int) -> Ints:
-        """(sources, 2) each source's `consumed_tokens`, over the whole chain."""
+        """(sources, 2) over the whole chain: each source's tokens in batches, and its stored ones used up."""
         consumed = np.zeros((sources, 2), np.int64)
         for link in self.links():
             consumed[: len(link.own_consumed)] += link.own_consumed
@@ -61,7 +64,7 @@ class History:
 
     @cached_property
     def own_consumed(self) -> Ints:
-        """The same for this link alone."""
+        """`consumed`, for this link alone."""
         return self._keep("consumed", self._count).arrays()["tokens"].astype(np.int64)
 
     def _count(self) -> dict[str, Array]:
@@ -79,7 +82,7 @@ class History:
         return self._seen[name]
 
     def histogram(self, view: Corpus) -> dict[str, Array]:
-        """`Seen.histogram` of a corpus or view."""
+        """For a corpus or view, how many tokens of each shard have come never, once, twice and so on."""
         self._keep_seen(view)
         return self._keep(f"histogram {view.fingerprint}", partial(self._make_histogram, view), view).arrays()
 

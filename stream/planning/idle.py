@@ -44,7 +44,7 @@ class IdleBlocks:
 
 
 def idle_key(region_starts: Ints, region: int, level: int) -> int:
-    """After a fork, a region has other idle blocks at each level of `Remains`."""
+    """One number for a region and a level. After a fork, each level of passes leaves other blocks idle."""
     return level * (len(region_starts) - 1) + region
 
 

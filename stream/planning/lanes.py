@@ -33,8 +33,8 @@ class Lanes(NamedTuple):
 
     number: int
     full: int
-    #: Empty where each lane is one stretch of the batches. Otherwise lane i has the batches from `bounds[i]`
-    #: to `bounds[i + 1]` of each of these, and is made up to its length from the batches after them all.
+    #: Usually empty, and each lane is one stretch of the batches. From `deal_in_order`, lists of bounds: lane
+    #: i has the batches `bounds[i]` to `bounds[i + 1]` of each list, and then some of the batches left over.
     dealt: tuple[Sequence[int], ...] = ()
 
     def stretches(self, lane: int) -> list[range]:

@@ -130,7 +130,7 @@ class MixtureBuffers:
         return np.concatenate(found)
 
     def _marks(self, buffer: int) -> Ints:
-        """(3, sources) the block, piece and token at which a buffer begins."""
+        """(3, sources) the block, piece and token of each source's loop at which a buffer begins."""
         block, piece = self._arrays["block"], self._arrays["piece"]
         token = np.zeros(block.shape[1], np.int64)
         if "token" in self._arrays:
@@ -141,7 +141,10 @@ class MixtureBuffers:
 
 
 def plan_stage(recipe: Recipe, deal: Deal, blend: Blend, before: Sequence[Plan]) -> tuple[Plan, Array]:
-    """The plan, and (buffers, sources, 4) its totals for each buffer. `before` has the earlier plans."""
+    """Plan one stage, which goes on in each source where the stages `before` it ended.
+
+    Returns the plan, and (buffers, sources, 4) its totals for each buffer.
+    """
     sources, layout, (shares, tokens) = recipe.sources, recipe.layout, blend
     width = max([max(shares) + 1, *(len(plan.totals) for plan in before)])
     begin = np.zeros((3, width), np.int64)

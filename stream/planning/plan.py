@@ -34,9 +34,11 @@ _REGION_DOCUMENTS = 1 << 25
 
 @dataclass(frozen=True)
 class Plan:
+    """How much each buffer of a stage yields. It is the same in every epoch."""
+
     #: (buffers,) the layout's items in each buffer.
     counts: Array
-    #: (sources, 4) the tokens in pieces, the pieces, the documents cut, and the sum of `Pieces.extra`.
+    #: (sources, 4) the tokens in pieces, the pieces, the documents cut, the tokens repeated or truncated.
     totals: Array
     #: What else `CorpusBuffers` or `MixtureBuffers` needs to find each buffer's blocks.
     arrays: dict[str, Array] = field(default_factory=dict)
@@ -52,7 +54,7 @@ class Selection(NamedTuple):
     #: over, and the token at which its last piece ends.
     skip: Ints | None = None
     end: Ints | None = None
-    #: After a fork, the level of `Remains` whose pieces a block gives.
+    #: After a fork, which tokens each block gives: the least seen at level 0, and more at each later level.
     level: Ints | None = None
 
     @property
@@ -62,6 +64,8 @@ class Selection(NamedTuple):
 
 
 class Buffers(Protocol):
+    """Finds the blocks of a stage's buffers. Corpora and mixtures each have their own way."""
+
     def select(self, buffer: int) -> Selection: ...
 
     def holding(self, blocks: Ints) -> Ints:

@@ -48,7 +48,10 @@ class CachedArrays:
 
 
 def find_plan(key: str, corpus: Store, make: Callable[[], tuple[Plan, Array]]) -> tuple[Plan, CachedArrays]:
-    """The plan named `key`, and its `totals` for each buffer, which only a look at a run's progress loads."""
+    """The plan named `key`, stored or else from `make`, and its totals for each buffer.
+
+    Only forks and `consumed` need those totals, so they are not loaded here.
+    """
     plan, made = stored_plan(key, corpus), None
     if plan is None:
         plan, made = make()

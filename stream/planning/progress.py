@@ -31,6 +31,8 @@ class _Delivered(NamedTuple):
 
 
 class Progress:
+    """What the positions before `position` of one stage have delivered, in one epoch's order."""
+
     def __init__(self, order: Order, position: int) -> None:
         self._order, self._stage = order, order.stage
         stage = order.stage
@@ -47,7 +49,7 @@ class Progress:
         self._items[order.buffers] = items
 
     def totals(self) -> Ints:
-        """(sources, 4) as in `Plan.totals`."""
+        """(sources, 4) the delivered tokens, pieces, documents cut, and tokens repeated or truncated."""
         plan, sources = self._stage.plan, self._stage.recipe.sources
         finished = self._items == plan.counts
         if finished.all() or not self._items.any():
@@ -72,7 +74,7 @@ class Progress:
 
     @cached_property
     def _whole(self) -> Array:
-        """The finished buffers whose marks say all that they took."""
+        """For each buffer, whether it is finished and took only whole pieces. The plan tells what it had."""
         whole: Array = (self._items == self._stage.plan.counts) & self._stage.buffers.whole_pieces()
         return whole
 

@@ -23,12 +23,13 @@ class Recipe(NamedTuple):
     remains: Remains | None = None
 
     def cut(self, segments: Segments, level: int) -> Pieces:
-        """The pieces that start in some blocks. Only `remains` has more levels than 0."""
+        """The pieces that start in some blocks. After a fork, only of the tokens that `level` still wants."""
         if self.remains:
             return self.remains.cut(segments, self.cutting, level)
         return self.sources.cut(segments, self.cutting)
 
     def levels(self, source: int) -> Sequence[Level]:
+        """What a source's passes give. Without a fork there is one level, which has every token."""
         if self.remains and source in self.remains.levels:
             return self.remains.levels[source]
         return [Level(0, None, self.sources.shard_tokens[self.sources.shards_of(source)])]
@@ -59,5 +60,8 @@ class Recipe(NamedTuple):
 
     @property
     def skips_blocks(self) -> bool:
-        """Whether plans list the blocks in which no piece starts. Those that version 1 can read do not."""
+        """Whether the plan lists the blocks in which no piece starts, so that readers can pass over them.
+
+        A stream that plan version 1 has too keeps no such list, so that its stored plan serves both versions.
+        """
         return bool(self.cutting.span) or self.filters

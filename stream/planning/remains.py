@@ -1,8 +1,8 @@
 """`Remains`: which tokens each source gives after a fork, in each of its passes.
 
-A pass gives the tokens whose `Seen` value lies in some range. The first pass of a mixture has the least seen,
-the next has those and the second least, and so on until a pass has every token. Passes with one range are a
-level.
+A pass is once through a source. After a fork, a mixture's first pass has only the tokens that the run has
+seen least, the next has those and the second least seen, and so on until a pass has every token. Consecutive
+passes that have the same tokens are a level.
 """
 
 import itertools
@@ -24,7 +24,7 @@ _STRETCHES_KEPT = 1 << 21
 
 class Level(NamedTuple):
     first_pass: int
-    #: The `Seen` values that it takes, or None for all.
+    #: It takes the tokens whose count of deliveries, as `Seen` encodes it, is in this range. None takes all.
     values: range | None
     #: (the source's shards,) the tokens that it takes.
     tokens: Ints
@@ -63,6 +63,8 @@ def left_in_pass(levels: Sequence[Level], size_of: Callable[[int], int], used: i
 
 
 class Remains:
+    """Cuts documents into pieces that hold only the tokens which a level wants."""
+
     def __init__(
         self, sources: Sources, levels: Mapping[int, Sequence[Level]], seen: Callable[[int], Seen]
     ) -> None:

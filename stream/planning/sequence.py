@@ -10,7 +10,10 @@ from .steps import RankGroup, Steps, count_portions
 
 
 class Span(NamedTuple):
-    """The positions `own` of a stage whose position 0 is the epoch's `first`. Only a fork cuts a stage."""
+    """Some positions of a stage: `own` counts from the stage's start, which is position `first` of the epoch.
+
+    An epoch has all of a stage's positions, unless it forks inside that stage.
+    """
 
     stage: Stage
     first: int

@@ -52,7 +52,7 @@ class Stage:
         self.order_key = f"{key} {seed} {lanes} {in_order}"
 
     def buffer_totals(self) -> Array:
-        """(buffers, sources, 4) as in `Plan.totals`."""
+        """(buffers, sources, 4) the plan's totals, for each buffer."""
         return self._totals.arrays()["totals"]
 
     def under(self, recipe: Recipe) -> "Stage":

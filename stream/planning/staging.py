@@ -27,6 +27,8 @@ _LONGEST_SPAN = 1 << 30
 
 
 class Staging(NamedTuple):
+    """All that stages are made from, beside the choice of corpora or the mixture."""
+
     recipe: Recipe
     #: None where nothing is shuffled.
     seed: int | None
@@ -77,7 +79,11 @@ class Staging(NamedTuple):
         return plan_key(self._settings_key(recipe), prints)
 
     def of_mixture(self, blends: Sequence[Blend], first_may_vanish: bool = False) -> list[Stage]:
-        """`first_may_vanish` is for the rest of a stage after a fork, which may not hold a longer piece."""
+        """A stage for each blend.
+
+        After a fork, the first blend can be the rest of a stage, and too small for one piece.
+        `first_may_vanish` then leaves it out, where any other empty stage is an error.
+        """
         recipe = self._keeping_documents(mixture_buffer_tokens)
         deal, corpora = deal_sources(recipe.sources, self.seed), recipe.sources.corpora
         key = self._settings_key(recipe)

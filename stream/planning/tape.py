@@ -41,7 +41,7 @@ class Tape:
     """A window on a source's loop, from the next piece to be taken."""
 
     def __init__(self, recipe: Recipe, deal: Deal, source: int, begin: Mark, idle: dict[int, Array]) -> None:
-        """`idle` collects the `idle_bits` of each region that is measured."""
+        """For each region that the tape measures, it notes in `idle` the blocks in which no piece starts."""
         first, stop = deal.group_starts[source : source + 2]
         self._recipe, self._deal, self._source, self._idle = recipe, deal, source, idle
         self._regions = range(*deal.region_starts.searchsorted([first, stop]))

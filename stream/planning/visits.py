@@ -1,8 +1,7 @@
 """Which buffers one reader reads, and in which order, to keep within its memory.
 
 A reader follows one or more lanes in step. Each time it reads a buffer it copies out the next batches of one
-lane, and lets the buffer go. That is a visit. Reading and the cost report both walk the schedule that is made
-here.
+lane, and lets the buffer go. That is a visit. The reader and the cost report both follow this schedule.
 """
 
 import heapq
@@ -83,7 +82,7 @@ class Schedule:
 
 
 def schedules(order: Order, positions: range) -> list[Schedule]:
-    """One schedule, and another for the stage's short batch where that is in no lane's rotation."""
+    """The schedules for some positions. With several lanes, the short batch is in none, and gets its own."""
     lanes = order.stage.lanes
     rotating = len(positions) - (lanes.number > 1 and lanes.full in positions)
     return [Schedule(order, own) for own in (positions[:rotating], positions[rotating:]) if own]

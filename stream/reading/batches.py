@@ -43,7 +43,7 @@ def _read_portion(sequence: GlobalSequence, epoch: int, group: RankGroup, rank: 
 
 
 def read_group(sequence: GlobalSequence, epoch: int, group: RankGroup) -> list[Rows]:
-    """What each rank of a group gets in an uneven step."""
+    """What each rank of a group gets in one of an epoch's last two steps, where batches are split."""
     batches = list(read_positions(sequence, epoch, group.positions))
     rows, pieces = [each.row_count for each in batches], [len(each.pieces) for each in batches]
     counts = zip(batches, count_portions(rows, pieces, len(group.ranks)), strict=True)

@@ -16,6 +16,8 @@ from .decoded import Decoded
 
 
 class Buffer:
+    """The decoded blocks of the buffer at `turn`, with the batch and row of each of their pieces."""
+
     def __init__(self, order: Order, turn: int, selection: Selection, decoded: Decoded) -> None:
         self._recipe = recipe = order.stage.recipe
         self.decoded, self._epoch = decoded, order.epoch
@@ -58,11 +60,14 @@ class Buffer:
         return ids
 
     def first_target(self) -> int:
-        """What the last piece of the buffer before this one predicts, where pieces are linked."""
+        """This buffer's first token. Where documents see each other, the buffer before it predicts that."""
         return int(self._targets(self.placed.segment[:1], self.placed.start[:1], np.ones(1, np.int64))[0])
 
     def take(self, track: Track, first_position: int) -> Iterator[Rows]:
-        """What this buffer has of each batch. The result keeps only those tokens alive, not the buffer."""
+        """This buffer's pieces of each batch of a track.
+
+        The result keeps only those tokens alive, not the buffer.
+        """
         decoded, (own, batches) = self.decoded, track
         positions = range(own.start + first_position, own.stop + first_position, own.step)
         wanted = np.arange(batches.start, batches.stop, batches.step)

@@ -30,7 +30,10 @@ class _Parsed(NamedTuple):
 
 
 def _parse(recipe: Recipe, numbers: Ints, payloads: Sequence[Payload], level: int | None) -> _Parsed:
-    """With a `level`, the documents of which a fork's remains have nothing are not wanted either."""
+    """Decode blocks, and list the segments that a view chooses.
+
+    With a `level`, documents of which a fork has nothing left to give at that level are left out too.
+    """
     sources, blocks = recipe.sources, parse_blocks(payloads, recipe.columns)
     first_documents = sources.document_starts[owner_of(sources.block_starts, numbers)]
     document = blocks.document + np.repeat(first_documents, blocks.counts)
@@ -80,7 +83,7 @@ class Decoded:
         self._sources = sources = recipe.sources
         self._columns = recipe.columns
         self.tokens_fetched, numbers = 0, selection.distinct
-        # A later level has all that an earlier one has.
+        # After a fork, the highest level among the blocks wants every token that a lower one does.
         level = None if payloads else 0 if selection.level is None else int(selection.level.max())
 
         def parse(own: Ints, payloads: Sequence[Payload]) -> _Parsed:

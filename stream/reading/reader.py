@@ -75,7 +75,7 @@ def _load(schedule: Schedule, first_position: int) -> Generator[_Loaded, None, N
 
 
 class _KeptBuffer:
-    """Keeps a read's buffer, and lets go of the bytes that it was made from."""
+    """A buffer that two lanes need. It is read once, and its compressed bytes are then let go."""
 
     def __init__(self, read: Callable[[], Buffer]) -> None:
         self._held: Buffer | Callable[[], Buffer] = read

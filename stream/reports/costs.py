@@ -71,7 +71,7 @@ def _spread(count: int, most: int) -> list[int]:
 
 
 def _walk(schedule: Schedule, buffer: _BufferCosts) -> tuple[int, float]:
-    """How many buffers a schedule reads, and the most bytes that it holds."""
+    """How many buffers a reader reads on this schedule, and the most bytes that it holds at once."""
     stage, visits = schedule.order.stage, list(schedule)
     kept = len({visit.turn for visit in visits if visit.kept})
     passing = starts_of([not visit.kept for visit in visits]).tolist()

@@ -102,7 +102,7 @@ def _from_module(outer: nn.Module) -> ModelFacts:
             config = _text_config(model.config)
             tables = read_tables(model)
             if tables and getattr(model, "tp_size", None):
-                # Each rank may hold only a part of the embedding.
+                # Each rank may hold only some rows of the embedding.
                 tables["tokens"] = max(tables["tokens"], getattr(config, "vocab_size", 0))
             # Only `from_pretrained` marks parameters so.
             pretrained = any(getattr(each, "_is_hf_initialized", False) for each in model.parameters())

@@ -1,4 +1,4 @@
-"""The part of the model check that asks whether the documents of a packed row stay apart."""
+"""Checking that a model keeps the documents of a packed row apart, and advising where it does not."""
 
 from collections.abc import Collection, Iterator
 

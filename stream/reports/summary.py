@@ -88,7 +88,7 @@ def summarize(sequence: GlobalSequence, epoch: int, world_size: int) -> Summary:
 
 
 def _span_totals(sequence: GlobalSequence, span: Span, epoch: int) -> Ints:
-    """As `Plan.totals`. They include a short batch that `drop_last` leaves out at the span's end."""
+    """The plan's totals, for only a span's positions and any short batch that `drop_last` cuts off them."""
     stage, _, own = span
     if not sequence.is_cut(span):
         return stage.plan.totals
@@ -106,7 +106,7 @@ def _sources(sequence: GlobalSequence, by_span: Sequence[Ints]) -> tuple[SourceS
 
 
 def summarize_sources(corpora: Sequence[Corpus], consumed: Ints) -> tuple[SourceSummary, ...]:
-    """`consumed` has each source's `consumed_tokens`."""
+    """`consumed` has two counts for each source: its tokens in batches, and its stored tokens used up."""
     total = max(int(consumed[:, 0].sum()), 1)
     return tuple(
         SourceSummary(url=corpus.url, tokens=tokens, share=tokens / total, passes=stored / corpus.num_tokens)
