@@ -26,11 +26,8 @@ def rows_in_a_batch(stream: FedDataset) -> int:
 
 def check_split_rows(stream: FedDataset, cp_size: int) -> None:
     """Raise if accelerate's context parallelism over `cp_size` processes would misread the stream's rows."""
-    pipeline, cause = pipeline_of(stream), "Context parallelism drops the attention mask, so"
-    layouts = [pipeline.layout]
-    while pipeline.fork:
-        pipeline = pipeline.fork.parent
-        layouts.append(pipeline.layout)
+    layouts = [pipeline.layout for pipeline in pipeline_of(stream).chain()]
+    cause = "Context parallelism drops the attention mask, so"
     if cp_size > 1 and any(layout.packed and layout.isolates for layout in layouts):
         raise UsageError(
             f"{cause} the documents of a packed row would attend to each other. Use Bucket or Pad, or Concat "

@@ -29,6 +29,9 @@ from support.training import (
 )
 from tokenfeed.stream import Pack, TokenStream
 
+# Each test needs the jobs, which start ten ranks between them.
+pytestmark = pytest.mark.heavy
+
 #: Nodes, ranks on each, and what they do.
 JOBS = [
     (1, 4, "mesh trainer_saves trainer_fillers trainer_evaluates"),

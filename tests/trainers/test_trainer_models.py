@@ -42,6 +42,20 @@ def test_flash_attention_trains_and_evaluates_like_plain_attention(
         assert trainer.evaluate(stream)["eval_loss"] == pytest.approx(loss, abs=1e-4)
 
 
+def test_flash_keys_come_with_the_packed_batches_between_two_forks(data, tmp_path):
+    padded = Pad(16, batch_size=2)
+    stream = TokenStream(data / "small", padded).fork(3, layout=PACK).fork(7, layout=padded)
+    with flash_attention(causal_model()) as model:
+        run = make_trainer(tmp_path, model, stream, gradient_accumulation_steps=2).run()
+    assert_same_training(run, plain_loop(causal_model(), stream, 1, 2))
+
+
+def test_the_objective_before_a_fork_is_checked_too(data, tmp_path):
+    stream = TokenStream(data / "wrapped", PACK, objective=MaskedLM()).fork(2, objective=CausalLM())
+    with pytest.warns(match="predicts the next token, not a masked one"):
+        make_trainer(tmp_path, causal_model(pad_token_id=1), stream, max_steps=1).run()
+
+
 def test_flash_attention_predicts_like_plain_attention_without_an_objective(data, tmp_path):
     stream = causal_stream(data, objective=None)
     expected = make_trainer(tmp_path, causal_model()).predict(stream).predictions
