@@ -318,9 +318,11 @@ class TokenStream(FedDataset):
         Example:
             >>> from tokenfeed.shards import Corpus
             >>> from tokenfeed.stream import Pack, TokenStream
-            >>> stream = TokenStream("corpus/", Pack(64, batch_size=2)).fork(40, layout=Pack(256,
-            batch_size=2)) >>> [stream.batch_at(position)["input_ids"].shape[1] for position in (39, 40)] [64,
-            256] >>> int(sum(batch.pieces.length.sum() for batch in stream)) == Corpus("corpus/").num_tokens
+            >>> stream = TokenStream("corpus/", Pack(64, batch_size=2))
+            >>> stream = stream.fork(40, layout=Pack(256, batch_size=2))
+            >>> [stream.batch_at(position)["input_ids"].shape[1] for position in (39, 40)]
+            [64, 256]
+            >>> int(sum(batch.pieces.length.sum() for batch in stream)) == Corpus("corpus/").num_tokens
             True
         """
         parent, epoch, position = locate(self._feed.pipeline, at, epoch)
