@@ -114,7 +114,7 @@ def test_a_state_of_another_corpus_with_the_same_lengths_is_refused(corpus, docu
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda state: state | {"version": 2}, "has version 2.*Upgrade"),
+        (lambda state: state | {"version": 3}, "has version 3.*Upgrade"),
         (lambda state: {"loader": state}, "not a tokenfeed loader state"),
         (lambda state: None, "not a tokenfeed loader state"),
         (lambda state: state | {"position": -1}, "position must be a whole number"),
