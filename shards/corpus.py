@@ -209,7 +209,7 @@ class Corpus:
         These are what objectives read, such as a chat's loss mask. `table` has the columns that filters read.
 
         Args:
-            document: Its place in this corpus or view.
+            document: Its number in this corpus or view.
 
         Returns:
             The values, by name. A corpus of plain text has none.
@@ -230,7 +230,7 @@ class Corpus:
         """The input and line that a document was made from.
 
         Args:
-            document: Its place in this corpus or view.
+            document: Its number in this corpus or view.
 
         Returns:
             A named tuple of `input` and `line`.

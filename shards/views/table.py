@@ -147,9 +147,9 @@ class ShardTable:
     def column(self, name: str) -> Any:
         pa = arrow()
         if name == "input":
-            used, places = np.unique(self.inputs(), return_inverse=True)
+            used, indexes = np.unique(self.inputs(), return_inverse=True)
             names = [self.reader.manifest.provenance.inputs[each].name for each in used.tolist()]
-            return pa.array(names, pa.string()).take(places)
+            return pa.array(names, pa.string()).take(indexes)
         if name == "tokens":
             return pa.array(self.index.length.astype(np.int64))
         if name in BUILT_IN:

@@ -11,7 +11,7 @@ from ...shards import UsageError
 from ...shards.urls import without_credentials
 from ..core.settings import Settings
 
-#: A stage of a mixture: the share of each source that takes part, by its number, and the token budget.
+#: A stage of a mixture: the share of each source in it, by its number, and the token budget.
 Blend = tuple[dict[int, Fraction], int | None]
 
 

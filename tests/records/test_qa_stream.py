@@ -120,7 +120,7 @@ def test_a_question_that_leaves_no_room_is_refused(tmp_path, question, overlap):
 def test_a_stream_that_cannot_work_is_refused(tmp_path, corpus):
     plain = build([{"text": "a"}], tmp_path, tokenizer=resolved("bert"), workers=1)
     for source, layout, message in [
-        (plain, Pad(64, batch_size=2), "--kind qa"),
+        (plain, Pad(64, batch_size=2), 'kind="qa"'),
         (corpus, Pack(64, batch_size=2), "Use Pad or Bucket"),
         (corpus, Pad(64, batch_size=2, padding_side="left"), "padding_side"),
     ]:

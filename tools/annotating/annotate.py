@@ -108,8 +108,8 @@ def run_annotate(
         table = ShardTable(reader, number)
         mask = choice.mask(number) if choice else np.ones(table.shard.documents, bool)
         own = np.arange(*starts[number : number + 2])
-        places = _spread(own if rows is None else rows[own], mask)
-        arrays = {name: conform(each.array.take(places), each.type) for name, each in found.items()}
+        indexes = _spread(own if rows is None else rows[own], mask)
+        arrays = {name: conform(each.array.take(indexes), each.type) for name, each in found.items()}
         if repeats:
             from .repeats import repeats_of
 

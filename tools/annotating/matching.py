@@ -68,10 +68,10 @@ def _as_text(columns: Sequence[Any]) -> Any:
     return joined.combine_chunks() if isinstance(joined, pa.ChunkedArray) else joined
 
 
-def _some(keys: Any, places: Ints | None = None) -> str:
-    places = np.arange(len(keys)) if places is None else places
+def _some(keys: Any, indexes: Ints | None = None) -> str:
+    indexes = np.arange(len(keys)) if indexes is None else indexes
     shown = [
         "null" if key is None else repr(key.replace(b"\0", b", ").decode(errors="replace")[:80])
-        for key in keys.take(places[:_SHOWN]).to_pylist()
+        for key in keys.take(indexes[:_SHOWN]).to_pylist()
     ]
-    return ", ".join(shown) + ", ..." * (len(places) > _SHOWN) or "none"
+    return ", ".join(shown) + ", ..." * (len(indexes) > _SHOWN) or "none"

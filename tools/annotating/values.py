@@ -31,7 +31,7 @@ class Given:
         #: Arrow arrays or lists, by name. Records are kept as they are, since paths may lead into them.
         self._columns: dict[str, Any] = {}
         self._records: list[Mapping[str, Any]] = []
-        self._places: list[tuple[int, int]] = []
+        self._origins: list[tuple[int, int]] = []
         self._sources: list[Source] = []
         kind = table_name(given)
         if kind == "<data frame>":
@@ -65,7 +65,7 @@ class Given:
                 for line, record in _records(source):
                     cells = found in ("csv", "tsv")
                     self._records.append({k: Cell(v) or None for k, v in record.items()} if cells else record)
-                    self._places.append((number, line))
+                    self._origins.append((number, line))
             except UnreadableError as error:
                 raise DataError(f"{source.label} {error}.") from None
             except RejectedError as error:
@@ -104,8 +104,8 @@ class Given:
         return self._typed(wanted, [kept_value(value_at({root: each}, wanted.path)) for each in items])
 
     def _typed(self, wanted: NamedPath, items: list[Any]) -> Values:
-        place = self._places.__getitem__ if self._places else lambda row: (0, row + 1)
-        array, sightings = to_arrow(wanted, items, place, self._where)
+        origin_of = self._origins.__getitem__ if self._origins else lambda row: (0, row + 1)
+        array, sightings = to_arrow(wanted, items, origin_of, self._where)
         return Values(_in_one_piece(array), type_of(settle(wanted, sightings, self._where)))
 
 

@@ -105,17 +105,17 @@ def type_of(kind: str) -> str:
 def to_arrow(
     column: NamedPath,
     values: list[Any],
-    place: Callable[[int], tuple[int, int]],
+    origin_of: Callable[[int], tuple[int, int]],
     where: Callable[[int, int], str],
 ) -> tuple[Any, list[Sighting]]:
-    """Values as an Arrow array. `place` gives the input and line of a value, by its index.
+    """Values as an Arrow array. `origin_of` gives the input and line of a value, by its index.
 
     A column of cells alone stays text here, since cells elsewhere may show that it is.
     """
     pa = arrow()
     values = list(map(_as_text, values)) if column.as_text else values
     kinds = list(map(_kind, values))
-    sightings = [Sighting(kind, *place(kinds.index(kind))) for kind in dict.fromkeys(kinds)]
+    sightings = [Sighting(kind, *origin_of(kinds.index(kind))) for kind in dict.fromkeys(kinds)]
     kind = settle(column, sightings, where)
     stored = "string" if kind.startswith(_CELL) else kind
     if stored != "string" and any(each.kind.startswith(_CELL) for each in sightings):

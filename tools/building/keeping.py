@@ -34,19 +34,19 @@ class KeptRows:
         self._columns = columns
         self._rows: list[tuple[Any, ...]] = []
         self._arrays: dict[str, Any] = {}
-        self._places: list[Ints] = [np.zeros((0, 2), np.int64)]
+        self._origins: list[Ints] = [np.zeros((0, 2), np.int64)]
 
     def add(self, rows: Sequence[tuple[Any, ...]], stored: Ints, sources: Ints, lines: Ints) -> None:
         """`rows`, `sources` and `lines` have an entry for each record. `stored` has those that are kept."""
         self._rows += map(rows.__getitem__, stored.tolist())
-        self._places.append(np.stack([sources[stored], lines[stored]], axis=1))
+        self._origins.append(np.stack([sources[stored], lines[stored]], axis=1))
 
     def close(self, where: Callable[[int, int], str]) -> KeptFacts:
         """Give each column a type. `where` words an input and line, for a value that does not fit."""
-        places, sightings = np.concatenate(self._places), []
+        origins, sightings = np.concatenate(self._origins), []
         for at, column in enumerate(self._columns):
             values = [row[at] for row in self._rows]
-            array, seen = to_arrow(column, values, lambda row: tuple(places[row].tolist()), where)
+            array, seen = to_arrow(column, values, lambda row: tuple(origins[row].tolist()), where)
             self._arrays[column.name] = array
             sightings.append(seen)
         batch = arrow().RecordBatch.from_pydict(self._arrays)

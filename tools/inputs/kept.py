@@ -52,10 +52,10 @@ def joined(given: Any, keyword: str = "keep") -> str | None:
 
 @functools.cache
 def named_paths(text: str | None) -> tuple[NamedPath, ...]:
-    """The paths in what `joined` returns. Without a name of its own, a path's last part names its column."""
+    """The paths in what `joined` returns. Without a name of its own, a path's last key names its column."""
     found = []
     for item in text.split(",") if text else ():
-        name, equals, path = (part.strip() for part in item.removesuffix(_AS_TEXT).rpartition("="))
+        name, equals, path = (word.strip() for word in item.removesuffix(_AS_TEXT).rpartition("="))
         found.append(NamedPath(name if equals else path.rpartition(".")[2], path, item.endswith(_AS_TEXT)))
     return tuple(found)
 

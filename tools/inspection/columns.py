@@ -45,8 +45,8 @@ def _describe_values(values: Any, kind: str) -> dict[str, Any]:
         return {}
     if kind not in ("string", "binary", "bool"):
         ordered = values.sort()
-        places = {"min": 0, "median": len(values) // 2, "max": len(values) - 1}
-        return {name: as_json(ordered[at].as_py()) for name, at in places.items()}
+        indexes = {"min": 0, "median": len(values) // 2, "max": len(values) - 1}
+        return {name: as_json(ordered[at].as_py()) for name, at in indexes.items()}
     counts = pa.compute.value_counts(values)
     commonest = counts.take(np.argsort(-counts.field("counts").to_numpy(), kind="stable")[:_COMMONEST])
     shares = [[as_json(each["values"]), each["counts"] / len(values)] for each in commonest.to_pylist()]

@@ -87,7 +87,7 @@ class Evaluation:
     def _join_kept(self) -> dict[str, Any]:
         steps, left = list(zip(*self._gather(self._kept), strict=True)), self._pads_left
         if self._args.eval_do_concat_batches:
-            return join([part for step in steps for part in step], left)
+            return join([each for step in steps for each in step], left)
         joined = [join(step, left) for step in steps]
         return {name: None if one is None else [j[name] for j in joined] for name, one in joined[0].items()}
 
