@@ -104,11 +104,8 @@ class Query:
         return self.then(*steps)
 
     def sample(self, use: str, fraction: Any, seed: Any, by: str | None, inside: bool = True) -> Sample:
-        if (
-            isinstance(fraction, bool)
-            or not isinstance(fraction, numbers.Real)
-            or not 0 <= float(fraction) <= 1
-        ):
+        is_number = isinstance(fraction, numbers.Real) and not isinstance(fraction, bool)
+        if not is_number or not 0 <= float(fraction) <= 1:
             raise UsageError(f"The fraction cannot be {fraction!r}. Give a share from 0 to 1, such as 0.1.")
         if isinstance(seed, bool) or not isinstance(seed, numbers.Integral):
             raise UsageError(f"The seed cannot be {seed!r}. Give a whole number.")

@@ -104,9 +104,7 @@ def as_json(value: Any) -> Any:
     """A column's value as JSON can hold it: a time, bytes or infinity become text."""
     if isinstance(value, list):
         return list(map(as_json, value))
-    fits = (
-        value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value))
-    )
+    fits = isinstance(value, str | int | None) or (isinstance(value, float) and math.isfinite(value))
     return value if fits else value.hex() if isinstance(value, bytes) else str(value)
 
 

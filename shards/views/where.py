@@ -41,10 +41,8 @@ class Where:
         """Raise a `UsageError` unless this is a condition that gives every rank the same documents."""
         types = column_types(reader.manifest)
         with self._refusing_errors(reader), _cursor() as cursor:
-            parsed = json.loads(
-                cursor.execute("SELECT json_serialize_sql(?)", [f"SELECT {self._parsed()}"]).fetchone()[0]
-            )
-            for node in _nodes(parsed):
+            tree = cursor.execute("SELECT json_serialize_sql(?)", [f"SELECT {self._parsed()}"]).fetchone()[0]
+            for node in _nodes(json.loads(tree)):
                 self._check_node(node, {name.lower() for name in types})
             rows = cursor.from_arrow(empty_table(reader.manifest, self._columns(reader)))
             kind = str(rows.select(self._parsed()).types[0])
@@ -62,11 +60,9 @@ class Where:
     def _columns(self, reader: ShardReader) -> list[str]:
         """The columns whose names occur. This needs no parser, so a stored view is found without DuckDB."""
         text = self.expression.lower().replace('""', '"')
-        return [
-            name
-            for name in column_types(reader.manifest)
-            if name == "document" or re.search(rf"(?<!\w){re.escape(name.lower())}(?!\w)", text)
-        ]
+        names = column_types(reader.manifest)
+        patterns = {name: rf"(?<!\w){re.escape(name.lower())}(?!\w)" for name in names}
+        return [name for name, pattern in patterns.items() if name == "document" or re.search(pattern, text)]
 
     def _parsed(self) -> Any:
         return duckdb().SQLExpression(self.expression)

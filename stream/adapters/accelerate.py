@@ -94,9 +94,8 @@ class Prepared(Adapter):
 
 
 def _check_parallelism(stream: FedDataset, accelerator: Any) -> None:
-    tp_size, cp_size, sp_size = (
-        getattr(accelerator.parallelism_config, name, 1) for name in ("tp_size", "cp_size", "sp_size")
-    )
+    parallel = accelerator.parallelism_config
+    tp_size, cp_size, sp_size = (getattr(parallel, name, 1) for name in ("tp_size", "cp_size", "sp_size"))
     if deepspeed := accelerator.deepspeed_plugin:
         tp_size *= deepspeed.get_value("tensor_parallel.autotp_size") or 1
     refuse_ulysses(sp_size)
@@ -110,10 +109,8 @@ def _check_parallelism(stream: FedDataset, accelerator: Any) -> None:
 def _is_prepared(loader: Loader) -> bool:
     """`accelerator.prepare(loader)` asks this, and on a yes leaves the loader as it is."""
     if caller := next(callers("accelerate.accelerator"), None):
-        placement, saves_state = (
-            caller.arguments.get("device_placement"),
-            caller.owner.use_stateful_dataloader,
-        )
+        placement = caller.arguments.get("device_placement")
+        saves_state = caller.owner.use_stateful_dataloader
         attach(loader, Prepared(loader.dataset, caller.owner, placement, saves_state))
     return isinstance(adapter_of(loader), Prepared)
 

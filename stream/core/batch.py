@@ -190,9 +190,7 @@ class Batch(dict[str, Any]):
         return copy.copy(self)
 
     def _map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
-        batch = Batch(
-            {key: change(value) if torch.is_tensor(value) else value for key, value in self.items()}
-        )
+        batch = Batch({key: change(each) if torch.is_tensor(each) else each for key, each in self.items()})
         batch.__dict__.update(_attributes(self))
         return trace(batch) if _TRACED else batch
 

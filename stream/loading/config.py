@@ -49,12 +49,8 @@ def read_config(path: Location, storage_options: Mapping[str, Any] | None = None
 def _arguments(
     config: dict[str, Any], folder: str, storage_options: Mapping[str, Any] | None
 ) -> dict[str, Any]:
-    _check_keys(
-        "the file",
-        config,
-        ("source", "mix", "views", "layout", "objective", "fork", *_PLAIN),
-        required=("layout",),
-    )
+    tables = "source", "mix", "views", "layout", "objective", "fork"
+    _check_keys("the file", config, (*tables, *_PLAIN), required=("layout",))
     if ("source" in config) == ("mix" in config):
         raise UsageError('give either source = "corpus/", or one or more [[mix]] tables.')
 
@@ -94,11 +90,8 @@ def _fork(table: Any, locate: Callable[[Any], str | Corpus]) -> dict[str, Any]:
         raise UsageError(f"a [[fork]] changes nothing. Give it some of {', '.join(_FORK_CHANGES)}.")
     if "source" in table and "mix" in table:
         raise UsageError("a [[fork]] takes either source or [[fork.mix]] tables, and not both.")
-    point = {
-        name: whole_number(f"[[fork]]'s {name}", table[name], least=0)
-        for name in ("at", "epoch")
-        if name in table
-    }
+    named = [name for name in ("at", "epoch") if name in table]
+    point = {name: whole_number(f"[[fork]]'s {name}", table[name], least=0) for name in named}
     return point | _settings(table, locate)
 
 

@@ -329,11 +329,8 @@ class TokenStream(FedDataset):
         if isinstance(at, Mapping) and position == len(parent.sequence(epoch)) and not parent.is_last(epoch):
             # An unshuffled loader stays at the end of its epoch, where a shuffled one stands in the next.
             epoch, position = epoch + 1, 0
-        given: dict[str, Any] = {
-            name: value
-            for name, value in [("layout", layout), ("lanes", lanes), ("seed", seed)]
-            if value is not None
-        }
+        optional = {"layout": layout, "lanes": lanes, "seed": seed}
+        given: dict[str, Any] = {name: value for name, value in optional.items() if value is not None}
         given |= {} if objective is _STAYS else {"objective": objective}
         earlier = parent.in_force(epoch, position)
         settings = {name: getattr(earlier, name) for name in ("layout", "objective", "seed", "lanes")}
@@ -448,10 +445,8 @@ def _checked(settings: dict[str, Any], shuffle: bool) -> dict[str, Any]:
         raise UsageError(f"layout must be a layout, such as Pack(2048, batch_size=8), not {layout!r}.")
     if not isinstance(objective, Objective | None):
         raise UsageError(f"objective must be None or an objective, such as CausalLM(), not {objective!r}.")
-    seed, lanes = (
-        whole_number("seed", settings["seed"], least=0),
-        None if lanes is None else whole_number("lanes", lanes),
-    )
+    seed = whole_number("seed", settings["seed"], least=0)
+    lanes = None if lanes is None else whole_number("lanes", lanes)
     if not shuffle and lanes not in (None, 1):
         off, many = option("shuffle", False), option("lanes")
         raise UsageError(f"{off} keeps the corpus order, which takes one lane. Leave out {many}.")

@@ -44,9 +44,8 @@ class _Joined(NamedTuple):
     def of(batches: list[Rows]) -> "_Joined":
         pieces = starts_of([len(each.pieces) for each in batches])[1:].tolist()
         tokens = starts_of([len(each.ids) for each in batches])[1:].tolist()
-        return _Joined(
-            Rows.join(batches), list(zip([each.position for each in batches], pieces, tokens, strict=True))
-        )
+        positions = [each.position for each in batches]
+        return _Joined(Rows.join(batches), list(zip(positions, pieces, tokens, strict=True)))
 
 
 class _Message(NamedTuple):
@@ -75,9 +74,8 @@ class _Worker(Dataset[_Message]):
     def __getitem__(self, task: _Task) -> _Message:
         epoch, start, rank, steps, wanted = task
         if task[:4] != self._expected:
-            self._rows = self._pipeline.read_steps(
-                epoch, self._pipeline.steps(epoch, start, rank.world_size), rank.number, steps
-            )
+            of_epoch = self._pipeline.steps(epoch, start, rank.world_size)
+            self._rows = self._pipeline.read_steps(epoch, of_epoch, rank.number, steps)
         self._expected = ()
         batches: list[Rows] = []
         error = None

@@ -81,9 +81,8 @@ class CausalLM(Objective):
             raise UsageError("A row of one token has nothing to predict. Make the rows longer.")
         # A model numbers a row from its first cell, so left padding would shift the tokens' positions.
         positions = layout.pads_left or self.first_position is not None
-        frame = Frame(
-            context, positions=positions, model_keys=not self.shift, first_label=int(not self.shift)
-        )
+        unshifted = not self.shift
+        frame = Frame(context, positions=positions, model_keys=unshifted, first_label=int(unshifted))
         rules = layout.isolates, self.shift
         return partial(self._widen, frame, rules)
 

@@ -31,18 +31,12 @@ class Frame:
     ) -> None:
         """`first_label` is the first column whose labels are terms of the loss."""
         layout = context.layout
-        self._count_bytes = TextBytes(
-            context.sources.readers[0].store, context.sources.tokenizer, first_label
-        )
+        tokenizer = context.sources.tokenizer
+        self._count_bytes = TextBytes(context.sources.readers[0].store, tokenizer, first_label)
         self._shape, self._first_documents = layout.shape, context.sources.first_documents
         self._masks, self._numbers = not layout.packed, layout.packed or positions
         self._stops_cache = layout.packed and model_keys
-        self._rules = (
-            context.sources.tokenizer.pad_id,
-            layout.pads_left,
-            layout.isolates,
-            context.first_position,
-        )
+        self._rules = tokenizer.pad_id, layout.pads_left, layout.isolates, context.first_position
 
     def lay_out(self, rows: Rows) -> tuple[Batch, Ints, Ints]:
         """A batch with no labels yet, its ids, and where each piece starts in the flattened grid."""

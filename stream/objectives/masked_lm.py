@@ -95,13 +95,9 @@ class _Masker:
             kinds = np.full(tokenizer.size, OPENS, np.uint8)
         kinds[[tokenizer.mask_id, *tokenizer.special_ids]] = _SPECIAL
         self._frame = Frame(context, positions=layout.pads_left or objective.first_position is not None)
-        self._rules = (
-            kinds,
-            np.flatnonzero(kinds != _SPECIAL).astype(np.uint32),
-            tokenizer.mask_id,
-            round(objective.probability * _SCALE),
-            derive_key(context.seed, Use.OBJECTIVE),
-        )
+        ordinary = np.flatnonzero(kinds != _SPECIAL).astype(np.uint32)
+        chance, key = round(objective.probability * _SCALE), derive_key(context.seed, Use.OBJECTIVE)
+        self._rules = kinds, ordinary, tokenizer.mask_id, chance, key
 
     def __call__(self, rows: Rows) -> Batch:
         batch, ids, cells = self._frame.lay_out(rows)

@@ -11,8 +11,7 @@ from .course import Course
 from .plan import PLAN_VERSION
 from .skips import SKIPPED, Skips
 
-#: torch.distributed.checkpoint loads into the keys of a fresh state, so a new key would break earlier
-#: checkpoints.
+#: torch.distributed.checkpoint loads into a fresh state's keys, so a new key would break old checkpoints.
 _KEYS = "version epoch position corpus layout objective seed shuffle lanes stages_entered stage_marks"
 #: After a fork, the value of "corpus". "version" is then the newest, so this has the one that the run began
 #: with.
@@ -77,13 +76,8 @@ class States:
         self._origin, self._version, self._fork = course.origin, PLAN_VERSION if fork else version, fork
         self._urls = [corpus.url for corpus in settings.corpora]
         prints = [corpus.fingerprint for corpus in settings.corpora]
-        corpus = (
-            "mixture"
-            if sequence.mixed
-            else prints[0]
-            if len(prints) == 1
-            else digest(" ".join(prints).encode())
-        )
+        union = prints[0] if len(prints) == 1 else digest(" ".join(prints).encode())
+        corpus = "mixture" if sequence.mixed else union
         if fork:
             where = f"epoch {fork.epoch}, position {fork.position}"
             corpus = f"fork of version {version} at {where}: {fork.past[:16]} {corpus}"
@@ -102,9 +96,8 @@ class States:
 
     def write(self, epoch: int, position: int, skips: Skips) -> dict[str, Any]:
         sequence = self._sequence
-        entered = (
-            sum(self._origin + start < position for start in sequence.starts[:-1]) if sequence.mixed else 0
-        )
+        starts = sequence.starts[:-1] if sequence.mixed else []
+        entered = sum(self._origin + start < position for start in starts)
         marks = self._marks[1 : entered + 1][-(_MARKS_BESIDE_SKIPS if skips.kept else _MARKS_KEPT) :]
         return {
             "version": self._version,
@@ -121,8 +114,7 @@ class States:
         entered = whole_number("The state's stages_entered", state["stages_entered"], least=0)
         self._check_fork(str(state["corpus"]), epoch, position)
         differing = [name for name, value in self._fixed.items() if not _same_data(state[name], value)]
-        # The default lanes follow from the rest, so they are named only when nothing else explains the
-        # change.
+        # The default lanes follow from the rest, so they are named only when nothing else has changed.
         if differing != ["lanes"] and "lanes" in differing:
             differing.remove("lanes")
         if differing == ["lanes"] and self._sequence.mixed and not entered:
@@ -169,9 +161,8 @@ class States:
     def _check_stages(self, entered: int, marks: list[str]) -> None:
         for number, mark in enumerate(marks, entered - len(marks) + 1):
             if self._marks[number : number + 1] != [mark]:
-                which = f"stage {number}" + (
-                    " or an earlier one" if number == entered - len(marks) + 1 > 1 else ""
-                )
+                is_oldest_kept = number == entered - len(marks) + 1 > 1
+                which = f"stage {number}" + " or an earlier one" * is_oldest_kept
                 raise UsageError(
                     f"The run has entered stage {entered} of its mixture, and {which} has changed since (its "
                     "corpora or their order, weights, tokens, lanes or drop_last) or is gone. Restore it, "

@@ -176,10 +176,8 @@ def _require_same(reader: ShardReader, names: Sequence[str], table_of: Callable[
 def _store(reader: ShardReader, types: dict[str, str], table_of: Callable[[int], Any]) -> None:
     """Write a file for each shard, then the manifest. Replaced files stay, since running jobs read them."""
     store, shards = reader.store, reader.manifest.shards
-    with (
-        Destination(store).claim(),
-        show_progress("Annotating", sum(each.size for each in shards)) as advance,
-    ):
+    total = sum(each.size for each in shards)
+    with Destination(store).claim(), show_progress("Annotating", total) as advance:
 
         def write(number: int) -> str:
             file_hash = write_annotations(store, table_of(number))

@@ -74,9 +74,8 @@ class Given:
         if tables and self._records:
             raise UsageError("The values are in both Parquet or Arrow and text files. Convert one kind.")
         try:
-            self._add_table(
-                pa.concat_tables(tables, promote_options="permissive") if tables else pa.table({})
-            )
+            joined = pa.concat_tables(tables, promote_options="permissive") if tables else pa.table({})
+            self._add_table(joined)
         except pa.ArrowException as error:
             raise DataError(f"The files of values do not fit together ({error}). Mend that column.") from None
 
@@ -123,9 +122,8 @@ def _arrow_file(data: bytes, found: str) -> Any:
     try:
         if found == "parquet":
             return pa.parquet.ParquetFile(pa.BufferReader(data), page_checksum_verification=True).read()
-        return (pa.ipc.open_file if data.startswith(ARROW_FILE_MAGIC) else pa.ipc.open_stream)(
-            data
-        ).read_all()
+        open_ipc = pa.ipc.open_file if data.startswith(ARROW_FILE_MAGIC) else pa.ipc.open_stream
+        return open_ipc(data).read_all()
     except (pa.ArrowException, OSError) as error:
         raise UnreadableError(f"is not readable ({str(error).strip()}). Copy it again") from None
 

@@ -164,11 +164,8 @@ def _is_unicode(text: str) -> bool:
 def _as_text(value: Any) -> str | None:
     if value is None or value != value:
         return None
-    text = (
-        json.dumps(value, ensure_ascii=False, default=str)
-        if isinstance(value, bool | list | dict)
-        else str(value)
-    )
+    is_json = isinstance(value, bool | list | dict)
+    text = json.dumps(value, ensure_ascii=False, default=str) if is_json else str(value)
     return text.encode(errors="backslashreplace").decode()
 
 

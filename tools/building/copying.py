@@ -77,9 +77,8 @@ def store_corpora(
         tokenizer = first.read_checked(copier.schema.tokenizer.file, copier.schema.tokenizer.digest)
         annotations = [Annotation(name, kind, 0) for name, kind in copier.types.items()]
         destination.confirm()
-        destination.sweep(
-            publish(store, copier.schema, tokenizer, shards, provenance, annotations, copier.ancestors)
-        )
+        manifest = publish(store, copier.schema, tokenizer, shards, provenance, annotations, copier.ancestors)
+        destination.sweep(manifest)
     return Corpus(out, storage_options=storage_options)
 
 
@@ -136,10 +135,8 @@ class Copier:
 
     def _runs(self, corpus: int) -> Iterator[ShardRun]:
         manifest, choice = self.readers[corpus].manifest, choice_of(self._corpora[corpus])
-        fits = (tuple(manifest.columns), manifest.block_tokens) == (
-            self.schema.columns,
-            self.schema.block_tokens,
-        )
+        same_blocks = manifest.block_tokens == self.schema.block_tokens
+        fits = same_blocks and tuple(manifest.columns) == self.schema.columns
         run: list[int] = []
         documents = tokens = 0
         for number, shard in enumerate(manifest.shards):
@@ -205,14 +202,12 @@ class Copier:
 
     def _annotations(self, table: ShardTable) -> Any:
         pa, own = arrow(), column_types(table.reader.manifest)
-        return pa.table(
-            {
-                name: conform(table.column(name), kind)
-                if name in own
-                else pa.nulls(table.shard.documents, arrow_type(kind))
-                for name, kind in self.types.items()
-            }
-        )
+
+        def column(name: str, kind: str) -> Any:
+            count = table.shard.documents
+            return conform(table.column(name), kind) if name in own else pa.nulls(count, arrow_type(kind))
+
+        return pa.table({name: column(name, kind) for name, kind in self.types.items()})
 
 
 def _shared_columns(corpora: Sequence[Corpus]) -> tuple[Column, ...]:

@@ -23,19 +23,11 @@ def run(arguments: argparse.Namespace) -> None:
     from ..inspection.printing import counted, print_lines
 
     values = Locations(arguments.values) or None
-    corpus, types, matches = run_annotate(
-        arguments.corpus,
-        values,
-        arguments.on,
-        arguments.columns,
-        arguments.repeats,
-        arguments.overwrite,
-        None,
-    )
+    options = arguments.on, arguments.columns, arguments.repeats, arguments.overwrite
+    corpus, types, matches = run_annotate(arguments.corpus, values, *options, None)
     if arguments.json:
-        print(
-            json.dumps({"url": corpus.url, "documents": len(corpus), "columns": types, **matches._asdict()})
-        )
+        facts = {"url": corpus.url, "documents": len(corpus), "columns": types, **matches._asdict()}
+        print(json.dumps(facts))
     else:
         columns = ", ".join(f"{name} ({kind})" for name, kind in types.items())
         documents = counted(len(corpus) - matches.documents_without, "document")

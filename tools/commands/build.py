@@ -52,9 +52,8 @@ def run(arguments: argparse.Namespace) -> None:
 
     given = {name: value for name, value in vars(arguments).items() if name in OPTIONS}
     try:
-        summary = run_build(
-            Locations(arguments.inputs), arguments.out, arguments.tokenizer, Options.of(given)
-        )
+        inputs = Locations(arguments.inputs)
+        summary = run_build(inputs, arguments.out, arguments.tokenizer, Options.of(given))
     except KeyboardInterrupt:
         print("The work done so far is kept. Run the same command to go on.", file=sys.stderr)
         raise

@@ -10,12 +10,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", required=True, metavar="DIR", help="the folder or URL of the corpus")
     add("--tokenizer", required=True, metavar="NAME", help="the one that made the ids: a hub name or a path")
     add("--dtype", help="the type of the ids in files that do not state it; nanoGPT writes uint16")
-    add(
-        "--eos-id",
-        type=int,
-        metavar="ID",
-        help="split flat files after this id (default: the tokenizer's EOS)",
-    )
+    meaning = "split flat files after this id (default: the tokenizer's EOS)"
+    add("--eos-id", type=int, metavar="ID", help=meaning)
     add("--overwrite", action="store_true", help="replace an existing corpus, once the new one is complete")
     add("--json", action="store_true", help="print the summary as JSON")
 

@@ -49,12 +49,8 @@ _ORDER = {
 
 
 def add_stream_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "source",
-        nargs="+",
-        metavar="SOURCE",
-        help="one or more corpora, or a stream's TOML file, whose settings the flags override",
-    )
+    meaning = "one or more corpora, or a stream's TOML file, whose settings the flags override"
+    parser.add_argument("source", nargs="+", metavar="SOURCE", help=meaning)
     kinds = {
         "layout": f"{', '.join(_LAYOUT_NAMES)} (default: Pack)",
         "objective": f"{', '.join(_OBJECTIVE_NAMES)} or None (default: CausalLM)",

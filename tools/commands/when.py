@@ -43,9 +43,8 @@ def run(arguments: argparse.Namespace) -> None:
         documents = sorted({number for text in arguments.doc for number in document_numbers(text)})
     else:
         documents = whole_of(corpora[source]).select(arguments.matching).documents.tolist()
-    report = find_pieces(
-        stream, documents, source, arguments.epoch, arguments.dp_world_size, arguments.accumulation
-    )
+    ranks = arguments.dp_world_size
+    report = find_pieces(stream, documents, source, arguments.epoch, ranks, arguments.accumulation)
     if arguments.json:
         print(json.dumps(report))
     else:

@@ -53,9 +53,8 @@ def _are_locations(items: Sequence[Any]) -> bool:
     if not all(isinstance(item, str | os.PathLike) for item in items):
         return False
     sample = items[:_SAMPLED]
-    if any(isinstance(item, os.PathLike) for item in sample) or (
-        len(items) == 1 and len(items[0].split()) == 1
-    ):
+    has_paths = any(isinstance(item, os.PathLike) for item in sample)
+    if has_paths or (len(items) == 1 and len(items[0].split()) == 1):
         return True
     locations = [item for item in sample if _looks_like_a_location(item)]
     if 2 * len(locations) >= len(sample):

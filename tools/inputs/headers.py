@@ -67,9 +67,8 @@ def find_header(top: Sequence[str], reading: Reading, doubts: list[Chunk]) -> Ro
         # The row with the wanted name may be a title that holds that word.
         under = below[0]
         is_wider, is_sentence = _is_wider(under, header), _has_spaced_commas(header, under, top)
-        if _is_named(under, reading) and (
-            is_wider or (is_set_apart and is_sentence and under.has_only_names)
-        ):
+        is_title = is_wider or (is_set_apart and is_sentence and under.has_only_names)
+        if _is_named(under, reading) and is_title:
             return under
         stands_alone = is_set_apart and len(below) > 1 and below[1].start == under.stop
         if _starts_a_table(below, header, top) and (is_wider or stands_alone):

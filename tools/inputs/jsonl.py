@@ -56,14 +56,8 @@ def _typed(field: str, keep: str | None) -> tuple[Callable[[bytes], Any], Callab
         # A record with a value under a key such as "meta.score" is refused here, and takes the slow path.
         fields |= {path: (None, None) for path in paths[1:] if "." in path and not above}
         declared: list[Any] = [(attributes[key], *rest) for key, rest in fields.items()]
-        return msgspec.defstruct(
-            "Record",
-            declared,
-            rename={attributes[key]: key for key in fields},
-            kw_only=True,
-            frozen=True,
-            gc=False,
-        )
+        names = {attributes[key]: key for key in fields}
+        return msgspec.defstruct("Record", declared, rename=names, kw_only=True, frozen=True, gc=False)
 
     get = attrgetter(*(".".join(attributes[key] for key in path) for path in keys))
     try:

@@ -20,9 +20,8 @@ _SHOWN_CHARACTERS = 30
 def describe_columns(corpus: Corpus) -> list[dict[str, Any]]:
     """Each column's name and type. With pyarrow, also its nulls and its range or commonest values."""
     reader, choice = reader_of(corpus), choice_of(corpus)
-    described: list[dict[str, Any]] = [
-        {"name": each.name, "type": each.type} for each in reader.manifest.annotations
-    ]
+    annotations = reader.manifest.annotations
+    described: list[dict[str, Any]] = [{"name": each.name, "type": each.type} for each in annotations]
     if not can_show_annotations(reader.manifest):
         return described
     filled = np.flatnonzero(choice.documents) if choice else np.arange(len(reader.manifest.shards))

@@ -60,9 +60,8 @@ def _in_effect(options: dict[str, Any]) -> dict[str, Any]:
     if options.get("kind", "text") == "text":
         return options
     options = options | {name: None for name in ("field", "unit") if options.get(name) == _DEFAULTS[name]}
-    return (
-        options | {"loss_on": options.get("loss_on") or "assistant"} if options["kind"] == "chat" else options
-    )
+    is_chat = options["kind"] == "chat"
+    return options | {"loss_on": options.get("loss_on") or "assistant"} if is_chat else options
 
 
 def corpus_lines(facts: dict[str, Any]) -> Iterator[str]:
@@ -97,9 +96,8 @@ def corpus_lines(facts: dict[str, Any]) -> Iterator[str]:
     yield from table([(name, f"{count:,}") for name, count in counts], "<>")
     yield from ("", "Inputs")
     shown = inputs[:_MOST_INPUTS]
-    yield from table(
-        [("-" if each["size"] is None else size(each["size"]), each["name"]) for each in shown], "><"
-    )
+    sizes = [("-" if each["size"] is None else size(each["size"]), each["name"]) for each in shown]
+    yield from table(sizes, "><")
     if len(inputs) > len(shown):
         yield f"  and {len(inputs) - len(shown):,} more, which --json lists"
 

@@ -41,9 +41,8 @@ class Census(NamedTuple):
         documents = np.bincount(powers, self.documents)
         tokens = np.bincount(powers, self.documents * self.values)
         pairs = zip((documents / documents.sum()).tolist(), (tokens / tokens.sum()).tolist(), strict=True)
-        return [Bin((1 << power) // 2 + 1, 1 << power, *both) for power, both in enumerate(pairs)][
-            powers[0] :
-        ]
+        bins = [Bin((1 << power) // 2 + 1, 1 << power, *both) for power, both in enumerate(pairs)]
+        return bins[powers[0] :]
 
 
 def measure_lengths(corpus: Corpus, most_shards: int = MOST_SHARDS) -> Census:

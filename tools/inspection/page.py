@@ -106,9 +106,8 @@ def _picture(stream: TokenStream, colours: Sequence[str], scale: float) -> list[
         labelled = labelled_cells(stream, rows, batch) | (
             pipeline.in_force(rows.epoch, rows.position).objective is None
         )
-        for (row, columns), piece, number in zip(
-            piece_cells(rows, batch), batch.pieces, rows.pieces["document"].tolist(), strict=True
-        ):
+        pieces = zip(piece_cells(rows, batch), batch.pieces, rows.pieces["document"].tolist(), strict=True)
+        for (row, columns), piece, number in pieces:
             if row < len(bars):
                 size, origin = columns.stop - columns.start, origins[number].origin
                 hint = f"{origin.input}:{origin.line}, document {piece.document}, {counted(size, 'token')}"

@@ -77,9 +77,6 @@ def _count(order: Order, turn: int, bounds: Ints, source_count: int) -> Array:
     source = owner_of(sources.first_documents, buffer.decoded.segments.document[buffer.placed.segment])
     # One more window takes the batches outside the bounds, which a fork or `drop_last` leaves out.
     tokens = np.zeros((len(bounds), source_count), np.int64)
-    np.add.at(
-        tokens,
-        (owner_of(bounds, order.stage.lanes.positions_of(buffer.placed.batch)), source),
-        buffer.placed.size,
-    )
+    positions = order.stage.lanes.positions_of(buffer.placed.batch)
+    np.add.at(tokens, (owner_of(bounds, positions), source), buffer.placed.size)
     return tokens[:-1]

@@ -119,7 +119,6 @@ def _read_ranks(
     rank = ranks.start
     while rank < ranks.stop:
         group = steps.group(step, rank)
-        yield from read_group(sequence, epoch, group)[
-            rank - group.ranks.start : ranks.stop - group.ranks.start
-        ]
+        portions = read_group(sequence, epoch, group)
+        yield from portions[rank - group.ranks.start : ranks.stop - group.ranks.start]
         rank = group.ranks.stop
