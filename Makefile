@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
+# The tests start hundreds of processes. Without bytecode, each would compile tokenfeed again.
+unexport PYTHONDONTWRITEBYTECODE
+
 PEERS := .venv-peers/.installed
 
 .PHONY: demo test test-heavy lint bench bench-peers bench-scale

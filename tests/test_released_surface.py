@@ -86,9 +86,11 @@ def test_released_pickles_load(release):
     ]
 
     assert (old["loader"].epoch, old["loader"].position, old["streams"]["pack"].epoch) == (2, 100, 1)
+    assert "fork" not in old or plains(old["fork"]) == plains(new["fork"])
     assert plains(old["loader"]) == plains(new["loader"])
     for name, stream in old["streams"].items():
         saved, loader = EXPECTED["states"][name], stream.loader()
-        assert loader.state_dict()["version"] == saved["state"]["version"]
+        # A pickled stream keeps the plan version that it was made with.
+        assert loader.state_dict()["version"] == (1 if release.name == "release-1" else 2)
         loader.load_state_dict(saved["state"])
         assert json.loads(json.dumps(describe_rest(loader))) == saved["rest"]

@@ -140,7 +140,7 @@ def test_values_that_are_not_by_row_are_refused(corpus, given, found):
 def test_streams_and_batches_whose_rows_have_no_one_line_are_refused(corpus):
     with pytest.raises(UsageError, match="Use Bucket or Pad"):
         in_input_order(TokenStream(corpus, Pack(32, batch_size=2)), [])
-    with pytest.raises(UsageError, match="mixture repeats"):
+    with pytest.raises(UsageError, match="mixture or fork repeats"):
         in_input_order(TokenStream(Mix({corpus.url: 1}, tokens=500), Pad(32, batch_size=2)), [])
     stream = TokenStream(corpus, Pad(32, batch_size=1))
     with pytest.raises(UsageError, match="starts with a dict"):

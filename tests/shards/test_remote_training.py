@@ -120,7 +120,9 @@ def test_a_build_into_a_bucket_gives_the_bytes_of_a_local_one(bucket, tmp_path, 
     words = ["build", str(lines), "--out", bucket, "--tokenizer", GPT2, "--workers", "2"]
     assert main(words) == 0
     assert files_of(bucket) == files_of(tmp_path / "local")
-    assert main(words) == 2
+    assert main(words) == 0
+    assert files_of(bucket) == files_of(tmp_path / "local")
+    assert main([*words, "--no-eos"]) == 2
     assert "already holds a corpus" in capsys.readouterr().err
 
     assert main(["verify", bucket]) == 0

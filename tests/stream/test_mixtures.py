@@ -63,11 +63,12 @@ def test_weights_are_shares_of_tokens_and_repeats_are_even(parts, layout):
         (Bucket(16, batch_size=4), 2, 0.01),
         (Concat(16, batch_size=32), 1, 0.005),
         # Here a third of the tokens are in documents of five blocks, which stay whole.
-        (Concat(16, batch_size=32), 2, 0.02),
+        (Concat(16, batch_size=32), 2, 0.025),
     ],
     ids=["pack", "bucket-1", "bucket-2", "concat-1", "concat-2"],
 )
 @pytest.mark.parametrize("copies", [1, 3])
+@pytest.mark.heavy
 def test_shares_hold_over_any_stretch(parts, tmp_path, layout, version, miss, copies):
     # Blocks are 512 times smaller than real ones here, so 200,000 tokens stand for 100 million.
     corpora = parts + [

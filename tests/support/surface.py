@@ -95,6 +95,9 @@ def make_objects():
         "loader": loader,
         "batches": [streams["pack"].batch_at(5), streams["masked"].batch_at(5), *filler],
         "summary": streams["pack"].summary(),
+        "fork": streams["pack"].fork(
+            9, source=Corpus(few).select(fraction=0.9), layout=Pad(16, batch_size=2)
+        ),
         "explained": streams["chat"].explain(3),
     }
 
