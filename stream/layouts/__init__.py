@@ -7,6 +7,5 @@ from .pack import Pack as Pack
 from .pad import Pad as Pad
 
 #: By class name, for TOML files and the command line. The first is the default. Reports keep this order.
-LAYOUTS: dict[str, type[Layout]] = {"Pack": Pack, "Concat": Concat} | {
-    name: kind for name, kind in vars().items() if isinstance(kind, type) and kind is not Layout
-}
+LAYOUTS: dict[str, type[Layout]] = {"Pack": Pack, "Concat": Concat}
+LAYOUTS |= {name: kind for name, kind in vars().items() if isinstance(kind, type) and kind is not Layout}

@@ -80,7 +80,7 @@ def _fork_at_tokens(
     layout, layouts = _packed(stream.layout), {}
     for tokens, value in schedule.items():
         # People write 1e9 for a number of tokens, as `Mix` allows.
-        count = int(tokens) if isinstance(tokens, float) and tokens.is_integer() else tokens
+        count = int(tokens) if isinstance(tokens, float) and tokens % 1 == 0 else tokens
         count = whole_number("A schedule's tokens", count, least=0)
         layouts[count] = change(layout, whole_number(f"The value at {count:,} tokens", value))
     for tokens in sorted(layouts):

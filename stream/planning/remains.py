@@ -15,7 +15,7 @@ from ...shards.arrays import Array, Ints, join_fields, owner_of, starts_of
 from ..core.cutting import Cutting, Pieces, Segments
 from ..core.kernels import kernel
 from ..core.sources import Sources
-from .runs import token_keys
+from .runs import Runs, token_keys
 from .seen import Seen, least_value, times_in_epoch, times_in_run
 
 #: A reader keeps the stretches of the shards that it has met, up to this many.
@@ -70,7 +70,7 @@ class Remains:
     ) -> None:
         """`levels` and `seen` go by a source's number."""
         self._sources, self.levels, self._seen = sources, levels, seen
-        self._kept: dict[tuple[int, range], tuple[Ints, Ints]] = {}
+        self._kept: dict[tuple[int, int], tuple[Ints, Ints]] = {}
         self._kept_size = 0
 
     def shard_tokens(self, level: int) -> Ints:
@@ -101,48 +101,48 @@ class Remains:
         """Each time that a stretch of a level meets a segment: the segment, and the stretch's two offsets."""
         starts = self._sources.document_starts
         firsts = starts_of(segments.counts)[:-1][segments.counts > 0]
-        shards = np.unique(owner_of(starts, segments.document[firsts]))
-        bounds = np.append(segments.document.searchsorted(starts[shards]), len(segments.document)).tolist()
-        found = [(np.zeros(0, np.int64),) * 3]
-        for shard, first, stop in zip(shards.tolist(), bounds, bounds[1:], strict=False):
-            keys = token_keys(segments.document[first:stop] - starts[shard])
-            found.append(_meet(segments[1:4], first, keys, *self.taken(shard, level)))
-        owner, low, high = join_fields(found)
-        return owner, low, high
+        shards = list(dict.fromkeys(owner_of(starts, segments.document[firsts]).tolist()))
+        if not shards:
+            return firsts, firsts, firsts
+        taken = [self.taken(shard, level) for shard in shards]
+        bounds = np.append(segments.document.searchsorted(starts[shards]), len(segments.document))
+        keys = token_keys(segments.document - np.repeat(starts[shards], np.diff(bounds)))
+        by_shard = bounds, starts_of([len(begins) for begins, _ in taken])
+        return _meet((keys, *segments[1:4]), *by_shard, *join_fields(taken))
 
     def taken(self, shard: int, level: int) -> tuple[Ints, Ints]:
         """The keys at which the stretches that a level takes from a shard begin and end."""
-        source, own = self._sources.locate(shard)
-        values = self._level(source, level).values
-        if values is None:
-            return np.array([0]), np.array([1 << 62])
-        found = self._kept.get((shard, values))
+        found = self._kept.get((shard, level))
         if found is None:
-            runs = self._seen(source).runs(own)
+            source, own = self._sources.locate(shard)
+            values = self._level(source, level).values
+            runs = self._seen(source).runs(own) if values else Runs.constant(0)
+            values = values or range(1)
             found = runs.stretches((values.start <= runs.values) & (runs.values < values.stop))
             if self._kept_size > _STRETCHES_KEPT:
                 self._kept, self._kept_size = {}, 0
-            self._kept[shard, values], self._kept_size = found, self._kept_size + len(found[0])
+            self._kept[shard, level], self._kept_size = found, self._kept_size + len(found[0])
         return found
 
 
 @kernel
 def _meet(
-    segments: tuple[Ints, ...], first: int, keys: Ints, begins: Ints, ends: Ints
+    segments: tuple[Ints, ...], bounds: Ints, stretch_bounds: Ints, begins: Ints, ends: Ints
 ) -> tuple[Ints, Ints, Ints]:
-    """`Remains.stretches` for the segments from `first` on, whose documents have these `keys`."""
-    offset, stop, length = segments
+    """`Remains.stretches`, in one walk. The bounds say which segments and stretches each shard has."""
+    keys, offset, stop, length = segments
     owner, low, high = np.empty((3, len(keys) + len(begins)), np.int64)
-    count, nearest = 0, np.searchsorted(ends, keys[0])
-    for i in range(first, first + len(keys)):
-        key = keys[i - first]
-        while nearest < len(ends) and ends[nearest] <= key + offset[i]:
-            nearest += 1
-        met = nearest
-        while met < len(begins) and begins[met] < key + stop[i]:
-            owner[count] = i
-            low[count], high[count] = max(begins[met] - key, 0), min(ends[met] - key, length[i])
-            count, met = count + 1, met + 1
+    count = 0
+    for shard in range(len(bounds) - 1):
+        nearest, last = stretch_bounds[shard], stretch_bounds[shard + 1]
+        for i in range(bounds[shard], bounds[shard + 1]):
+            while nearest < last and ends[nearest] <= keys[i] + offset[i]:
+                nearest += 1
+            met = nearest
+            while met < last and begins[met] < keys[i] + stop[i]:
+                owner[count] = i
+                low[count], high[count] = max(begins[met] - keys[i], 0), min(ends[met] - keys[i], length[i])
+                count, met = count + 1, met + 1
     return owner[:count], low[:count], high[:count]
 
 

@@ -49,8 +49,8 @@ class Buffer:
         segment, segments = self.placed.segment[chosen], self.decoded.segments
         wrap = self._recipe.cutting.wrap
         prefix, suffix = (segments.prefix[segment], segments.suffix[segment]) if wrap else (0, 0)
-        end = self.placed.start[chosen] + self.placed.size[chosen] - prefix
-        return segment, end - suffix, (end < segments.length[segment]).astype(np.int64)
+        end: Ints = self.placed.start[chosen] + self.placed.size[chosen] - prefix
+        return segment, np.subtract(end, suffix), (end < segments.length[segment]).astype(np.int64)
 
     def _targets(self, *stretches: Ints) -> Array:
         decoded = self.decoded

@@ -85,7 +85,7 @@ class Pipeline:
     def widen(self) -> Widen:
         """Turns the compact `Rows` that the read methods give into a `Batch` of tensors."""
         own = self._objective.bind(self.context)
-        return partial(_widen_forked, self.fork, own) if self.fork else own
+        return partial(_widen_forked, self.fork.parent, self.start, own) if self.fork else own
 
     @cached_property
     def _staging(self) -> Staging:
@@ -151,7 +151,7 @@ class Pipeline:
     def in_force(self, epoch: int, position: int) -> "Pipeline":
         """The pipeline whose own fields make the batch at a position: this one, or one before a fork."""
         pipeline = self
-        while pipeline.fork and (epoch, position) < pipeline.fork[1:3]:
+        while pipeline.fork and (epoch, position) < pipeline.start:
             pipeline = pipeline.fork.parent
         return pipeline
 
@@ -250,7 +250,7 @@ class Pipeline:
 
         A state right at a fork is the parent's, so that the fork can still be changed or left out.
         """
-        if self.fork and (epoch, position) <= self.fork[1:3]:
+        if self.fork and (epoch, position) <= self.start:
             return self.fork.parent.states_at(epoch, position)
         forked = self.fork and Forked(self._forked.past.key, self.fork.epoch, self.fork.position)
         course = self._forked.course if self.fork and epoch == self.fork.epoch else Course(self._whole, epoch)
@@ -277,7 +277,7 @@ class _ForkedEpoch(NamedTuple):
     past: History
 
 
-def _widen_forked(fork: Fork, own: Widen, rows: Rows) -> Batch:
-    if (rows.epoch, rows.position) < fork[1:3]:
-        return fork.parent.in_force(rows.epoch, rows.position).widen(rows)
+def _widen_forked(parent: Pipeline, start: tuple[int, int], own: Widen, rows: Rows) -> Batch:
+    if (rows.epoch, rows.position) < start:
+        return parent.in_force(rows.epoch, rows.position).widen(rows)
     return own(rows)
