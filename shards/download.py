@@ -3,6 +3,7 @@
 import contextlib
 import io
 import re
+from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import Any, BinaryIO
 
@@ -89,11 +90,11 @@ class _Download(io.RawIOBase):
     def _changed(self) -> DataError:
         return DataError(f"{self._server.url} changed while it was read. Run again once it is complete.")
 
-    def _connect(self) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def _connect(self) -> None: ...
 
-    def _receive(self, size: int) -> bytes:
-        raise NotImplementedError
+    @abstractmethod
+    def _receive(self, size: int) -> bytes: ...
 
     def _disconnect(self) -> None:
         connection, self._connection = self._connection, None
