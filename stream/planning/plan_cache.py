@@ -32,14 +32,14 @@ class CachedArrays:
     """Arrays that are made once. They are then in the cache folder if `cached`, and else in memory."""
 
     def __init__(self, key: str, corpus: Store, make: Callable[[], Arrays], cached: bool) -> None:
-        self._key, self._corpus, self._make, self._cached = key, corpus, make, cached
+        self._key, self._corpus, self._make, self.cached = key, corpus, make, cached
         self._held: Arrays | None = None
 
     def arrays(self) -> Arrays:
         return self._held or _find(self._key, self._corpus) or self.keep(self._make())
 
     def keep(self, arrays: Arrays) -> Arrays:
-        self._held = None if self._cached and _cache(self._key, arrays) else arrays
+        self._held = None if self.cached and _cache(self._key, arrays) else arrays
         return arrays
 
     def save(self) -> str:
@@ -56,7 +56,7 @@ def find_plan(key: str, corpus: Store, make: Callable[[], tuple[Plan, Array]]) -
     if plan is None:
         plan, made = make()
     cached = len(plan.counts) >= _WORTH_CACHING
-    totals = CachedArrays(f"totals/{key}", corpus, partial(_plan_again, make), cached)
+    totals = CachedArrays(f"{key}-totals", corpus, partial(_plan_again, make), cached)
     if made is not None:
         totals.keep({"totals": made})
         if cached:
@@ -83,9 +83,10 @@ def _arrays_of(plan: Plan) -> Arrays:
     return {"counts": plan.counts, "totals": plan.totals, **plan.arrays}
 
 
-def _name(key: str) -> str:
-    """The totals of buffers have a folder of their own, in the cache alone."""
-    return f"{key}.zst" if "/" in key else f"plans/{key}.zst"
+def _name(key: str, store: Store) -> str:
+    """In the cache folder, the totals of buffers lie apart from the plans."""
+    apart = key.endswith("-totals") and store.url == user_cache().url
+    return f"{'totals' if apart else 'plans'}/{key}.zst"
 
 
 def _cache(key: str, arrays: Arrays) -> bool:
@@ -95,19 +96,21 @@ def _cache(key: str, arrays: Arrays) -> bool:
 
 
 def _save(store: Store, key: str, arrays: Arrays) -> str:
-    store.write(_name(key), dump_arrays({"key": np.frombuffer(key.encode(), np.uint8)} | arrays))
-    return store.path(_name(key))
+    store.write(_name(key, store), dump_arrays({"key": np.frombuffer(key.encode(), np.uint8)} | arrays))
+    return store.path(_name(key, store))
 
 
 def _find(key: str, corpus: Store) -> Arrays | None:
     for store in (user_cache(), corpus):
         try:
-            data = store.read(_name(key))
+            data = store.read(_name(key, store))
         except DataError:
             continue
         with contextlib.suppress(ValueError, KeyError):
             arrays = load_arrays(data)
             if arrays.pop("key").tobytes() == key.encode():
                 return arrays
-        warnings.warn(f"{store.path(_name(key))} is damaged, so it is not used. Delete it.", stacklevel=2)
+        warnings.warn(
+            f"{store.path(_name(key, store))} is damaged, so it is not used. Delete it.", stacklevel=2
+        )
     return None

@@ -10,7 +10,7 @@ from ..core.randomness import Use, derive_key, permutation
 from ..core.rows import PIECE
 from .lanes import Lanes, deal_in_order, default_lanes
 from .plan import PIECES, TOKENS, Buffers, Plan, Selection
-from .plan_cache import CachedArrays
+from .plan_cache import CachedArrays, save_plan
 from .recipe import Recipe
 
 
@@ -54,6 +54,11 @@ class Stage:
     def buffer_totals(self) -> Array:
         """(buffers, sources, 4) the plan's totals, for each buffer."""
         return self._totals.arrays()["totals"]
+
+    def save(self) -> list[str]:
+        """Store the plan with the first corpus, and the buffers' totals unless they are quickly made."""
+        name = save_plan(self.recipe.store, self.key, self.plan)
+        return [name, self._totals.save()] if self._totals.cached else [name]
 
     def under(self, recipe: Recipe) -> "Stage":
         """The same order with another recipe, which must cut the same pieces."""

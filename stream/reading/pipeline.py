@@ -21,7 +21,6 @@ from ..planning.course import Course
 from ..planning.history import History
 from ..planning.mix import Blend
 from ..planning.plan import PLAN_VERSION
-from ..planning.plan_cache import save_plan
 from ..planning.recipe import Recipe
 from ..planning.sequence import GlobalSequence
 from ..planning.skips import Skips
@@ -184,7 +183,7 @@ class Pipeline:
         stages = self._forked.course.sequence.stages if self.fork else []
         stages = stages if self.fork and self.blends else [*stages, *self._whole.stages]
         names += [name for corpus in self.corpora for name in save_view(corpus)]
-        names += [save_plan(stage.recipe.store, stage.key, stage.plan) for stage in stages]
+        names += [name for stage in stages for name in stage.save()]
         return list(dict.fromkeys(names))
 
     def steps(self, epoch: int, start: int, ranks: int) -> Steps:

@@ -19,6 +19,7 @@ from tokenfeed.stream import Bucket, CausalLM, Concat, MaskedLM, Mix, Pack, Pad,
 from tokenfeed.stream.core.sources import Sources
 from tokenfeed.stream.loading.feed import pipeline_of
 from tokenfeed.stream.planning import history, plan_cache
+from tokenfeed.stream.planning.deal import Deal
 from tokenfeed.tools import build
 
 pytestmark = pytest.mark.filterwarnings(
@@ -472,3 +473,12 @@ def test_what_was_seen_carries_to_stored_views_and_back(corpus, documents, tmp_p
             times[number][offset : offset + len(ids)] += 1
     assert sources == {0, 1, 2}
     assert np.concatenate(list(times.values())).tolist() == [1] * sum(map(len, numbers))
+
+
+def test_consumed_does_not_plan_again_where_the_plan_was_saved(tmp_path, monkeypatch):
+    corpus = write_corpus(tmp_path / "corpus", make_documents([64] * 2100))
+    stream = TokenStream(corpus, Concat(16, batch_size=8), lanes=2)
+    pipeline_of(stream).save_plans()
+    monkeypatch.setenv("TOKENFEED_CACHE", str(tmp_path / "another-machine"))
+    monkeypatch.delattr(Deal, "measure")
+    assert TokenStream(corpus, stream.layout, lanes=2).consumed(500)[0].tokens == 500 * 128
