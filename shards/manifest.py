@@ -189,6 +189,11 @@ def read_manifest(store: Store) -> Manifest:
         raise store.damaged(MANIFEST, str(error)) from None
 
 
+def has_fingerprint(store: Store, fingerprint: str) -> bool:
+    """Whether the manifest's first lines name this fingerprint. It spares parsing a large manifest."""
+    return f'"fingerprint": "{fingerprint}"'.encode() in store.read(MANIFEST)[:200]
+
+
 def write_manifest(store: Store, manifest: Manifest) -> None:
     text = msgspec.json.format(msgspec.json.encode(manifest), indent=1)
     store.write(MANIFEST, _sealed(text.removesuffix(b"\n}") + b",\n "))

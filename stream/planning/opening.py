@@ -5,6 +5,8 @@ from fractions import Fraction
 from typing import Any
 
 from ...shards import Corpus, UsageError
+from ...shards.manifest import has_fingerprint
+from ...shards.opening import open_store
 from ...shards.store import Location
 from .mix import Blend, Mix, shares_of
 
@@ -33,7 +35,7 @@ def open_sources(
             if isinstance(location, Mix):
                 inner = shares_by_number(shares_of(location))
             else:
-                corpus = _open(location, storage_options)
+                corpus = _open(location, storage_options, known)
                 number = numbers.setdefault((corpus.url, corpus.fingerprint), len(corpora))
                 if number in named:
                     advice = "Name it once, in a Mix if it should repeat."
@@ -53,7 +55,7 @@ def open_sources(
     return tuple(corpora), members, tuple(blends)
 
 
-def _open(location: Any, storage_options: Mapping[str, Any] | None) -> Corpus:
+def _open(location: Any, storage_options: Mapping[str, Any] | None, known: Sequence[Corpus]) -> Corpus:
     if isinstance(location, Corpus):
         if not len(location):
             finding = f"A view of {location.url} has no documents, so it cannot be streamed"
@@ -63,4 +65,8 @@ def _open(location: Any, storage_options: Mapping[str, Any] | None) -> Corpus:
         weights = isinstance(location, Mapping)
         advice = "Wrap weights in Mix(...)." if weights else "Run `build` on the text first."
         raise UsageError(f"A corpus is a path, a URL or a Corpus, not a {type(location).__name__}. {advice}")
-    return Corpus(location, storage_options=storage_options)
+    # Each fork of a long run names its corpora again.
+    store = open_store(location, storage_options)
+    unchanged = (each for each in known if each.url == store.url and has_fingerprint(store, each.fingerprint))
+    found = next(unchanged, None)
+    return Corpus(location, storage_options=storage_options) if found is None else found
