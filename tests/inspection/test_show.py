@@ -9,7 +9,7 @@ from support.batches import rank_streams
 from support.vocabularies import loaded
 from tokenfeed.shards import Corpus
 from tokenfeed.stream import Bucket, CausalLM, Concat, MaskedLM, Pack, Pad, TokenStream
-from tokenfeed.stream.reading import fetching
+from tokenfeed.stream.planning.stage import Order
 from tokenfeed.tools import export_megatron, import_tokens
 from tokenfeed.tools.inspection.spans import decode_spans
 
@@ -148,8 +148,8 @@ def test_a_mixtures_steps_cross_its_stages_and_then_end(command, records):
 
 
 def test_a_late_step_reads_no_more_than_an_early_one(command, records, monkeypatch):
-    reads, fetch = [], fetching._fetch
-    monkeypatch.setattr(fetching, "_fetch", lambda *given: reads.append(given) or fetch(*given))
+    reads, select = [], Order.select
+    monkeypatch.setattr(Order, "select", lambda *given: reads.append(given) or select(*given))
     in_epoch = len(TokenStream("web", Pack(96, batch_size=1)))
     [shown] = command(f"show web --seq-len 96 --batch-size 1 --json --step {10**9 * in_epoch + 7:,}")[
         "batches"
