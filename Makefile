@@ -7,7 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 PEERS := .venv-peers/.installed
 
-.PHONY: demo test test-heavy lint bench bench-peers bench-scale
+.PHONY: demo test test-heavy test-trainers lint bench bench-peers bench-scale
 
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -24,6 +24,9 @@ test: $(READY)
 
 test-heavy: $(READY)
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal -m heavy
+
+test-trainers: $(READY)
+	.ci/test-trainers $(ONLY)
 
 # mypy needs the three folders under one `tokenfeed` parent, as they are when installed.
 lint: $(READY)

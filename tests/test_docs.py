@@ -5,24 +5,25 @@ from pathlib import Path
 
 import pytest
 
+from support.manual import RUN_ELSEWHERE, run_page
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"^```(python|toml)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+ELSEWHERE = {page: found[1] for page in PAGES if (found := RUN_ELSEWHERE.search(page.read_text()))}
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+    "page",
+    [page for page in PAGES if "```python" in page.read_text() and page not in ELSEWHERE],
+    ids=lambda page: page.name,
 )
 def test_a_pages_examples_run(page, example_folder):
-    """`python` blocks run in order, in one namespace. A `toml` block is the file config.toml."""
-    text, namespace = page.read_text(), {"__name__": "__main__"}
-    for block in BLOCK.finditer(text):
-        if block[1] == "toml":
-            Path("config.toml").write_text(block[2])
-        else:
-            # Blank lines in front make a traceback name the page's own line.
-            source = "\n" * text.count("\n", 0, block.start(2)) + block[2]
-            exec(compile(source, str(page), "exec"), namespace)
+    run_page(page)
+
+
+def test_a_page_that_needs_another_environment_is_run_there():
+    for page, folder in ELSEWHERE.items():
+        assert any(f'run_page("{page.name}")' in test.read_text() for test in (ROOT / folder).glob("*.py"))
 
 
 def anchors(page):
