@@ -115,7 +115,7 @@ class Counts(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Provenance(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """How a corpus was made. Nothing in it affects streaming."""
+    """How a corpus was made. A stream reads only its `kind`, to choose the default objective."""
 
     inputs: list[Input]
     options: dict[str, Any]
@@ -141,6 +141,11 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def table_file(self) -> str:
         return f"tables/{self.table}.zst"
+
+    @property
+    def kind(self) -> str:
+        """The kind of record that the corpus was built from."""
+        return str(self.provenance.options.get("kind", "text"))
 
     def files(self) -> set[str]:
         """Every file that the corpus needs."""

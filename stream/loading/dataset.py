@@ -15,6 +15,7 @@ from ..core.batch import Batch
 from ..core.settings import flag, whole_number
 from ..layouts import Concat, Layout
 from ..objectives import CausalLM, Objective
+from ..objectives.defaults import default_objective
 from ..planning.opening import Source, open_sources
 from ..planning.plan import PLAN_VERSION, check_version
 from ..reading.pipeline import Pipeline
@@ -46,7 +47,8 @@ class TokenStream(FedDataset):
     Args:
         source: A corpus or its path or URL, a list of those, a `Mix`, or a list of `Mix`es to run in turn.
         layout: How documents become rows and batches: `Pack`, `Concat`, `Bucket` or `Pad`.
-        objective: How rows become inputs and labels. None gives no labels.
+        objective: How rows become inputs and labels. None gives no labels. The default is `CausalLM()`, or
+            the objective of the corpus's kind, such as `Classification()` for `kind="classify"`.
         seed: Decides the order, and an objective's random masks.
         shuffle: Whether each epoch has a new random order.
         drop_last: Whether to leave out the short batch, and the last batches that do not go round all ranks.
@@ -89,6 +91,8 @@ class TokenStream(FedDataset):
         settings = _checked({"layout": layout, "objective": objective, "seed": seed, "lanes": lanes}, shuffle)
         ranks = Ranks(dp_rank, dp_world_size)
         corpora, members, blends = open_sources(source, storage_options)
+        if objective is _DEFAULT_OBJECTIVE:
+            settings["objective"] = objective = default_objective(corpora) or objective
         _check_objective(objective, layout, corpora[0].tokenizer)
         pipeline = Pipeline(
             corpora=corpora,
@@ -134,7 +138,7 @@ class TokenStream(FedDataset):
 
     @property
     def objective(self) -> Objective | None:
-        """The objective that the stream was given, or the default `CausalLM()`."""
+        """The objective that the stream was given, or the default one."""
         return self._feed.pipeline.objective
 
     @property

@@ -70,6 +70,8 @@ class Objective(Settings, ABC):
     masks: ClassVar[bool] = False
     #: The key of the labels in a batch, or of their first part.
     label_key: ClassVar[str] = "labels"
+    #: The `kind` of build whose corpora get this objective, made with no arguments, if none is given.
+    default_for: ClassVar[str | None] = None
     first_position: int | None = None
     flash_keys: bool = False
     flash_pad_to: int | None = None

@@ -15,7 +15,7 @@ from ...shards.views.extras import arrow
 from ..declaring import Option, declare, declared
 from ..inputs import FORMATS, Reading
 from ..inputs.reading import STEP_BYTES
-from ..records import KINDS, Encoder, make_encoder
+from ..records import KINDS, Encoder, kind_options, make_encoder
 from .column_types import check_names
 
 if TYPE_CHECKING:
@@ -92,7 +92,8 @@ class Options:
                 close = difflib.get_close_matches(name, OPTIONS, n=1, cutoff=0.5)
                 advice = f"Did you mean {close[0]}?" if close else f"Its options are {', '.join(OPTIONS)}."
                 raise UsageError(f"build() has no option {name}. {advice}")
-        values = {name: each.check(name, keywords.get(name, each.default)) for name, each in OPTIONS.items()}
+        known = OPTIONS | kind_options(OPTIONS["kind"].check("kind", keywords.get("kind", "text")))
+        values = {name: each.check(name, keywords.get(name, each.default)) for name, each in known.items()}
         return Options(values=values, **{name: values[name] for name in declared(Options)})
 
     def __post_init__(self) -> None:
@@ -126,7 +127,8 @@ class Options:
 
     def content(self) -> dict[str, Any]:
         """What the manifest records."""
-        chosen = [key for key, each in OPTIONS.items() if each.content and self.values[key] != each.default]
+        known = OPTIONS | kind_options(self.kind)
+        chosen = [key for key, each in known.items() if each.content and self.values[key] != each.default]
         return {name: self.values[name] for name in (*_ALWAYS_RECORDED, *chosen)}
 
     def _of(self, *groups: type) -> dict[str, Any]:
@@ -134,7 +136,7 @@ class Options:
 
 
 #: The sections of `tokenfeed build --help`.
-GROUPS = {"reading": declared(Reading), "records": declared(*KINDS.values()), "building": declared(Options)}
+GROUPS = {"reading": declared(Reading), "records": kind_options(), "building": declared(Options)}
 OPTIONS = {name: each for group in GROUPS.values() for name, each in group.items()}
 
 

@@ -58,14 +58,15 @@ def _open(arguments: argparse.Namespace, length: int) -> "TokenStream":
     from ...shards.corpus import reader_of
     from ...shards.manifest import LOSS_MASK
     from ...stream import Bucket, Pack, Pad
+    from ...stream.objectives.defaults import default_objective
     from ...stream.planning.opening import open_sources
 
     given, found = vars(arguments), source_arguments(arguments)
-    corpus = open_sources(found["source"], None)[0][0]
+    corpus, *others = open_sources(found["source"], None)[0]
     columns = reader_of(corpus).manifest.columns
     masks = corpus.tokenizer.mask_id is not None and LOSS_MASK not in columns
     objective = "ExtractiveQA" if ANSWER_START in columns else "MaskedLM" if masks else "CausalLM"
-    if "objective" not in found:
+    if "objective" not in found and not default_objective([corpus, *others]):
         arguments = argparse.Namespace(**{"objective": objective} | given)
     kind = Pack if "seq_len" in given else Bucket if "max_tokens" in given else Pad
     if objective == "ExtractiveQA" and not has_layout_flags(arguments):

@@ -53,7 +53,7 @@ def add_stream_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", nargs="+", metavar="SOURCE", help=meaning)
     kinds = {
         "layout": f"{', '.join(_LAYOUT_NAMES)} (default: Pack)",
-        "objective": f"{', '.join(_OBJECTIVE_NAMES)} or None (default: CausalLM)",
+        "objective": f"{', '.join(_OBJECTIVE_NAMES)} or None (default: by the corpus's kind, else CausalLM)",
     }
     for title, options in {"layout": _LAYOUT, "objective": _OBJECTIVE, "order": _ORDER}.items():
         # An option that is not given stays out of the namespace, and so leaves the file's setting alone.
@@ -86,14 +86,18 @@ def stream_arguments(arguments: argparse.Namespace, default_layout: "Layout | No
     """Arguments for `make_stream`, from the file and then the flags. The file's forks follow the flags."""
     from ...stream.layouts import LAYOUTS
     from ...stream.objectives import OBJECTIVES
+    from ...stream.objectives.defaults import default_objective
+    from ...stream.planning.opening import open_sources
 
     given = vars(arguments)
     found = {"layout": default_layout} | source_arguments(arguments)
     found["layout"] = _make("layout", LAYOUTS, found["layout"], given, _LAYOUT)
-    # With no objective at all, the stream asks for one if the tokenizer has a mask token.
+    # With no objective at all, the stream picks one, or asks for one if the tokenizer has a mask token.
     if given.keys() & {"objective", *_OBJECTIVE}:
         if found.get("objective", True) is None:
             given = {"objective": "None"} | given
+        if "objective" not in found and "objective" not in given:
+            found["objective"] = default_objective(open_sources(found["source"], None)[0])
         kinds = {**OBJECTIVES, "None": None}
         found["objective"] = _make("objective", kinds, found.get("objective"), given, _OBJECTIVE)
     return found | {name: given[name] for name in _ORDER if name in given}

@@ -1,5 +1,6 @@
 """Kinds of record, and how each becomes a document."""
 
+import dataclasses
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -14,10 +15,23 @@ from .text import TextEncoder
 if TYPE_CHECKING:
     from ..tokenizing import ResolvedTokenizer
 
-__all__ = ["KINDS", "Encoded", "Encoder", "describe_losses", "make_encoder", "suggest_kind"]
+__all__ = ["KINDS", "Encoded", "Encoder", "describe_losses", "kind_options", "make_encoder", "suggest_kind"]
 
 #: A new kind is a subclass of `Encoder` in a file of its own, and an entry here.
 KINDS: dict[str, type[Encoder]] = {"text": TextEncoder, "chat": ChatEncoder, "qa": QAEncoder}
+
+
+def kind_options(kind: str | None = None) -> dict[str, Option]:
+    """The options of all kinds. Several may declare one name, and `kind`'s own declaration then counts.
+
+    They share one flag, which has the help of each. So they must agree on how its text is parsed.
+    """
+    options: dict[str, Option] = {}
+    for name, each in (pair for encoder in KINDS.values() for pair in declared(encoder).items()):
+        first = options.setdefault(name, each)
+        if first.help and each.help and each.help not in first.help:
+            options[name] = dataclasses.replace(first, help=f"{first.help}; {each.help}")
+    return options | (declared(KINDS[kind]) if kind else {})
 
 
 def make_encoder(
@@ -25,7 +39,7 @@ def make_encoder(
 ) -> Encoder:
     """The encoder of a kind. An option of another kind is refused, unless it is at its default."""
     Option("text", choices=KINDS).check("kind", kind)
-    known, own = declared(*KINDS.values()), declared(KINDS[kind])
+    known, own = kind_options(kind), declared(KINDS[kind])
     options = {name: known[name].check(name, value) for name, value in options.items()}
     for name, value in options.items():
         if name not in own and value != known[name].default:
