@@ -12,7 +12,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ...shards import UsageError
 from ...shards.arrays import Array, Ints
+from .context import ContextOrder, Packing, pieces_within, split_cells
 from .kernels import ranges
+
+#: The label that PyTorch's cross entropy leaves out.
+IGNORE = -100
+#: Keys that count or bound the whole batch, and would be wrong for a context shard.
+_OF_THE_WHOLE = ("num_items_in_batch", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
 
 class Constant(int):
@@ -135,9 +141,70 @@ class Batch(dict[str, Any]):
         """
         if not self.num_labels or "start_positions" in self:
             return 0
-        if (labels := self.get("labels", self.get("targets"))) is None:
+        if (labels := self.get("labels", self.get("targets", self.get("shift_labels")))) is None:
             raise UsageError("num_bytes counts the labels, which this batch has lost. Read it before that.")
         return self._count_bytes(labels.cpu().numpy())
+
+    def context_shard(self, rank: int, size: int, order: ContextOrder = "zigzag") -> "Batch":
+        """One member's part of each row, for context parallelism. All members must have the same batch.
+
+        Args:
+            rank: The member's number in its group.
+            size: The members of the group.
+            order: "zigzag" cuts each piece, with its padding, into `2 * size` chunks, and takes the chunks
+                `rank` and `2 * size - 1 - rank`. It needs `Pack(align=2 * size)`. "contiguous" cuts each
+                row into `size` chunks, and takes one.
+
+        Returns:
+            A batch whose `input_ids`, `position_ids` and `shift_labels` have `seq_len // size` columns, with
+            its own `num_labels` and `pieces`. `shift_labels` has the token that each cell predicts. With
+            `MaskedLM` there are `labels` instead. Three more keys describe the whole flattened batch:
+            `cu_seq_lens`, the running sum of the pieces' tokens; `cu_seq_lens_padded`, where each piece
+            starts, and then the end; and `max_length`, the longest padded piece. An empty row counts as a
+            piece of no tokens, and a row of `Concat(isolate=False)` as one piece.
+
+        Raises:
+            UsageError: If the layout is not packed, or the group cannot split it. It names what would work.
+
+        Example:
+            >>> from tokenfeed.stream import Pack, TokenStream
+            >>> batch = TokenStream("corpus/", Pack(64, batch_size=2, align=4)).batch_at(5)
+            >>> shards = [batch.context_shard(rank, 2) for rank in range(2)]
+            >>> shards[0]["input_ids"].shape, sum(each.num_labels for each in shards) == batch.num_labels
+            (torch.Size([2, 32]), True)
+        """
+        known, device = {"position": self.position} | _attributes(self), self["input_ids"].device
+        packed: tuple[Packing, Ints, Array, int] | None = known.pop("_packed", None)
+        if packed is None or self["input_ids"].shape != packed[0].shape:
+            raise UsageError(
+                "context_shard splits a whole batch of Pack or Concat, in the shape that the stream gave it. "
+                "Use one of those layouts, and split each batch once."
+            )
+        packing, cells, pieces, first_label = packed
+        split = split_cells(packing, cells, pieces["size"], rank, size, order)
+        whole = {key: value for key, value in self.items() if key not in _OF_THE_WHOLE}
+        if "targets" in whole:
+            whole["shift_labels"] = whole.pop("targets")
+        elif first_label and "labels" in whole:
+            whole["shift_labels"] = torch.nn.functional.pad(whole.pop("labels")[:, 1:], (0, 1), value=IGNORE)
+        own, shard = torch.from_numpy(ranges(split.firsts, split.stops)).to(device), Batch(whole)
+        for key, value in whole.items():
+            if torch.is_tensor(value) and value.shape[:2] == packing.shape:
+                shard[key] = value.flatten(0, 1)[own.to(value.device)].unflatten(0, (len(value), -1))
+        shard["cu_seq_lens"] = torch.from_numpy(split.real).to(device, torch.int32)
+        shard["cu_seq_lens_padded"] = torch.from_numpy(split.padded).to(device, torch.int32)
+        shard["max_length"] = Constant(np.diff(split.padded).max())
+
+        known.pop("pieces", None)
+        labels = shard.get("shift_labels", shard.get("labels"))
+        shard.__dict__ = known | {
+            "num_labels": 0 if labels is None else int((labels != IGNORE).sum()),
+            "_find_pieces": functools.partial(
+                pieces_within, self._find_pieces, split, packing.shape[1], size
+            ),
+            "_count_bytes": functools.partial(_count_shifted, self._count_bytes, first_label),
+        }
+        return trace(shard) if _TRACED else shard
 
     def to(self, *args: Any, **kwargs: Any) -> "Batch":
         """Move or convert the tensors.
@@ -212,6 +279,11 @@ def new_batch(
         "_count_bytes": count_bytes,
     }
     return batch
+
+
+def _count_shifted(count_bytes: Callable[[Ints], int], first_label: int, labels: Ints) -> int:
+    """`count_bytes` passes over the columns before `first_label`, but every column of a shard counts."""
+    return count_bytes(np.pad(labels, [(0, 0), (first_label, 0)]))
 
 
 def trace(batch: Batch) -> Batch:

@@ -11,6 +11,7 @@ from typing import ClassVar, Literal, NamedTuple
 from ...shards import UsageError
 from ...shards.advice import option
 from ...shards.arrays import Array, Ints
+from ..core.context import Packing
 from ..core.cutting import Cutting
 from ..core.settings import Settings
 from .shuffler import Shuffler
@@ -63,6 +64,11 @@ class Layout(Settings, ABC):
     def pads_left(self) -> bool:
         return False
 
+    @property
+    def packing(self) -> Packing | None:
+        """How pieces lie in the rows of a packed batch. None for one piece a row."""
+        return None
+
     @abstractmethod
     def cutting(self, wrap: bool) -> Cutting:
         """How to cut documents. With `wrap`, each piece repeats its document's outer special tokens."""
@@ -103,6 +109,10 @@ class PackedLayout(Layout):
     @property
     def width(self) -> int:
         return self.seq_len
+
+    @property
+    def packing(self) -> Packing:
+        return Packing((self.batch_size, self.seq_len), None, self.isolates)
 
     def shape(self, sizes: Array) -> tuple[int, int]:
         return self.batch_size, self.seq_len

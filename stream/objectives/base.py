@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 from ...shards import UsageError
 from ...shards.advice import option
 from ...shards.manifest import Column
+from ..core.batch import IGNORE as IGNORE
 from ..core.batch import Batch
 from ..core.rows import Rows
 from ..core.settings import Settings
@@ -17,8 +18,6 @@ from ..layouts import Layout
 from ..layouts.base import PackedLayout
 from .flash import with_flash_keys, with_flash_warning
 
-#: The label that PyTorch's cross entropy leaves out.
-IGNORE = -100
 _MOST_SEQUENCES = 1 << 20
 
 #: Turns the compact rows of a batch into its tensors.

@@ -36,7 +36,10 @@ class Frame:
         self._shape, self._first_documents = layout.shape, context.sources.first_documents
         self._masks, self._numbers = not layout.packed, layout.packed or positions
         self._stops_cache = layout.packed and model_keys
-        self._rules = tokenizer.pad_id, layout.pads_left, layout.isolates, context.first_position
+        self._packing = packing = layout.packing
+        align = (packing and packing.align) or 1
+        self._rules = tokenizer.pad_id, layout.pads_left, align, layout.isolates, context.first_position
+        self._first_label = first_label
 
     def lay_out(self, rows: Rows) -> tuple[Batch, Ints, Ints]:
         """A batch with no labels yet, its ids, and where each piece starts in the flattened grid."""
@@ -49,6 +52,8 @@ class Frame:
 
         find_pieces = partial(_public_pieces, pieces, cells, shape[1], self._first_documents)
         batch = new_batch(torch.from_numpy(ids), rows.epoch, rows.position, find_pieces, self._count_bytes)
+        if self._packing:
+            vars(batch)["_packed"] = self._packing, cells, pieces, self._first_label
         if self._masks:
             batch["attention_mask"] = torch.from_numpy(mask)
         if self._numbers:
@@ -73,6 +78,7 @@ def _lay_out(
     tokens: Array,
     pad_id: int,
     left: bool,
+    align: int,
     isolates: bool,
     first_position: int,
     ids: Ints,
@@ -80,7 +86,7 @@ def _lay_out(
     positions: Ints,
 ) -> Ints:
     """Fill `ids`, and `mask` and `positions` unless they are empty. Return each piece's flat index."""
-    cells = _find_cells(pieces, ids.shape[1], left)
+    cells = _find_cells(pieces, ids.shape[1], left, align)
     _spread(pieces, cells, tokens, pad_id, ids)
     if mask.size:
         _mark(pieces, cells, mask)
@@ -90,13 +96,15 @@ def _lay_out(
 
 
 @kernel
-def _find_cells(pieces: Array, width: int, left: bool) -> Ints:
+def _find_cells(pieces: Array, width: int, left: bool, align: int) -> Ints:
     cells = np.empty(len(pieces), np.int64)
     at = 0
     for i in range(len(pieces)):
         row, size = pieces[i]["row"], pieces[i]["size"]
         cells[i] = (row + 1) * width - size if left else max(at, row * width)
         at = cells[i] + size
+        if align > 1:
+            at += -at % align
     return cells
 
 
