@@ -14,6 +14,7 @@ from ...shards import UsageError
 from ...shards.arrays import Array, Ints
 from .context import ContextOrder, Packing, pieces_within, split_cells
 from .kernels import ranges
+from .randomness import Use, derive_key
 
 #: The label that PyTorch's cross entropy leaves out.
 IGNORE = -100
@@ -83,8 +84,9 @@ class Batch(dict[str, Any]):
     position: int
     _find_pieces: Callable[[], Array]
     _count_bytes: Callable[[Ints], int]
+    _seed: int
     if not TYPE_CHECKING:
-        num_labels, epoch, position, _find_pieces, _count_bytes = (_Attribute() for _ in range(5))
+        num_labels, epoch, position, _find_pieces, _count_bytes, _seed = (_Attribute() for _ in range(6))
 
     @functools.cached_property
     def pieces(self) -> np.recarray[Any, Any]:
@@ -206,6 +208,23 @@ class Batch(dict[str, Any]):
         }
         return trace(shard) if _TRACED else shard
 
+    def generator(self) -> torch.Generator:
+        """Random numbers for changing this batch, which are the same after a resume and in any process.
+
+        Returns:
+            A new CPU generator, seeded by the stream's seed and the batch's epoch and position. Each call
+            starts the same numbers again.
+
+        Example:
+            >>> import torch
+            >>> from tokenfeed.stream import Pack, TokenStream
+            >>> stream = TokenStream("corpus/", Pack(64, batch_size=2))
+            >>> draws = [torch.rand(4, generator=stream.batch_at(at).generator()) for at in (5, 5, 6)]
+            >>> draws[0].equal(draws[1]), draws[0].equal(draws[2])
+            (True, False)
+        """
+        return torch.Generator().manual_seed(derive_key(self._seed, Use.GENERATOR, self.epoch, self.position))
+
     def to(self, *args: Any, **kwargs: Any) -> "Batch":
         """Move or convert the tensors.
 
@@ -268,6 +287,7 @@ def new_batch(
     position: int,
     find_pieces: Callable[[], Array],
     count_bytes: Callable[[Ints], int],
+    seed: int,
 ) -> Batch:
     """A batch with no labels yet. The two functions are called only for `pieces` and `num_bytes`."""
     batch = Batch(input_ids=input_ids)
@@ -277,6 +297,7 @@ def new_batch(
         "position": position,
         "_find_pieces": find_pieces,
         "_count_bytes": count_bytes,
+        "_seed": seed,
     }
     return batch
 

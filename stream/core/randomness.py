@@ -24,6 +24,7 @@ class Use(IntEnum):
     PIECES = 4
     OBJECTIVE = 5
     FORK = 6
+    GENERATOR = 16
 
 
 def derive_key(*numbers: int) -> int:

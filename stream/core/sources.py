@@ -24,6 +24,8 @@ class Sources:
         for corpus in corpora[1:]:
             _require_alike(corpora[0], corpus)
         self.corpora = tuple(corpora)
+        #: The corpus whose tokenizer file can spell every id of the stream.
+        self.widest = corpora[0]
         self.tokenizer = corpora[0].tokenizer
         self.readers = [reader_of(corpus) for corpus in corpora]
         #: For each source, the documents of its view, or None where it has them all.

@@ -39,7 +39,7 @@ class Frame:
         self._packing = packing = layout.packing
         align = (packing and packing.align) or 1
         self._rules = tokenizer.pad_id, layout.pads_left, align, layout.isolates, context.first_position
-        self._first_label = first_label
+        self._first_label, self._seed = first_label, context.seed
 
     def lay_out(self, rows: Rows) -> tuple[Batch, Ints, Ints]:
         """A batch with no labels yet, its ids, and where each piece starts in the flattened grid."""
