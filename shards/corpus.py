@@ -11,6 +11,7 @@ import numpy as np
 
 from .arrays import Array, Ints, owner_of
 from .block import Blocks, parse_blocks
+from .block_cache import CacheDir, open_cache
 from .errors import DataError, UsageError
 from .manifest import read_manifest
 from .opening import open_store
@@ -49,6 +50,8 @@ class Corpus:
     Args:
         location: The folder or URL.
         storage_options: For fsspec, if `location` is a URL.
+        cache_dir: A local folder that keeps what is downloaded from a URL. Processes may share it.
+        cache_limit: The most that it holds, in bytes or as "1.5TB". The default is "100GB".
 
     Raises:
         DataError: There is no corpus there. Any later read raises it too, if a file is damaged.
@@ -60,9 +63,16 @@ class Corpus:
         True
     """
 
-    def __init__(self, location: Location, *, storage_options: Mapping[str, Any] | None = None) -> None:
-        store = open_store(location, storage_options)
-        self.__setstate__({"reader": ShardReader(store, read_manifest(store))})
+    def __init__(
+        self,
+        location: Location,
+        *,
+        storage_options: Mapping[str, Any] | None = None,
+        cache_dir: Location | None = None,
+        cache_limit: int | str | None = None,
+    ) -> None:
+        store, cache = open_store(location, storage_options), open_cache(cache_dir, cache_limit)
+        self.__setstate__({"reader": ShardReader(store, read_manifest(store), cache)})
 
     def __getstate__(self) -> dict[str, Any]:
         return {"reader": self._reader, "query": self._query}
@@ -359,10 +369,20 @@ def view_of(corpus: Corpus, masks: Callable[[int], Array | None]) -> Corpus:
     return _view(corpus._query.then(Among(Bitmaps.of(totals, bitmaps))))
 
 
+def with_cache(corpus: Corpus, cache: CacheDir | None) -> Corpus:
+    """The same documents, read through `cache`. A corpus that is local or has its own stays as it is."""
+    reader = corpus._reader
+    if cache is None or reader.cache or not reader.store.remote:
+        return corpus
+    cached = Corpus.__new__(Corpus)
+    cached.__setstate__({"reader": ShardReader(reader.store, reader.manifest, cache), "query": corpus._query})
+    return cached
+
+
 def reopened(corpus: Corpus) -> Corpus:
     """The same documents, with the columns that the stored corpus has by now."""
     store, choice = corpus._reader.store, corpus._query.choice
-    fresh = _view(Query(ShardReader(store, read_manifest(store))))
+    fresh = _view(Query(ShardReader(store, read_manifest(store), corpus._reader.cache)))
     if fresh.fingerprint != corpus._reader.manifest.fingerprint:
         raise DataError(f"{corpus.url} has been changed by a build since it was opened. Open it again.")
     if choice is None:

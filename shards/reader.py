@@ -1,5 +1,6 @@
 """Checked reads of a corpus's blocks and indexes."""
 
+import contextlib
 import functools
 import os
 import threading
@@ -11,6 +12,8 @@ import zstandard
 
 from .arrays import FRAME_ERRORS, Array, Ints, load_arrays, owner_of, starts_of
 from .block import LABEL_SIZE, Payload, label
+from .block_cache import BlockCache, CacheDir
+from .errors import DataError
 from .index import ShardIndex
 from .manifest import Manifest, Shard, digest
 from .store import Range, Store
@@ -74,9 +77,12 @@ def decompress_ahead(members: Sequence[Member], pool: Executor) -> Callable[[], 
 class ShardReader:
     """Finds and fetches blocks, which it numbers through the whole corpus."""
 
-    def __init__(self, store: Store, manifest: Manifest) -> None:
+    def __init__(self, store: Store, manifest: Manifest, cache: CacheDir | None = None) -> None:
         self.store = store
         self.manifest = manifest
+        #: Where copies of what is fetched are kept. A local corpus needs none.
+        self.cache = cache if store.remote else None
+        self._copies = self.cache and BlockCache(self.cache, manifest.fingerprint)
         #: (shards + 1,) each: the number of a shard's first block and first document.
         self.block_starts = starts_of([shard.blocks for shard in manifest.shards])
         self.document_starts = starts_of([shard.documents for shard in manifest.shards])
@@ -86,10 +92,15 @@ class ShardReader:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A worker reads the table again, which is quicker than receiving it through a pipe.
-        return ShardReader, (self.store, self.manifest)
+        return ShardReader, (self.store, self.manifest, *([self.cache] if self.cache else []))
 
     def read_checked(self, name: str, expected_digest: str) -> bytes:
-        return self.store.read_intact(name, lambda data: digest(data) == expected_digest, WRONG_CHECKSUM)
+        if self._copies and (copy := self._copies.file(expected_digest)) is not None:
+            return copy
+        data = self.store.read_intact(name, lambda data: digest(data) == expected_digest, WRONG_CHECKSUM)
+        if self._copies:
+            self._copies.add_file(expected_digest, data)
+        return data
 
     @property
     def sectors(self) -> Array:
@@ -115,5 +126,27 @@ class ShardReader:
             wanted.append((shard, block - first))
             start = int(sectors[first:block].sum())
             ranges.append(Range(shard.file, SECTOR * start, SECTOR * int(sectors[block])))
+        if self._copies:
+            return self._fetch_missing(self._copies, wanted, ranges)
         found = self.store.read_ranges(ranges)
         return [Member(self.store, *block, data) for block, data in zip(wanted, found, strict=True)]
+
+    def _fetch_missing(
+        self, copies: BlockCache, wanted: list[tuple[Shard, int]], ranges: list[Range]
+    ) -> list[Member]:
+        """Take from the cache what it has, and fetch and add the rest."""
+        copies.mark_used()
+        members = [
+            Member(self.store, *block, copies.block(*block, where.size) or b"")
+            for block, where in zip(wanted, ranges, strict=True)
+        ]
+        missing = [number for number, member in enumerate(members) if not member.data]
+        found = self.store.read_ranges([ranges[number] for number in missing]) if missing else []
+        for number, data in zip(missing, found, strict=True):
+            members[number] = members[number]._replace(data=data)
+            if copies.has_room():
+                # A block that came damaged stays out of the cache. The caller's own check reports it.
+                with contextlib.suppress(DataError):
+                    decompress([members[number]])
+                    copies.add_block(*wanted[number], data)
+        return members

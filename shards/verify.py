@@ -21,6 +21,8 @@ _BLOCKS_AT_ONCE = 64
 def verify_corpus(reader: ShardReader, progress: Callable[[int], None] = lambda size: None) -> None:
     """Raise a `DataError` with a line for each bad file. `progress` gets the size of each shard checked."""
     manifest = reader.manifest
+    if reader.cache:
+        reader = ShardReader(reader.store, manifest)  # A good copy must not hide damage in the stored file.
     side_files = {file: None for shard in manifest.shards for file in shard.side_files().items()}
     checks: list[Callable[[], object]] = [
         partial(reader.read_checked, manifest.tokenizer.file, manifest.tokenizer.digest),

@@ -15,7 +15,7 @@ from ..layouts import LAYOUTS
 from ..objectives import OBJECTIVES
 from ..planning.mix import Mix
 
-_PLAIN = ("seed", "shuffle", "drop_last", "lanes", "plan_version")
+_PLAIN = ("seed", "shuffle", "drop_last", "lanes", "plan_version", "cache_dir", "cache_limit")
 _FORK_CHANGES = ("source", "mix", "layout", "objective", "lanes", "seed")
 # `TokenStream`, whose file imports this one.
 _Stream = TypeVar("_Stream")
@@ -72,6 +72,8 @@ def _arguments(
         views[name] = view_from(corpus, table, folder)
 
     arguments = _settings(config, locate)
+    if isinstance(cache_dir := arguments.get("cache_dir"), str) and cache_dir and not is_url(cache_dir):
+        arguments["cache_dir"] = os.path.join(folder, os.path.expanduser(cache_dir))
     if forks := [_fork(table, locate) for table in _listed(config.get("fork", []))]:
         points = [(fork.get("epoch", 0), fork["at"]) for fork in forks]
         if points != sorted(points):

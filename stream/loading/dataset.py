@@ -9,6 +9,7 @@ import numpy as np
 
 from ...shards import Corpus, UsageError
 from ...shards.advice import option, spelled
+from ...shards.block_cache import open_cache
 from ...shards.store import Location
 from ...shards.tokenizer import TokenizerInfo
 from ..core.batch import Batch
@@ -58,6 +59,8 @@ class TokenStream(FedDataset):
         lanes: The stretches of an epoch from which batches come in turn. With more than 128 readers (ranks
             times workers), give the readers of the largest cluster that the run will use.
         storage_options: fsspec's options for a corpus in a bucket.
+        cache_dir: A local folder that keeps what is downloaded from a URL. Processes may share it.
+        cache_limit: The most that it holds, in bytes or as "1.5TB". The default is "100GB".
         plan_version: 1 repeats a run of the first release from its start. A loaded state brings its own.
 
     Raises:
@@ -85,12 +88,15 @@ class TokenStream(FedDataset):
         dp_world_size: int | None = None,
         lanes: int | None = None,
         storage_options: Mapping[str, Any] | None = None,
+        cache_dir: Location | None = None,
+        cache_limit: int | str | None = None,
         plan_version: int = PLAN_VERSION,
     ) -> None:
         shuffle = flag("shuffle", shuffle)
         settings = _checked({"layout": layout, "objective": objective, "seed": seed, "lanes": lanes}, shuffle)
         ranks = Ranks(dp_rank, dp_world_size)
-        corpora, members, blends = open_sources(source, storage_options)
+        cache = open_cache(cache_dir, cache_limit)
+        corpora, members, blends = open_sources(source, storage_options, cache=cache)
         if objective is _DEFAULT_OBJECTIVE:
             settings["objective"] = objective = default_objective(corpora) or objective
         _check_objective(objective, layout, corpora[0].tokenizer)
@@ -102,6 +108,7 @@ class TokenStream(FedDataset):
             drop_last=flag("drop_last", drop_last),
             plan_version=check_version(plan_version),
             storage_options=storage_options,
+            cache=cache,
             **settings,
         )
         pipeline.prepare()

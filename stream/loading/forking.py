@@ -41,7 +41,7 @@ def fork_pipeline(
             f"A stream can have at most {MOST_FORKS} forks. Make the changes in fewer, larger steps."
         )
     if source is not None:
-        corpora, members, blends = open_sources(source, parent.storage_options, parent.corpora)
+        corpora, members, blends = open_sources(source, parent.storage_options, parent.corpora, parent.cache)
         stored = {corpus.url: reader_of(corpus).manifest.fingerprint for corpus in parent.corpora}
         for corpus in corpora:
             if stored.setdefault(corpus.url, own := reader_of(corpus).manifest.fingerprint) != own:

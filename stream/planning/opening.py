@@ -5,6 +5,8 @@ from fractions import Fraction
 from typing import Any
 
 from ...shards import Corpus, UsageError
+from ...shards.block_cache import CacheDir
+from ...shards.corpus import with_cache
 from ...shards.manifest import has_fingerprint
 from ...shards.opening import open_store
 from ...shards.store import Location
@@ -14,7 +16,10 @@ Source = Location | Corpus | Mix | list[Any] | tuple[Any, ...]
 
 
 def open_sources(
-    source: Source, storage_options: Mapping[str, Any] | None, known: Sequence[Corpus] = ()
+    source: Source,
+    storage_options: Mapping[str, Any] | None,
+    known: Sequence[Corpus] = (),
+    cache: CacheDir | None = None,
 ) -> tuple[tuple[Corpus, ...], tuple[int, ...], tuple[Blend, ...]]:
     """The corpora in order of first mention, after those `known` already, and what `source` makes of them.
 
@@ -35,7 +40,7 @@ def open_sources(
             if isinstance(location, Mix):
                 inner = shares_by_number(shares_of(location))
             else:
-                corpus = _open(location, storage_options, known)
+                corpus = with_cache(_open(location, storage_options, known), cache)
                 number = numbers.setdefault((corpus.url, corpus.fingerprint), len(corpora))
                 if number in named:
                     advice = "Name it once, in a Mix if it should repeat."

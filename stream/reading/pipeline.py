@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from ...shards import Corpus, UsageError
 from ...shards.advice import option
+from ...shards.block_cache import CacheDir
 from ...shards.corpus import save_view
 from ..core.batch import Batch
 from ..core.rows import Rows
@@ -51,6 +52,7 @@ class Pipeline:
     #: The version that the run began with. What follows a fork has the newest.
     plan_version: int
     storage_options: Mapping[str, Any] | None = None
+    cache: CacheDir | None = None
     #: Where the other fields take over from another pipeline.
     fork: "Fork | None" = None
 

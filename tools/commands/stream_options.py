@@ -46,6 +46,10 @@ _ORDER = {
     "lanes": _FEW | {"help": "stretches that the epoch is dealt from (default: by the corpus's size)"},
     "plan_version": _NUMBER | {"help": "of the run, as its loader state has it (default: the newest)"},
 }
+_CACHE: dict[str, Any] = {
+    "cache_dir": {"metavar": "FOLDER", "help": "keep what is downloaded from a URL here (default: nowhere)"},
+    "cache_limit": {"metavar": "SIZE", "help": "the most that it holds (default: 100GB)"},
+}
 
 
 def add_stream_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,7 +59,12 @@ def add_stream_arguments(parser: argparse.ArgumentParser) -> None:
         "layout": f"{', '.join(_LAYOUT_NAMES)} (default: Pack)",
         "objective": f"{', '.join(_OBJECTIVE_NAMES)} or None (default: by the corpus's kind, else CausalLM)",
     }
-    for title, options in {"layout": _LAYOUT, "objective": _OBJECTIVE, "order": _ORDER}.items():
+    for title, options in {
+        "layout": _LAYOUT,
+        "objective": _OBJECTIVE,
+        "order": _ORDER,
+        "cache": _CACHE,
+    }.items():
         # An option that is not given stays out of the namespace, and so leaves the file's setting alone.
         group = parser.add_argument_group(title, argument_default=argparse.SUPPRESS)
         if title in kinds:
@@ -100,7 +109,7 @@ def stream_arguments(arguments: argparse.Namespace, default_layout: "Layout | No
             found["objective"] = default_objective(open_sources(found["source"], None)[0])
         kinds = {**OBJECTIVES, "None": None}
         found["objective"] = _make("objective", kinds, found.get("objective"), given, _OBJECTIVE)
-    return found | {name: given[name] for name in _ORDER if name in given}
+    return found | {name: given[name] for name in _ORDER | _CACHE if name in given}
 
 
 def source_arguments(arguments: argparse.Namespace) -> dict[str, Any]:
