@@ -15,3 +15,7 @@ CHAR_START = Column("char_start", "token", "uint32")
 CHAR_STOP = Column("char_stop", "token", "uint32")
 
 QA_COLUMNS = (ANSWER_START, ANSWER_STOP, CHAR_START, CHAR_STOP, RECORD_ID, ANSWERS, CONTEXT)
+
+#: In a record of two sides, `document[first_start:first_stop]` is the first side without its special tokens.
+FIRST_START = Column("first_start", "document", "uint32")
+FIRST_STOP = Column("first_stop", "document", "uint32")

@@ -24,7 +24,7 @@ from .views.choice import Choice, map_shards
 from .views.extras import arrow
 from .views.lineage import Lineage
 from .views.query import Query
-from .views.steps import Among, Sample
+from .views.steps import Among, Sample, Step
 from .views.table import ShardTable, column_types, empty_table, require_columns
 
 if TYPE_CHECKING:
@@ -377,6 +377,11 @@ def with_cache(corpus: Corpus, cache: CacheDir | None) -> Corpus:
     cached = Corpus.__new__(Corpus)
     cached.__setstate__({"reader": ShardReader(reader.store, reader.manifest, cache), "query": corpus._query})
     return cached
+
+
+def view_by(corpus: Corpus, step: Step) -> Corpus:
+    """The documents of `corpus` that pass a step. The choice is made on first use, and cached."""
+    return _view(corpus._query.then(step))
 
 
 def reopened(corpus: Corpus) -> Corpus:

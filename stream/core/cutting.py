@@ -7,6 +7,7 @@ import numpy as np
 
 from ...shards.arrays import Array, Ints, join_fields, starts_of
 from .kernels import kernel
+from .sides import Sides, SideWidths
 
 
 class Cutting(NamedTuple):
@@ -20,11 +21,24 @@ class Cutting(NamedTuple):
     wrap: bool = False
     #: Only for Concat: the most tokens of a document that stay together. With 0, each segment is a piece.
     span: int = 0
+    #: Whether a document that does not fit is left out. Such a document never reaches `cut_pieces`.
+    drop: bool = False
+    #: For labelled records, each of which is one piece: how its two sides lie in a batch.
+    sides: Sides = ""
+    #: The most tokens in a second side that has a row of its own. `width` then limits only the first side.
+    second: int = 0
 
     @property
-    def key(self) -> tuple[int, ...]:
-        """The values that enter a stored plan's name. A span of 0 is left out, as plan version 1 had none."""
-        return self if self.span else self[:4]
+    def key(self) -> tuple[int | str, ...]:
+        """The values that enter a stored plan's name. Later fields do so only where they are used."""
+        return self if any(self[5:]) else self[:5] if self.span else self[:4]
+
+    def side_widths(self, size: Array, first: Array) -> SideWidths:
+        """What pieces of two sides need, from their sizes and those of their first sides."""
+        first, second = first.astype(np.int64), (size - first).astype(np.int64)
+        if self.sides == "rows":
+            first = second = np.maximum(first, second)
+        return SideWidths(first, second, self.second)
 
 
 class Segments(NamedTuple):
@@ -69,6 +83,8 @@ class Pieces(NamedTuple):
     #: A fork cuts pieces from the unseen stretches of documents. These are the offsets of each one's stretch.
     low: Ints | None = None
     high: Ints | None = None
+    #: The size of the first side, where the second has a row of its own.
+    first: Ints | None = None
 
     def take(self, numbers: Ints) -> "Pieces":
         """Some of the pieces. `starts` then means nothing."""
@@ -93,7 +109,7 @@ def owned_offsets(pieces: Pieces, numbers: Ints, segments: Segments, cutting: Cu
 
 def too_tight(segments: Segments, cutting: Cutting) -> Ints:
     """The segments whose wrapping leaves no room to advance through the document."""
-    if not cutting.wrap:
+    if cutting.sides or not cutting.wrap:
         return np.zeros(0, np.int64)
     room = cutting.width - segments.prefix - segments.suffix
     return np.flatnonzero((segments.length > cutting.width) & (room <= cutting.overlap))
@@ -104,6 +120,11 @@ def cut_pieces(segments: Segments, cutting: Cutting) -> Pieces:
     pieces = Pieces(*_cut(*segments[:6], cutting.width or cutting.span, *cutting[1:4]))
     if cutting.span:
         pieces.cut[:] = False
+    if cutting.second:
+        length, prefix = segments.length[pieces.segment], segments.prefix[pieces.segment]
+        first = np.minimum(prefix, cutting.width)
+        size = first + np.minimum(length - prefix, cutting.second)
+        return pieces._replace(size=size, extra=length - size, cut=size < length, first=first)
     return pieces
 
 

@@ -11,6 +11,7 @@ from ...shards.documents import join_columns
 #: One piece. Its `size` tokens are the document's first `prefix`, a body from token `start`, and the
 #: document's last `suffix`. `document` is numbered through all sources. Its first `repeated` tokens belong to
 #: another piece: they are the prefix and any overlap, on all but a document's first piece.
+#: A labelled record is described as if it had been stored as truncated, so `prefix` is its first side's size.
 PIECE = np.dtype(
     [
         ("document", np.int64),

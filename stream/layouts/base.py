@@ -6,7 +6,7 @@ for most layouts, a token for `Concat`, and a whole batch for `Bucket(max_tokens
 
 from abc import ABC, abstractmethod
 from dataclasses import KW_ONLY, dataclass
-from typing import ClassVar, Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple, get_args
 
 from ...shards import UsageError
 from ...shards.advice import option
@@ -14,9 +14,10 @@ from ...shards.arrays import Array, Ints
 from ..core.context import Packing
 from ..core.cutting import Cutting
 from ..core.settings import Settings
+from ..core.sides import SideWidths
 from .shuffler import Shuffler
 
-Overflow = Literal["split", "truncate"]
+Overflow = Literal["split", "truncate", "drop"]
 _DEFAULT_MULTIPLE = 8
 
 
@@ -88,6 +89,16 @@ class Layout(Settings, ABC):
         one may begin in the middle of a batch.
         """
 
+    def count_sides(self, sizes: Array, widths: SideWidths, bounds: Ints) -> Ints:
+        """`count`, for pieces whose two sides are padded apart."""
+        return self.count(sizes, bounds)
+
+    def arrange_sides(
+        self, sizes: Ints, widths: SideWidths, first_item: int, shuffler: Shuffler
+    ) -> Arrangement:
+        """`arrange`, for pieces whose two sides are padded apart."""
+        return self.arrange(sizes, first_item, shuffler)
+
     @abstractmethod
     def shape(self, sizes: Array) -> tuple[int, int]:
         """The rows and columns of a batch with these pieces. `sizes` is empty for a filler batch."""
@@ -134,16 +145,16 @@ class PaddedLayout(Layout):
         self._check_number("max_len")
         self._check_number("overlap", least=0)
         self._check_number("pad_to_multiple_of")
-        self._check_choice("overflow", ("split", "truncate"))
+        self._check_choice("overflow", get_args(Overflow))
         self._check_choice("padding_side", ("right", "left"))
         if self.overlap >= self.max_len:
             raise UsageError(
                 f"{option('overlap', self.overlap)} is as large as the room in a row of "
                 f"{option('max_len', self.max_len)} or larger, so pieces would never advance. Lower overlap."
             )
-        if self.overlap and self.overflow == "truncate":
-            truncate = option("overflow", "truncate")
-            raise UsageError(f"overlap lies between pieces, and {truncate} keeps only one. Drop either.")
+        if self.overlap and self.overflow != "split":
+            overflow = option("overflow", self.overflow)
+            raise UsageError(f"overlap lies between pieces, and {overflow} keeps only one. Drop either.")
 
     @property
     def width(self) -> int:
@@ -159,13 +170,36 @@ class PaddedLayout(Layout):
         """The rows in a batch of pieces of `max_len`."""
 
     def cutting(self, wrap: bool) -> Cutting:
-        return Cutting(self.max_len, self.overlap, self.overflow == "truncate", wrap)
+        return Cutting(
+            self.max_len, self.overlap, self.overflow == "truncate", wrap, drop=self.overflow == "drop"
+        )
+
+    @property
+    def one_shape(self) -> bool:
+        # pad_to_multiple_of=max_len is how users ask for one shape, so the rows are fixed too. It does not
+        # count where max_len merely equals the default multiple.
+        return self.pad_to_multiple_of == self.max_len != _DEFAULT_MULTIPLE
+
+    def padded(self, sizes: Ints, limit: int) -> Ints:
+        """The width of a grid of up to `limit` columns, for each size that its longest row may have."""
+        multiple = limit if self.one_shape else self.pad_to_multiple_of
+        widths: Ints = (-(-sizes.clip(1) // multiple) * multiple).clip(None, limit)
+        return widths
+
+    def full_records(self, second: int) -> int:
+        """The records in a batch of the widest ones, whose second sides have `second` tokens."""
+        return self.full_rows
+
+    def shape_of_sides(self, widths: SideWidths) -> tuple[int, int, int]:
+        """The rows of a batch of two grids, and the columns of each."""
+        if self.one_shape:
+            return self.full_records(widths.limit), self.max_len, widths.limit
+        rows, first = self.shape(widths.first)
+        return rows, first, int(self.padded(widths.second.max(initial=0, keepdims=True), widths.limit)[0])
 
     def shape(self, sizes: Array) -> tuple[int, int]:
         multiple = self.pad_to_multiple_of
-        # pad_to_multiple_of=max_len is how users ask for one shape, so the rows are fixed too. It does not
-        # count where max_len merely equals the default multiple.
-        if multiple == self.max_len != _DEFAULT_MULTIPLE:
+        if self.one_shape:
             return self.full_rows, self.max_len
         # On a small array, `max` takes several times as long as `argmax`.
         longest = sizes.item(sizes.argmax()) if len(sizes) else 1

@@ -1,6 +1,7 @@
 """`Bucket`: one piece a row, with similar lengths together."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from ...shards import UsageError
 from ...shards.advice import option
 from ...shards.arrays import Array, Ints, starts_of
 from ..core.kernels import falling_sizes, kernel, longest_first, ranges
+from ..core.sides import SideWidths
 from .base import Arrangement, PaddedLayout
 from .shuffler import Shuffler
 
@@ -19,8 +21,10 @@ class Bucket(PaddedLayout):
     Args:
         max_len: The most tokens in a row.
         batch_size: A fixed number of rows in one rank's batch. Give this or `max_tokens`.
-        max_tokens: A batch has as many rows as fit in this many tokens, padding included.
-        overflow: "split" (the default) cuts a longer document into pieces; "truncate" keeps its start.
+        max_tokens: A batch has as many rows as fit in this many tokens, padding included. Targets and
+            both sides of a preference count.
+        overflow: "split" (the default) cuts a longer document into pieces; "truncate" keeps its start;
+            "drop" leaves it out. A labelled record is never split.
         overlap: The tokens that a later piece repeats from the one before, unlabelled (default: 0).
         padding_side: "right" (the default) or "left".
         pad_to_multiple_of: Rounds a batch's width up (default: 8). `max_len` gives all batches one shape.
@@ -57,6 +61,9 @@ class Bucket(PaddedLayout):
     def full_rows(self) -> int:
         return self.batch_size or (self.max_tokens or 0) // self.max_len
 
+    def full_records(self, second: int) -> int:
+        return self.batch_size or (self.max_tokens or 0) // (self.max_len + second)
+
     def count(self, sizes: Array, bounds: Ints) -> Ints:
         if self.max_tokens is None:
             return np.diff(bounds)
@@ -64,12 +71,39 @@ class Bucket(PaddedLayout):
 
     def arrange(self, sizes: Ints, first_item: int, shuffler: Shuffler) -> Arrangement:
         falling = longest_first(sizes, shuffler.pieces(len(sizes)))
+        if self.max_tokens is None:
+            return self._by_rows(falling, sizes, first_item, shuffler)
+        bounds = _fill_batches(sizes[falling], self.max_tokens, self.pad_to_multiple_of, self.max_len)
+        return _by_bounds(falling, sizes, bounds, first_item, shuffler)
+
+    def count_sides(self, sizes: Array, widths: SideWidths, bounds: Ints) -> Ints:
+        if self.max_tokens is None:
+            return np.diff(bounds)
+        counts = np.zeros(len(bounds) - 1, np.int64)
+        for buffer, (first, stop) in enumerate(pairwise(bounds.tolist())):
+            if first < stop:
+                own = SideWidths(widths.first[first:stop], widths.second[first:stop], widths.limit)
+                _, *padded = self._widest_first(own, np.arange(stop - first))
+                counts[buffer] = len(_fill_with_sides(padded[0], padded[1], self.max_tokens)) - 1
+        return counts
+
+    def arrange_sides(
+        self, sizes: Ints, widths: SideWidths, first_item: int, shuffler: Shuffler
+    ) -> Arrangement:
+        falling, first, second = self._widest_first(widths, shuffler.pieces(len(sizes)))
+        if self.max_tokens is None:
+            return self._by_rows(falling, sizes, first_item, shuffler)
+        bounds = _fill_with_sides(first, second, self.max_tokens)
+        return _by_bounds(falling, sizes, bounds, first_item, shuffler)
+
+    def _widest_first(self, widths: SideWidths, order: Ints) -> tuple[Ints, Ints, Ints]:
+        """`order` by the falling padded width of the first side and then of the second, and those widths."""
+        first, second = self.padded(widths.first, self.max_len), self.padded(widths.second, widths.limit)
+        falling = longest_first(first, longest_first(second, order))
+        return falling, first[falling], second[falling]
+
+    def _by_rows(self, falling: Ints, sizes: Ints, first_item: int, shuffler: Shuffler) -> Arrangement:
         count = len(falling)
-        if self.max_tokens is not None:
-            bounds = _fill_batches(sizes[falling], self.max_tokens, self.pad_to_multiple_of, self.max_len)
-            piece, rows = _shuffle_batches(falling, sizes, bounds, shuffler)
-            batch = first_item + np.repeat(np.arange(len(rows)), rows)
-            return Arrangement(piece, batch, ranges(np.zeros_like(rows), rows), len(rows))
         # A batch can straddle two buffers. Both give it their shortest pieces, to keep its padding small.
         head = min(-first_item % self.batch_items, count)
         bounds = np.arange(0, count - head + 1, self.batch_items)
@@ -77,6 +111,12 @@ class Bucket(PaddedLayout):
         piece = np.concatenate([falling[count - head :], whole, falling[bounds[-1] : count - head]])
         batch, row = np.divmod(first_item + np.arange(count), self.batch_items)
         return Arrangement(piece, batch, row, count)
+
+
+def _by_bounds(falling: Ints, sizes: Ints, bounds: Ints, first_item: int, shuffler: Shuffler) -> Arrangement:
+    piece, rows = _shuffle_batches(falling, sizes, bounds, shuffler)
+    batch = first_item + np.repeat(np.arange(len(rows)), rows)
+    return Arrangement(piece, batch, ranges(np.zeros_like(rows), rows), len(rows))
 
 
 def _shuffle_batches(falling: Ints, sizes: Ints, bounds: Ints, shuffler: Shuffler) -> tuple[Ints, Ints]:
@@ -95,6 +135,20 @@ def _fill_batches(falling: Ints, max_tokens: int, multiple: int, max_len: int) -
         bounds[batches + 1] = min(bounds[batches] + max_tokens // width, len(falling))
         batches += 1
     return bounds[: batches + 1]
+
+
+@kernel
+def _fill_with_sides(first: Ints, second: Ints, max_tokens: int) -> Ints:
+    """The same for the padded widths of two sides. Only the first ones fall."""
+    bounds = np.zeros(len(first) + 1, np.int64)
+    batches, widest = 0, 0
+    for i in range(len(first)):
+        widest = max(widest, second[i])
+        if (i + 1 - bounds[batches]) * (first[bounds[batches]] + widest) > max_tokens:
+            batches, widest = batches + 1, second[i]
+            bounds[batches] = i
+    bounds[batches + 1] = len(first)
+    return bounds[: batches + 2]
 
 
 @kernel

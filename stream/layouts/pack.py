@@ -22,7 +22,8 @@ class Pack(PackedLayout):
     Args:
         seq_len: The tokens in a row. Only a document longer than this is cut.
         batch_size: The rows in one rank's batch. Every batch has the shape `(batch_size, seq_len)`.
-        overflow: "split" (the default) cuts a longer document into pieces; "truncate" keeps its start.
+        overflow: "split" (the default) cuts a longer document into pieces; "truncate" keeps its start;
+            "drop" leaves it out.
         align: Start each piece at a multiple of this, which must divide the row. The padding in between is
             no label. `Batch.context_shard` needs twice the size of its group.
         max_pieces: The most pieces in a row (default: no limit).
@@ -43,7 +44,7 @@ class Pack(PackedLayout):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check_choice("overflow", ("split", "truncate"))
+        self._check_choice("overflow", ("split", "truncate", "drop"))
         self._check_number("align")
         self._check_number("max_pieces", optional=True)
         if rest := self.seq_len % self.align:
@@ -63,7 +64,7 @@ class Pack(PackedLayout):
         return self.batch_size
 
     def cutting(self, wrap: bool) -> Cutting:
-        return Cutting(self.seq_len, 0, self.overflow == "truncate", wrap)
+        return Cutting(self.seq_len, 0, self.overflow == "truncate", wrap, drop=self.overflow == "drop")
 
     def count(self, sizes: Array, bounds: Ints) -> Ints:
         return _count_rows(sizes, bounds, self.seq_len, self.align, self.max_pieces or 0)

@@ -16,7 +16,8 @@ class Pad(PaddedLayout):
     Args:
         max_len: The most tokens in a row.
         batch_size: The rows in one rank's batch.
-        overflow: "split" (the default) cuts a longer document into pieces; "truncate" keeps its start.
+        overflow: "split" (the default) cuts a longer document into pieces; "truncate" keeps its start;
+            "drop" leaves it out. A labelled record is never split.
         overlap: The tokens that a later piece repeats from the one before, unlabelled (default: 0).
         padding_side: "right" (the default) or "left".
         pad_to_multiple_of: Rounds a batch's width up (default: 8). `max_len` gives all batches one shape.

@@ -11,11 +11,13 @@ from ...shards.advice import option
 from ...shards.manifest import Column
 from ..core.batch import IGNORE as IGNORE
 from ..core.batch import Batch
+from ..core.cutting import Cutting
 from ..core.rows import Rows
 from ..core.settings import Settings
+from ..core.sides import Sides
 from ..core.sources import Sources
-from ..layouts import Layout
-from ..layouts.base import PackedLayout
+from ..layouts import Bucket, Layout
+from ..layouts.base import PackedLayout, PaddedLayout
 from .flash import with_flash_keys, with_flash_warning
 
 _MOST_SEQUENCES = 1 << 20
@@ -95,6 +97,33 @@ class Objective(Settings, ABC):
     def lookahead(self) -> bool:
         """Whether each piece must come with the token that follows it in its document."""
         return False
+
+    def cutting(self, layout: Layout) -> Cutting:
+        """How documents become pieces. For labelled records, return `whole_records`."""
+        return layout.cutting(self.wraps)
+
+    def whole_records(self, layout: Layout, sides: Sides = "joined", second: int = 0) -> Cutting:
+        """The cutting in which each record is one piece. One that is too long is truncated, or else dropped.
+
+        To truncate a first side, `columns` must name FIRST_START and FIRST_STOP. In `Rows`, a piece's
+        `prefix` is where its second side starts. `second` is the width of a second side that is padded apart.
+        """
+        name = type(self).__name__
+        if not isinstance(layout, PaddedLayout):
+            raise UsageError(
+                f"{name} gives each record rows of its own, and {type(layout).__name__} puts several in one. "
+                "Use Bucket or Pad."
+            )
+        if layout.overlap:
+            raise UsageError(f"{name} never splits a record into pieces. Leave out {option('overlap')}.")
+        tokens = layout.max_tokens if isinstance(layout, Bucket) else None
+        if tokens and tokens < layout.max_len + second:
+            raise UsageError(
+                f"{option('max_tokens', tokens)} cannot hold one record, whose two sides may have "
+                f"{layout.max_len:,} and {second:,} tokens. Raise it to {layout.max_len + second:,} or more."
+            )
+        drop = layout.overflow == "drop" or sides == "rows"
+        return Cutting(layout.max_len, truncate=True, wrap=True, drop=drop, sides=sides, second=second)
 
     def columns(self, context: Context) -> tuple[Column, ...]:
         """The stored number columns that `Rows` must have."""

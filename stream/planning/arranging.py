@@ -48,7 +48,7 @@ def cut_selection(recipe: Recipe, selection: Selection, segments: Segments) -> P
         levels, which = np.unique(selection.level, return_inverse=True)
         each = [recipe.cut(segments, level) for level in levels.tolist()]
         starts = starts_of(np.concatenate([np.diff(own.starts) for own in each]))
-        pieces = Pieces(starts, *join_fields(own[1:] for own in each))
+        pieces = Pieces(starts, *join_fields(own[1 : -1 if own.first is None else None] for own in each))
         blocks += which * len(segments.counts)
     stops = np.minimum(pieces.starts[blocks] + selection.stop, pieces.starts[blocks + 1])
     firsts = np.minimum(pieces.starts[blocks] + selection.first, stops)
@@ -70,7 +70,7 @@ def place_pieces(
     mixed = selection.first is not None
     sources = owner_of(recipe.sources.first_documents, segments.document[pieces.segment]) if mixed else None
     shuffler = Shuffler(order.key(turn), sources)
-    arranged = recipe.layout.arrange(pieces.size, items.start, shuffler) if len(pieces.size) else None
+    arranged = recipe.arrange(pieces, items.start, shuffler) if len(pieces.size) else None
     if arranged is None or arranged.items != len(items):
         raise DataError(
             f"The blocks of {recipe.sources.corpora[0].url} do not hold what the plan says. Run `tokenfeed "
@@ -89,6 +89,8 @@ def describe_pieces(placed: Placed, chosen: Ints, segments: Segments, cutting: C
     pieces = np.empty(len(chosen), PIECE)
     documents = segments.document, segments.length, segments.prefix, segments.suffix
     _describe(pieces, chosen, tuple(placed), documents, cutting.wrap, cutting.overlap)
+    if cutting.sides:
+        pieces["following"] = AT_END
     return pieces
 
 

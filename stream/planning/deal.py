@@ -18,6 +18,8 @@ class PieceSizes(NamedTuple):
     size: Array
     extra: Array
     cut: Array
+    #: The size of the first side, where the second has a row of its own. Otherwise 0.
+    first: Array
 
     def totals(self) -> list[int]:
         """The tokens, the pieces, the documents cut, and the tokens repeated or truncated."""
@@ -63,7 +65,7 @@ class Deal:
             regions = min(count, max(-(-count // max_shards), -(-documents // max_documents)))
             key = derive_key(seed or 0, Use.SHARDS, number)
             orders.append(group[permutation(key, count)] if self._shuffled else group)
-            sizes.append(np.diff(np.arange(regions + 1) * count // regions))
+            sizes.append(np.diff(np.arange(regions + 1) * count // max(regions, 1)))
             keys += [derive_key(seed or 0, Use.BLOCKS, number, region) for region in range(regions)]
         self._shards = np.concatenate(orders)
         self._keys = np.array(keys, np.int64)
@@ -111,7 +113,8 @@ class Deal:
         for shard, segments in zip(shards, sources.segments_of(shards), strict=True):
             pieces = cut(segments)
             extra = pieces.extra.astype(np.uint8 if pieces.extra.max(initial=0) < 256 else np.int64)
-            found.append(PieceSizes(pieces.size.astype(np.int32), extra, pieces.cut))
+            sides = np.zeros(len(extra), np.uint8) if pieces.first is None else pieces.first.astype(np.int32)
+            found.append(PieceSizes(pieces.size.astype(np.int32), extra, pieces.cut, sides))
             counts.append(np.diff(pieces.starts))
             totals[owner_of(sources.shard_starts, shard)] += found[-1].totals()
         stored = starts_of(np.concatenate(counts))

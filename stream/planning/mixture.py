@@ -11,7 +11,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from ...shards.arrays import Array, Ints, narrowed, owner_of, starts_of
+from ...shards.arrays import Array, Ints, join_fields, narrowed, owner_of, starts_of
 from ..core.kernels import ranges
 from ..core.sources import Sources
 from ..layouts import Layout
@@ -174,12 +174,14 @@ def plan_stage(recipe: Recipe, deal: Deal, blend: Blend, before: Sequence[Plan])
             taken = tapes[source].take(targets, whole_blocks, quota, bool(ends[-1] == buffers))
             block[ends, source], piece[ends, source], token[1, source] = taken.block, taken.piece, taken.token
             own_totals[:, source] = taken.sizes.totals_between(taken.bounds)
-            sizes.append(taken.sizes.size)
+            sizes.append((taken.sizes.size, taken.sizes.first))
             moves.append(taken.bounds)
         totals.append(narrowed(own_totals))
-        bounds = np.array(moves) + starts_of([len(size) for size in sizes])[:-1, None]
+        bounds = np.array(moves) + starts_of([len(size) for size, _ in sizes])[:-1, None]
         chosen = ranges(bounds[:, :-1].T.ravel(), bounds[:, 1:].T.ravel())
-        counts.append(layout.count(np.concatenate(sizes)[chosen], starts_of(np.diff(bounds).sum(axis=0))))
+        size, side = join_fields(sizes)
+        side = side[chosen] if recipe.cutting.second else side
+        counts.append(recipe.count(size[chosen], side, starts_of(np.diff(bounds).sum(axis=0))))
     marks = {"block": block, "piece": piece} | ({"token": token} if token.any() else {})
     arrays = {name: narrowed(values) for name, values in marks.items()}
     arrays |= idle_arrays(idle) if recipe.skips_blocks else {}

@@ -158,7 +158,9 @@ def plan_corpora(recipe: Recipe, dealt: CorpusDeal) -> tuple[Plan, Array]:
             tokens = starts_of(region.lengths.size)[region.starts]
             targets = np.arange(1, len(slots) - 1) * tokens[-1] // (len(slots) - 1)
             slots[1:-1] = slots[0] + tokens.searchsorted(targets)
-        counts.append(recipe.layout.count(region.lengths.size, region.starts[slots - slots[0]]))
+        counts.append(
+            recipe.count(region.lengths.size, region.lengths.first, region.starts[slots - slots[0]])
+        )
         totals.append(_buffer_totals(recipe.sources, deal, region, slots))
         firsts.append(slots[:-1])
         idle[number] = idle_bits(region)

@@ -104,7 +104,7 @@ class Progress:
                 begin, end = start, start + size
             else:
                 begin, end = owned_offsets(pieces, numbers, segments, recipe.cutting)
-            sizes = PieceSizes(size, pieces.extra[numbers], pieces.cut[numbers])
+            sizes = PieceSizes(size, pieces.extra[numbers], pieces.cut[numbers], 0 * size)
             yield _Delivered(segments.document[segment], segments.length[segment], begin, end, sizes)
 
     def _finished(self, coverage: Coverage, wanted: range) -> Iterator[tuple[int, Runs]]:

@@ -3,11 +3,15 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ...shards.arrays import Array, Ints
 from ...shards.manifest import Column
 from ...shards.store import Store
 from ..core.cutting import Cutting, Pieces, Segments
 from ..core.sources import Sources
 from ..layouts import Layout
+from ..layouts.base import Arrangement
+from ..layouts.shuffler import Shuffler
+from .dropping import Dropping
 from .remains import Level, Remains
 
 
@@ -21,6 +25,20 @@ class Recipe(NamedTuple):
     lookahead: bool
     #: After a fork, what the sources have left to give.
     remains: Remains | None = None
+    #: What `overflow="drop"` has taken out of `sources`.
+    dropping: Dropping | None = None
+
+    def count(self, size: Array, first: Array, bounds: Ints) -> Ints:
+        """The items in each buffer, from the `PieceSizes` of the pieces between its bounds."""
+        if self.cutting.second:
+            return self.layout.count_sides(size, self.cutting.side_widths(size, first), bounds)
+        return self.layout.count(size, bounds)
+
+    def arrange(self, pieces: Pieces, first_item: int, shuffler: Shuffler) -> Arrangement:
+        if pieces.first is None:
+            return self.layout.arrange(pieces.size, first_item, shuffler)
+        widths = self.cutting.side_widths(pieces.size, pieces.first)
+        return self.layout.arrange_sides(pieces.size, widths, first_item, shuffler)
 
     def cut(self, segments: Segments, level: int) -> Pieces:
         """The pieces that start in some blocks. After a fork, only of the tokens that `level` still wants."""

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...shards import UsageError
 from ...shards.arrays import Array, Ints, join_fields, owner_of, starts_of
 from ..core.cutting import Cutting, Pieces, Segments
 from ..core.kernels import kernel
@@ -58,7 +59,8 @@ def left_in_pass(levels: Sequence[Level], size_of: Callable[[int], int], used: i
         if used < size * (following.first_pass - level.first_pass):
             return size - used % size
         used -= size * (following.first_pass - level.first_pass)
-    size = size_of(len(levels) - 1)
+    # A source that the stage does not use may have lost all its documents to `overflow="drop"`.
+    size = size_of(len(levels) - 1) or 1
     return size - used % size
 
 
@@ -86,6 +88,8 @@ class Remains:
     def cut(self, segments: Segments, cutting: Cutting, level: int) -> Pieces:
         """Cut each stretch that a level takes as if it were a document, but with its true offsets."""
         owner, low, high = self.stretches(segments, level)
+        if cutting.sides:
+            return self._whole_records(segments, cutting, owner, high - low)
         *own, shift = _as_documents(owner, low, high, segments[1:], cutting.wrap)
         stretches = Segments(np.diff(owner.searchsorted(starts_of(segments.counts))), *own)
         pieces = self._sources.cut(stretches, cutting)
@@ -96,6 +100,18 @@ class Remains:
         start = pieces.start + shift[stretch]
         pieces = pieces._replace(segment=owner[stretch], start=start, extra=extra)
         return pieces._replace(low=low[stretch], high=high[stretch])
+
+    def _whole_records(self, segments: Segments, cutting: Cutting, owner: Ints, sizes: Ints) -> Pieces:
+        if (sizes < segments.length[owner]).any():
+            raise UsageError(
+                "The run has delivered parts of some records, and this objective takes only whole ones. Fork "
+                "at the end of the epoch, or start a new stream."
+            )
+        pieces = self._sources.cut(
+            segments.where(np.bincount(owner, minlength=len(segments.length))), cutting
+        )
+        segment = owner[pieces.segment]
+        return pieces._replace(segment=segment, low=0 * segment, high=segments.length[segment])
 
     def stretches(self, segments: Segments, level: int) -> tuple[Ints, Ints, Ints]:
         """Each time that a stretch of a level meets a segment: the segment, and the stretch's two offsets."""

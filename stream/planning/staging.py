@@ -42,6 +42,7 @@ class Staging(NamedTuple):
         # Unshuffled, the segments of a document follow each other anyway.
         recipe = self._keeping_documents(buffer_tokens) if self.seed is not None else self.recipe
         corpora, past = recipe.sources.corpora, self.past
+        members = [source for source in members if len(corpora[source])]
         levels = [epoch_levels(past.histogram(corpora[source])) for source in members] if past else []
         if self.past is None or all(len(own) == 1 and own[0].values is None for own in levels):
             return [self._epoch_stage(recipe, members)]

@@ -14,7 +14,9 @@ from .recipe import Recipe
 from .remains import left_in_pass
 
 _PIECES_KEPT = 1 << 17
-_NO_PIECES = PieceSizes(np.zeros(0, np.int32), np.zeros(0, np.uint8), np.zeros(0, bool))
+_NO_PIECES = PieceSizes(
+    np.zeros(0, np.int32), np.zeros(0, np.uint8), np.zeros(0, bool), np.zeros(0, np.uint8)
+)
 
 
 class Mark(NamedTuple):

@@ -8,6 +8,7 @@ from ...shards.arrays import Array, Ints, join_fields, owner_of, starts_of
 from ...shards.manifest import LOSS_MASK
 from ..core.kernels import ranges
 from ..core.rows import AT_END, NO_TARGET, Rows
+from ..core.sides import record_stretches
 from ..planning.arranging import arrange_buffer, describe_pieces
 from ..planning.lanes import Track
 from ..planning.plan import Selection
@@ -34,11 +35,21 @@ class Buffer:
         """Some pieces' tokens as stretches of documents: one for each, or three with prefix and suffix."""
         if not self._recipe.cutting.wrap:
             return segment, start, size
+        if self._recipe.cutting.sides:
+            return self._records(segment, size)[0]
         segments = self.decoded.segments
         prefix, suffix = segments.prefix[segment], segments.suffix[segment]
         at = np.stack([np.zeros_like(start), start, segments.length[segment] - suffix], axis=1)
         sizes = np.stack([prefix, size - prefix - suffix, suffix], axis=1)
         return np.repeat(segment, 3), at.ravel(), sizes.ravel()
+
+    def _records(self, segment: Ints, size: Ints) -> tuple[tuple[Ints, Ints, Ints], Ints]:
+        """The stretches of labelled records, and the size of each one's first side."""
+        segments, cutting = self.decoded.segments, self._recipe.cutting
+        whole = segments.length[segment], segments.prefix[segment], segments.suffix[segment]
+        columns = {name: values[segment] for name, values in self.decoded.document_columns.items()}
+        at, sizes, first = record_stretches(cutting.sides, cutting.width, size, whole, columns)
+        return (np.repeat(segment, 3), at.ravel(), sizes.ravel()), first
 
     def _next(self, chosen: Ints) -> tuple[Ints, Ints, Ints]:
         """The token after each chosen piece's body, as a stretch of one token or none."""
@@ -81,7 +92,11 @@ class Buffer:
             pieces["following"] = AT_END
             pieces["following"][after[2] > 0] = self._targets(*after)
 
-        stretches = self._stretches(segment, start, size)
+        if self._recipe.cutting.sides:
+            stretches, first_side = self._records(segment, size)
+            pieces["start"] = pieces["prefix"] = first_side
+        else:
+            stretches = self._stretches(segment, start, size)
         rows = Rows(
             self._epoch,
             positions.start,

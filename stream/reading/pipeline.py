@@ -11,6 +11,7 @@ from ...shards.advice import option
 from ...shards.block_cache import CacheDir
 from ...shards.corpus import save_view
 from ..core.batch import Batch
+from ..core.cutting import Cutting
 from ..core.rows import Rows
 from ..core.settings import whole_number
 from ..core.sources import Sources
@@ -19,6 +20,7 @@ from ..objectives import Objective
 from ..objectives.base import Context, Widen
 from ..objectives.unlabelled import Unlabelled
 from ..planning.course import Course
+from ..planning.dropping import Dropping, fitting
 from ..planning.history import History
 from ..planning.mix import Blend
 from ..planning.plan import PLAN_VERSION
@@ -70,7 +72,12 @@ class Pipeline:
 
     @cached_property
     def sources(self) -> Sources:
-        return Sources(self.corpora)
+        """The corpora, without any documents that are dropped for their length."""
+        return Sources([fitting(corpus, self.cutting) for corpus in self.corpora])
+
+    @cached_property
+    def cutting(self) -> Cutting:
+        return self._objective.cutting(self.layout)
 
     @cached_property
     def _objective(self) -> Objective:
@@ -91,8 +98,13 @@ class Pipeline:
     @cached_property
     def _staging(self) -> Staging:
         objective, seed = self._objective, self.seed if self.shuffle else None
-        cutting, columns = self.layout.cutting(objective.wraps), objective.columns(self.context)
+        cutting, columns = self.cutting, objective.columns(self.context)
         recipe = Recipe(self.sources, self.layout, cutting, columns, objective.lookahead)
+        if cutting.drop:
+            used = sorted({*self.members, *(source for shares, _ in self.blends for source in shares)})
+            dropping = Dropping({self.corpora[source]: self.sources.corpora[source] for source in used})
+            dropping.require_documents(cutting, of_each=bool(self.blends))
+            recipe = recipe._replace(dropping=dropping)
         return Staging(recipe, seed, self.lanes, PLAN_VERSION if self.fork else self.plan_version)
 
     @cached_property
@@ -131,6 +143,9 @@ class Pipeline:
         if self.blends:
             stages = staging.of_mixture(blends, first_may_vanish=self.fork.keeps_source)
         else:
+            if (dropping := staging.recipe.dropping) and start.past:
+                recipe = staging.recipe._replace(dropping=dropping._replace(seen=start.past.seen))
+                staging = staging._replace(recipe=recipe)
             stages = staging.of_corpora(self.members)
         blends = blends[len(blends) - len(stages) :]
         return start._replace(sequence=GlobalSequence.of(stages, blends, self.drop_last)) if stages else None
@@ -184,7 +199,7 @@ class Pipeline:
         names = self.fork.parent.save_plans() + self._forked.past.save() if self.fork else []
         stages = self._forked.course.sequence.stages if self.fork else []
         stages = stages if self.fork and self.blends else [*stages, *self._whole.stages]
-        names += [name for corpus in self.corpora for name in save_view(corpus)]
+        names += [name for corpus in (*self.corpora, *self.sources.corpora) for name in save_view(corpus)]
         names += [name for stage in stages for name in stage.save()]
         return list(dict.fromkeys(names))
 

@@ -12,7 +12,7 @@ from .summary import SourceSummary, summarize_sources
 
 def find_consumed(pipeline: Pipeline, epoch: int, position: int) -> tuple[SourceSummary, ...]:
     history = pipeline.history(epoch, position, lasting=False)
-    return summarize_sources(pipeline.corpora, history.consumed(len(pipeline.corpora)))
+    return summarize_sources(pipeline.sources.corpora, history.consumed(len(pipeline.corpora)))
 
 
 def find_unseen(pipeline: Pipeline, epoch: int, position: int) -> tuple[Corpus, ...]:

@@ -11,6 +11,8 @@ from ...shards import Corpus
 from ...shards.advice import option
 from ...shards.arrays import Ints, join_fields, owner_of
 from ...shards.manifest import LOSS_MASK
+from ..core.sides import SideWidths
+from ..layouts.base import PaddedLayout
 from ..planning.plan import CUT, EXTRA, PIECES, TOKENS, consumed_tokens, stored_tokens
 from ..planning.progress import Progress
 from ..planning.sequence import GlobalSequence, Span
@@ -32,6 +34,7 @@ _BUFFERS_SAMPLED = 16
 class SourceSummary:
     url: str
     #: The tokens in its pieces, their share of all tokens, and how many times the epoch goes through it.
+    #: Documents that are dropped for their length are no part of a pass.
     tokens: int
     share: float
     passes: float
@@ -50,7 +53,7 @@ class Summary:
     documents_cut: int
     #: Left out by `overflow="truncate"`.
     tokens_truncated: int
-    #: Left out by `drop_last`, in the stream's current epoch.
+    #: Left out by `drop_last` in the stream's current epoch, and in the `documents_dropped`.
     tokens_dropped: int
     #: Overlap, and special tokens or questions on later pieces.
     tokens_repeated: int
@@ -61,6 +64,8 @@ class Summary:
     sources: tuple[SourceSummary, ...]
     #: The bytes of blocks read for each byte that is used. Above 1 where a view chooses only some of a block.
     bytes_read_per_byte: float = 1.0
+    #: Left out for their length, by `overflow="drop"` or `Preference`. A mixture counts each one once.
+    documents_dropped: int = 0
 
 
 def summarize(sequence: GlobalSequence, epoch: int, world_size: int) -> Summary:
@@ -72,18 +77,20 @@ def summarize(sequence: GlobalSequence, epoch: int, world_size: int) -> Summary:
     by_span = [_span_totals(sequence, span, epoch) for span in sequence.spans]
     tokens, _, cut, extra = np.array([totals.sum(axis=0) for totals in by_span]).T
     truncates = np.array([stage.recipe.cutting.truncate for stage in sequence.stages])
+    too_long = sequence.recipe.dropping.count() if sequence.recipe.dropping else (0, 0)
     return Summary(
         batches=end,
         steps=steps.count,
         tokens=int(tokens.sum()) - dropped,
         documents_cut=int(cut.sum()),
         tokens_truncated=int(extra[truncates].sum()),
-        tokens_dropped=dropped,
+        tokens_dropped=dropped + too_long[1],
         tokens_repeated=int(extra[~truncates].sum()),
         fill=_fill(sequence.stages, tokens.tolist(), epoch),
         lanes=tuple(stage.lanes.number for stage in sequence.stages),
         sources=_sources(sequence, by_span),
         bytes_read_per_byte=_bytes_read_per_byte(sequence),
+        documents_dropped=too_long[0],
     )
 
 
@@ -109,8 +116,10 @@ def summarize_sources(corpora: Sequence[Corpus], consumed: Ints) -> tuple[Source
     """`consumed` has two counts for each source: its tokens in batches, and its stored tokens used up."""
     total = max(int(consumed[:, 0].sum()), 1)
     return tuple(
-        SourceSummary(url=corpus.url, tokens=tokens, share=tokens / total, passes=stored / corpus.num_tokens)
-        for corpus, (tokens, stored) in zip(corpora, consumed.tolist(), strict=True)
+        SourceSummary(
+            url=each.url, tokens=tokens, share=tokens / total, passes=stored / (each.num_tokens or 1)
+        )
+        for each, (tokens, stored) in zip(corpora, consumed.tolist(), strict=True)
     )
 
 
@@ -151,9 +160,17 @@ def _padded_cells(stage: Stage, epoch: int) -> float:
     turns = [turn for turn in range(len(stage.plan.counts)) if order.items(turn)]
     sampled = min(len(turns), _BUFFERS_SAMPLED)
     buffers = (read_buffer(order, turns[len(turns) * number // sampled]) for number in range(sampled))
-    batch, size = join_fields((buffer.placed.batch, buffer.placed.size) for buffer in buffers)
-    shapes = map(layout.shape, np.split(size, np.flatnonzero(np.diff(batch)) + 1))
-    cells: int = sum(rows * width for rows, width in shapes)
+    batch, size, prefix = join_fields(
+        (each.placed.batch, each.placed.size, each.placed.start) for each in buffers
+    )
+    cutting, bounds = stage.recipe.cutting, np.flatnonzero(np.diff(batch)) + 1
+    if cutting.second and isinstance(layout, PaddedLayout):
+        first, second, limit = cutting.side_widths(size, np.minimum(prefix, cutting.width))
+        sides = zip(np.split(first, bounds), np.split(second, bounds), strict=True)
+        shapes = [layout.shape_of_sides(SideWidths(one, two, limit)) for one, two in sides]
+        cells: int = sum(rows * (one + two) for rows, one, two in shapes)
+    else:
+        cells = sum(rows * width for rows, width in map(layout.shape, np.split(size, bounds)))
     return cells * int(stage.plan.totals[:, TOKENS].sum()) / int(size.sum())
 
 
@@ -164,7 +181,13 @@ def report_plan(sequence: GlobalSequence, world_size: int) -> None:
     totals = np.concatenate(by_stage).sum(axis=0).tolist()
     amount = f"{totals[TOKENS]:,} tokens in {totals[PIECES]:,} pieces"
     log.info(f"An epoch has {steps.count:,} steps, with {amount}.")
-    longer = f"{totals[CUT]:,} documents are longer than a row of {recipe.layout.width:,} tokens"
+    row = f"a row of {recipe.layout.width:,} tokens"
+    row += f", or have a target of more than {recipe.cutting.second:,}" * (recipe.cutting.sides == "target")
+    longer = f"{totals[CUT]:,} documents are longer than {row}"
+    if recipe.dropping and (lost := recipe.dropping._replace(seen=None).count())[0]:
+        log.warning(
+            f"{lost[0]:,} documents are longer than {row}. They are dropped, with {lost[1]:,} tokens."
+        )
     if totals[CUT] and recipe.cutting.truncate:
         log.warning(f"{longer}. Truncation leaves out {totals[EXTRA]:,} of their tokens.")
     elif totals[CUT]:

@@ -1,0 +1,86 @@
+"""`overflow="drop"`: each source is narrowed to a view of the documents that fit in a row.
+
+So, as with any view, counts are exact, shares go by delivered tokens, and a fork finds the rest unseen.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...shards import Corpus, UsageError
+from ...shards.advice import option
+from ...shards.arrays import Array
+from ...shards.corpus import choice_of, reader_of, view_by
+from ...shards.reader import ShardReader
+from ...shards.views.table import ShardTable
+from ..core.cutting import Cutting
+from .runs import Runs
+from .seen import Seen, times_in_epoch
+
+
+@dataclass(frozen=True)
+class _Fits:
+    """A step of a view. With a `second` width, each side of a record has to fit by itself."""
+
+    width: int
+    second: int
+
+    def key(self, reader: ShardReader) -> Any:
+        return ["fits", self.width, self.second]
+
+    def passes(self, table: ShardTable) -> Array:
+        length = table.index.length.astype(np.int64)
+        first = table.index.prefix.astype(np.int64) if self.second else length
+        fits: Array = (first <= self.width) & (length - first <= self.second)
+        return fits
+
+
+def fitting(corpus: Corpus, cutting: Cutting) -> Corpus:
+    """The documents that a cutting does not drop."""
+    return view_by(corpus, _Fits(cutting.width, cutting.second)) if cutting.drop else corpus
+
+
+class Dropping(NamedTuple):
+    """The sources that a stream draws on, each with its `fitting` view."""
+
+    views: Mapping[Corpus, Corpus]
+    #: After a fork of an epoch over corpora, what the run has had.
+    seen: Callable[[Corpus], Seen] | None = None
+
+    def require_documents(self, cutting: Cutting, of_each: bool) -> None:
+        """A mixture needs documents `of_each` source, and a union of any."""
+        empty = [corpus.url for corpus, view in self.views.items() if not len(view)]
+        if empty and (of_each or len(empty) == len(self.views)):
+            other = "" if cutting.sides == "rows" else f", or use {option('overflow', 'truncate')}"
+            raise UsageError(
+                f"Every document of {' and '.join(empty)} is longer than a row of {cutting.width:,} tokens, "
+                f"so all would be dropped. Make the rows longer{other}."
+            )
+
+    def count(self) -> tuple[int, int]:
+        """The documents that are left out, and their tokens. Those that came before a fork do not count."""
+        documents = tokens = 0
+        for corpus, view in self.views.items():
+            documents += len(corpus) - len(view)
+            tokens += corpus.num_tokens - view.num_tokens
+            if self.seen and len(view) < len(corpus):
+                had = _had(self.seen(corpus), corpus, view)
+                documents, tokens = documents - had[0], tokens - had[1]
+        return documents, tokens
+
+
+def _had(seen: Seen, corpus: Corpus, view: Corpus) -> tuple[int, int]:
+    """Of the documents that `view` lacks: how many this epoch has had whole, and its tokens of them all."""
+    documents = tokens = 0
+    wide, narrow = choice_of(corpus), choice_of(view)
+    assert narrow
+    for shard in seen.touched_shards():
+        lacking = ~narrow.mask(shard) & (wide.mask(shard) if wide else True)
+        keys, values = seen.runs(shard)
+        had = Runs(keys, (times_in_epoch(values) > 0).astype(np.int64))
+        lengths = reader_of(corpus).index(shard).length.astype(np.int64) * lacking
+        tokens += int(had.sizes(lengths) @ had.values)
+        documents += int(np.sum(lacking & ~Runs.of(keys, 1 - had.values).touched(len(lacking))))
+    return documents, tokens
