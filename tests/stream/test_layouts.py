@@ -161,7 +161,7 @@ def test_wrapping_that_leaves_no_room_names_the_line(tmp_path):
         (lambda: Pack(0, batch_size=1), "seq_len must be a whole number of at least 1, not 0"),
         (lambda: Concat(8.5, batch_size=1), "not 8.5"),
         (lambda: Pad(8, batch_size=True), "batch_size must be a whole number"),
-        (lambda: Pack(8, batch_size=1, overflow="drop"), '"split" or "truncate"'),
+        (lambda: Pack(8, batch_size=1, overflow="skip"), '"split" or "truncate"'),
         (lambda: Concat(8, batch_size=1, isolate="no"), "True or False"),
         (lambda: Bucket(8), "exactly one of"),
         (lambda: Bucket(8, batch_size=1, max_tokens=8), "exactly one of"),
