@@ -120,7 +120,8 @@ class Decoded:
         order = held.argsort()
         self._held = held[order]
         self._held_at = np.concatenate([self._held_at, len(self.ids) + _first_tokens(more)])[order]
-        self.ids = np.frombuffer(b"".join([self.ids.data, more.ids.data]), self.ids.dtype)
+        ids = more.ids.astype(self.ids.dtype, copy=False)  # Corpora of a mixture may differ in this.
+        self.ids = np.frombuffer(b"".join([self.ids.data, ids.data]), self.ids.dtype)
         self.token_columns = join_columns([self.token_columns, more.token_columns])
 
     def gather(self, values: Array, segment: Ints, at: Ints, size: Ints) -> Array:
