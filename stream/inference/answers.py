@@ -15,6 +15,7 @@ from ..core.settings import whole_number
 from ..loading.dataset import TokenStream
 from ..loading.feed import pipeline_of
 from ..objectives.extractive_qa import require_qa
+from .predicted import Predicted, pieces_with_predictions
 from .results import from_all_ranks
 
 
@@ -36,9 +37,13 @@ class _Window(NamedTuple):
     null_score: float
 
 
+#: Each with its source and document.
+_Windows = list[tuple[tuple[int, int], _Window]]
+
+
 def best_answers(
     stream: TokenStream,
-    predictions: Iterable[tuple[Batch, Any, Any]],
+    predictions: Iterable[tuple[Batch, Any, Any]] | Predicted,
     *,
     max_answer_tokens: int = 30,
     null_threshold: float | None = None,
@@ -49,7 +54,8 @@ def best_answers(
 
     Args:
         stream: The stream that the batches came from.
-        predictions: `(batch, start_logits, end_logits)` for every batch of an epoch, in any order.
+        predictions: `(batch, start_logits, end_logits)` for every batch of an epoch, in any order. Or
+            what `trainer.predict(stream)` returned.
         max_answer_tokens: The longest span that may be an answer.
         null_threshold: If given, the text is "" where `null_score` is more than this above `score`, as in
             SQuAD 2.
@@ -77,13 +83,18 @@ def best_answers(
     require_qa(context)
     longest = whole_number("max_answer_tokens", max_answer_tokens)
     windows: dict[tuple[int, int], list[_Window]] = {}
-    for key, window in from_all_ranks(stream, [each for given in predictions for each in _windows(*given)]):
+    if isinstance(predictions, Predicted):
+        found = [each for given in pieces_with_predictions(predictions) for each in _predicted(*given)]
+    else:
+        found = from_all_ranks(stream, [each for given in predictions for each in _of_batch(*given)])
+    for key, window in found:
         windows.setdefault(key, []).append(window)
 
     answers, truncates = [], context.layout.cutting(True).truncate
     for source, corpus in enumerate(context.sources.corpora):
-        for document in range(len(corpus)):
-            columns = corpus.columns(document)
+        # A batch numbers its documents as the stored corpus does, and a view numbers its own from 0.
+        for number, document in enumerate(corpus.documents.tolist()):
+            columns = corpus.columns(number)
             own = sorted(windows.get((source, document), []), key=lambda window: window.offset)
             if not own or not (truncates or _cover(own, len(columns[CHAR_STOP.name]))):
                 raise UsageError(
@@ -96,8 +107,22 @@ def best_answers(
     return answers
 
 
-def _windows(batch: Batch, start_logits: Any, end_logits: Any) -> list[tuple[tuple[int, int], _Window]]:
-    rows, width = batch["input_ids"].shape
+def _predicted(pieces: Array, outputs: Any) -> _Windows:
+    if not isinstance(outputs, tuple | list) or len(outputs) < 2:
+        raise UsageError(
+            "The predictions must begin with the start and the end logits. Predict with a model for question "
+            "answering, and without preprocess_logits_for_metrics."
+        )
+    width = int((pieces["column"] + pieces["length"]).max())
+    return _windows(pieces, (len(pieces), width), *outputs[:2])
+
+
+def _of_batch(batch: Batch, start_logits: Any, end_logits: Any) -> _Windows:
+    return _windows(batch.pieces, batch["input_ids"].shape, start_logits, end_logits)
+
+
+def _windows(pieces: Array, shape: tuple[int, int], start_logits: Any, end_logits: Any) -> _Windows:
+    rows, width = shape
     grids = [torch.as_tensor(each).detach().float().cpu() for each in (start_logits, end_logits)]
     # Logits that were padded to join other batches may be wider.
     if any(grid.ndim != 2 or len(grid) != rows or grid.shape[1] < width for grid in grids):
@@ -107,7 +132,7 @@ def _windows(batch: Batch, start_logits: Any, end_logits: Any) -> list[tuple[tup
     null_scores = logits[:, :, 0].sum(axis=1).tolist()
     return [
         ((source, document), _Window(offset, logits[row, :, at : at + length], null_scores[row]))
-        for row, at, source, document, offset, length in batch.pieces.tolist()
+        for row, at, source, document, offset, length in pieces.tolist()
     ]
 
 

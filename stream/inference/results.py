@@ -6,18 +6,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from ...shards import UsageError
+from ...shards.arrays import Array
 from ...shards.corpus import whole_of
 from ..core.batch import Batch
+from ..layouts import Concat, Layout
 from ..loading.dataset import TokenStream
 from ..loading.feed import feed_of, pipeline_of
 from ..planning.plan import PIECES
+from .predicted import Predicted, pieces_with_predictions
 
 
 class Result(NamedTuple):
-    """The `value` of one row, which held tokens `offset` to `offset + length` of a document."""
+    """The `value` of one piece, which is tokens `offset` to `offset + length` of a document."""
 
     value: Any
     #: As `Corpus.origin` gives them: `line` counts from 1, and skipped lines count too.
@@ -30,27 +33,28 @@ class Result(NamedTuple):
     length: int
 
 
-class _BatchValues(NamedTuple):
-    #: The records of one batch's `pieces`, and its values by row.
-    pieces: list[tuple[int, ...]]
-    values: Any
+#: A piece's source, document, offset and length.
+_Key = tuple[int, int, int, int]
 
 
-def in_input_order(stream: TokenStream, results: Iterable[tuple[Batch, Any]]) -> list[Result]:
-    """Put what a model gave for each row of an epoch of `Bucket` or `Pad` back into the order of the input.
+def in_input_order(stream: TokenStream, results: Iterable[tuple[Batch, Any]] | Predicted) -> list[Result]:
+    """Put what a model gave for each row of an epoch back into the order of the input.
 
     With several ranks, each must call this with its own batches, and each gets all results.
 
     Args:
         stream: The stream that the batches came from.
         results: `(batch, values)` for every batch, in any order. `values` is a tensor, an array or a list
-            with one entry for each row of `input_ids`. Tensors are copied to the CPU.
+            with one entry for each row of `input_ids`. Tensors are copied to the CPU. Or what
+            `trainer.predict(stream)` returned, which has the rows of all ranks.
 
     Returns:
-        A `Result` for each row, with its `value`, input file and line. Rows that only fill a batch have none.
+        A `Result` for each piece, with its `value`, input file and line. The value is its row's entry or,
+        with `Pack` and `Concat`, its own tokens' part of that. Rows that only fill a batch have none.
 
     Raises:
-        UsageError: If a row is missing or repeated, or the stream packs rows or is a mixture.
+        UsageError: If a row is missing or repeated, a packed row has no value for each token, or the stream
+            is a mixture.
 
     Example:
         >>> from tokenfeed.stream import Bucket, TokenStream, in_input_order
@@ -59,32 +63,50 @@ def in_input_order(stream: TokenStream, results: Iterable[tuple[Batch, Any]]) ->
         >>> [result.line for result in in_input_order(stream, lengths)[:3]]
         [1, 2, 3]
     """
-    _require_rows(stream)
-    batches = from_all_ranks(stream, [_batch_values(*pair) for pair in results])
-    rows = [
-        ((source, document, offset, length), each.values[row])
-        for each in batches
-        for row, _, source, document, offset, length in each.pieces
-    ]
-    rows.sort(key=lambda row: row[0])
-    _require_each_once(stream, [key for key, _ in rows])
-    corpora = [whole_of(corpus) for corpus in pipeline_of(stream).corpora]
-    return [Result._make((value, *corpora[key[0]].origin(key[1]), *key)) for key, value in rows]
-
-
-def _require_rows(stream: TokenStream) -> None:
-    if stream.layout.packed:
-        raise UsageError(
-            f"A row of {type(stream.layout).__name__} holds several documents, so its result belongs to no "
-            "one line. Use Bucket or Pad."
-        )
-    if pipeline_of(stream).blends or pipeline_of(stream).fork:
+    pipeline = pipeline_of(stream)
+    if pipeline.blends or pipeline.fork:
         raise UsageError(
             "A mixture or fork repeats or leaves out documents. Stream a list of the corpora instead."
         )
+    if isinstance(results, Predicted):
+        groups = [(pieces, _by_row(pieces, arrays)) for pieces, arrays in pieces_with_predictions(results)]
+    else:
+        groups = from_all_ranks(stream, [_batch_values(*pair) for pair in results])
+    rows = [
+        (tuple(key), _cells(values[row], column, key[-1], stream.layout))
+        for pieces, values in groups
+        for row, column, *key in pieces.tolist()
+    ]
+    rows.sort(key=lambda row: row[0])
+    require_each_once(stream, [key for key, _ in rows])
+    corpora = [whole_of(corpus) for corpus in pipeline.corpora]
+    return [Result._make((value, *corpora[key[0]].origin(key[1]), *key)) for key, value in rows]
 
 
-def _batch_values(batch: Batch, values: Any) -> _BatchValues:
+def _by_row(pieces: Array, arrays: Any) -> list[Any]:
+    """A Trainer's nested arrays, as one such nest a row. An array that is not by row gives None."""
+    height = int(pieces["row"].max()) + 1
+    leaves, nesting = tree_flatten(arrays)
+    listed = (isinstance(leaf, Sized) and len(leaf) == height for leaf in leaves)
+    columns = [leaf if by_row else [None] * height for leaf, by_row in zip(leaves, listed, strict=True)]
+    return [tree_unflatten(row, nesting) for row in zip(*columns, strict=True)]
+
+
+def _cells(value: Any, column: int, length: int, layout: Layout) -> Any:
+    """The part of a row's value that belongs to one of its pieces."""
+    if not layout.packed:
+        return value
+    leaves, nesting = tree_flatten(value)
+    if not all(getattr(leaf, "shape", ())[:1] == (layout.width,) for leaf in leaves):
+        raise UsageError(
+            f"A row of {type(layout).__name__} holds several documents, so only values for each token belong "
+            f"to one line. Give a tensor or an array of shape (rows, {layout.width}, ...). Use Bucket or Pad "
+            "for one value a row."
+        )
+    return tree_unflatten([leaf[column : column + length] for leaf in leaves], nesting)
+
+
+def _batch_values(batch: Batch, values: Any) -> tuple[Array, Any]:
     if not isinstance(batch, Batch):
         raise UsageError(
             f"Each result is a pair (batch, values), and this one starts with a {type(batch).__name__}. "
@@ -100,7 +122,7 @@ def _batch_values(batch: Batch, values: Any) -> _BatchValues:
             f"A batch of {rows:,} rows needs {rows:,} values, not {found}. Give a tensor, an array or a list "
             "with one entry for each row of input_ids."
         )
-    return _BatchValues(batch.pieces.tolist(), _own_copy(values))
+    return batch.pieces, _own_copy(values)
 
 
 def _own_copy(values: Any) -> Any:
@@ -122,15 +144,23 @@ def from_all_ranks(stream: TokenStream, items: list[Any]) -> list[Any]:
     return [item for of_rank in dict(gathered).values() for item in of_rank]
 
 
-def _require_each_once(stream: TokenStream, keys: list[tuple[int, int, int, int]]) -> None:
+def require_each_once(stream: TokenStream, keys: list[_Key]) -> None:
+    """Raise unless these sorted pieces are those of an epoch."""
     for key, following in itertools.pairwise(keys):
         if key == following:
             raise UsageError(
                 f"Document {key[1]:,} has two results for one row. Pass each batch of one epoch once."
             )
-    expected = pipeline_of(stream).sequence(feed_of(stream).epoch_in_use).total(PIECES)
-    if len(keys) != expected:
+    pipeline = pipeline_of(stream)
+    if isinstance(stream.layout, Concat):
+        # Its pieces are cut where rows end, so the plan does not know their number.
+        noun, found = "tokens", sum(key[-1] for key in keys)
+        expected = sum(pipeline.corpora[member].num_tokens for member in pipeline.members)
+    else:
+        noun, found = "pieces" if stream.layout.packed else "rows", len(keys)
+        expected = pipeline.sequence(feed_of(stream).epoch_in_use).total(PIECES)
+    if found != expected:
         raise UsageError(
-            f"There are results for {len(keys):,} rows, and the stream has {expected:,}. Pass every batch "
+            f"There are results for {found:,} {noun}, and the stream has {expected:,}. Pass every batch "
             "of one of its epochs, without drop_last. With several ranks, start the process group."
         )

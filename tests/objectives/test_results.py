@@ -12,7 +12,7 @@ from support.batches import rank_streams
 from support.corpora import make_documents, varied_lengths, write_corpus
 from support.vocabularies import loaded
 from tokenfeed.shards import UsageError
-from tokenfeed.stream import Bucket, Mix, Pack, Pad, TokenStream, in_input_order
+from tokenfeed.stream import Bucket, Concat, Mix, Pack, Pad, TokenStream, in_input_order
 from tokenfeed.tools import build
 
 DOCUMENTS = make_documents(varied_lengths(101, 30))
@@ -106,6 +106,19 @@ def test_values_are_copied_out_of_a_buffer_that_is_used_again(corpus, kind):
     assert np.array(values(in_input_order(stream, first_ids()))).tolist() == [ids[0] for ids in DOCUMENTS]
 
 
+@pytest.mark.parametrize("layout", [Pack(16, batch_size=3), Concat(16, batch_size=3)], ids=str)
+def test_a_packed_rows_values_for_each_token_go_to_their_own_pieces(corpus, layout):
+    ranks = rank_streams(corpus, layout, 5)
+    given = [(batch, batch["input_ids"]) for stream in ranks for batch in stream]
+    documents = [[] for _ in DOCUMENTS]
+    for result in in_input_order(ranks[0], given):
+        assert (result.offset, result.length) == (len(documents[result.document]), len(result.value))
+        documents[result.document] += result.value.tolist()
+    assert documents == DOCUMENTS
+    with pytest.raises(UsageError, match="Pass every batch"):
+        in_input_order(ranks[0], given[1:])
+
+
 def test_missing_and_repeated_batches_are_refused(corpus):
     stream = TokenStream(corpus, Pad(32, batch_size=10), objective=None, shuffle=False)
     given = list(echoes(stream))
@@ -138,8 +151,9 @@ def test_values_that_are_not_by_row_are_refused(corpus, given, found):
 
 
 def test_streams_and_batches_whose_rows_have_no_one_line_are_refused(corpus):
-    with pytest.raises(UsageError, match="Use Bucket or Pad"):
-        in_input_order(TokenStream(corpus, Pack(32, batch_size=2)), [])
+    packed = TokenStream(corpus, Pack(32, batch_size=2))
+    with pytest.raises(UsageError, match=r"shape \(rows, 32, ...\). Use Bucket or Pad"):
+        in_input_order(packed, ((batch, batch["input_ids"].sum(1)) for batch in packed))
     with pytest.raises(UsageError, match="mixture or fork repeats"):
         in_input_order(TokenStream(Mix({corpus.url: 1}, tokens=500), Pad(32, batch_size=2)), [])
     stream = TokenStream(corpus, Pad(32, batch_size=1))

@@ -8,6 +8,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 from transformers.trainer_utils import EvalLoopOutput, EvalPrediction, denumpify_detensorize
 
+from ....shards.arrays import Array
 from ...core.batch import Batch
 from ...loading.feed import feed_of
 from ...loading.loader import Loader
@@ -37,6 +38,8 @@ class Evaluation:
         self._weights: list[int] = []
         self._rows = 0
         self._metrics: dict[str, Any] = {}
+        #: After `finish`, the pieces in the rows of its predictions.
+        self.pieces: Array | list[Array] | None = None
 
     def step(self, model: Any, batch: Batch, *args: Any, **kwargs: Any) -> tuple[None, None, None]:
         trainer, wanted = self._trainer, self._args.include_for_metrics
@@ -60,7 +63,7 @@ class Evaluation:
             if self._keeps:
                 self._kept.append(outputs)
             if self._args.batch_eval_metrics and trainer.compute_metrics and labels is not None:
-                values = join(self._gather(outputs), self._pads_left)
+                values = join(self._gather(outputs), self._pads_left).values
                 device, last = self._args.device, not self._steps_left
                 tensors = tree_map_only(np.ndarray, lambda a: torch.from_numpy(a).to(device), values)
                 self._metrics = trainer.compute_metrics(EvalPrediction(**tensors), compute_result=last)
@@ -69,7 +72,7 @@ class Evaluation:
     def finish(self, prefix: str) -> EvalLoopOutput:
         values: dict[str, Any] = {"predictions": None, "label_ids": None}
         if self._kept:
-            values = self._join_kept()
+            self.pieces, values = self._join_kept()
             compute = self._trainer.compute_metrics
             if compute and values["label_ids"] is not None and not self._args.batch_eval_metrics:
                 self._metrics = compute(EvalPrediction(**values))
@@ -84,12 +87,13 @@ class Evaluation:
             metrics[f"{prefix}_loss"] = total / labels if labels else float("nan")
         return EvalLoopOutput(values["predictions"], values["label_ids"], metrics, rows)
 
-    def _join_kept(self) -> dict[str, Any]:
+    def _join_kept(self) -> tuple[Array | list[Array], dict[str, Any]]:
         steps, left = list(zip(*self._gather(self._kept), strict=True)), self._pads_left
         if self._args.eval_do_concat_batches:
             return join([each for step in steps for each in step], left)
-        joined = [join(step, left) for step in steps]
-        return {name: None if one is None else [j[name] for j in joined] for name, one in joined[0].items()}
+        pieces, joined = zip(*(join(step, left) for step in steps), strict=True)
+        values = {name: None if one is None else [j[name] for j in joined] for name, one in joined[0].items()}
+        return list(pieces), values
 
     def _gather(self, value: Any) -> list[Any]:
         return by_rank(self._rank, value)

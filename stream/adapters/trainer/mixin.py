@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from transformers import DataCollatorWithPadding, Trainer, TrainerState, default_data_collator
+from transformers.trainer_utils import PredictionOutput
 
 from ....shards import UsageError
 from ...core.batch import Batch
@@ -20,6 +21,7 @@ from ...objectives.flash import no_flash_warning
 from ...reports.check import check_model
 from ..checks import check_ranks, check_split_rows, refuse_ulysses
 from .evaluation import Evaluation, has_labels
+from .outputs import StreamPrediction
 from .private import STATE_FILE, PrivateOverrides, check_trainer
 from .schedule import count_rows, epoch_of_step, plan_run
 from .source_log import SourceLog
@@ -234,7 +236,16 @@ class TokenStreamMixin(PrivateOverrides):
         finally:
             self.__dict__.update(usual)
         output = evaluation.finish(metric_key_prefix)
+        self._predicted = evaluation.pieces
         return output._replace(metrics=output.metrics | timings)
+
+    def predict(self, test_dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        """For a stream, `in_input_order` and `best_answers` can join the output to the input's lines."""
+        output = super().predict(test_dataset, *args, **kwargs)
+        if _is_stream(test_dataset) and isinstance(output, PredictionOutput):
+            output = StreamPrediction(*output)
+            output.pieces = self._predicted
+        return output
 
 
 class TokenStreamTrainer(TokenStreamMixin, Trainer):

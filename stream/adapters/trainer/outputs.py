@@ -1,43 +1,59 @@
 """What a model gave for the real rows of batches, and how these outputs join across steps and ranks."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch.utils._pytree import tree_map, tree_map_only
+from transformers.trainer_utils import PredictionOutput
 
-from ....shards.arrays import Array
+from ....shards.arrays import Array, starts_of
 from ...core.batch import Batch
 from ...objectives.base import IGNORE
 
 
 class Outputs(NamedTuple):
-    #: (rows, 3): the source, document and offset of each row's first piece.
-    origins: Array
+    #: As `Batch.pieces`, with the rows numbered as in `values`.
+    pieces: Array
     #: Nested arrays, by the names that `EvalPrediction` takes.
     values: dict[str, Any]
 
 
+class StreamPrediction(PredictionOutput):
+    """What `predict` returns for a stream: the usual three fields, and which piece lay in which row."""
+
+    pieces: Array | list[Array] | None = None
+
+    def _replace(self, **fields: Any) -> Self:  # type: ignore[override]
+        changed = super()._replace(**fields)
+        changed.pieces = self.pieces
+        return changed
+
+
 def real_rows(batch: Batch, values: dict[str, Any]) -> Outputs:
-    """Copy tensors to the host without the rows that only fill the batch. Those always come last."""
-    pieces, height = batch.pieces, len(batch["input_ids"])
-    firsts = pieces[np.unique(pieces["row"], return_index=True)[1]]
+    """Copy tensors to the host without the rows that only fill the batch."""
+    pieces, height = np.array(batch.pieces), len(batch["input_ids"])
+    rows, pieces["row"] = np.unique(pieces["row"], return_inverse=True)
 
     def trim(tensor: torch.Tensor) -> Array:
-        kept = tensor[: len(firsts)] if tensor.shape[:1] == (height,) else tensor.reshape(tensor.shape or 1)
+        kept = tensor[rows.tolist()] if tensor.shape[:1] == (height,) else tensor.reshape(tensor.shape or 1)
         dtype = torch.float32 if kept.dtype == torch.bfloat16 else kept.dtype  # numpy has no bfloat16.
         return kept.to("cpu", dtype, copy=True).numpy()
 
-    origins = np.stack([firsts[name] for name in ("source", "document", "offset")], axis=1)
-    return Outputs(origins, tree_map_only(torch.Tensor, trim, values))
+    return Outputs(pieces, tree_map_only(torch.Tensor, trim, values))
 
 
-def join(outputs: Sequence[Outputs], pad_left: bool) -> dict[str, Any]:
+def join(outputs: Sequence[Outputs], pad_left: bool) -> Outputs:
     """All rows in corpus order, padded with -100 to the widest, on the side where the layout pads."""
-    outputs = [each for each in outputs if len(each.origins)]
-    order = np.lexsort(np.concatenate([each.origins for each in outputs]).T[::-1])
+    outputs = [each for each in outputs if len(each.pieces)]
+    pieces = np.concatenate([each.pieces for each in outputs])
+    starts = starts_of(np.array([each.pieces["row"].max() + 1 for each in outputs]))
+    pieces["row"] += starts[:-1].repeat([len(each.pieces) for each in outputs])
+    firsts = pieces[np.unique(pieces["row"], return_index=True)[1]]
+    order = np.lexsort([firsts[name] for name in ("offset", "document", "source")])
     destinations = np.argsort(order)
+    pieces["row"] = destinations[pieces["row"]]
 
     def stack(*arrays: Any) -> Any:
         if not isinstance(arrays[0], np.ndarray):
@@ -56,5 +72,5 @@ def join(outputs: Sequence[Outputs], pad_left: bool) -> dict[str, Any]:
             first += len(array)
         return whole
 
-    joined: dict[str, Any] = tree_map(stack, *(each.values for each in outputs))
-    return joined
+    values = tree_map(stack, *(each.values for each in outputs))
+    return Outputs(pieces[np.argsort(pieces["row"], kind="stable")], values)
