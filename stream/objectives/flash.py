@@ -45,7 +45,8 @@ def with_flash_keys(widen: Callable[[Rows], Batch], pad_to: int | None, rows: Ro
 def with_flash_warning(widen: Callable[[Rows], Batch], cure: str, rows: Rows) -> Batch:
     """A stream cannot see the model. It can see that transformers has loaded a flash kernel for one."""
     module = sys.modules.get("transformers.modeling_flash_attention_utils")
-    if module and getattr(module, "_loaded_implementation", None) and _warns.get():
+    # transformers 4 keeps only the kernel, and not its name.
+    if module and vars(module).get("_loaded_implementation", vars(module).get("_flash_fn")) and _warns.get():
         warnings.warn(
             "A model in this process uses flash attention. If these batches are for it, the documents of a "
             f"row attend to each other, since the batches have several rows and no flash keys. {cure}",

@@ -12,7 +12,7 @@ import transformers
 
 from ..objectives.flash import flash_keys
 from .miniature import miniatures
-from .models import ModelFacts, base_model_class, build_model, read_tables
+from .models import ModelFacts, base_model_class, build_model, read_tables, takes
 
 #: The two documents of a trial row. The first ends inside a chunk, whatever a layer's chunk size.
 _FIRST, _SECOND = 7, 9
@@ -70,7 +70,8 @@ def _try(model: Any, keys: Collection[str], rows: int, flash: bool) -> bool | No
     first = read_tables(model).get("first_position", 0)
     positions = first + torch.tensor([[*range(_FIRST), *range(_SECOND)]] * rows, device="cpu")
     inputs: dict[str, Any] = {"position_ids": positions}
-    inputs |= {"use_cache": False} if "use_cache" in keys else {}
+    # The encoders of transformers 4 have no cache, and raise on the key.
+    inputs |= {"use_cache": False} if "use_cache" in keys and takes(model, "use_cache") else {}
     if "cu_seq_lens_q" in keys:
         inputs |= flash_keys(positions.numpy())
 

@@ -57,7 +57,7 @@ def _shrink(config: Any, proportional: bool) -> Any:
     ratio = min(_HEADS / heads, 1) if proportional and type(heads) is int else None
 
     def shrunk(name: str, value: Any) -> Any:
-        if isinstance(value, transformers.PreTrainedConfig):
+        if isinstance(value, transformers.PretrainedConfig):
             return _shrink(value, proportional)
         if isinstance(value, dict):
             return {key: shrunk(str(key), each) for key, each in value.items()}

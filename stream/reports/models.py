@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import inspect
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -61,7 +62,7 @@ def inspect_model(given: Any) -> ModelFacts:
         given = _load_config(os.fspath(given))
     if isinstance(given, nn.Module):
         return _from_module(given)
-    if not isinstance(given, transformers.PreTrainedConfig):
+    if not isinstance(given, transformers.PretrainedConfig):
         raise UsageError(
             f"A check needs a model, its config, its hub name or its folder, not a {type(given).__name__}."
         )
@@ -104,7 +105,7 @@ def _from_module(outer: nn.Module) -> ModelFacts:
             if tables and getattr(model, "tp_size", None):
                 # Each rank may hold only some rows of the embedding.
                 tables["tokens"] = max(tables["tokens"], getattr(config, "vocab_size", 0))
-            # Only `from_pretrained` marks parameters so.
+            # Only `from_pretrained` marks parameters so, and only from transformers 5 on.
             pretrained = any(getattr(each, "_is_hf_initialized", False) for each in model.parameters())
             tunings = (getattr(each, "active_peft_config", None) for each in wrappers)
             virtual = (getattr(each, "num_virtual_tokens", 0) or 0 for each in tunings)
@@ -144,6 +145,12 @@ def build_model(kind: Any, config: Any, device: str) -> Any:
             return kind(config).eval()
     except Exception:  # Hundreds of constructors, each with its own ways to fail.
         return None
+
+
+def takes(model: Any, key: str) -> bool:
+    """Whether a module's `forward` accepts this keyword."""
+    arguments = inspect.signature(model.forward).parameters.values()
+    return any(each.name == key or each.kind is each.VAR_KEYWORD for each in arguments)
 
 
 def read_tables(model: Any) -> dict[str, Any]:

@@ -33,7 +33,8 @@ def test_left_padded_prompts_generate_what_each_does_alone(tmp_path, family, voc
         stream = TokenStream(corpus, layout, objective=None)
         return [each.value for each in in_input_order(stream, ((b, continuations(b)) for b in stream))]
 
-    alone = [continuations(tokenizer(prompt, return_tensors="pt"))[0] for prompt in PROMPTS]
+    options = {"return_tensors": "pt", "return_token_type_ids": False}
+    alone = [continuations(tokenizer(prompt, **options))[0] for prompt in PROMPTS]
     assert batched(Bucket(64, batch_size=5, padding_side="left")) == alone
     assert batched(Bucket(64, max_tokens=200, padding_side="left")) == alone
     assert batched(Pad(64, batch_size=7, padding_side="left", pad_to_multiple_of=64)) == alone

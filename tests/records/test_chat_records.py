@@ -42,7 +42,7 @@ def one(tokenizer, record, **options):
 
 
 def templated(tokenizer, messages, **options):
-    return tokenizer.apply_chat_template(messages, **options)["input_ids"]
+    return tokenizer.apply_chat_template(messages, return_dict=True, **options)["input_ids"]
 
 
 @pytest.mark.parametrize(("family", "end"), [("llama", "<|eot_id|>"), ("smollm2", "<|im_end|>")])
@@ -63,9 +63,10 @@ def test_the_mask_equals_the_one_from_generation_tags():
         "{% endif %}{% endfor %}"
     )
     messages = chat("a", "  indented\n", "b", "c")
-    expected = tagged.apply_chat_template(messages, return_assistant_tokens_mask=True)["assistant_masks"]
+    masks = {"return_dict": True, "return_assistant_tokens_mask": True}
+    expected = tagged.apply_chat_template(messages, **masks)["assistant_masks"]
     assert rows_of(encode(tagged, [{"messages": messages}]).documents, "loss_mask") == [expected]
-    untagged = loaded("llama").apply_chat_template(messages, return_assistant_tokens_mask=True)
+    untagged = loaded("llama").apply_chat_template(messages, **masks)
     assert not any(untagged["assistant_masks"])
 
 

@@ -33,7 +33,12 @@ def flash_attention(model):
     before = model.config._attn_implementation
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(flash, "_lazy_imports", lambda *args, **kwargs: kernels)
-        patch.setattr(flash, "_loaded_implementation", None)
+        if hasattr(flash, "_loaded_implementation"):
+            patch.setattr(flash, "_loaded_implementation", None)
+        else:
+            # transformers 4 keeps only the kernels, and has one fewer.
+            kernels = kernels[:2] + kernels[3:]
+            patch.setattr(flash, "_flash_fn", None)
         # A model that is made with flash attention makes this call too.
         flash.lazy_import_flash_attention("flash_attention_2")
         model.config._attn_implementation = "flash_attention_2"

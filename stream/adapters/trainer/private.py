@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
-from transformers.utils.import_utils import is_accelerate_available
 
 from ...core.batch import Batch
 from ...loading.loader import Loader
@@ -37,8 +36,6 @@ else:
 
 def check_trainer(trainer: type) -> None:
     """Raise if a method has gone or changed, since an override that is never called would fail silently."""
-    if not (is_accelerate_available() and hasattr(trainer, "get_resumed_dataloader")):
-        raise ImportError("TokenStreamTrainer needs: pip install 'transformers>=5.25' accelerate")
     for name, arguments in _RELIED_ON.items():
         method = getattr(trainer, name, None)
         if not (method and inspect.signature(method).parameters.keys() >= set(arguments.split())):

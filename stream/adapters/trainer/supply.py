@@ -1,11 +1,10 @@
 """The keys that a model needs to keep packed documents apart, where a stream's batches lack them."""
 
-import inspect
 from typing import Any
 
 from ...core.batch import Batch, Constant
 from ...objectives.flash import flash_keys
-from ...reports.models import inspect_model
+from ...reports.models import inspect_model, takes
 
 #: Under `torch.compile`, flash keys are padded to a multiple of this many sequences, to limit recompiling.
 _COMPILED_SEQUENCES = 256
@@ -21,7 +20,7 @@ class Supply:
             "use_cache": getattr(facts.config, "use_cache", False),
         }
         #: `cu_seq_lens_q` stands for all four flash keys.
-        self.keys = {key for key in needed if needed[key] and _takes(model, key) and _takes(facts.model, key)}
+        self.keys = {key for key in needed if needed[key] and takes(model, key) and takes(facts.model, key)}
         #: Whether the batch goes straight to a class of transformers' own.
         self.is_stock = facts.direct and not facts.own_code
         self._pad_to = _COMPILED_SEQUENCES if compiled else None
@@ -37,8 +36,3 @@ class Supply:
                 batch["use_cache"] = Constant(0)
             if "cu_seq_lens_q" in missing:
                 batch.update(flash_keys(positions, self._pad_to))
-
-
-def _takes(model: Any, key: str) -> bool:
-    arguments = inspect.signature(model.forward).parameters.values()
-    return any(each.name == key or each.kind is each.VAR_KEYWORD for each in arguments)
