@@ -1,6 +1,6 @@
 """`make bench`: tokenfeed against its baselines, on real text. `ONLY="read build"` picks parts."""
 
-from . import building, forks, reading, resuming, s3, views
+from . import building, forks, planning, reading, resuming, s3, views
 from .suite import main
 
 PARTS = {
@@ -14,6 +14,8 @@ PARTS = {
     "growth": building.growth,
     "views": views.views,
     "forks": forks.forks,
+    "plan": planning.planning,
+    "start": planning.starting,
 }
 
 if __name__ == "__main__":

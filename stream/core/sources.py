@@ -15,6 +15,7 @@ from ...shards.tokenizer import tokenizer_difference
 from .cutting import Cutting, Pieces, Segments, cut_pieces, too_tight
 
 _READS_AT_ONCE = 16
+_DOCUMENTS_AT_ONCE = 1 << 16
 
 
 class Sources:
@@ -100,6 +101,13 @@ class Sources:
         With `most`, only so many of each block's first segments are looked at.
         """
         return (self._segments(shard, index, slice(None), most) for shard, index in self._indexes(shards))
+
+    def segments_by_blocks(self, shards: Sequence[int]) -> Iterator[Segments]:
+        """The same, some blocks at a time: the arrays of a whole shard of short lines take 300 MB."""
+        for shard, index in self._indexes(shards):
+            step = max(1, len(index.block_parts) * _DOCUMENTS_AT_ONCE // len(index.length))
+            for first in range(0, len(index.block_parts), step):
+                yield self._segments(shard, index, slice(first, first + step))
 
     def segments_in(self, blocks: Ints) -> Segments:
         """The chosen segments of some blocks, which are in rising order, from the indexes alone."""

@@ -41,8 +41,6 @@ class Region(NamedTuple):
     #: The pieces of the region's blocks in dealt order, and the number of each block's first piece.
     lengths: PieceSizes
     starts: Ints
-    #: (sources, 4) the `PieceSizes.totals` of each source.
-    totals: Ints
 
 
 class Deal:
@@ -106,23 +104,18 @@ class Deal:
 
     def measure(self, region: int, cut: Callable[[Segments], Pieces]) -> Region:
         """The sizes of a region's pieces, from the indexes of its shards."""
-        sources = self._sources
-        totals = np.zeros((len(sources.corpora), 4), np.int64)
         found, counts = [], []
-        shards = self.shards_of(region).tolist()
-        for shard, segments in zip(shards, sources.segments_of(shards), strict=True):
-            pieces = cut(segments)
+        for pieces in map(cut, self._sources.segments_by_blocks(self.shards_of(region).tolist())):
             extra = pieces.extra.astype(np.uint8 if pieces.extra.max(initial=0) < 256 else np.int64)
             sides = np.zeros(len(extra), np.uint8) if pieces.first is None else pieces.first.astype(np.int32)
             found.append(PieceSizes(pieces.size.astype(np.int32), extra, pieces.cut, sides))
             counts.append(np.diff(pieces.starts))
-            totals[owner_of(sources.shard_starts, shard)] += found[-1].totals()
         stored = starts_of(np.concatenate(counts))
         first, stop = self.region_starts[region : region + 2]
         order = self._unshuffled(np.arange(first, stop)) - first
         chosen = ranges(stored[order], stored[order + 1])
         lengths = PieceSizes(*(np.concatenate(column)[chosen] for column in zip(*found, strict=True)))
-        return Region(lengths, starts_of(np.diff(stored)[order]), totals)
+        return Region(lengths, starts_of(np.diff(stored)[order]))
 
 
 @kernel

@@ -18,6 +18,7 @@ from ..layouts import Layout
 from .coverage import Coverage, cover, edges_of
 from .deal import Deal
 from .idle import IdleBlocks, idle_arrays
+from .measured import MeasuredSources
 from .mix import Blend
 from .plan import Plan, Selection, buffer_tokens, source_tokens, stored_tokens
 from .recipe import Recipe
@@ -140,11 +141,12 @@ class MixtureBuffers:
         return np.array([block[buffer], piece[buffer], token], np.int64)
 
 
-def plan_stage(recipe: Recipe, deal: Deal, blend: Blend, before: Sequence[Plan]) -> tuple[Plan, Array]:
+def plan_stage(measured: MeasuredSources, blend: Blend, before: Sequence[Plan]) -> tuple[Plan, Array]:
     """Plan one stage, which goes on in each source where the stages `before` it ended.
 
     Returns the plan, and (buffers, sources, 4) its totals for each buffer.
     """
+    recipe = measured.recipe
     sources, layout, (shares, tokens) = recipe.sources, recipe.layout, blend
     width = max([max(shares) + 1, *(len(plan.totals) for plan in before)])
     begin = np.zeros((3, width), np.int64)
@@ -152,7 +154,7 @@ def plan_stage(recipe: Recipe, deal: Deal, blend: Blend, before: Sequence[Plan])
         if before and name in before[-1].arrays:
             begin[row, : len(before[-1].totals)] = before[-1].arrays[name][-1]
     idle: dict[int, Array] = {}
-    tapes = {source: Tape(recipe, deal, source, Mark(*begin[:, source].tolist()), idle) for source in shares}
+    tapes = {at: Tape(measured, at, Mark(*begin[:, at].tolist()), idle) for at in shares}
     left = (tapes[at].rest_of_pass(source_tokens(before, at)) / share for at, share in shares.items())
     budget = Fraction(tokens or min(left))
     buffers = max(1, int(budget) // mixture_buffer_tokens(sources, layout))

@@ -40,7 +40,7 @@ def open_sources(
             if isinstance(location, Mix):
                 inner = shares_by_number(shares_of(location))
             else:
-                corpus = with_cache(_open(location, storage_options, known), cache)
+                corpus = with_cache(_open(location, storage_options, corpora), cache)
                 number = numbers.setdefault((corpus.url, corpus.fingerprint), len(corpora))
                 if number in named:
                     advice = "Name it once, in a Mix if it should repeat."
@@ -70,7 +70,7 @@ def _open(location: Any, storage_options: Mapping[str, Any] | None, known: Seque
         weights = isinstance(location, Mapping)
         advice = "Wrap weights in Mix(...)." if weights else "Run `build` on the text first."
         raise UsageError(f"A corpus is a path, a URL or a Corpus, not a {type(location).__name__}. {advice}")
-    # Each fork of a long run names its corpora again.
+    # Each stage and each fork of a long run names its corpora again.
     store = open_store(location, storage_options)
     unchanged = (each for each in known if each.url == store.url and has_fingerprint(store, each.fingerprint))
     found = next(unchanged, None)

@@ -47,7 +47,9 @@ class CachedArrays:
         return _save(self._corpus, self._key, self.arrays())
 
 
-def find_plan(key: str, corpus: Store, make: Callable[[], tuple[Plan, Array]]) -> tuple[Plan, CachedArrays]:
+def find_plan(
+    key: str, corpus: Store, make: Callable[[], tuple[Plan, Array]], always_cache: bool = False
+) -> tuple[Plan, CachedArrays]:
     """The plan named `key`, stored or else from `make`, and its totals for each buffer.
 
     Only forks and `consumed` need those totals, so they are not loaded here.
@@ -59,7 +61,7 @@ def find_plan(key: str, corpus: Store, make: Callable[[], tuple[Plan, Array]]) -
     totals = CachedArrays(f"{key}-totals", corpus, partial(_plan_again, make), cached)
     if made is not None:
         totals.keep({"totals": made})
-        if cached:
+        if cached or always_cache:
             _cache(key, _arrays_of(plan))
     return plan, totals
 

@@ -13,6 +13,7 @@ from ..core.randomness import Use, derive_key
 from ..core.sources import Sources
 from ..layouts import Layout
 from .history import History
+from .measured import MeasuredSources
 from .mix import Blend
 from .mixture import MixtureBuffers, begins_a_pass, deal_sources, mixture_buffer_tokens, plan_stage
 from .plan import PIECES, CorpusBuffers, buffer_tokens, deal_corpora, plan_corpora
@@ -24,6 +25,7 @@ from .stage import Dealing, Stage
 
 #: A piece's size must fit in 32 bits.
 _LONGEST_SPAN = 1 << 30
+_MANY_DOCUMENTS = 1 << 20
 
 
 class Staging(NamedTuple):
@@ -88,19 +90,22 @@ class Staging(NamedTuple):
         recipe = self._keeping_documents(mixture_buffer_tokens)
         deal, corpora = deal_sources(recipe.sources, self.seed), recipe.sources.corpora
         key = self._settings_key(recipe)
+        # However short a stage is, planning it reads a region of each source's indexes.
+        worth_caching = len(blends) > 1 or recipe.sources.document_starts[-1] >= _MANY_DOCUMENTS
         if self.past:
             used = sorted({source for shares, _ in blends for source in shares})
             levels = {source: mixture_levels(self.past.histogram(corpora[source])) for source in used}
             remains = Remains(recipe.sources, levels, partial(_seen, self.past, recipe.sources))
             recipe, key = recipe._replace(remains=remains), plan_key(key, self.past.key)
         stages: list[Stage] = []
+        measured = MeasuredSources(recipe, deal)
         for number, (shares, tokens) in enumerate(blends):
             # Each key covers the stages before, and nothing of those after.
             facts = [[source, corpora[source].fingerprint, str(share)] for source, share in shares.items()]
             key = plan_key(key, facts, tokens)
             before = [stage.plan for stage in stages]
-            make = partial(plan_stage, recipe, deal, (shares, tokens), before)
-            plan, totals = find_plan(key, recipe.store, make)
+            make = partial(plan_stage, measured, (shares, tokens), before)
+            plan, totals = find_plan(key, recipe.store, make, always_cache=worth_caching)
             if not plan.counts.any():
                 if first_may_vanish and not number:
                     continue

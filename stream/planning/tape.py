@@ -7,16 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ...shards.arrays import Array, Ints, join_fields, owner_of, starts_of
-from .deal import Deal, PieceSizes, Region
-from .idle import idle_bits, idle_key
-from .plan import TOKENS
-from .recipe import Recipe
+from .deal import PieceSizes
+from .measured import NO_PIECES, MeasuredSources
 from .remains import left_in_pass
-
-_PIECES_KEPT = 1 << 17
-_NO_PIECES = PieceSizes(
-    np.zeros(0, np.int32), np.zeros(0, np.uint8), np.zeros(0, bool), np.zeros(0, np.uint8)
-)
 
 
 class Mark(NamedTuple):
@@ -42,21 +35,17 @@ class Taken(NamedTuple):
 class Tape:
     """A window on a source's loop, from the next piece to be taken."""
 
-    def __init__(self, recipe: Recipe, deal: Deal, source: int, begin: Mark, idle: dict[int, Array]) -> None:
-        """For each region that the tape measures, it notes in `idle` the blocks in which no piece starts."""
-        first, stop = deal.group_starts[source : source + 2]
-        self._recipe, self._deal, self._source, self._idle = recipe, deal, source, idle
-        self._regions = range(*deal.region_starts.searchsorted([first, stop]))
+    def __init__(self, measured: MeasuredSources, source: int, begin: Mark, idle: dict[int, Array]) -> None:
+        """For each region that the tape enters, it notes in `idle` the blocks in which no piece starts."""
+        recipe, deal = measured.recipe, measured.deal
+        self._recipe, self._deal, self._region = recipe, deal, partial(measured.region, source, idle=idle)
+        #: The source's slots, and its regions.
+        self._slots = range(*deal.group_starts[source : source + 2])
+        self._regions = range(*deal.region_starts.searchsorted([self._slots.start, self._slots.stop]))
         self._levels, self._first_passes = recipe.levels(source), recipe.first_passes(source)
-        #: The regions that were measured: all while they are small, and else the last.
-        self._measured: dict[int, Region] = {}
-
-        number, slot = divmod(begin.block, stop - first)
-        region = int(owner_of(deal.region_starts, first + slot))
-        self._pass_blocks = int(stop - first)
-        #: The pass and the region that the window grows by next.
-        self._next = number, region
-        self._sizes = _NO_PIECES
+        #: A block of the loop, with which or just before which the window grows next.
+        self._next = begin.block
+        self._sizes = NO_PIECES
         #: The tokens of this stage before each piece of the window, and after the last.
         self._tokens = np.zeros(1, np.int64)
         #: The window's blocks in which a piece starts: their numbers in the loop, and their first pieces.
@@ -70,22 +59,6 @@ class Tape:
             self._tokens[1:] -= begin.token
             self._sizes = self._sizes._replace(size=np.diff(self._tokens).astype(np.int32))
 
-    def _measure(self, number: int, level: int) -> Region:
-        deal = self._deal
-        key = idle_key(deal.region_starts, number, level)
-        if key not in self._measured:
-            held = sum(len(each.lengths.size) + len(each.starts) for each in self._measured.values())
-            if held > _PIECES_KEPT:
-                self._measured.clear()
-            shards = deal.shards_of(number) - self._recipe.sources.shard_starts[self._source]
-            if self._levels[level].tokens[shards].any():
-                region = deal.measure(number, partial(self._recipe.cut, level=level))
-            else:
-                starts = np.zeros(deal.region_starts[number + 1] - deal.region_starts[number] + 1, np.int64)
-                region = Region(_NO_PIECES, starts, np.zeros((1, 4), np.int64))
-            self._measured[key], self._idle[key] = region, idle_bits(region)
-        return self._measured[key]
-
     def rest_of_pass(self, used: int) -> int:
         """The tokens up to the end of the present pass, once the source has given `used` tokens."""
         return left_in_pass(self._levels, self._pass_tokens, used)
@@ -95,7 +68,8 @@ class Tape:
         cutting = self._recipe.cutting
         if not (cutting.wrap or cutting.overlap or cutting.truncate):
             return int(self._levels[level].tokens.sum())
-        return sum(int(self._measure(each, level).totals[:, TOKENS].sum()) for each in self._regions)
+        regions = (self._region(number, level) for number in self._regions)
+        return sum(each.tokens for region in regions for each in region)
 
     def take(self, targets: Ints, whole_blocks: Array, quota: int, final: bool) -> Taken:
         """Move to the piece nearest to each target, or to its block's start where `whole_blocks` is true.
@@ -145,24 +119,25 @@ class Tape:
             self._grow(target - int(self._tokens[-1]))
 
     def _grow(self, tokens: int) -> None:
-        """Add at least one region to the window, and at least so many tokens."""
+        """Add at least some blocks to the window, and at least so many tokens."""
         sizes, blocks, counts = [self._sizes], [self._blocks], [np.diff(self._starts)]
+        slots, region_starts = self._slots, self._deal.region_starts
         while tokens > 0 or len(sizes) == 1:
-            number, index = self._next
+            number, slot = self._next // len(slots), slots[self._next % len(slots)]
             level = bisect.bisect_right(self._first_passes, number) - 1
-            region = self._measure(index, level)
-            own = int(region.totals[:, TOKENS].sum())
+            region = self._region(int(owner_of(region_starts, slot)), level)
+            packed = region[bisect.bisect_right(region, slot, key=lambda each: each.first) - 1]
+            lengths, pieces = packed.unpack()
             # A source of a few tokens may be needed a million times over.
-            times = max(1, tokens // own) if len(self._regions) == 1 and level == len(self._levels) - 1 else 1
-            pieces = np.diff(region.starts)
-            first = self._deal.region_starts[index] - self._deal.region_starts[self._regions[0]]
-            passes = np.arange(number, number + times)[:, None]
-            blocks.append((passes * self._pass_blocks + first + np.flatnonzero(pieces)).ravel())
+            repeats = len(pieces) == len(slots) and level == len(self._levels) - 1
+            times = max(1, tokens // packed.tokens) if repeats else 1
+            firsts = np.arange(number, number + times) * len(slots) + packed.first - slots.start
+            blocks.append((firsts[:, None] + np.flatnonzero(pieces)).ravel())
             counts.append(np.tile(pieces[pieces > 0], times))
-            sizes.append(PieceSizes(*(np.tile(values, times) for values in region.lengths)))
-            tokens -= own * times
-            ends_pass = index + 1 not in self._regions
-            self._next = (number + times, self._regions[0]) if ends_pass else (number, index + 1)
+            sizes.append(
+                PieceSizes(*(np.tile(values, times) for values in lengths)) if times > 1 else lengths
+            )
+            tokens, self._next = tokens - packed.tokens * times, int(firsts[-1]) + len(pieces)
         self._sizes = PieceSizes(*join_fields(sizes))
         self._tokens = self._tokens[0] + starts_of(self._sizes.size)
         self._blocks = np.concatenate(blocks)
