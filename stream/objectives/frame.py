@@ -51,7 +51,8 @@ class Frame:
         cells = _lay_out(pieces, rows.ids, *self._rules, ids, mask, positions)
 
         find_pieces = partial(_public_pieces, pieces, cells, shape[1], self._first_documents)
-        batch = new_batch(torch.from_numpy(ids), rows.epoch, rows.position, find_pieces, self._count_bytes)
+        tensor = torch.from_numpy(ids)
+        batch = new_batch(tensor, rows.epoch, rows.position, find_pieces, self._count_bytes, self._seed)
         if self._packing:
             vars(batch)["_packed"] = self._packing, cells, pieces, self._first_label
         if self._masks:
