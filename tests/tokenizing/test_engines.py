@@ -41,7 +41,7 @@ def right(texts):
 def test_each_family_gets_the_fastest_engine_that_takes_it():
     families = ["gpt2", "roberta", "llama", "nfc", "smollm2", "bert", "t5"]
     engines = [make_encoder(resolved(family)).encode(["a"]).engine for family in families]
-    assert engines == ["gigatoken"] * 4 + ["fastokens"] + ["tokenizers"] * 2
+    assert engines == ["gigatoken"] * 4 + ["fastokens"] + ["word cache"] * 2
 
 
 @pytest.mark.parametrize(

@@ -1,22 +1,25 @@
 """Choosing an engine, and holding a fast one to the reference's ids."""
 
 import contextlib
+import functools
 import importlib
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable
 
 import msgspec
 
 from ...shards import TokenfeedError
 from ...shards.arrays import Ints, owner_of, starts_of
-from .characters import disputed
+from .characters import CharacterSet, disputed
 from .fast import FAST_ENGINES
 from .probes import probe_texts
 from .reference import REFERENCE, Reference
 from .resolve import ResolvedTokenizer
+from .seams import LONGEST_TEXT, NoSeamsError, Seams
 from .spelling import rename_specials
 from .stretches import in_stretches
 from .tokens import Engine, Tokens, interleave, join, pick, sizes_of
+from .word_cache import WORD_CACHE, WordCache
 
 # The reference is over 100 times slower, so checking even this little takes noticeable time.
 _CHECK_ONE_IN = 2048
@@ -36,7 +39,7 @@ class Guarded:
     With `parse` false, special tokens are renamed, so no text can spell them. `aliases` has the new names.
     """
 
-    def __init__(self, tokenizer: ResolvedTokenizer, *, parse: bool, engines: Iterable[str]) -> None:
+    def __init__(self, tokenizer: ResolvedTokenizer, *, parse: bool, fast: bool) -> None:
         # Wrapping is added afterwards, and a post-processor would also trim the offsets.
         config = msgspec.json.decode(tokenizer.json) | {"post_processor": None}
         added = [token["content"] for token in config["added_tokens"]]
@@ -46,15 +49,26 @@ class Guarded:
         self.name = REFERENCE
         self._fast: Engine | None = None
         self._lock = threading.Lock()
-        self._disputed = disputed(normalizes=config["normalizer"] is not None)
-        for name in engines if config["model"]["type"] == "BPE" else ():
-            if self._try(name, json, probe_texts(added)):
+        self._disputed: CharacterSet | None = None
+        self._longest = _LONGEST
+        makers: dict[str, Callable[[], Engine]] = {}
+        if fast and config["model"]["type"] == "BPE":
+            self._disputed = disputed(normalizes=config["normalizer"] is not None)
+            makers = {name: functools.partial(make, json) for name, make in FAST_ENGINES.items()}
+        elif fast:
+            with contextlib.suppress(NoSeamsError):
+                seams = Seams(self.reference.tokenizer, config, set(self.aliases.values()))
+                makers = {WORD_CACHE: functools.partial(WordCache, self.reference, seams)}
+                # The cache makes a Python object of every word that it is given.
+                self._longest = LONGEST_TEXT // 2
+        for name, make in makers.items():
+            if self._try(make, probe_texts(added)):
                 self.name = name
                 break
 
-    def _try(self, name: str, json: str, probes: list[str]) -> bool:
+    def _try(self, make: Callable[[], Engine], probes: list[str]) -> bool:
         try:
-            self._fast = FAST_ENGINES[name](json)
+            self._fast = make()
             self._fast(["An engine that refuses plain text is of no use."])
             if self._agree_on(probes):
                 return True
@@ -67,9 +81,9 @@ class Guarded:
         """The texts hold no lone surrogate, and `sizes` are their lengths. Raises `EngineMismatchError`."""
         if self._fast is None or not texts:
             return self.reference(texts)
-        if sizes.max() <= _LONGEST:
+        if sizes.max() <= self._longest:
             return self._checked(texts, sizes)
-        return in_stretches(self._checked, self.reference.tokenizer, texts, sizes, _LONGEST)
+        return in_stretches(self._checked, self.reference.tokenizer, texts, sizes, self._longest)
 
     def _checked(self, texts: list[str], sizes: Ints | None = None) -> Tokens:
         tokens = self._route(texts, self.reference)
@@ -78,8 +92,7 @@ class Guarded:
         return tokens
 
     def _route(self, texts: list[str], reference: Engine) -> Tokens:
-        unsure = self._disputed.found_in(texts)
-        if not unsure.any():
+        if self._disputed is None or not (unsure := self._disputed.found_in(texts)).any():
             return self._encode_fast(texts, reference)
         fast = self._encode_fast(pick(texts, ~unsure), reference)
         return interleave(unsure, reference(pick(texts, unsure)), fast)
@@ -121,13 +134,12 @@ _KEPT = 4
 
 def load_engine(tokenizer: ResolvedTokenizer, *, parse: bool, fast: bool) -> Guarded:
     """The engine for a tokenizer, made once in a process."""
-    engines = tuple(FAST_ENGINES) if fast else ()
-    key = (tokenizer.info.digest, parse, engines)
+    key = (tokenizer.info.digest, parse, fast)
     engine = _loaded.get(key)
     if engine is None:
         for old in list(_loaded)[: 1 - _KEPT]:
             _loaded.pop(old, None)
-        engine = _loaded[key] = Guarded(tokenizer, parse=parse, engines=engines)
+        engine = _loaded[key] = Guarded(tokenizer, parse=parse, fast=fast)
     return engine
 
 

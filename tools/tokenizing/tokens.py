@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence, Sized
 from itertools import chain, compress
-from typing import NamedTuple
+from typing import AnyStr, NamedTuple
 
 import numpy as np
 
@@ -52,5 +52,5 @@ def sizes_of(items: Sequence[Sized]) -> Ints:
     return np.fromiter(map(len, items), np.int64, len(items))
 
 
-def pick(texts: Sequence[str], chosen: Array) -> list[str]:
+def pick(texts: Sequence[AnyStr], chosen: Array) -> list[AnyStr]:
     return list(compress(texts, chosen.tolist()))
