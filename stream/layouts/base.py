@@ -19,6 +19,7 @@ from .shuffler import Shuffler
 
 Overflow = Literal["split", "truncate", "drop"]
 _DEFAULT_MULTIPLE = 8
+_LONGEST_RUN = 1 << 20
 
 
 class Arrangement(NamedTuple):
@@ -70,6 +71,11 @@ class Layout(Settings, ABC):
         """How pieces lie in the rows of a packed batch. None for one piece a row."""
         return None
 
+    @property
+    def run(self) -> int:
+        """The consecutive positions that get batches of about one cost, or 0 if nothing is balanced."""
+        return 0
+
     @abstractmethod
     def cutting(self, wrap: bool) -> Cutting:
         """How to cut documents. With `wrap`, each piece repeats its document's outer special tokens."""
@@ -112,10 +118,21 @@ class PackedLayout(Layout):
     seq_len: int
     _: KW_ONLY
     batch_size: int
+    balance: int | None = None
 
     def __post_init__(self) -> None:
         self._check_number("seq_len")
         self._check_number("batch_size")
+        self._check_number("balance", optional=True)
+        if self.run > _LONGEST_RUN:
+            raise UsageError(
+                f"{option('balance')} counts the batches of one step, not tokens, and is at most "
+                f"{_LONGEST_RUN:,}. Give the number of data-parallel ranks times the accumulation steps."
+            )
+
+    @property
+    def run(self) -> int:
+        return self.balance or 0
 
     @property
     def width(self) -> int:

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ...shards import UsageError
+from ...shards.advice import option
 from ...shards.arrays import Array, Ints, starts_of
 from ..core.cutting import Cutting
 from ..core.kernels import ranges
@@ -20,6 +22,8 @@ class Concat(PackedLayout):
         batch_size: The rows in one rank's batch. Every batch has the shape `(batch_size, seq_len)`.
         isolate: Whether the documents of a row are kept apart (default: yes). If not, they attend across, as
             GPT-2 was trained: positions run through the row, and every real token is a label.
+        balance: Give each run of so many positions about the same attention cost, so that ranks do not wait
+            for the longest documents. It is the global batch: data-parallel ranks times accumulation steps.
 
     Raises:
         UsageError: An argument is out of range, or two do not go together.
@@ -36,6 +40,11 @@ class Concat(PackedLayout):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check_flag("isolate")
+        if self.balance and not self.isolate:
+            raise UsageError(
+                f"With {option('isolate', False)} attention costs the same in every row, so there is nothing "
+                f"to balance. Leave out {option('balance')}."
+            )
 
     @property
     def batch_items(self) -> int:

@@ -1,5 +1,7 @@
 """`Pack`: whole documents, fitted into rows."""
 
+import heapq
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -27,6 +29,8 @@ class Pack(PackedLayout):
         align: Start each piece at a multiple of this, which must divide the row. The padding in between is
             no label. `Batch.context_shard` needs twice the size of its group.
         max_pieces: The most pieces in a row (default: no limit).
+        balance: Give each run of so many positions about the same attention cost, so that ranks do not wait
+            for the longest documents. It is the global batch: data-parallel ranks times accumulation steps.
 
     Raises:
         UsageError: An argument is out of range, or two do not go together.
@@ -67,13 +71,16 @@ class Pack(PackedLayout):
         return Cutting(self.seq_len, 0, self.overflow == "truncate", wrap, drop=self.overflow == "drop")
 
     def count(self, sizes: Array, bounds: Ints) -> Ints:
-        return _count_rows(sizes, bounds, self.seq_len, self.align, self.max_pieces or 0)
+        if self.align == 1 and not self.max_pieces:
+            return _count_rows(sizes, bounds, self.seq_len)
+        buffers = (falling_sizes(sizes[first:stop]) for first, stop in itertools.pairwise(bounds.tolist()))
+        return np.array([len(self._fit(falling)[1]) for falling in buffers], np.int64)
 
     def arrange(self, sizes: Ints, first_item: int, shuffler: Shuffler) -> Arrangement:
         mixed = shuffler.pieces(len(sizes))
         falling = longest_first(sizes, mixed)
         rows = np.empty_like(sizes)
-        rows[falling], opened, tokens = _fit(sizes[falling], self.seq_len, self.align, self.max_pieces or 0)
+        rows[falling], opened, tokens = self._fit(sizes[falling])
         leads = falling[opened]
         # Unshuffled, rows follow the corpus order of their longest pieces.
         natural = leads.argsort()
@@ -85,26 +92,23 @@ class Pack(PackedLayout):
         batch, row = np.divmod(first_item + rows[piece], self.batch_size)
         return Arrangement(piece, batch, row, len(new_row))
 
-
-@kernel
-def _fit(sizes: Ints, width: int, align: int, most: int) -> tuple[Ints, Ints, Ints]:
-    """For falling `sizes`: each piece's row, and for each row its first piece and its tokens."""
-    if align == 1:
-        row_of, opened, room = best_fit(sizes, width, most)
-        return row_of, opened, width - room
-    row_of, opened, _ = best_fit((sizes + align - 1) // align, width // align, most)
-    tokens = np.zeros(len(opened), np.int64)
-    for i in range(len(sizes)):
-        tokens[row_of[i]] += sizes[i]
-    return row_of, opened, tokens
+    def _fit(self, falling: Ints) -> tuple[Ints, Ints, Ints]:
+        """For pieces of falling sizes: each one's row, and for each row its first piece and its tokens."""
+        width, most = self.seq_len // self.align, self.max_pieces
+        units = falling if self.align == 1 else (falling + self.align - 1) // self.align
+        row_of, opened, room = best_fit(units, width)
+        if most and np.bincount(row_of).max(initial=0) > most:
+            row_of, opened = spread_fit(units, width, most, max(len(opened), -(-len(units) // most)))
+        elif self.align == 1:
+            return row_of, opened, width - room
+        return row_of, opened, np.bincount(row_of, falling).astype(np.int64)
 
 
 @kernel
-def best_fit(sizes: Ints, width: int, most: int = 0) -> tuple[Ints, Ints, Ints]:
+def best_fit(sizes: Ints, width: int) -> tuple[Ints, Ints, Ints]:
     """Put each of the falling `sizes` in the fullest row that takes it, in time linear in pieces and width.
 
-    A row takes no more than `most` pieces, unless that is 0. Returns each piece's row, and for each row its
-    first piece and the room left.
+    Returns each piece's row, and for each row its first piece and the room left.
     """
     count = len(sizes)
     row_of, opened, room = np.empty(count, np.int64), np.empty(count, np.int64), np.empty(count, np.int64)
@@ -113,7 +117,6 @@ def best_fit(sizes: Ints, width: int, most: int = 0) -> tuple[Ints, Ints, Ints]:
     stack, link = np.empty(count, np.int64), np.empty(count, np.int64)
     level = sizes[0] if count else 0
     waiting = np.full(level + 1, -1, np.int64)
-    pieces = np.zeros(count if most else 0, np.int64)
     rows, depth = 0, 0
     for i in range(count):
         while level > sizes[i]:
@@ -129,11 +132,6 @@ def best_fit(sizes: Ints, width: int, most: int = 0) -> tuple[Ints, Ints, Ints]:
             depth = 1
         row = row_of[i] = stack[depth - 1]
         room[row] -= sizes[i]
-        if most:
-            pieces[row] += 1
-            if pieces[row] == most:
-                depth -= 1
-                continue
         if room[row] < level:
             depth -= 1
             link[row] = waiting[room[row]]
@@ -142,8 +140,32 @@ def best_fit(sizes: Ints, width: int, most: int = 0) -> tuple[Ints, Ints, Ints]:
 
 
 @kernel
-def _count_rows(sizes: Array, bounds: Ints, width: int, align: int, most: int) -> Ints:
+def spread_fit(sizes: Ints, width: int, most: int, least_rows: int) -> tuple[Ints, Ints]:
+    """Put each of the falling `sizes` in the emptiest row that has under `most` pieces, or else in a new one.
+
+    Best fit leaves the small pieces to the last rows, which a cap would keep nearly empty. Here they are
+    spread over `least_rows` rows from the start. Returns each piece's row, and each row's first piece.
+    """
+    count = len(sizes)
+    row_of, opened, pieces = np.empty(count, np.int64), np.empty(count, np.int64), np.zeros(count, np.int64)
+    # The tokens and the number of each row that can take another piece.
+    heap, rows = [(0, 0) for _ in range(0)], 0
+    for i in range(count):
+        if rows < least_rows or not heap or heap[0][0] + sizes[i] > width:
+            used, row, opened[rows] = 0, rows, i
+            rows += 1
+        else:
+            used, row = heapq.heappop(heap)
+        row_of[i] = row
+        pieces[row] += 1
+        if pieces[row] < most:
+            heapq.heappush(heap, (used + sizes[i], row))
+    return row_of, opened[:rows]
+
+
+@kernel
+def _count_rows(sizes: Array, bounds: Ints, width: int) -> Ints:
     counts = np.empty(len(bounds) - 1, np.int64)
     for i in range(len(counts)):
-        counts[i] = len(_fit(falling_sizes(sizes[bounds[i] : bounds[i + 1]]), width, align, most)[1])
+        counts[i] = len(best_fit(falling_sizes(sizes[bounds[i] : bounds[i + 1]]), width)[1])
     return counts

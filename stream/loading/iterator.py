@@ -11,6 +11,7 @@ from ..core.batch import Batch
 from ..planning.skips import Skips
 from ..planning.state import skips_of
 from ..reports.summary import warn_of_rereading
+from ..reports.waiting import warn_of_split_runs
 from .feed import Feed
 from .replays import SAME_EPOCH, may_be_cycled, warn_if_cycled
 
@@ -29,6 +30,7 @@ class StreamIterator(Iterator[Batch]):
         self._may_be_cycled, self._skips = may_be_cycled(), Skips()
         if self._rank.number == 0 and not (worker and worker.id):
             warn_of_rereading(feed.pipeline.sequence(epoch), self._rank.world_size * self._workers)
+            warn_of_split_runs(feed.pipeline, epoch, 0, self._rank.world_size)
             if feed.pipeline.shuffle:
                 # A worker reads ahead of the loop, so only its last step shows more than a look at a batch.
                 self._counted_steps = (0, range(0, self._steps.count, self._workers)[-1] if worker else 1)

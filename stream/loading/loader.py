@@ -16,6 +16,7 @@ from ..core.settings import whole_number
 from ..planning.state import skips_of
 from ..reports.consumption import find_consumed
 from ..reports.summary import SourceSummary, warn_of_rereading
+from ..reports.waiting import warn_inside_run, warn_of_split_runs
 from .cursor import Cursor, Leg, Move
 from .feed import FedDataset, feed_of
 from .loop import Loop
@@ -169,6 +170,7 @@ class Loader(DataLoader[Batch]):
         """
         self._cursor.seek(position)
         self._feed.epoch_in_use = self.epoch
+        warn_inside_run(self._cursor.pipeline, self.epoch, self.position)
 
     def skip(self, steps: int) -> None:
         """Pass over the next steps without reading them, also across the ends of epochs.
@@ -191,6 +193,7 @@ class Loader(DataLoader[Batch]):
         """
         self._cursor.skip(steps, self._feed.rank().world_size)
         self._feed.epoch_in_use = self.epoch
+        warn_inside_run(self._cursor.pipeline, self.epoch, self.position)
 
     def consumed(self) -> tuple[SourceSummary, ...]:
         """What lies before the present position, over all ranks and epochs. Skipped steps count too.
@@ -245,6 +248,7 @@ class Loader(DataLoader[Batch]):
         self._cursor.go_to(epoch, position, Move.LOAD)
         if self._cursor.pipeline is not self._feed.pipeline:
             self._cursor.pipeline, self._workers = self._feed.pipeline, None
+        warn_inside_run(self._cursor.pipeline, epoch, position)
 
     def steps(self, count: int) -> Iterator[Batch]:
         """The next batches from the current position, across the ends of epochs.
@@ -281,6 +285,7 @@ class Loader(DataLoader[Batch]):
             warn_of_rereading(
                 pipeline.sequence(epoch), rank.world_size * max(self.num_workers, 1), leg.steps.start
             )
+            warn_of_split_runs(pipeline, epoch, leg.steps.start, rank.world_size)
         if self.num_workers:
             self._workers = self._workers or Workers(pipeline, self.num_workers, self._worker_options)
             found = self._workers.read(epoch, leg.steps.start, rank)

@@ -18,7 +18,8 @@ def batch_size_ramp(stream: TokenStream, sizes: Mapping[int, int]) -> TokenStrea
     """Fork a stream so that its `batch_size` changes after so many tokens.
 
     A change falls at the first position that has at least that many tokens before it, over all ranks and
-    epochs. Each batch counts as `batch_size * seq_len` tokens, padding included.
+    epochs. Each batch counts as `batch_size * seq_len` tokens, padding included. With `balance`, the change
+    waits for the end of a run, so that steps stay in line with runs.
 
     Args:
         stream: A stream of `Pack` or `Concat`, with the batch size that the run begins with.
@@ -86,6 +87,8 @@ def _fork_at_tokens(
     for tokens in sorted(layouts):
         pipeline = pipeline_of(stream)
         epoch, position = _point_after(pipeline, tokens)
+        if (boundary := pipeline.run_boundary(epoch, position)) < len(pipeline.sequence(epoch)):
+            position = boundary
         if (epoch, position) < pipeline.start:
             raise UsageError(
                 f"The change at {tokens:,} tokens falls at position {position:,} of epoch {epoch}, so it "

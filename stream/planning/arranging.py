@@ -10,6 +10,7 @@ from ..core.cutting import Cutting, Pieces, Segments
 from ..core.kernels import kernel, ranges
 from ..core.rows import AT_END, NO_TARGET, PIECE
 from ..layouts.shuffler import Shuffler
+from .balancing import balance, fused_sizes
 from .plan import Selection
 from .recipe import Recipe
 from .stage import Order
@@ -81,7 +82,20 @@ def place_pieces(
     size = pieces.size[numbers] if arranged.size is None else arranged.size
     empty = np.zeros(0, np.int64)
     low, high = (empty if ends is None else ends[numbers] for ends in (pieces.low, pieces.high))
-    return Placed(pieces.segment[numbers], start, size, arranged.batch, arranged.row, low, high), numbers
+    placed = Placed(pieces.segment[numbers], start, size, arranged.batch, arranged.row, low, high)
+    if not recipe.layout.run:
+        return placed, numbers
+    moved, batch = balance(order, turn, placed.batch, attention_costs(recipe, placed, segments))
+    return Placed(*(each[moved] if len(each) else each for each in placed))._replace(batch=batch), numbers[
+        moved
+    ]
+
+
+def attention_costs(recipe: Recipe, placed: Placed, segments: Segments) -> Ints:
+    """The square of each piece's tokens, as a model sees them."""
+    if not recipe.fuses:
+        return np.square(placed.size)
+    return np.square(fused_sizes(segments.document[placed.segment], *placed[1:5]))
 
 
 def describe_pieces(placed: Placed, chosen: Ints, segments: Segments, cutting: Cutting) -> Array:

@@ -64,15 +64,19 @@ class Lanes(NamedTuple):
                     break
         return tracks
 
-    def positions_of(self, batches: Ints) -> Ints:
-        """Where these batches, numbered in buffer order, are dealt."""
+    def beginnings(self) -> Ints:
+        """(2, stretches) the first batch of each stretch, in rising order, and the position that it has."""
         found = [(self.full, self.full)]
         for lane in range(min(self.number, self.full)):
             position = lane
             for stretch in filter(None, self.stretches(lane)):
                 found.append((stretch.start, position))
                 position += len(stretch) * self.number
-        firsts, positions = np.array(sorted(found)).T
+        return np.array(sorted(found)).T.copy()
+
+    def positions_of(self, batches: Ints, beginnings: Ints | None = None) -> Ints:
+        """Where these batches, numbered in buffer order, are dealt. Given `beginnings`, it is quicker."""
+        firsts, positions = self.beginnings() if beginnings is None else beginnings
         own = owner_of(firsts, batches)
         result: Ints = positions[own] + (batches - firsts[own]) * self.number
         return result

@@ -33,7 +33,8 @@ class GlobalSequence:
     def of(stages: list[Stage], blends: Sequence[Blend], drop_last: bool) -> "GlobalSequence":
         """Whole stages, one after another."""
         lengths = [stage.lanes.full if drop_last else stage.batches for stage in stages]
-        spans = map(Span, stages, starts_of(lengths).tolist(), map(range, lengths))
+        firsts = starts_of(lengths).tolist()
+        spans = map(Span, map(Stage.starting_at, stages, firsts), firsts, map(range, lengths))
         return GlobalSequence(list(spans), blends, drop_last)
 
     def then(self, position: int, other: "GlobalSequence", origin: int) -> "GlobalSequence":

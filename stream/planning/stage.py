@@ -1,6 +1,7 @@
 """A stage: one plan with its lanes. An epoch over corpora is one stage, and a mixture has one or more."""
 
 import copy
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -48,8 +49,28 @@ class Stage:
         self.lanes = Lanes(lanes, full, dealt)
         #: The full batches and the short one.
         self.batches = full + bool(rest)
-        #: All that decides which pieces each position has, but for the epoch.
-        self.order_key = f"{key} {seed} {lanes} {in_order}"
+        self._dealt_key = f"{key} {seed} {lanes} {in_order}"
+        #: The positions before this stage, since the epoch began or forked. Balanced runs count them too.
+        self.first = 0
+
+    def starting_at(self, first: int) -> "Stage":
+        """This stage after `first` positions of others."""
+        stage = self if first == self.first else copy.copy(self)
+        stage.first = first
+        return stage
+
+    @property
+    def order_key(self) -> str:
+        """All that decides which pieces each position has, but for the epoch."""
+        return f"{self._dealt_key} {self.first}" if self.recipe.layout.run else self._dealt_key
+
+    def positions_of(self, batches: Ints) -> Ints:
+        """Where these batches, numbered in buffer order, are dealt."""
+        return self.lanes.positions_of(batches, self._beginnings)
+
+    @cached_property
+    def _beginnings(self) -> Ints:
+        return self.lanes.beginnings()
 
     def buffer_totals(self) -> Array:
         """(buffers, sources, 4) the plan's totals, for each buffer."""

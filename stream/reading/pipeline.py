@@ -121,7 +121,8 @@ class Pipeline:
         earlier = parent.course(epoch)
         past, course = earlier.history(position), None
         same_order = (self.layout, self.seed, self.lanes) == (parent.layout, parent.seed, parent.lanes)
-        if keeps_source and same_order:
+        # Balanced runs count from the fork, so the order stays only if one of them begins there.
+        if keeps_source and same_order and not parent.into_run(epoch, position):
             corrected = self.plan_version == 1 and not parent.fork and earlier.differs_by_version()
             course = None if corrected else earlier.for_objective(self._staging.recipe)
         if course is None:
@@ -158,6 +159,15 @@ class Pipeline:
     def start(self) -> tuple[int, int]:
         """The epoch and position from which this pipeline's own fields make the batches."""
         return (self.fork.epoch, self.fork.position) if self.fork else (0, 0)
+
+    def into_run(self, epoch: int, position: int) -> int:
+        """How many positions of its balanced run lie before a position. It is 0 without `balance`."""
+        own = self.in_force(epoch, position)
+        return (position - (own.start[1] if own.start[0] == epoch else 0)) % (own.layout.run or 1)
+
+    def run_boundary(self, epoch: int, position: int) -> int:
+        """The first position from this one on at which a balanced run would begin."""
+        return position + -self.into_run(epoch, position) % (self.in_force(epoch, position).layout.run or 1)
 
     def chain(self) -> list["Pipeline"]:
         """The pipelines that are in force in turn. One that a fork replaces at its start is left out."""

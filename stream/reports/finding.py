@@ -68,5 +68,5 @@ def _search(order: Order, blocks: Ints, documents: Ints) -> Iterator[Array]:
             placed = arrange_buffer(order, turn, selection, segments)
             chosen = np.flatnonzero(np.isin(segments.document[placed.segment], documents))
             pieces = describe_pieces(placed, chosen, segments, stage.recipe.cutting)
-            positions = stage.lanes.positions_of(placed.batch[chosen])
+            positions = stage.positions_of(placed.batch[chosen])
             yield np.rec.fromarrays([pieces["document"], *own_stretches(pieces)[1:], positions], dtype=_FOUND)

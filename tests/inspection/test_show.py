@@ -15,6 +15,9 @@ from tokenfeed.tools.inspection.spans import decode_spans
 
 STREAMS = {
     "web --seq-len 96 --batch-size 4": lambda: TokenStream("web", Pack(96, batch_size=4)),
+    "web --seq-len 96 --batch-size 4 --align 8 --max-pieces 3 --balance 4 --shift": lambda: TokenStream(
+        "web", Pack(96, batch_size=4, align=8, max_pieces=3, balance=4), objective=CausalLM(shift=True)
+    ),
     "web --layout Concat --seq-len 61 --batch-size 5 --seed 9 --lanes 3": lambda: TokenStream(
         "web", Concat(61, batch_size=5), seed=9, lanes=3
     ),

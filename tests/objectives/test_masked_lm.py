@@ -202,7 +202,11 @@ def test_overlap_and_hidden_tokens_are_never_labels(tmp_path):
 def test_packed_and_left_padded_pieces_get_the_logits_that_they_get_alone(tmp_path, family, first):
     corpus = write(tmp_path, wrapped([5, 9, 3, 30, 2]), first_position=first)
     model = tiny_model(family, "MaskedLM")
-    for layout in Pack(24, batch_size=4), Pad(24, batch_size=6, padding_side="left"):
+    for layout in (
+        Pack(24, batch_size=4),
+        Pack(24, batch_size=5, align=8),
+        Pad(24, batch_size=6, padding_side="left"),
+    ):
         (batch,) = TokenStream(corpus, layout, objective=MaskedLM())
         logits = model(**batch).logits
         for row, column, _, _, offset, _ in batch.pieces.tolist():

@@ -49,6 +49,12 @@ def test_every_token_comes_once_in_aligned_and_capped_rows(corpus, documents, op
     assert most == layout.max_pieces or not layout.max_pieces
 
 
+def test_a_cap_spreads_small_pieces_over_the_rows_of_large_ones(tmp_path):
+    corpus = write_corpus(tmp_path, make_documents([8] * 6 + [1] * 12))
+    stream = TokenStream(corpus, Pack(16, batch_size=1, max_pieces=3))
+    assert [sorted(batch.pieces.length) for batch in stream] == [[1, 1, 8]] * 6
+
+
 def test_the_summary_counts_the_padding_between_pieces(tmp_path):
     stream = TokenStream(write_corpus(tmp_path, make_documents([5] * 12)), Pack(16, batch_size=2, align=8))
     summary = stream.summary()

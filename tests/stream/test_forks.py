@@ -29,7 +29,9 @@ PACK = Pack(16, batch_size=20)
 LAYOUTS = [
     PACK,
     Pack(100, batch_size=3),
+    Pack(48, batch_size=2, align=4, max_pieces=3, balance=4),
     Concat(7, batch_size=50),
+    Concat(40, batch_size=2, balance=3),
     Bucket(11, batch_size=30),
     Bucket(24, max_tokens=400),
     Pad(70, batch_size=9),

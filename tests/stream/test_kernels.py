@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from tokenfeed.stream.core.cutting import Cutting, Segments, cut_pieces
 from tokenfeed.stream.core.kernels import falling_sizes, longest_first, ranges
 from tokenfeed.stream.core.randomness import derive_key, draw, permutation, permuted
-from tokenfeed.stream.layouts.pack import best_fit
+from tokenfeed.stream.layouts.pack import best_fit, spread_fit
+from tokenfeed.stream.planning.balancing import fused_sizes
 
 SIZES = st.lists(st.integers(1, 20), min_size=1, max_size=60)
 
@@ -27,6 +28,27 @@ def test_best_fit_puts_each_piece_in_the_fullest_row_that_takes_it(sizes):
             rooms.append(20)
         rooms[row] -= size
     assert room.tolist() == rooms
+
+
+@given(SIZES, st.integers(1, 5), st.integers(1, 8))
+def test_spread_fit_puts_each_piece_in_the_emptiest_row_under_the_cap(sizes, most, least_rows):
+    sizes.sort(reverse=True)
+    rows, expected = [[] for _ in range(least_rows)], []
+    for size in sizes:
+        fitting = [(sum(row), at) for at, row in enumerate(rows) if len(row) < most and sum(row) + size <= 20]
+        expected.append(min(fitting)[1] if fitting else len(rows))
+        rows += [] if fitting else [[]]
+        rows[expected[-1]].append(size)
+    row_of, opened = spread_fit(np.array(sizes), 20, most, least_rows)
+    assert row_of.tolist() == expected
+    assert opened.tolist() == [expected.index(row) for row in range(max(expected) + 1)]
+
+
+def test_only_pieces_that_carry_on_one_document_in_one_row_are_fused():
+    # Document, start, size, batch and row.
+    pieces = [(1, 0, 2, 0, 0), (1, 2, 3, 0, 0), (1, 5, 1, 0, 0), (1, 6, 4, 0, 1), (1, 10, 2, 1, 1)]
+    pieces += [(1, 13, 1, 1, 1), (2, 14, 5, 1, 1)]
+    assert fused_sizes(*np.array(pieces).T.copy()).tolist() == [6, 0, 0, 4, 2, 1, 5]
 
 
 @given(SIZES)

@@ -29,6 +29,7 @@ def small(tmp_path_factory):
     [
         (Pack(48, batch_size=3), False),
         (Pack(48, batch_size=3), True),
+        (Pack(48, batch_size=3, align=8), False),
         (Concat(48, batch_size=3), False),
         (Bucket(48, batch_size=5), False),
         (Pad(48, batch_size=5, padding_side="left"), False),

@@ -26,6 +26,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("--num-workers", 0, "of each rank's loader (default: 0)"),
     ]:
         add(flag, type=number_from(least, MOST_READERS), default=least, metavar="N", help=meaning)
+    meaning = (
+        "the model's hidden size: estimate how long ranks wait for attention, with and without --balance"
+    )
+    add("--model-width", type=number_from(1, MOST_READERS), metavar="N", help=meaning)
     add_stream_arguments(parser)
 
 
@@ -36,7 +40,9 @@ def run(arguments: argparse.Namespace) -> None:
     from ...stream.loading.config import make_stream
     from ...stream.loading.feed import pipeline_of
     from ...stream.reports.summary import warn_of_rereading
+    from ...stream.reports.waiting import warn_of_split_runs
     from ..inspection.batches import refuse_huge_batches
+    from ..inspection.idle import describe_idle
     from ..inspection.planning import compare_layouts, describe_plan, plan_lines
     from ..inspection.printing import print_lines
     from ..terminal import printable
@@ -60,10 +66,13 @@ def run(arguments: argparse.Namespace) -> None:
     len(stream)
     for epoch in {each.start[0] for each in pipeline_of(stream).chain()}:
         warn_of_rereading(pipeline_of(stream).sequence(epoch), ranks * max(workers, 1))
+        warn_of_split_runs(pipeline_of(stream), epoch, 0, ranks)
 
     own = describe_plan(stream, ranks, workers)
+    width = arguments.model_width
+    idle = {"idle": describe_idle(pipeline_of(stream), ranks, width)} if width else {}
     saved = pipeline_of(stream).save_plans() if arguments.save else []
-    report = {**own, "dp_world_size": ranks, "num_workers": workers, "saved": saved}
+    report = {**own, **idle, "dp_world_size": ranks, "num_workers": workers, "saved": saved}
     compared = compare_layouts(settings, own, ranks, workers) if arguments.compare or arguments.html else None
     if arguments.compare:
         report["compare"] = compared

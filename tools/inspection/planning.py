@@ -14,6 +14,7 @@ from ...stream.planning.sequence import GlobalSequence
 from ...stream.reports.consumption import find_consumed
 from ...stream.reports.costs import estimate_costs
 from ...stream.reports.summary import summarize
+from .idle import idle_lines
 from .printing import counted, percent, size, table
 from .run import describe_run, run_lines, source_rows, step_of
 from .settings import settings_for
@@ -134,5 +135,7 @@ def plan_lines(report: dict[str, Any]) -> Iterator[str]:
             for number, stage in enumerate(report["stages"], 1)
         ]
         yield from ("", *table([["stage", "from step", "from position", "batches"], *rows], ">>>>"))
+    if "idle" in report:
+        yield from ("", *idle_lines(report["idle"]))
     if report["saved"]:
         yield from ("", *(f"Saved {name}" for name in report["saved"]))
