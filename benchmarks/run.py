@@ -1,6 +1,6 @@
 """`make bench`: tokenfeed against its baselines, on real text. `ONLY="read build"` picks parts."""
 
-from . import building, forks, planning, reading, resuming, s3, views
+from . import building, forks, long_context, planning, reading, resuming, s3, views
 from .suite import main
 
 PARTS = {
@@ -14,6 +14,9 @@ PARTS = {
     "growth": building.growth,
     "views": views.views,
     "forks": forks.forks,
+    "idle": long_context.idle,
+    "aligned": long_context.streaming,
+    "balance-loss": long_context.training,
     "plan": planning.planning,
     "start": planning.starting,
 }

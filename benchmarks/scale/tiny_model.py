@@ -20,12 +20,15 @@ class Losses(NamedTuple):
     held_out: dict[int, float]
 
 
-def train(batches: Array, held_out: Array) -> Losses:
-    """`batches` is (steps, windows, width) and `held_out` (windows, width), of ids below `VOCABULARY`."""
+def train(batches: Array, held_out: Array, seed: int = 0) -> Losses:
+    """`batches` is (steps, windows, width) and `held_out` (windows, width), of ids below `VOCABULARY`.
+
+    For packed rows, each cell is a record with a field for each of the model's inputs.
+    """
     from transformers import GPT2Config, GPT2LMHeadModel
 
     torch.set_num_threads(1)
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     sizes = {"vocab_size": VOCABULARY, "n_positions": WIDTH, "n_embd": 48, "n_layer": 2, "n_head": 2}
     plain = dict.fromkeys(["embd_pdrop", "resid_pdrop", "attn_pdrop", "bos_token_id", "eos_token_id"], 0)
     model = GPT2LMHeadModel(GPT2Config(**sizes, **plain, activation_function="relu", use_cache=False))
@@ -37,6 +40,8 @@ def train(batches: Array, held_out: Array) -> Losses:
     )
 
     def loss_of(ids: Array) -> torch.Tensor:
+        if keys := ids.dtype.names:
+            return model(**{key: torch.from_numpy(ids[key].astype(np.int64)) for key in keys}).loss
         tensor = torch.from_numpy(ids.astype(np.int64))
         return model(input_ids=tensor, labels=tensor).loss
 

@@ -160,6 +160,13 @@ def test_a_late_step_reads_no_more_than_an_early_one(command, records, monkeypat
     assert (shown["epoch"], shown["position"], len(reads)) == (10**9, 7, 1)
 
 
+def test_the_padding_of_aligned_pieces_is_shown_where_it_lies(command, make):
+    make([{"ids": [5, 6, 7, 8, 9]}, {"ids": [5, 6]}], "in.jsonl", field="ids", eos=False)
+    lines = command("show c --seq-len 16 --batch-size 1 --align 4 --no-shuffle --position 0").splitlines()
+    marks = [line.split()[:2] for line in lines if "┌" in line or "░" in line]
+    assert marks == [["┌", "in.jsonl:1"], ["░░░", "3"], ["┌", "in.jsonl:2"], ["░░░", "6"]]
+
+
 def test_the_text_marks_boundaries_labels_and_padding(command, make):
     make(["Hello world", "", "One two three four five six seven"], family="gpt2")
     assert command("show c --seq-len 6 --batch-size 5 --no-shuffle --position 0") == (

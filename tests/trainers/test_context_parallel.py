@@ -16,7 +16,6 @@ def test_two_ranks_get_the_loss_and_gradients_of_the_unsplit_batch_in_both_order
     assert statuses == [0], output
     for rank in range(2):
         errors = json.loads((tmp_path / f"{rank}.json").read_text())
-        print(errors)
         assert len(errors) == 4
         for name, by_batch in errors.items():
             assert len(by_batch) > 3, name

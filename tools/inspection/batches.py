@@ -57,6 +57,7 @@ def describe_batches(stream: TokenStream, turns: Sequence[Turn]) -> Iterator[dic
             values = {name: as_json(value) for name, value in piece.columns.items()}
             described[piece.row]["pieces"].append(piece._asdict() | {"annotations": values, "spans": spans})
             described[piece.row]["padding"] -= len(own)
+        _add_gaps(described, piece_cells(rows, batch))
         yield {
             "epoch": batch.epoch,
             "position": batch.position,
@@ -67,6 +68,15 @@ def describe_batches(stream: TokenStream, turns: Sequence[Turn]) -> Iterator[dic
             "rows": described,
             "tensors": {key: value.tolist() for key, value in batch.items() if torch.is_tensor(value)},
         }
+
+
+def _add_gaps(described: list[dict[str, Any]], cells: list[tuple[int, slice]]) -> None:
+    """Give each piece its `gap`: the part of its row's padding that `align` puts before the next piece."""
+    pieces = (piece for row in described for piece in row["pieces"])
+    for piece, (row, own), (next_row, after) in zip(
+        pieces, cells, [*cells[1:], (-1, slice(0))], strict=False
+    ):
+        piece["gap"] = after.start - own.stop if next_row == row else 0
 
 
 def piece_cells(rows: Rows, batch: Batch) -> list[tuple[int, slice]]:

@@ -29,13 +29,14 @@ def batch_lines(
     yield from ("", [(f"{title.capitalize()} ({size}{filler})", "bold")])
     used = sum(bool(row["pieces"]) for row in batch["rows"])
     for number, row in enumerate(batch["rows"][:used]):
-        padding = [[(f"    ░░░ {row['padding']:,} of padding", "dim")]] if row["padding"] else []
+        padding = _padding_lines(row["padding"] - sum(piece["gap"] for piece in row["pieces"]))
         yield [(f"  Row {number:,}", "bold")]
         yield from padding if pads_left else ()
         for piece in row["pieces"]:
             yield _heading(piece, piece["offset"], several_corpora)
             yield from _annotation_lines(piece["annotations"])
             yield from _text_lines(piece["spans"], has_labels)
+            yield from _padding_lines(piece["gap"])
         yield from () if pads_left else padding
     if used < height:
         rows = f"Rows {used:,} to {height - 1:,}" if used < height - 1 else f"Row {used:,}"
@@ -51,6 +52,10 @@ def document_lines(document: dict[str, Any]) -> Iterator[str | Line]:
     for name, value in document["columns"].items():
         if not isinstance(value, list):
             yield f"    {name} = {value}"
+
+
+def _padding_lines(cells: int) -> list[Line]:
+    return [[(f"    ░░░ {cells:,} of padding", "dim")]] if cells else []
 
 
 def _heading(piece: dict[str, Any], offset: int, with_corpus: bool) -> Line:
