@@ -20,12 +20,10 @@ from .scan import scan
 from .store import Location
 from .verify import verify_corpus
 from .views.bitmaps import Bitmap, Bitmaps
-from .views.choice import Choice, map_shards
-from .views.extras import arrow
-from .views.lineage import Lineage
+from .views.choice import Choice
 from .views.query import Query
 from .views.steps import Among, Sample, Step
-from .views.table import ShardTable, column_types, empty_table, require_columns
+from .views.table import column_types, empty_table, require_columns
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -79,11 +77,11 @@ class Corpus:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         reader: ShardReader = state["reader"]
-        self._reader = reader
-        self._query: Query = state.get("query") or Query(reader)
+        query: Query = state.get("query") or Query(reader)
+        self._reader, self._query = reader, query
         self._index = functools.lru_cache(maxsize=8)(reader.index)
         self._lines = functools.lru_cache(maxsize=2)(lambda shard: reader.index(shard).lines())
-        self._chosen = functools.lru_cache(maxsize=8)(self._query.chosen)
+        self._chosen = functools.lru_cache(maxsize=8)(lambda shard: np.flatnonzero(query.mask(shard)))
         self._last: tuple[tuple[range, bool], Blocks] | None = None
         self.url = reader.store.url
         self.tokenizer = reader.manifest.tokenizer
@@ -96,8 +94,7 @@ class Corpus:
     @functools.cached_property
     def num_tokens(self) -> int:
         """The tokens of all documents."""
-        choice, shards = self._query.choice, self._reader.manifest.shards
-        return int(choice.tokens.sum()) if choice else sum(each.tokens for each in shards)
+        return sum(self._query.tokens.tolist())
 
     @property
     def documents(self) -> Ints:
@@ -105,7 +102,7 @@ class Corpus:
         numbers, starts = np.empty(len(self), np.int64), self._query.starts
         for shard in self._query.shards():
             first = self._reader.document_starts[shard]
-            numbers[starts[shard] : starts[shard + 1]] = first + self._query.chosen(shard)
+            numbers[starts[shard] : starts[shard + 1]] = first + np.flatnonzero(self._query.mask(shard))
         return numbers
 
     def __repr__(self) -> str:
@@ -120,9 +117,9 @@ class Corpus:
         return blocks.ids[tokens].copy()
 
     def __iter__(self) -> Iterator[Array]:
-        for starts, ids, _ in scan(self._reader, choice=self._query.choice):
-            for start, stop in itertools.pairwise(starts.tolist()):
-                yield ids[start:stop].copy()
+        for documents in scan(self._query):
+            for start, stop in itertools.pairwise(documents.starts.tolist()):
+                yield documents.ids[start:stop].copy()
 
     def select(
         self,
@@ -201,17 +198,11 @@ class Corpus:
             >>> Corpus("corpus/").select(documents=[2, 5]).table(["document"]).to_pydict()
             {'document': [2, 5]}
         """
-        pa, reader, choice = arrow(), self._reader, self._query.choice
+        reader, shards = self._reader, self._query.shards()
         given = column_types(reader.manifest) if columns is None else columns
         names = [given] if isinstance(given, str) else list(given)
         require_columns(reader, names)
-
-        def rows(shard: int) -> Any:
-            whole = ShardTable(reader, shard).read(names)
-            return whole.filter(choice.mask(shard)) if choice and names else whole
-
-        tables = map_shards(reader, rows, self._query.shards())
-        return pa.concat_tables(tables) if tables else empty_table(reader.manifest, names)
+        return self._query.rows(shards, names) if shards else empty_table(reader.manifest, names)
 
     def columns(self, document: int) -> dict[str, Any]:
         """What a document's blocks hold beside its ids: an array for each token column, else one value.
@@ -294,7 +285,7 @@ class Corpus:
         except ModuleNotFoundError as error:
             advice = "Run `pip install 'tokenfeed[datasets]'`."
             raise UsageError(f"to_hf_dataset needs {error.name}. {advice}") from None
-        return to_hf_dataset(self._reader, self._query.choice)
+        return to_hf_dataset(self._query)
 
     def verify(self) -> None:
         """Read every byte of the stored corpus.
@@ -342,6 +333,11 @@ class Corpus:
 def reader_of(corpus: Corpus) -> ShardReader:
     """The store, manifest and blocks behind a corpus, for the rest of tokenfeed. Not public."""
     return corpus._reader
+
+
+def query_of(corpus: Corpus) -> Query:
+    """Which documents of each shard a corpus or view has."""
+    return corpus._query
 
 
 def choice_of(corpus: Corpus) -> Choice | None:
@@ -401,11 +397,6 @@ def reopened(corpus: Corpus) -> Corpus:
 def save_view(corpus: Corpus) -> list[str]:
     """Store a view's choice with its corpus, so that no rank works it out. Returns the files' names."""
     return corpus._query.save()
-
-
-def lineage_of(corpus: Corpus) -> Lineage | None:
-    """Where the stored corpus's documents were copied from. None if it was built from text."""
-    return Lineage(corpus._reader) if corpus._reader.manifest.ancestors else None
 
 
 def _view(query: Query) -> Corpus:

@@ -10,7 +10,7 @@ import numpy as np
 from tokenfeed.shards import Corpus
 from tokenfeed.shards.arrays import Array, Ints
 from tokenfeed.shards.block import BLOCK_TOKENS
-from tokenfeed.shards.corpus import reader_of
+from tokenfeed.shards.corpus import query_of, reader_of
 from tokenfeed.shards.documents import Documents
 from tokenfeed.shards.manifest import MANIFEST, Counts, Input, Provenance
 from tokenfeed.shards.opening import open_store
@@ -32,7 +32,7 @@ def brief(tokens: int) -> str:
 
 
 def all_ids(corpus: Corpus) -> Array:
-    return np.concatenate([ids for _, ids, _ in scan(reader_of(corpus))])
+    return np.concatenate([documents.ids for documents in scan(query_of(corpus))])
 
 
 def cut(ids: Array, mean: int, eos: int) -> tuple[Array, Ints]:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -11,8 +10,8 @@ from typing import TypeVar
 import msgspec
 import numpy as np
 
-from ..arrays import Array, Ints, dump_arrays, load_arrays, starts_of
-from ..cache import user_cache
+from ..arrays import Array, Ints, dump_arrays, starts_of
+from ..cache import find_arrays, user_cache
 from ..errors import DataError
 from ..manifest import digest
 from ..reader import ShardReader
@@ -80,16 +79,8 @@ def find_choice(reader: ShardReader, steps: Sequence[Step]) -> Choice | None:
     """The choice that these steps make, if the cache folder or the corpus has it."""
     name = _name(reader, steps)
     for store in (user_cache(), reader.store):
-        try:
-            data = store.read(name)
-        except DataError:
-            continue
-        with contextlib.suppress(ValueError, KeyError):
-            arrays = load_arrays(data)
-            if arrays["name"].tobytes() == name.encode():
-                bitmaps = Bitmaps(np.diff(reader.document_starts), arrays)
-                return Choice(reader, steps, bitmaps, arrays["tokens"])
-        warnings.warn(f"{store.path(name)} is damaged, so it is not used. Delete it.", stacklevel=2)
+        if arrays := find_arrays(store, name, "name", name):
+            return Choice(reader, steps, Bitmaps(np.diff(reader.document_starts), arrays), arrays["tokens"])
     return None
 
 

@@ -20,19 +20,12 @@ class Lineage:
         self.parents, self.roots = ancestors.parents + own, ancestors.roots + own
         self._reader = reader
 
-    def of_shard(self, shard: int) -> tuple[Ints, Ints]:
-        """For each document of a shard: its root's index in `roots`, and its number there."""
-        return self._read(shard, "root", len(self.roots))
-
-    def parents_of_shard(self, shard: int) -> tuple[Ints, Ints]:
-        """For each document of a shard: its parent's index in `parents`, and its number there."""
-        return self._read(shard, "parent", len(self.parents))
-
-    def _read(self, shard: int, kind: str, count: int) -> tuple[Ints, Ints]:
+    def of_shard(self, shard: int, kind: str = "root") -> tuple[Ints, Ints]:
+        """For each document of a shard: its "root" or "parent", as an index, and its number there."""
         file_hash = self._reader.manifest.shards[shard].lineage
         if file_hash is None:
             numbers = np.arange(*self._reader.document_starts[shard : shard + 2], dtype=np.int64)
-            return np.full(len(numbers), count - 1, np.int64), numbers
+            return np.full(len(numbers), len(self.roots if kind == "root" else self.parents) - 1), numbers
         arrays = load_arrays(self._reader.read_checked(lineage_file(file_hash), file_hash))
         steps = arrays[f"{kind}_step"].astype(np.int64)
         return arrays[kind].astype(np.int64), starts_of((steps >> 1) ^ -(steps & 1))[1:]

@@ -1,20 +1,20 @@
 """The arguments of `select` and `split`, as steps that are run only when their result is needed."""
 
 import numbers
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from ..advice import option
-from ..arrays import Ints
+from ..arrays import Array, Ints
 from ..errors import UsageError
 from ..reader import ShardReader
-from .choice import Choice, find_choice, make_choice
+from .choice import Choice, find_choice, make_choice, map_shards
 from .extras import arrow
 from .steps import Among, Sample, Step
-from .table import column_types, require_columns
+from .table import ShardTable, column_types, require_columns
 from .where import Where
 
 
@@ -47,11 +47,25 @@ class Query:
         """The shards with a chosen document."""
         return np.flatnonzero(np.diff(self.starts)).tolist()
 
-    def chosen(self, shard: int) -> Ints:
-        """The chosen documents of a shard, by their numbers in it."""
-        if self.choice:
-            return np.flatnonzero(self.choice.mask(shard))
-        return np.arange(self.reader.manifest.shards[shard].documents, dtype=np.int64)
+    @property
+    def tokens(self) -> Ints:
+        """(shards,) the tokens of the chosen documents."""
+        shards = self.reader.manifest.shards
+        return self.choice.tokens if self.choice else np.array([each.tokens for each in shards], np.int64)
+
+    def mask(self, shard: int) -> Array:
+        """For each document of a shard, whether it is chosen."""
+        total = self.reader.manifest.shards[shard].documents
+        return self.choice.mask(shard) if self.choice else np.ones(total, bool)
+
+    def rows(self, shards: Sequence[int], names: Sequence[str]) -> Any:
+        """An Arrow table with these columns of the shards' chosen documents."""
+
+        def read(shard: int) -> Any:
+            whole = ShardTable(self.reader, shard).read(names)
+            return whole.filter(self.mask(shard)) if self.choice and names else whole
+
+        return arrow().concat_tables(map_shards(self.reader, read, shards))
 
     def save(self) -> list[str]:
         """Store the result with the corpus. Returns the names of the files written."""
@@ -69,10 +83,9 @@ class Query:
 
     def then(self, *steps: Step) -> "Query":
         query = Query(self.reader, self.steps + steps, self._known)
-        filters = [step for step in steps if isinstance(step, Where)]
-        # A stored result shows that the filter was checked, and spares loading DuckDB.
-        if filters and not query.is_known():
-            for step in filters:
+        for step in steps:
+            # A stored result shows that the filter was checked, and spares loading DuckDB.
+            if isinstance(step, Where) and not query.is_known():
                 step.check(self.reader)
         return query
 

@@ -37,9 +37,7 @@ def fork_pipeline(
 ) -> Pipeline:
     """`parent` is in force at the position. `changes` has the fields of `Pipeline` but its sources."""
     if len(parent.earlier) >= MOST_FORKS:
-        raise UsageError(
-            f"A stream can have at most {MOST_FORKS} forks. Make the changes in fewer, larger steps."
-        )
+        raise UsageError(f"A stream can have at most {MOST_FORKS} forks. Make fewer, larger changes.")
     if source is not None:
         corpora, members, blends = open_sources(source, parent.storage_options, parent.corpora, parent.cache)
         stored = {corpus.url: reader_of(corpus).manifest.fingerprint for corpus in parent.corpora}

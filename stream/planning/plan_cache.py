@@ -4,7 +4,6 @@ A cache that is missing, damaged or read-only costs time and nothing else.
 """
 
 import contextlib
-import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,8 +12,8 @@ import msgspec
 import numpy as np
 
 from ...shards import DataError
-from ...shards.arrays import Array, dump_arrays, load_arrays
-from ...shards.cache import user_cache
+from ...shards.arrays import Array, dump_arrays
+from ...shards.cache import find_arrays, user_cache
 from ...shards.manifest import digest
 from ...shards.store import Store
 from .plan import Plan
@@ -103,16 +102,5 @@ def _save(store: Store, key: str, arrays: Arrays) -> str:
 
 
 def _find(key: str, corpus: Store) -> Arrays | None:
-    for store in (user_cache(), corpus):
-        try:
-            data = store.read(_name(key, store))
-        except DataError:
-            continue
-        with contextlib.suppress(ValueError, KeyError):
-            arrays = load_arrays(data)
-            if arrays.pop("key").tobytes() == key.encode():
-                return arrays
-        warnings.warn(
-            f"{store.path(_name(key, store))} is damaged, so it is not used. Delete it.", stacklevel=2
-        )
-    return None
+    found = (find_arrays(store, _name(key, store), "key", key) for store in (user_cache(), corpus))
+    return next(filter(None, found), None)

@@ -1,12 +1,15 @@
 """`Seen`: how many times a run has delivered each token of a stored corpus."""
 
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 
 from ...shards import Corpus
 from ...shards.arrays import Array, Ints, starts_of
-from ...shards.corpus import choice_of, lineage_of, reader_of
+from ...shards.corpus import query_of, reader_of
+from ...shards.views.lineage import Lineage
 from .runs import Runs
 
 # A token's value holds two counts. Its high bits count the whole run's deliveries, so that sorting by value
@@ -73,21 +76,18 @@ class Seen:
 
     def histogram(self, view: Corpus) -> dict[str, Array]:
         """The `values` that a view's tokens have, and `tokens`, (values, shards), with how many have each."""
-        reader, choice = reader_of(view), choice_of(view)
-        found: dict[int, Ints] = {}
-        for shard, entry in enumerate(reader.manifest.shards):
-            tokens, held = choice.tokens[shard] if choice else entry.tokens, self._shards[shard]
+        reader, query = reader_of(view), query_of(view)
+        found: dict[int, Ints] = defaultdict(lambda: np.zeros(len(self._shards), np.int64))
+        for shard, (tokens, held) in enumerate(zip(query.tokens, self._shards, strict=True)):
             if isinstance(held, int) or not tokens:
                 counted = [(held, tokens)]
             else:
                 runs, lengths = self.runs(shard), reader.index(shard).length.astype(np.int64)
-                sizes = runs.sizes(lengths * choice.mask(shard) if choice else lengths)
+                sizes = runs.sizes(lengths * query.mask(shard))
                 values = np.unique(runs.values).tolist()
                 counted = [(value, sizes[runs.values == value].sum()) for value in values]
             for value, count in counted:
                 if count and isinstance(value, int):
-                    if value not in found:
-                        found[value] = np.zeros(len(self._shards), np.int64)
                     found[value][shard] = count
         values = sorted(found)
         return {"values": np.array(values), "tokens": np.array([found[each] for each in values])}
@@ -95,7 +95,7 @@ class Seen:
     def add_from(self, other: "Seen", corpus: Corpus) -> None:
         """Add what `other` has for `corpus`, another stored corpus that has some of the same documents."""
         roots = sorted({*roots_of(self._corpus), *roots_of(corpus)})
-        ours, theirs = _identities(self._corpus, roots), _identities(corpus, roots)
+        ours, theirs = partial(_identities, self._corpus, roots), partial(_identities, corpus, roots)
         lows, highs = np.array([(each.min(), each.max()) for each in map(ours, range(len(self._shards)))]).T
         for their_shard in other.touched_shards():
             known, runs = theirs(their_shard), other.runs(their_shard)
@@ -109,18 +109,11 @@ class Seen:
 
 def roots_of(corpus: Corpus) -> list[str]:
     """The fingerprints of the corpora, built from text, that a stored corpus has its documents from."""
-    lineage = lineage_of(corpus)
-    return list(lineage.roots) if lineage else [reader_of(corpus).manifest.fingerprint]
+    return Lineage(reader_of(corpus)).roots
 
 
-def _identities(corpus: Corpus, roots: list[str]) -> Callable[[int], Ints]:
-    """For a shard, a number for each document that is the same in every copy of that document."""
-    lineage, starts = lineage_of(corpus), reader_of(corpus).document_starts
-    firsts = np.array([roots.index(root) << 44 for root in roots_of(corpus)], np.int64)
-
-    def identities(shard: int) -> Ints:
-        root, numbers = lineage.of_shard(shard) if lineage else (0, np.arange(*starts[shard : shard + 2]))
-        found: Ints = firsts[root] + numbers.astype(np.int64)
-        return found
-
-    return identities
+def _identities(corpus: Corpus, roots: list[str], shard: int) -> Ints:
+    """For each document of a shard, a number that is the same in every copy of that document."""
+    lineage = Lineage(reader_of(corpus))
+    root, numbers = lineage.of_shard(shard)
+    return np.add(np.array([roots.index(each) << 44 for each in lineage.roots])[root], numbers)

@@ -1,6 +1,7 @@
 """`Pipeline`: the function from an epoch and a position to a batch."""
 
 import dataclasses
+import itertools
 import multiprocessing.context
 from collections.abc import Generator, Mapping, Sequence
 from functools import cached_property, partial
@@ -171,8 +172,8 @@ class Pipeline:
 
     def chain(self) -> list["Pipeline"]:
         """The pipelines that are in force in turn. One that a fork replaces at its start is left out."""
-        earlier = self.fork.parent.chain() if self.fork else []
-        return [*(each for each in earlier if each.start < self.start), self]
+        pairs = itertools.pairwise([*self.earlier, self])
+        return [*(each for each, following in pairs if each.start < following.start), self]
 
     def in_force(self, epoch: int, position: int) -> "Pipeline":
         """The pipeline whose own fields make the batch at a position: this one, or one before a fork."""

@@ -10,6 +10,7 @@ import transformers
 
 from ...shards import DataError, UsageError
 from ...shards.advice import option
+from ...shards.corpus import query_of
 from ...shards.scan import scan
 from ..layouts.base import PackedLayout
 from ..objectives.base import Finding
@@ -137,8 +138,8 @@ class _Checks:
             )
 
     def _holds_id_from(self, least: int) -> bool:
-        readers = (self._sources.readers[source] for source in self._used)
-        starts = (itertools.islice(scan(reader), _STRETCHES_SEARCHED) for reader in readers)
+        queries = (query_of(self._sources.corpora[source]) for source in self._used)
+        starts = (itertools.islice(scan(query), _STRETCHES_SEARCHED) for query in queries)
         return any(stretch.ids.max() >= least for stretch in itertools.chain.from_iterable(starts))
 
     def positions(self) -> Iterator[Finding]:

@@ -10,7 +10,8 @@ from pathlib import Path
 from support.corpora import make_documents, varied_lengths, write_corpus
 from support.released import checksum, describe_corpus
 from tokenfeed.shards import Corpus
-from tokenfeed.shards.corpus import lineage_of, reader_of, save_view
+from tokenfeed.shards.corpus import reader_of, save_view
+from tokenfeed.shards.views.lineage import Lineage
 from tokenfeed.tools import annotate, build
 
 
@@ -32,7 +33,7 @@ def describe_views(folder):
         name: describe_corpus(corpus) | {"table": checksum(corpus.table().to_pylist())}
         for name, corpus in corpora.items()
     }
-    lineage, shards = lineage_of(corpora["stored"]), reader_of(corpora["stored"]).manifest.shards
+    lineage, shards = Lineage(reader_of(corpora["stored"])), reader_of(corpora["stored"]).manifest.shards
     record["chosen"] = corpora["view"].documents.tolist()
     record["roots"] = lineage.roots
     record["numbers"] = [number for at in range(len(shards)) for number in lineage.of_shard(at)[1].tolist()]

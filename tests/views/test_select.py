@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from support.corpora import make_documents, repeat_shards, varied_lengths, write_corpus
 from tokenfeed.shards import Corpus, DataError, UsageError
-from tokenfeed.shards.corpus import choice_of, lineage_of, reader_of, save_view, view_of, whole_of
+from tokenfeed.shards.corpus import choice_of, reader_of, save_view, view_of, whole_of
 from tokenfeed.shards.views import bitmaps, choice, where
 from tokenfeed.tools import export_megatron, import_tokens
 
@@ -78,7 +78,7 @@ def test_the_fingerprint_is_of_the_documents_and_not_of_the_words(corpus):
     assert len({view.fingerprint for view in others}) == 4
     everything = corpus.select(where="tokens > 0", fraction=1)
     assert (everything.fingerprint, choice_of(everything)) == (corpus.fingerprint, None)
-    assert (len(whole_of(same[0])), lineage_of(same[0])) == (300, None)
+    assert (len(whole_of(same[0])), reader_of(same[0]).manifest.ancestors) == (300, None)
 
 
 def test_samples_nest_and_do_not_favour_one_side_of_a_split(copy):

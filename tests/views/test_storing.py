@@ -8,7 +8,8 @@ from support.corpora import make_documents, varied_lengths, write_corpus
 from support.scored import KEEP, columns_of, make_records
 from tokenfeed import tools
 from tokenfeed.shards import Corpus, DataError, UsageError
-from tokenfeed.shards.corpus import lineage_of, reader_of
+from tokenfeed.shards.corpus import reader_of
+from tokenfeed.shards.views.lineage import Lineage
 from tokenfeed.tools import annotate
 
 DOCUMENTS = make_documents([*varied_lengths(100, 40), 64 * 9 + 1, *varied_lengths(99, 150)])
@@ -32,12 +33,14 @@ def rows(corpus):
 
 def ancestry(corpus, kind):
     """Each document's parent or root, as its fingerprint and the document's number there."""
-    lineage = lineage_of(corpus)
-    names, read = (
-        (lineage.roots, lineage.of_shard) if kind == "root" else (lineage.parents, lineage.parents_of_shard)
-    )
+    lineage = Lineage(reader_of(corpus))
+    names = lineage.roots if kind == "root" else lineage.parents
     shards = range(len(reader_of(corpus).manifest.shards))
-    return [(names[at], number) for shard in shards for at, number in zip(*read(shard), strict=True)]
+    return [
+        (names[at], number)
+        for shard in shards
+        for at, number in zip(*lineage.of_shard(shard, kind), strict=True)
+    ]
 
 
 @pytest.mark.parametrize("where", ["n % 3 = 1", "n <> 70", "n > 150", "n = 100", "true"])

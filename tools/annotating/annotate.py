@@ -10,7 +10,7 @@ import numpy as np
 from ...shards import Corpus, DataError, UsageError
 from ...shards.advice import option
 from ...shards.arrays import Array, Ints
-from ...shards.corpus import choice_of, reader_of, reopened
+from ...shards.corpus import query_of, reader_of, reopened
 from ...shards.manifest import Annotation, Manifest, read_manifest, write_manifest
 from ...shards.reader import ShardReader
 from ...shards.store import Location
@@ -91,7 +91,7 @@ def run_annotate(
     corpus = (
         reopened(corpus) if isinstance(corpus, Corpus) else Corpus(corpus, storage_options=storage_options)
     )
-    reader, choice = reader_of(corpus), choice_of(corpus)
+    reader, query = reader_of(corpus), query_of(corpus)
     key, wanted = (named_paths(joined(each or (), name)) for name, each in (("on", on), ("columns", columns)))
     if values is None and (key or wanted or not repeats):
         raise UsageError(f"There are no values to add. Give some, or {option('repeats', True)} alone.")
@@ -102,18 +102,15 @@ def run_annotate(
     types = {name: each.type for name, each in found.items()} | ({REPEATS: "int64"} if repeats else {})
     old = [each.name for each in reader.manifest.annotations]
     check_names([*found, *[REPEATS] * repeats], [name for name in old if name not in types])
-    starts = choice.starts if choice else reader.document_starts
 
     def table_of(number: int) -> Any:
-        table = ShardTable(reader, number)
-        mask = choice.mask(number) if choice else np.ones(table.shard.documents, bool)
-        own = np.arange(*starts[number : number + 2])
+        mask, own = query.mask(number), np.arange(*query.starts[number : number + 2])
         indexes = _spread(own if rows is None else rows[own], mask)
         arrays = {name: conform(each.array.take(indexes), each.type) for name, each in found.items()}
         if repeats:
             from .repeats import repeats_of
 
-            arrays[REPEATS] = _spread(repeats_of(table, mask), mask)
+            arrays[REPEATS] = _spread(repeats_of(ShardTable(reader, number), mask), mask)
         return pa.table(arrays)
 
     if not overwrite and (taken := [name for name in types if name in old]):

@@ -11,7 +11,7 @@ import numpy as np
 from ...shards import Corpus, UsageError
 from ...shards.advice import option
 from ...shards.arrays import Array, Ints, starts_of
-from ...shards.corpus import choice_of, reader_of, whole_of
+from ...shards.corpus import query_of, reader_of, whole_of
 from ...shards.manifest import (
     LOSS_MASK,
     MANIFEST,
@@ -45,7 +45,7 @@ from .progress import show_progress
 
 NOT_SELECTED = "not selected"
 # A run of shards that are rewritten together ends with a short shard, so it aims at several full ones.
-_RUN_SHARDS = 4
+_RUN_BLOCKS = 4 * SHARD_BLOCKS
 _RUN_DOCUMENTS = 1 << 22
 
 
@@ -112,12 +112,11 @@ class Copier:
             for corpus, manifest in zip(self._corpora, manifests, strict=True)
         ]
         read, stored = sum(len(whole_of(each)) for each in self._corpora), sum(map(len, self._corpora))
+        skipped = {NOT_SELECTED: read - stored} if read > stored else {}
         return Provenance(
             inputs=[each for manifest in manifests for each in manifest.provenance.inputs],
             options=options | {"copied": digest(msgspec.json.encode(contents))},
-            counts=Counts(
-                read=read, stored=stored, skipped={NOT_SELECTED: read - stored} if read > stored else {}
-            ),
+            counts=Counts(read=read, stored=stored, skipped=skipped),
         )
 
     def copy(self) -> list[WrittenShard]:
@@ -134,17 +133,14 @@ class Copier:
         return [shard for shards in copied for shard in shards]
 
     def _runs(self, corpus: int) -> Iterator[ShardRun]:
-        manifest, choice = self.readers[corpus].manifest, choice_of(self._corpora[corpus])
+        manifest, query = self.readers[corpus].manifest, query_of(self._corpora[corpus])
         same_blocks = manifest.block_tokens == self.schema.block_tokens
         fits = same_blocks and tuple(manifest.columns) == self.schema.columns
         run: list[int] = []
         documents = tokens = 0
-        for number, shard in enumerate(manifest.shards):
-            chosen = int(choice.documents[number]) if choice else shard.documents
-            whole = fits and chosen == shard.documents
-            full = (
-                tokens >= _RUN_SHARDS * SHARD_BLOCKS * self.schema.block_tokens or documents >= _RUN_DOCUMENTS
-            )
+        for number, (chosen, own) in enumerate(zip(np.diff(query.starts), query.tokens, strict=True)):
+            whole = fits and chosen == manifest.shards[number].documents
+            full = tokens >= _RUN_BLOCKS * self.schema.block_tokens or documents >= _RUN_DOCUMENTS
             if run and (whole or full):
                 yield ShardRun(corpus, run, whole=False)
                 run, documents, tokens = [], 0, 0
@@ -152,18 +148,16 @@ class Copier:
                 yield ShardRun(corpus, [number], whole=True)
             elif chosen:
                 run.append(number)
-                documents += chosen
-                tokens += int(choice.tokens[number]) if choice else shard.tokens
+                documents, tokens = documents + chosen, tokens + own
         if run:
             yield ShardRun(corpus, run, whole=False)
 
     def _copy(self, run: ShardRun) -> list[WrittenShard]:
-        reader, choice = self.readers[run.corpus], choice_of(self._corpora[run.corpus])
+        reader, query = self.readers[run.corpus], query_of(self._corpora[run.corpus])
         input_base, writer = int(self._input_starts[run.corpus]), ShardWriter(self._store, self.schema)
         lineages, tables = [], []
         for number in run.shards:
-            table = ShardTable(reader, number)
-            mask = choice.mask(number) if choice else np.ones(table.shard.documents, bool)
+            table, mask = ShardTable(reader, number), query.mask(number)
             for documents in () if run.whole else read_chosen(table, mask, self.schema.columns):
                 writer.add(dataclasses.replace(documents, inputs=documents.inputs + input_base))
             lineages.append(self._lineage(run.corpus, table)[:, mask])

@@ -12,17 +12,17 @@ import msgspec
 import numpy as np
 import xxhash
 
-from ...shards.arrays import Array, Ints, starts_of
-from ...shards.block import Blocks, parse_blocks
+from ...shards.arrays import Array, starts_of
 from ...shards.documents import Documents
-from ...shards.reader import ShardReader, decompress
+from ...shards.reader import ShardReader
+from ...shards.scan import read_chosen
+from ...shards.views.table import ShardTable
 
 # The hash of values v is the sum of v[i] * _BASE ** (i + 1), modulo 2 ** 64. Unlike with xxhash, the hashes
 # that two workers made of two halves can be joined into the hash of the whole.
 _BASE = 0x9E3779B97F4A7C15
 _MODULUS = 1 << 64
 _VALUES_AT_ONCE = 1 << 16
-_BLOCKS_AT_ONCE = 64
 
 
 class Tally(msgspec.Struct, frozen=True, array_like=True):
@@ -50,28 +50,19 @@ class Tallies(defaultdict[int, Tally]):
     def __init__(self) -> None:
         super().__init__(Tally)
 
-    def add(self, documents: Documents) -> None:
-        self._add(documents, documents.inputs, documents.lengths, np.ones(len(documents), bool))
-
-    def add_blocks(self, blocks: Blocks, inputs: Ints) -> None:
-        """`inputs` has the input of each segment. A document counts at its first segment."""
-        self._add(blocks, inputs, blocks.length, blocks.offset == 0)
-
-    def _add(self, batch: Documents | Blocks, inputs: Ints, lengths: Ints, counts: Array) -> None:
-        numbers, firsts = np.unique(inputs, return_index=True)
-        bounds, starts = [*firsts.tolist(), len(inputs)], batch.starts
+    def add(self, batch: Documents) -> None:
+        numbers, firsts = np.unique(batch.inputs, return_index=True)
+        bounds, starts = [*firsts.tolist(), len(batch)], batch.starts.tolist()
         for number, first, stop in zip(numbers.tolist(), bounds, bounds[1:], strict=False):
-            documents = first + np.flatnonzero(counts[first:stop])
-            tokens = slice(int(starts[first]), int(starts[stop]))
             self[number] += Tally(
-                len(documents),
-                tokens.stop - tokens.start,
-                _hash_columns({"": lengths, **batch.document_columns}, documents),
-                _hash_columns({"": batch.ids, **batch.token_columns}, tokens),
+                stop - first,
+                starts[stop] - starts[first],
+                _hash_columns({"": batch.lengths, **batch.document_columns}, slice(first, stop)),
+                _hash_columns({"": batch.ids, **batch.token_columns}, slice(starts[first], starts[stop])),
             )
 
 
-def _hash_columns(columns: Mapping[str, Array], chosen: Ints | slice) -> int:
+def _hash_columns(columns: Mapping[str, Array], chosen: slice) -> int:
     total = 0
     for name, column in columns.items():
         values = column[chosen]
@@ -108,12 +99,7 @@ def stored_tallies(reader: ShardReader, wanted: Collection[Tally]) -> list[Tally
     chosen = np.array([tuple(size) in wanted_sizes for size in sizes.tolist()])
 
     tallies = Tallies()
-    for number, shard in enumerate(shards):
-        if chosen[inputs_of[number]].any():
-            owners = reader.index(number).input.astype(np.int64) + shard.input_base
-            numbers = np.arange(*reader.block_starts[number : number + 2])
-            for first in range(0, len(numbers), _BLOCKS_AT_ONCE):
-                payloads = decompress(reader.fetch(numbers[first : first + _BLOCKS_AT_ONCE]))
-                blocks = parse_blocks(payloads, reader.manifest.columns)
-                tallies.add_blocks(blocks, owners[blocks.document])
+    for table in (ShardTable(reader, at) for at, own in enumerate(inputs_of) if chosen[own].any()):
+        for batch in read_chosen(table, chosen[table.inputs()], reader.manifest.columns):
+            tallies.add(batch)
     return [tallies[number] if chosen[number] else None for number in range(inputs)]

@@ -10,7 +10,7 @@ import numpy as np
 
 from ...shards import Corpus, UsageError
 from ...shards.advice import option
-from ...shards.corpus import choice_of, reader_of
+from ...shards.corpus import query_of, reader_of
 from ...shards.scan import scan
 from ...shards.store import Location, whole_file
 from ...shards.urls import is_url, without_credentials
@@ -59,9 +59,7 @@ def export_megatron(
         corpus = Corpus(corpus, storage_options=storage_options)
     if not len(corpus):
         raise UsageError(f"No document of {corpus.url} is chosen, so there is nothing to export.")
-    reader = reader_of(corpus)
-    if reader.manifest.columns:
-        names = ", ".join(column.name for column in reader.manifest.columns)
+    if names := ", ".join(column.name for column in reader_of(corpus).manifest.columns):
         finding = f"Megatron's files hold only ids, so these columns are left out: {names}."
         warnings.warn(finding, stacklevel=2)
 
@@ -72,9 +70,9 @@ def export_megatron(
         whole_file(data_path) as data_file,
     ):
         index = IndexWriter(index_file, dtype, len(corpus))
-        for starts, ids, _ in scan(reader, choice=choice_of(corpus)):
-            index.add(starts)
-            advance(data_file.write(np.asarray(ids, dtype).tobytes()))
+        for documents in scan(query_of(corpus)):
+            index.add(documents.starts)
+            advance(data_file.write(np.asarray(documents.ids, dtype).tobytes()))
         # The two files get their names one after the other. The old index must never meet the new ids.
         index_file.flush()
         data_file.flush()

@@ -188,15 +188,12 @@ def _refusal(header: Row, top: Sequence[str], reading: Reading, rival: Row | Non
     if isinstance(text, Problem):
         return RejectedError(header.start + 1, text, skippable=False)
     problem = missing_field(", ".join(reading.keys) or reading.field, header.cells, "column")
+    message = problem.message
     if rival:
-        line = rival.start + 1
-        advice = f"If line {line} is the header, pass {option('header_line', line)}"
+        message += f". If line {rival.start + 1} is the header, pass {option('header_line', rival.start + 1)}"
     elif len(header.cells) == 1 and not reading.delimiter:
-        advice = f"If that is several columns, name what parts them with {option('delimiter')}"
-    else:
-        return RejectedError(header.start + 1, problem, skippable=False)
-    problem = problem._replace(message=f"{problem.message}. {advice}")
-    return RejectedError(header.start + 1, problem, skippable=False)
+        message += f". If that is several columns, name what parts them with {option('delimiter')}"
+    return RejectedError(header.start + 1, problem._replace(message=message), skippable=False)
 
 
 def columns_of(header: Row, reading: Reading) -> dict[str, int]:

@@ -98,10 +98,8 @@ class Reading:
         return {name for each in self.kept for name in (each.path, each.path.partition(".")[0])}
 
     def __post_init__(self) -> None:
-        delimiter = self.delimiter
-        if delimiter is not None and (
-            type(delimiter) is not str or len(delimiter) != 1 or delimiter in '"\r\n'
-        ):
+        delimiter, separator = self.delimiter, option("separator")
+        if not (delimiter is None or (type(delimiter) is str and re.fullmatch('[^"\r\n]', delimiter))):
             raise UsageError(
                 f"{option('delimiter')} cannot be {delimiter!r}. Give one character that is no quote or "
                 f"line end, as in {option('delimiter', ';')}."
@@ -109,13 +107,10 @@ class Reading:
         if not self.field:
             raise UsageError(f"{option('field')} is empty. Name the key or column that holds the text.")
         if self.separator == "":
-            raise UsageError(
-                f"{option('separator')} is empty. Give the text that stands between two documents."
-            )
+            raise UsageError(f"{separator} is empty. Give the text that stands between two documents.")
         if self.separator is not None and self.unit != "line":
             raise UsageError(
-                f"{option('separator')} and {option('unit', self.unit)} both say where documents end. "
-                "Give one."
+                f"{separator} and {option('unit', self.unit)} both say where documents end. Give one."
             )
         if self.encoding is not None:
             try:

@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 
 from ...shards import Corpus
-from ...shards.corpus import choice_of, reader_of
-from ...shards.views.choice import map_shards
+from ...shards.corpus import query_of, reader_of
 from ...shards.views.extras import arrow
-from ...shards.views.table import ShardTable, as_json, can_show_annotations
+from ...shards.views.table import as_json, can_show_annotations
 from .lengths import MOST_SHARDS
 from .printing import percent, table
 
@@ -19,20 +18,15 @@ _SHOWN_CHARACTERS = 30
 
 def describe_columns(corpus: Corpus) -> list[dict[str, Any]]:
     """Each column's name and type. With pyarrow, also its nulls and its range or commonest values."""
-    reader, choice = reader_of(corpus), choice_of(corpus)
+    reader, query = reader_of(corpus), query_of(corpus)
     annotations = reader.manifest.annotations
     described: list[dict[str, Any]] = [{"name": each.name, "type": each.type} for each in annotations]
     if not can_show_annotations(reader.manifest):
         return described
-    filled = np.flatnonzero(choice.documents) if choice else np.arange(len(reader.manifest.shards))
+    filled = np.array(query.shards())
     shards = filled[np.unique(np.linspace(0, len(filled) - 1, MOST_SHARDS).round().astype(np.int64))]
     for column in described:
-
-        def read(shard: int, name: str = column["name"]) -> Any:
-            rows = ShardTable(reader, shard).read([name])
-            return rows.filter(choice.mask(shard)) if choice else rows
-
-        values = arrow().concat_tables(map_shards(reader, read, shards.tolist())).column(0)
+        values = query.rows(shards.tolist(), [column["name"]]).column(0)
         column |= {"exact": len(shards) == len(filled), "null": values.null_count / len(values)}
         column |= _describe_values(values.drop_null(), column["type"])
     return described

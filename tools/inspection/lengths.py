@@ -1,16 +1,15 @@
 """The lengths of a corpus's documents, from a bounded number of its shards' indexes."""
 
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 
 from ...shards import Corpus
-from ...shards.arrays import Array, Ints
-from ...shards.corpus import choice_of, reader_of
+from ...shards.arrays import Array, Ints, join_fields
+from ...shards.corpus import query_of
+from ...shards.views.choice import map_shards
 
 MOST_SHARDS = 128
-_READS_AT_ONCE = 8
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
@@ -46,36 +45,27 @@ class Census(NamedTuple):
 
 
 def measure_lengths(corpus: Corpus, most_shards: int = MOST_SHARDS) -> Census:
-    reader, choice = reader_of(corpus), choice_of(corpus)
-    counts = choice.documents if choice else np.diff(reader.document_starts)
-    tokens = choice.tokens if choice else np.array([each.tokens for each in reader.manifest.shards])
-    shards = np.flatnonzero(counts)
+    query = query_of(corpus)
+    shards = np.array(query.shards())
     exact = len(shards) <= most_shards
     if exact:
         chosen, weights = np.arange(len(shards)), np.ones(len(shards))
     else:
         # A shard's chance grows with its documents and its tokens, since the histogram shows both.
-        chances = counts[shards] / len(corpus) + tokens[shards] / corpus.num_tokens
+        chances = np.diff(query.starts)[shards] / len(corpus) + query.tokens[shards] / corpus.num_tokens
         chosen, weights = _sample(chances / 2, most_shards)
 
-    def count(shard: int, weight: float) -> tuple[Array, Array]:
-        lengths = reader.index(shard).length
-        values, documents = np.unique(lengths[choice.mask(shard)] if choice else lengths, return_counts=True)
-        return values.astype(np.int64), documents * weight
+    def count(shard: int) -> tuple[Array, Array]:
+        return np.unique(query.reader.index(shard).length[query.mask(shard)], return_counts=True)
 
-    with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
-        values, documents = zip(*pool.map(count, shards[chosen].tolist(), weights.tolist()), strict=True)
-    return _gather(list(values), list(documents), len(chosen), exact)
+    found = zip(map_shards(query.reader, count, shards[chosen].tolist()), weights, strict=True)
+    return _gather([(values, counts * weight) for (values, counts), weight in found], len(chosen), exact)
 
 
 def blend_lengths(counted: list[Census], passes: list[float]) -> Census:
     """The documents of several corpora, each counted once for each pass through it."""
-    return _gather(
-        [each.values for each in counted],
-        [each.documents * times for each, times in zip(counted, passes, strict=True)],
-        sum(each.shards_read for each in counted),
-        all(each.exact for each in counted),
-    )
+    scaled = [(each.values, each.documents * times) for each, times in zip(counted, passes, strict=True)]
+    return _gather(scaled, sum(each.shards_read for each in counted), all(each.exact for each in counted))
 
 
 def _sample(chances: Array, count: int) -> tuple[Ints, Array]:
@@ -87,6 +77,7 @@ def _sample(chances: Array, count: int) -> tuple[Ints, Array]:
     return chosen, times / (count * chances[chosen])
 
 
-def _gather(values: list[Array], documents: list[Array], shards_read: int, exact: bool) -> Census:
-    distinct, inverse = np.unique(np.concatenate(values), return_inverse=True)
-    return Census(distinct, np.bincount(inverse, np.concatenate(documents)), shards_read, exact)
+def _gather(counts: list[tuple[Array, Array]], shards_read: int, exact: bool) -> Census:
+    values, documents = join_fields(counts)
+    distinct, inverse = np.unique(values.astype(np.int64), return_inverse=True)
+    return Census(distinct, np.bincount(inverse, documents), shards_read, exact)

@@ -89,10 +89,8 @@ def _picture(stream: TokenStream, colours: Sequence[str], scale: float) -> list[
     if pipeline.fork:
         chain = pipeline.chain()
         chosen = np.unique(np.linspace(0, len(chain) - 1, _MOST_BATCHES, dtype=int)).tolist()
-        batches, most = (
-            [pipeline.rows_at(*chain[number].start) for number in chosen],
-            _MOST_ROWS // _MOST_BATCHES,
-        )
+        batches = [pipeline.rows_at(*chain[number].start) for number in chosen]
+        most = _MOST_ROWS // _MOST_BATCHES
     else:
         positions = range(min(len(pipeline.sequence(0)), _MOST_BATCHES))
         batches, most = list(pipeline.read(0, positions)), _MOST_ROWS // 4
@@ -116,15 +114,9 @@ def _picture(stream: TokenStream, colours: Sequence[str], scale: float) -> list[
                     _Bar(columns.start * scale, size * scale, colours[piece.source], hint, faint)
                 )
         if bars:
-            shape = f"{height:,} × {width:,}"
+            where = {"epoch": rows.epoch, "position": rows.position}
             pictured.append(
-                {
-                    "epoch": rows.epoch,
-                    "position": rows.position,
-                    "shape": shape,
-                    "width": width * scale,
-                    "rows": bars,
-                }
+                where | {"shape": f"{height:,} × {width:,}", "width": width * scale, "rows": bars}
             )
         room -= len(bars)
     return pictured
