@@ -8,7 +8,7 @@ from .layouts import Bucket, Concat, Pack, Pad
 from .loading.dataset import TokenStream
 from .loading.loader import Loader
 from .loading.schedules import batch_size_ramp, length_curriculum
-from .objectives import CausalLM, ExtractiveQA, MaskedLM
+from .objectives import CausalLM, ExtractiveQA, MaskedLM, Preference, Seq2Seq
 from .planning.mix import Mix
 
 __all__ = [
@@ -22,6 +22,8 @@ __all__ = [
     "Mix",
     "Pack",
     "Pad",
+    "Preference",
+    "Seq2Seq",
     "TokenStream",
     "batch_size_ramp",
     "best_answers",

@@ -117,6 +117,9 @@ class Batch(dict[str, Any]):
             True
         """
         pieces, ids = self.pieces, self["input_ids"]
+        if find := _attributes(self).get("_find_sources"):
+            # The labels do not lie in the cells of `input_ids`.
+            return torch.from_numpy(find()).to(ids.device)
         if "start_positions" in self:
             sources = np.full(len(ids), -1, np.int64)
             sources[pieces.row] = pieces.source

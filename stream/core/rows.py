@@ -85,6 +85,19 @@ class Rows:
         """A batch like this one with no pieces, for a rank that would have no batch at an epoch's end."""
         return self.slice(self.position, 0, 0, 0, 0)
 
+    def sides(self) -> tuple["Rows", "Rows"]:
+        """Copies of the first and the second sides of labelled records, each side a piece of its own."""
+        size, first = self.pieces["size"], self.pieces["prefix"]
+        is_first = np.tile([True, False], len(size)).repeat(np.stack([first, size - first], axis=1).ravel())
+
+        def side(tokens: Array, start: Array | int, size: Array) -> Rows:
+            pieces = self.pieces.copy()
+            pieces["start"], pieces["size"], pieces["prefix"], pieces["suffix"] = start, size, 0, 0
+            columns = {name: values[tokens] for name, values in self.token_columns.items()}
+            return Rows(self.epoch, self.position, pieces, self.ids[tokens], columns, self.document_columns)
+
+        return side(is_first, 0, first), side(~is_first, first, size - first)
+
     def continuations(self) -> Array:
         """Which pieces, from the second on, carry on the same document in the same row as the one before."""
         before, after = self.pieces[:-1], self.pieces[1:]

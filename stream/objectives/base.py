@@ -21,6 +21,7 @@ from ..layouts.base import PackedLayout, PaddedLayout
 from .flash import with_flash_keys, with_flash_warning
 
 _MOST_SEQUENCES = 1 << 20
+_TWO_SIDED = {"seq2seq": "Seq2Seq()", "preference": "Preference()"}
 
 #: Turns the compact rows of a batch into its tensors.
 Widen = Callable[[Rows], Batch]
@@ -34,6 +35,14 @@ class Context(NamedTuple):
     seed: int
     #: The position of each piece's first token.
     first_position: int
+    #: The sources that give batches under these settings. The others came before a fork.
+    used: tuple[int, ...] = ()
+
+    def require_kind(self, kind: str, what: str) -> None:
+        """Refuse a source in use that was not built with this `kind`, and so does not hold `what`."""
+        for reader in (self.sources.readers[source] for source in self.used):
+            if reader.manifest.kind != kind:
+                raise UsageError(f"{reader.store.url} holds no {what}. Build it with {option('kind', kind)}.")
 
     def stores(self, column: Column) -> list[bool]:
         """For each corpus, whether it has this column."""
@@ -129,6 +138,10 @@ class Objective(Settings, ABC):
         """The stored number columns that `Rows` must have."""
         return ()
 
+    def lacks_labels(self, context: Context) -> str | None:
+        """If no record has a label, a message that says so. A shuffled stream is then refused."""
+        return None
+
     def misfits(self, head: str, config: Any, context: Context) -> Iterator[Finding]:
         """Why these labels do not suit a transformers model. `head` is its class name, or "" for a config."""
         return iter(())
@@ -136,6 +149,12 @@ class Objective(Settings, ABC):
     def bind(self, context: Context) -> Widen:
         """`widener`, with flash attention's keys added, or with a warning where they may be missing."""
         widen, layout = self.widener(context), context.layout
+        for reader in (context.sources.readers[source] for source in context.used):
+            if (own := _TWO_SIDED.get(reader.manifest.kind)) and not self.cutting(layout).second:
+                raise UsageError(
+                    f"The records of {reader.store.url} have two sides, which {self.describe()} would join "
+                    f"into one text. Use {own}, which is the default."
+                )
         if self.flash_keys and not layout.packed:
             raise UsageError(
                 f"{option('flash_keys')} needs Pack or Concat. With Bucket and Pad, models use the "

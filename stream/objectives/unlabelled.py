@@ -5,8 +5,11 @@ from functools import partial
 from typing import ClassVar
 
 from ...shards.advice import option
+from ...shards.manifest import Column
 from ..core.batch import Batch
+from ..core.cutting import Cutting
 from ..core.rows import Rows
+from ..layouts import Layout
 from .base import Context, Objective, Widen
 from .frame import Frame
 
@@ -26,6 +29,31 @@ class Unlabelled(Objective):
 
     def widener(self, context: Context) -> Widen:
         return partial(_widen, Frame(context))
+
+
+@dataclass(frozen=True, kw_only=True)
+class InputsOf(Unlabelled):
+    """`objective=None` for labelled records: the batches of their own objective, without the labels."""
+
+    objective: Objective
+
+    def cutting(self, layout: Layout) -> Cutting:
+        return self.objective.cutting(layout)
+
+    def columns(self, context: Context) -> tuple[Column, ...]:
+        return self.objective.columns(context)
+
+    def widener(self, context: Context) -> Widen:
+        return partial(_without_labels, self.objective.widener(context))
+
+
+def _without_labels(widen: Widen, rows: Rows) -> Batch:
+    batch = widen(rows)
+    batch.num_labels = 0
+    for key in ("labels", "num_items_in_batch"):
+        batch.pop(key, None)
+    vars(batch).pop("_find_sources", None)
+    return batch
 
 
 def _widen(frame: Frame, rows: Rows) -> Batch:

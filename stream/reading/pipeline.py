@@ -19,7 +19,8 @@ from ..core.sources import Sources
 from ..layouts import Layout
 from ..objectives import Objective
 from ..objectives.base import Context, Widen
-from ..objectives.unlabelled import Unlabelled
+from ..objectives.defaults import default_objective
+from ..objectives.unlabelled import InputsOf, Unlabelled
 from ..planning.course import Course
 from ..planning.dropping import Dropping, fitting
 from ..planning.history import History
@@ -82,18 +83,29 @@ class Pipeline:
 
     @cached_property
     def _objective(self) -> Objective:
-        return self.objective or Unlabelled()
+        if self.objective:
+            return self.objective
+        own = default_objective([self.corpora[source] for source in self._used])
+        return InputsOf(objective=own) if own else Unlabelled()
+
+    @cached_property
+    def _used(self) -> tuple[int, ...]:
+        return tuple(sorted({*self.members, *(source for shares, _ in self.blends for source in shares)}))
 
     @cached_property
     def context(self) -> Context:
         given = self._objective.first_position
         first_position = self.sources.tokenizer.first_position if given is None else given
-        return Context(self.sources, self.layout, self.seed, first_position)
+        return Context(self.sources, self.layout, self.seed, first_position, self._used)
 
     @cached_property
     def widen(self) -> Widen:
         """Turns the compact `Rows` that the read methods give into a `Batch` of tensors."""
         own = self._objective.bind(self.context)
+        if self.shuffle and (lack := self._objective.lacks_labels(self.context)):
+            raise UsageError(
+                f"{lack} For inference, pass {option('objective', None)} or {option('shuffle', False)}."
+            )
         return partial(_widen_forked, self.fork.parent, self.start, own) if self.fork else own
 
     @cached_property
@@ -102,8 +114,7 @@ class Pipeline:
         cutting, columns = self.cutting, objective.columns(self.context)
         recipe = Recipe(self.sources, self.layout, cutting, columns, objective.lookahead)
         if cutting.drop:
-            used = sorted({*self.members, *(source for shares, _ in self.blends for source in shares)})
-            dropping = Dropping({self.corpora[source]: self.sources.corpora[source] for source in used})
+            dropping = Dropping({self.corpora[source]: self.sources.corpora[source] for source in self._used})
             dropping.require_documents(cutting, of_each=bool(self.blends))
             recipe = recipe._replace(dropping=dropping)
         return Staging(recipe, seed, self.lanes, PLAN_VERSION if self.fork else self.plan_version)

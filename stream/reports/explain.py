@@ -52,7 +52,13 @@ class DocumentFacts(NamedTuple):
 def explain_batch(rows: Rows, batch: Batch, sources: Sources) -> list[ExplainedPiece]:
     """`batch` is what the objective made of `rows`."""
     tokenizer, origins = sources.corpora[0].load_tokenizer(), find_origins([rows], sources)
-    return list(explain_pieces(rows, batch, sources, origins, tokenizer))
+    return list(explain_pieces(input_rows(rows, batch), batch, sources, origins, tokenizer))
+
+
+def input_rows(rows: Rows, batch: Batch) -> Rows:
+    """The pieces as they lie in `input_ids`. A target is none of them, and a preference has two."""
+    found: Rows = vars(batch).get("_inputs", rows)
+    return found
 
 
 def explain_pieces(

@@ -10,6 +10,7 @@ import numpy as np
 from ...shards import Corpus
 from ...shards.advice import option
 from ...shards.arrays import Ints, join_fields, owner_of
+from ...shards.corpus import choice_of
 from ...shards.manifest import LOSS_MASK
 from ..core.sides import SideWidths
 from ..layouts.base import PaddedLayout
@@ -205,7 +206,8 @@ def report_plan(sequence: GlobalSequence, world_size: int) -> None:
                 f"{recipe.layout.width:,} tokens. Concat has no padding, and longer rows have less.",
                 stacklevel=2,
             )
-    if any(recipe.sources.choices) and (ratio := _bytes_read_per_byte(sequence)) > _MOST_BYTES_READ:
+    named = recipe.dropping.views if recipe.dropping else recipe.sources.corpora
+    if any(map(choice_of, named)) and (ratio := _bytes_read_per_byte(sequence)) > _MOST_BYTES_READ:
         warnings.warn(
             f"The chosen documents are so scattered that about {ratio:.0f} bytes are read for each one used. "
             "To read less, store the view with build(view, folder), and stream that.",

@@ -15,7 +15,7 @@ from ...stream.core.rows import Rows
 from ...stream.layouts.base import Layout, PaddedLayout
 from ...stream.loading.feed import pipeline_of
 from ...stream.objectives.base import IGNORE
-from ...stream.reports.explain import explain_pieces, find_origins, repeated_before
+from ...stream.reports.explain import explain_pieces, find_origins, input_rows, repeated_before
 from .spans import make_spans
 from .steps import Turn
 
@@ -48,6 +48,7 @@ def describe_batches(stream: TokenStream, turns: Sequence[Turn]) -> Iterator[dic
     origins = find_origins([turn.rows for turn in turns], sources)
     for micro_step, dp_rank, rows in turns:
         batch = pipeline_of(stream).widen(rows)
+        rows = input_rows(rows, batch)
         ids, labelled = batch["input_ids"].numpy(), labelled_cells(stream, rows, batch)
         described: list[dict[str, Any]] = [{"pieces": [], "padding": ids.shape[1]} for _ in ids]
         stored = np.split(rows.ids, starts_of(rows.pieces["size"])[1:-1])

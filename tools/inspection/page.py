@@ -10,7 +10,7 @@ from ...shards.arrays import Array
 from ...stream import TokenStream
 from ...stream.loading.feed import pipeline_of
 from ...stream.reading.pipeline import Pipeline
-from ...stream.reports.explain import find_origins
+from ...stream.reports.explain import find_origins, input_rows
 from ..terminal import printable
 from . import plots
 from .batches import labelled_cells, piece_cells
@@ -98,6 +98,7 @@ def _picture(stream: TokenStream, colours: Sequence[str], scale: float) -> list[
     pictured, room = [], _MOST_ROWS
     for rows in batches:
         batch = pipeline.widen(rows)
+        rows = input_rows(rows, batch)
         height, width = batch["input_ids"].shape
         # Only a few rows of each batch, so that the picture shows how the widths of batches differ.
         bars: list[list[_Bar]] = [[] for _ in range(min(height, most, room))]

@@ -27,9 +27,10 @@ def batch_lines(
     size = f"{height:,} × {width:,}, {counted(batch['num_labels'], 'label')}"
     filler = "" if batch["rows"][0]["pieces"] else ", a filler"
     yield from ("", [(f"{title.capitalize()} ({size}{filler})", "bold")])
-    used = sum(bool(row["pieces"]) for row in batch["rows"])
+    used = max((number + 1 for number, row in enumerate(batch["rows"]) if row["pieces"]), default=0)
     for number, row in enumerate(batch["rows"][:used]):
         padding = _padding_lines(row["padding"] - sum(piece["gap"] for piece in row["pieces"]))
+        padding = padding if row["pieces"] else [[("    ░░░ only padding", "dim")]]
         yield [(f"  Row {number:,}", "bold")]
         yield from padding if pads_left else ()
         for piece in row["pieces"]:

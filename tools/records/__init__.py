@@ -9,7 +9,9 @@ from ...shards.advice import option
 from ..declaring import Option, declared
 from .chat import ChatEncoder
 from .encoder import Encoded, Encoder, describe_losses
+from .preference import PreferenceEncoder
 from .qa import QAEncoder
+from .seq2seq import Seq2SeqEncoder
 from .text import TextEncoder
 
 if TYPE_CHECKING:
@@ -18,7 +20,13 @@ if TYPE_CHECKING:
 __all__ = ["KINDS", "Encoded", "Encoder", "describe_losses", "kind_options", "make_encoder", "suggest_kind"]
 
 #: A new kind is a subclass of `Encoder` in a file of its own, and an entry here.
-KINDS: dict[str, type[Encoder]] = {"text": TextEncoder, "chat": ChatEncoder, "qa": QAEncoder}
+KINDS: dict[str, type[Encoder]] = {
+    "text": TextEncoder,
+    "chat": ChatEncoder,
+    "qa": QAEncoder,
+    "seq2seq": Seq2SeqEncoder,
+    "preference": PreferenceEncoder,
+}
 
 
 def kind_options(kind: str | None = None) -> dict[str, Option]:

@@ -102,6 +102,10 @@ class ChatEncoder(StructuredEncoder):
             # The caller asks for a template, so the two texts are the user's and the assistant's.
             prompt = [{"role": "user", "content": read.prompt}]
             read = self._read(record | {"prompt": prompt})
+        return self.encode_read(read)
+
+    def encode_read(self, read: Conversation | Pair) -> Document | str:
+        """The document of a record that has been read, or the reason to skip it."""
         return self._encode_pair(read) if isinstance(read, Pair) else self._encode_conversation(read)
 
     def _encode_ready(self, record: dict[str, Any]) -> Document | str:

@@ -24,8 +24,18 @@ def describe(tokenizer: Any) -> dict[str, Any]:
         "chat_template": tokenizer.chat_template,
         "token_types": "token_type_ids" in tokenizer.model_input_names,
         "model_type": _model_type(config),
+        "target": _around_target(tokenizer),
         "snapshot_file": _local_file(tokenizer.name_or_path, "tokenizer_config.json") or config,
     }
+
+
+def _around_target(tokenizer: Any) -> list[list[int]] | None:
+    """The ids before and after a `text_target`, for the tokenizers that name a language in each text."""
+    if not getattr(tokenizer, "tgt_lang", None):
+        return None
+    probe = tokenizer(text_target="a", return_special_tokens_mask=True)
+    ids, special = probe["input_ids"], probe["special_tokens_mask"]
+    return [ids[: special.index(0)], ids[len(ids) - special[::-1].index(0) :]]
 
 
 def _local_file(source: str, name: str) -> str | None:

@@ -35,6 +35,8 @@ class ResolvedTokenizer:
     chat_template: str | dict[str, str] | None = field(repr=False)
     #: `json`, compressed because it travels with every task.
     packed: bytes = field(repr=False)
+    #: What a tokenizer for translation puts before and after a target, whose language is not the input's.
+    around_target: list[list[int]] | None = None
 
     @property
     def json(self) -> bytes:
@@ -101,6 +103,7 @@ def resolve_tokenizer(spec: Any) -> ResolvedTokenizer:
         unknown_id=model.get("unk_id", ids.get(model.get("unk_token"))),
         chat_template=description.chat_template,
         packed=zstandard.ZstdCompressor(level=1).compress(json),
+        around_target=description.target,
     )
 
 

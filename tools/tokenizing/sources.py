@@ -36,6 +36,8 @@ class Description(msgspec.Struct, frozen=True):
     model_type: str | None = None
     #: A file of the tokenizer on this machine. For a hub name, its path tells the commit.
     snapshot_file: str | None = None
+    #: The ids before and after a target, where they are not those of any other text.
+    target: list[list[int]] | None = None
 
 
 def describe(spec: Any) -> tuple[str, Description]:

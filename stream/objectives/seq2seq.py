@@ -1,0 +1,149 @@
+"""`Seq2Seq`: an encoder reads the input, and a decoder learns the target."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from ...shards import UsageError
+from ...shards.advice import option
+from ...shards.arrays import Array, Ints
+from ...shards.columns import FIRST_START, FIRST_STOP
+from ...shards.manifest import Column
+from ..core.batch import Batch
+from ..core.cutting import Cutting
+from ..core.rows import Rows
+from ..layouts import Layout, Pad
+from ..layouts.base import PaddedLayout
+from .base import IGNORE, Context, Finding, Objective, Widen
+from .encoder_decoder import decoder_misfits
+from .frame import Frame
+from .zero_loss import ZeroLossLabels
+
+#: These families look positions up in a table, and crash past its end. Others compute them.
+_FIXED_POSITIONS = frozenset(
+    {"bart", "bigbird_pegasus", "blenderbot", "blenderbot-small", "encoder-decoder", "led", "marian"}
+    | {"mbart", "mvp", "pegasus", "plbart"}
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Seq2Seq(Objective):
+    """For a corpus built with `--kind seq2seq`, and its default. Each row is an input, with its target.
+
+    The target is in `labels`, and the layout's `max_len` limits the input. A side that is too long is
+    truncated, and keeps its special tokens. With `overflow="drop"` such a record is left out instead.
+
+    Args:
+        max_target_len: The most tokens in a target (default: the layout's `max_len`).
+        first_position: Of no use here, since these models number a row themselves. A number is refused.
+        flash_keys: Of no use here, since rows are never packed. True is refused.
+        flash_pad_to: Likewise.
+
+    Raises:
+        UsageError: An argument has a wrong value.
+
+    Example:
+        >>> from tokenfeed.stream import Pad, Seq2Seq, TokenStream
+        >>> from tokenfeed.tools import build
+        >>> record = {"text": "translate English to German: Thank you.", "target": "Danke."}
+        >>> corpus = build([record], "thanks/", tokenizer="google-t5/t5-small", kind="seq2seq")
+        >>> stream = TokenStream(corpus, Pad(64, batch_size=1), objective=Seq2Seq(max_target_len=4))
+        >>> batch = stream.batch_at(0)
+        >>> batch["input_ids"].shape, batch["labels"].tolist()
+        (torch.Size([1, 16]), [[17440, 5, 1, -100]])
+    """
+
+    wraps: ClassVar[bool] = True
+    decodes: ClassVar[bool] = True
+    default_for: ClassVar[str | None] = "seq2seq"
+    max_target_len: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_number("max_target_len", optional=True)
+        if self.first_position is not None:
+            raise UsageError(
+                f"An encoder-decoder numbers its own rows. Leave out {option('first_position')}."
+            )
+
+    def cutting(self, layout: Layout) -> Cutting:
+        return self.whole_records(layout, "target", self.max_target_len or layout.width)
+
+    def columns(self, context: Context) -> tuple[Column, ...]:
+        return FIRST_START, FIRST_STOP
+
+    def lacks_labels(self, context: Context) -> str | None:
+        if _has_targets(context):
+            return None
+        urls = " or ".join(context.sources.corpora[source].url for source in context.used)
+        return (
+            f"No record of {urls} has a target, so there is nothing to learn. Build it again with "
+            f"{option('target')} naming the targets' field."
+        )
+
+    def misfits(self, head: str, config: Any, context: Context) -> Iterator[Finding]:
+        yield from decoder_misfits("Seq2Seq", head, config, context)
+        if not config.is_encoder_decoder:
+            return
+        cutting, is_fixed = self.cutting(context.layout), config.model_type in _FIXED_POSITIONS
+        if is_fixed and cutting.width > (room := _positions(config, "encoder") or cutting.width):
+            finding = f"Inputs have up to {cutting.width:,} tokens, and the encoder has {room:,} positions"
+            yield Finding(True, f"{finding}. Set {option('max_len', room)} or less.")
+        if cutting.second > (room := _positions(config, "decoder") or cutting.second):
+            finding = f"Targets have up to {cutting.second:,} tokens, and the decoder has {room:,} positions"
+            yield Finding(is_fixed, f"{finding}. Give Seq2Seq {option('max_target_len', room)} or less.")
+
+    def widener(self, context: Context) -> Widen:
+        context.require_kind("seq2seq", "inputs with targets")
+        layout, cutting = context.layout, self.cutting(context.layout)
+        assert isinstance(layout, PaddedLayout)
+        if layout.pads_left:
+            finding = "An encoder numbers a row from its first cell, so Seq2Seq pads on the right"
+            raise UsageError(f"{finding}. Leave out {option('padding_side')}.")
+        rows = layout.full_records(cutting.second)
+        inputs = Pad(layout.max_len, batch_size=rows, pad_to_multiple_of=layout.pad_to_multiple_of)
+        frame = Frame(context._replace(layout=inputs))
+        return partial(
+            _widen, frame, partial(layout.padded, limit=cutting.second) if _has_targets(context) else None
+        )
+
+
+def _positions(config: Any, half: str) -> int | None:
+    own = getattr(config, half, config)
+    names = f"max_{half}_position_embeddings", "max_position_embeddings"
+    return next(filter(None, (getattr(own, name, None) for name in names)), None)
+
+
+def _has_targets(context: Context) -> bool:
+    """Whether any record has a target. Where most do, this reads one index."""
+    sources = context.sources
+    shards = (shard for source in context.used for shard in sources.used_shards(source).tolist())
+    found = (next(sources.segments_of([shard])) for shard in shards)
+    return any((segments.length > segments.prefix).any() for segments in found)
+
+
+def _widen(frame: Frame, padded: Callable[[Ints], Ints] | None, rows: Rows) -> Batch:
+    inputs, targets = rows.sides()
+    batch, ids, _ = frame.lay_out(inputs)
+    vars(batch)["_inputs"] = inputs
+    if padded:
+        sizes = np.zeros(len(ids), np.int64)
+        sizes[: len(targets.pieces)] = targets.pieces["size"]
+        labels = np.full((len(ids), padded(sizes.max(keepdims=True))[0]), IGNORE)
+        is_label = np.arange(labels.shape[1]) < sizes[:, None]
+        labels[is_label] = targets.ids
+        batch["labels"], batch.num_labels = torch.from_numpy(labels), len(targets.ids)
+        vars(batch)["_find_sources"] = partial(_target_sources, vars(batch)["_find_pieces"], is_label)
+        if not batch.num_labels:
+            batch["labels"] = batch["labels"].as_subclass(ZeroLossLabels)
+    return batch
+
+
+def _target_sources(find_pieces: Callable[[], Array], is_label: Array) -> Array:
+    pieces, by_row = find_pieces(), np.zeros((len(is_label), 1), np.int64)
+    by_row[pieces["row"], 0] = pieces["source"]
+    return np.where(is_label, by_row, -1)

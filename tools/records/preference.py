@@ -1,0 +1,137 @@
+"""A prompt with a chosen and a rejected reply: two documents of the kind "chat", stored as one."""
+
+import functools
+import json
+import os
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...shards import UsageError
+from ...shards.advice import option
+from ...shards.manifest import LOSS_MASK
+from ..declaring import declare
+from .chat import ChatEncoder
+from .conversation import BESIDE_KEYS, Conversation, Pair, read_record
+from .encoder import SPECIALS_AS_TEXT
+from .messages import read_json, read_messages
+from .structured import Document, StructuredEncoder, missing, text_at, value_at
+from .template import checked_variables, template_text
+
+EQUAL_SIDES = "chosen equals rejected"
+
+_SIDES = ("chosen", "rejected")
+# Tables hold a list of messages as text. Taken for a reply, that would teach the model to write JSON.
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PreferenceEncoder(StructuredEncoder):
+    """A document is the prompt with the chosen reply, which is its prefix, and then with the rejected one."""
+
+    prompt: str = declare("prompt", "the field of a preference's prompt (default: prompt)", "PATH")
+    chosen: str = declare("chosen", "the field of its better reply (default: chosen)", "PATH")
+    rejected: str = declare("rejected", "the field of its worse reply (default: rejected)", "PATH")
+    #: The kind "chat" has the flags and help of these two.
+    chat_template: str | None = declare(None, convert=template_text)
+    chat_template_kwargs: dict[str, Any] | None = declare(None, convert=checked_variables)
+
+    columns = (LOSS_MASK,)
+    telling_keys = (set(_SIDES),)
+
+    def __post_init__(self) -> None:
+        names = f"{option('prompt')}, {option('chosen')} and {option('rejected')}"
+        if self.field != "text":
+            raise UsageError(f"{option('kind', 'preference')} reads {names}. Leave out {option('field')}.")
+        if not all(isinstance(each, str) and each for each in self._paths) or len(set(self._paths)) < 3:
+            raise UsageError(f"{names} must name three different fields.")
+
+    @property
+    def _paths(self) -> tuple[str, str, str]:
+        return self.prompt, self.chosen, self.rejected
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        own = [name for path in self._paths for name in (path.partition(".")[0], path)]
+        return tuple(dict.fromkeys([*own, *(key for key in BESIDE_KEYS if key != "prompt")]))
+
+    def identity(self, record: Any) -> bytes:
+        # All pairs of one prompt stay on one side of a holdout.
+        read = self._read(record)[0]
+        if isinstance(read, Pair):
+            return read.prompt.encode()
+        return json.dumps([[each["role"], each["content"]] for each in read.messages[: read.prompt]]).encode()
+
+    def refuse_templated(self, first_records: list[Any]) -> None:
+        records = [each for each in first_records if isinstance(each, dict)]
+        texts = [value_at(each, self.prompt) or value_at(each, self.chosen) for each in records]
+        super().refuse_templated(texts)
+
+    @functools.cached_property
+    def _chat(self) -> ChatEncoder:
+        shared = ("tokenizer", "eos", "special_tokens", "chat_template", "chat_template_kwargs")
+        return ChatEncoder(**{name: getattr(self, name) for name in shared})
+
+    def _encode_one(self, record: dict[str, Any]) -> Document | str:
+        read = self._read(record)
+        if read[0] == read[1]:
+            return EQUAL_SIDES
+        chosen, rejected = map(self._chat.encode_read, read)
+        if isinstance(chosen, str) or isinstance(rejected, str):
+            return chosen if isinstance(chosen, str) else str(rejected)
+        if np.array_equal(chosen.ids, rejected.ids):
+            return EQUAL_SIDES
+        mask = np.concatenate([side.columns[LOSS_MASK.name] for side in (chosen, rejected)])
+        # Nothing comes before a row's first token to predict it from.
+        mask[[0, len(chosen.ids)]] = False
+        more = [note for note in rejected.notes if note == SPECIALS_AS_TEXT or note not in chosen.notes]
+        ids = np.concatenate([chosen.ids, rejected.ids])
+        return Document(ids, len(chosen.ids), 0, {LOSS_MASK.name: mask}, (*chosen.notes, *more))
+
+    def _read(self, record: dict[str, Any]) -> list[Conversation | Pair]:
+        """Both sides. Where they hold their own prompt, that is what they begin with alike."""
+        prompt, *sides = (_text_or_messages(record, path) for path in self._paths)
+        for path, side in zip(self._paths[1:], sides, strict=True):
+            if side is None:
+                raise missing(f'"{path}" field', record)
+        templated = self.chat_template or self.chat_template_kwargs
+        as_text = not templated and all(isinstance(each, str | None) for each in (prompt, *sides))
+        if prompt is None and as_text and self.prompt == "prompt":
+            # A word's token has the space before it, so that space belongs to the replies.
+            prompt = os.path.commonprefix(sides).removesuffix(" ") or None  # noqa: RUF071
+            sides = [side[len(prompt or "") :] for side in sides]
+        if prompt is None and (self.prompt != "prompt" or not all(map(_has_prompt, sides))):
+            raise missing(f'"{self.prompt}" field', record)
+        if isinstance(prompt, str) and not as_text:
+            prompt = [{"role": "user", "content": prompt}]
+
+        given = {key: record.get(key) for key in BESIDE_KEYS} | {"prompt": prompt}
+        paths = zip(self._paths[1:], sides, strict=True)
+        one, two = (read_record(given | {path: side}, path, needs_reply=True) for path, side in paths)
+        if isinstance(one, Pair) or isinstance(two, Pair) or not any(map(_has_prompt, sides)):
+            return [one, two]
+        alike = [first == second for first, second in zip(one.messages, two.messages, strict=False)]
+        shared = [*alike, False].index(False)
+        return [one._replace(prompt=shared), two._replace(prompt=shared)]
+
+
+def _text_or_messages(record: dict[str, Any], path: str) -> Any:
+    """A text, a list of messages, or None."""
+    value = value_at(record, path)
+    if isinstance(value, dict | list | tuple | np.ndarray):
+        return read_messages([value] if isinstance(value, dict) else list(value), path)
+    # Data frames write NaN for a missing value, and that alone differs from itself.
+    if value is None or value != value:
+        return None
+    text = text_at(record, path)
+    if _MESSAGES_AS_TEXT.match(text):
+        name = f'"{path}" looks like messages, but as JSON it'
+        return read_messages(read_json(text, list[dict[str, Any]], name), path)
+    return text
+
+
+def _has_prompt(side: Any) -> bool:
+    """Whether a side is a whole conversation, and not only the reply."""
+    return not isinstance(side, str) and bool(side) and side[0]["role"] != "assistant"
