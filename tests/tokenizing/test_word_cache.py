@@ -3,7 +3,9 @@
 import functools
 import json
 import pydoc_data.topics
+import random
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -13,7 +15,7 @@ from tokenizers.implementations import SentencePieceUnigramTokenizer
 from support.vocabularies import CODE, resolved, rows_of
 from tokenfeed.tools import build
 from tokenfeed.tools.records import make_encoder
-from tokenfeed.tools.tokenizing import EngineMismatchError, guard, resolve_tokenizer, word_cache
+from tokenfeed.tools.tokenizing import EngineMismatchError, guard, resolve_tokenizer, word_cache, word_numbers
 from tokenfeed.tools.tokenizing.probes import probe_texts
 from tokenfeed.tools.tokenizing.reference import Reference
 from tokenfeed.tools.tokenizing.seams import NoSeamsError, Seams
@@ -123,11 +125,12 @@ def test_any_text_gets_the_reference_ids(name):
 @pytest.mark.parametrize("family", ["bert", "t5"])
 def test_the_reference_sees_each_word_once_and_no_whole_text(family, monkeypatch):
     cache, reference = cache_of(changed(family))
-    seen, encode = [], reference._encode
+    seen, encode, divider = [], reference._encode, f" {cache._divider[0]}"
     monkeypatch.setattr(reference, "_encode", lambda texts: seen.extend(texts) or encode(texts))
     cache(["one two(one) три\n", "two\tone"])
-    assert len(seen) == len(set(seen)) > 3
-    assert max(map(len, seen)) <= 4
+    words = "".join(seen).replace(divider, "").split()
+    assert len(words) == len(set(words)) > 3
+    assert max(map(len, words)) <= 4
     seen.clear()
     cache(["три two(one)"])
     assert seen == []
@@ -138,10 +141,31 @@ def test_the_cache_is_bounded_and_keeps_no_text_without_spaces(monkeypatch):
     cache, reference = cache_of(changed("t5"))
     sentences = ["あいうえおかきくけこ" * (3 + number) for number in range(9)]
     assert rows(cache(sentences * 2)) == rows(reference(sentences * 2))
-    assert len(cache._numbers) == 1
+    assert len(cache._numbers) == 0
     for line in CODE.splitlines():
         assert rows(cache([line, *sentences[:1]])) == rows(reference([line, *sentences[:1]]))
         assert len(cache._numbers) < 250
+
+
+@pytest.mark.parametrize("name", ["bert", "t5"])
+def test_the_word_that_divides_new_words_may_be_one_of_them(name):
+    cache, reference = cache_of(changed(name))
+    texts = [f"before {cache._divider[0]} after"]
+    assert rows(cache(texts)) == rows(reference(texts))
+
+
+def test_words_that_share_a_row_of_the_table_keep_their_own_numbers(monkeypatch):
+    monkeypatch.setattr(word_numbers, "_TABLE_BITS", 2)
+    numbers, plain, generator = word_numbers.WordNumbers(first=0), {}, random.Random(0)
+    spellings = [
+        b"a" * size + end for size in (0, 6, 7, 8, 13, 14, 15, 16, 40) for end in (b"a", b"b", b"\0")
+    ]
+    for _ in range(50):
+        words = [(generator.choice(spellings), generator.random() < 0.5) for _ in range(9)]
+        edges = np.cumsum([0, *(len(word) for word, _ in words)])
+        text, flags = b"".join(word for word, _ in words) + b"a" * 16, np.array([flag for _, flag in words])
+        found, _ = numbers.number(text, edges[:-1], edges[1:], flags)
+        assert found.tolist() == [plain.setdefault(word, len(plain)) for word in words]
 
 
 def test_an_interrupted_call_leaves_no_word_without_ids(monkeypatch):
@@ -172,9 +196,9 @@ def test_a_tokenizer_that_acts_across_spaces_gets_no_cache(change):
         cache_of(changed("bert", **change))
 
 
-@pytest.mark.parametrize(("name", "seams"), [("t5", [7]), ("trained", [])])
-def test_unigram_is_cut_inside_a_word_only_if_its_sums_are_never_rounded(name, seams):
-    assert engines(name)[0]._seams.inside(b" dedent( ").tolist() == seams
+@pytest.mark.parametrize(("name", "starts"), [("t5", [1, 7]), ("trained", [1])])
+def test_unigram_is_cut_inside_a_word_only_if_its_sums_are_never_rounded(name, starts):
+    assert engines(name)[0]._seams.words(b" dedent( ")[0].tolist() == starts
 
 
 @pytest.mark.parametrize("special_tokens", ["text", "parse"])

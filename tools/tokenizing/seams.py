@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 
 from ...shards.arrays import Array, Ints
 
-#: The bytes that part words. Python also splits at form feeds and vertical tabs, which BERT deletes instead.
+#: The bytes that part words. A form feed does not: BERT deletes it, which joins the words round it.
 SPACES = b" \t\n\r"
 #: No word of a longer text is safe from rounding in Unigram's sums.
 LONGEST_TEXT = 1 << 20
@@ -72,7 +72,7 @@ class Seams:
         # Indexed by two bytes: whether there is a seam between them.
         pairs = np.zeros((256, 256), bool)
         self._needs_ascii = True
-        #: Whether a word after a seam of `inside` has other ids than it has after a space.
+        #: Whether a word has other ids after a space than after a seam with no space.
         self.marks_spaces = _METASPACE in splits
         if normalized:
             pass  # Such a token can span any seam inside a word, and its spellings cannot be listed.
@@ -85,15 +85,21 @@ class Seams:
         #: For each byte, a character that has a seam before that byte.
         self.leads = [chr(code) for code in pairs.argmax(axis=0)]
 
-    def inside(self, text: bytes) -> Ints:
-        """The offsets of the seams inside words. The text starts and ends with a space."""
-        neighbours = np.ndarray(len(text) - 1, "<u2", text, strides=(1,))
-        found = np.flatnonzero(self._pairs.take(neighbours))
+    def words(self, text: bytes) -> tuple[Ints, Ints, Array]:
+        """Where each word starts and stops, and whether it lacks a space that would change its ids.
+
+        The text starts and ends with a space.
+        """
+        codes = np.frombuffer(text, np.uint8)
+        filled = functools.reduce(np.logical_and, (codes != space for space in SPACES))
+        inside = self._pairs.take(np.ndarray(len(text) - 1, "<u2", text, strides=(1,)))
         if self._needs_ascii:
             # An accent beside one of the two characters could make it another.
-            codes = np.frombuffer(text, np.uint8)
-            found = found[(codes[found - 1] | codes[found + 2]) < 0x80]
-        return found + 1
+            inside[1:-1] &= (codes[:-3] | codes[3:]) < 0x80
+        starts = np.flatnonzero(inside | (filled[1:] > filled[:-1]))
+        stops = np.flatnonzero(inside | (filled[1:] < filled[:-1]))
+        joined = inside.take(starts) if self.marks_spaces else np.zeros(len(starts), bool)
+        return starts + 1, stops + 1, joined
 
     def stands_alone(self, word: str) -> bool:
         """False for a word that reacts with a space beside it, as one that starts with an accent can."""
@@ -116,8 +122,7 @@ class Seams:
         """BERT makes a word of each punctuation mark, and of each Chinese character."""
         marks = [ord(mark) for mark in string.punctuation if self._normalize(mark) == mark]
         others = [*map(ord, string.ascii_letters + string.digits)]
-        # Bytes from 0xF8 on are not in UTF-8.
-        others += [] if self._needs_ascii else range(0x80, 0xF8)
+        others += [] if self._needs_ascii else range(0x80, 0x100)
         pairs = np.zeros((256, 256), bool)
         pairs[np.ix_(marks, others)] = pairs[np.ix_(others, marks)] = True
         if chinese and not self._needs_ascii:
@@ -135,7 +140,7 @@ class Seams:
         scores = np.array([score for _, score in model["vocab"]], np.float64)
         if np.abs(scores).max() > 50 or (scores * 2**24 % 1).any():
             return pairs
-        codes = np.frombuffer(" ".join(tokens).encode(), np.uint8)
+        codes = np.frombuffer(" ".join(tokens + self.added).encode(), np.uint8)
         spanned = np.zeros((256, 256), bool)
         spanned[codes[:-1], codes[1:]] = True
         # Unknown characters side by side become one token, so one of the two has to be known.

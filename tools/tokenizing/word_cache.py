@@ -1,8 +1,6 @@
 """An engine for WordPiece and Unigram: the reference encodes each word once, and its ids are kept."""
 
 from array import array
-from collections import defaultdict
-from itertools import count, islice
 
 import numpy as np
 
@@ -11,19 +9,15 @@ from .reference import Reference
 from .seams import LONGEST_TEXT, SPACES, Seams
 from .spelling import spells
 from .tokens import Tokens, interleave, pick, sizes_of
+from .word_numbers import FLAG, SPARE_BYTES, WordNumbers
 
 WORD_CACHE = "word cache"
 
-# The cache starts afresh when it holds this many words or ids. That is about 100 MB.
-_MOST_WORDS = 1 << 19
-_MOST_IDS = 1 << 22
-# A word of more bytes is not kept. In a script without spaces it is a sentence, and will not come again.
-_LONGEST_WORD = 64
-
-# Bytes that UTF-8 lacks. One is a word that ends each text, and one starts a word that follows no space.
-_END, _JOINED = b"\xfe", b"\xff"
-# Two more stand in for the vertical tab and the form feed, at which `bytes.split` must not cut.
-_HIDE, _SHOW = bytes.maketrans(b"\v\f", b"\xfc\xfd"), bytes.maketrans(b"\xfc\xfd", b"\v\f")
+# The cache starts afresh when it holds this many words or ids. That is about 200 MB.
+_MOST_WORDS = 1 << 20
+_MOST_IDS = 1 << 23
+# New words go to the reference in texts of this many.
+_WORDS_A_TEXT = 256
 
 
 class WordCache:
@@ -31,20 +25,20 @@ class WordCache:
 
     def __init__(self, reference: Reference, seams: Seams) -> None:
         self._reference, self._seams = reference, seams
-        leads = reference.one_by_one(seams.leads if seams.marks_spaces else [])
-        self._lead_lengths = leads.lengths
+        self._lead_lengths = reference.one_by_one(seams.leads if seams.marks_spaces else []).lengths
         word, spaced = (reference.one_by_one([text]).ids for text in ("0", "0 "))
         #: What white space at the end of a text gives, which for most tokenizers is nothing.
         self._last_space = spaced[len(word) :]
+        self._divider = _rare_word(reference, seams.added)
         self._clear()
 
     def _clear(self) -> None:
-        # Word 0 ends a text. Word 1 ends one whose last character is white space.
-        self._numbers = defaultdict(count(2).__next__, {_END: 0})
+        # Word 0 is the white space at the end of a text.
+        self._numbers = WordNumbers(first=1)
         self._ids = array("I", self._last_space.tolist())
-        self._starts = array("q", [0, 0, len(self._ids)])
+        self._starts = array("q", [0, len(self._ids)])
         #: For each word, whether a text that holds it has to be encoded whole.
-        self._unsafe = bytearray(2)
+        self._unsafe = bytearray(1)
 
     def __call__(self, texts: list[str]) -> Tokens:
         sizes = sizes_of(texts)
@@ -65,11 +59,16 @@ class WordCache:
 
     def _by_words(self, texts: list[str]) -> tuple[Tokens, Array]:
         """The ids of the texts that have no unsafe word, and (n,) which texts have one."""
-        numbers = self._number(self._split(texts))
-        ends = np.flatnonzero(numbers == 0)
+        encoded = list(map(str.encode, texts))
+        text = b" ".join([b"", *encoded, b" " * SPARE_BYTES])
+        starts, stops, joined = self._seams.words(text)
+        numbers, new = self._numbers.number(text, starts, stops, joined)
+        if new:
+            self._learn(new)
+        edges = starts.searchsorted(starts_of(sizes_of(encoded) + 1))
         if len(self._last_space):
-            numbers[ends] = [text.endswith(tuple(SPACES.decode())) for text in texts]
-        edges = np.concatenate([[0], ends + 1])
+            spaced = np.array([each[-1:] in SPACES and bool(each) for each in encoded], bool)
+            numbers, edges = np.insert(numbers, edges[1:][spaced], 0), edges + starts_of(spaced)
         unsafe = np.zeros(len(texts), bool)
         if self._seams.has_exceptions:
             unsafe[owner_of(edges, np.flatnonzero(np.frombuffer(self._unsafe, bool).take(numbers)))] = True
@@ -81,45 +80,48 @@ class WordCache:
         ids, offsets = _gather(np.frombuffer(self._ids, np.uint32), firsts, starts[1:].take(numbers) - firsts)
         return Tokens(ids, np.diff(offsets[edges])), unsafe
 
-    def _split(self, texts: list[str]) -> list[bytes]:
-        """The words of all texts, with `_END` after each text's."""
-        joined = b" " + (b" " + _END + b" ").join([*map(str.encode, texts), b""]) + b" "
-        if b"\v" in joined or b"\f" in joined:
-            joined = joined.translate(_HIDE)
-        gap = b" " + _JOINED * self._seams.marks_spaces
-        seams = self._seams.inside(joined)
-        seams += np.arange(0, len(seams) * len(gap), len(gap))
-        spaced = np.empty(len(joined) + len(seams) * len(gap), np.uint8)
-        is_text = np.ones(len(spaced), bool)
-        for step, byte in enumerate(gap):
-            spaced[step:][seams], is_text[step:][seams] = byte, False
-        spaced[is_text] = np.frombuffer(joined, np.uint8)
-        return spaced.tobytes().split()
-
-    def _number(self, words: list[bytes]) -> Ints:
-        """Each word's number. Words that are new get the next numbers, and are encoded."""
-        known = len(self._numbers)
-        numbers = np.fromiter(map(self._numbers.__getitem__, words), np.int64, len(words))
-        new = list(islice(reversed(self._numbers), len(self._numbers) - known))[::-1]
-        if new:
-            self._learn(new)
-        for word in pick(new, sizes_of(new) > _LONGEST_WORD):
-            del self._numbers[word]
-        return numbers
-
     def _learn(self, words: list[bytes]) -> None:
-        texts = [word.removeprefix(_JOINED).translate(_SHOW).decode() for word in words]
-        unsafe = [not self._seams.stands_alone(text) for text in texts] if self._seams.has_exceptions else []
-        # A word that follows no space is encoded behind one character, whose ids are then dropped.
-        skipped = np.zeros(len(words), np.int64)
-        for at, word in enumerate(words):
-            if word.startswith(_JOINED):
-                texts[at], skipped[at] = self._seams.leads[word[1]] + texts[at], self._lead_lengths[word[1]]
-        ids, lengths = self._reference(texts)
-        ids, offsets = _gather(ids, starts_of(lengths)[:-1] + skipped, lengths - skipped)
+        texts = [word.removesuffix(FLAG).decode() for word in words]
+        unsafe, skipped = bytearray(len(words)), np.zeros(len(words), np.int64)
+        for at, word in enumerate(words if self._seams.has_exceptions or self._seams.marks_spaces else ()):
+            if self._seams.has_exceptions and not self._seams.stands_alone(texts[at]):
+                texts[at], unsafe[at] = "0", True  # Its ids are never used, and it would disturb others.
+            elif word.endswith(FLAG):
+                # A word that follows no space is encoded behind one character, whose ids are then dropped.
+                texts[at], skipped[at] = self._seams.leads[word[0]] + texts[at], self._lead_lengths[word[0]]
+        ids, firsts, stops = self._encode(texts)
+        ids, offsets = _gather(ids, firsts + skipped, stops - firsts - skipped)
         self._starts.frombytes((offsets[1:] + len(self._ids)).tobytes())
         self._ids.frombytes(ids.tobytes())
-        self._unsafe += bytes(unsafe or len(words))
+        self._unsafe += unsafe
+
+    def _encode(self, words: list[str]) -> tuple[Array, Ints, Ints]:
+        """Ids, and where those of each word start and stop among them."""
+        if self._divider:
+            # Each text costs the reference as much as a word does, so many words share one.
+            divider, divider_id = self._divider
+            groups = (words[at : at + _WORDS_A_TEXT] for at in range(0, len(words), _WORDS_A_TEXT))
+            ids = self._reference([f" {divider} ".join(group) + f" {divider}" for group in groups]).ids
+            stops = np.flatnonzero(ids == divider_id)
+            # There are more if a word has the divider's id among its own.
+            if len(stops) == len(words):
+                return ids, np.concatenate([[0], stops[:-1] + 1]), stops
+        ids, lengths = self._reference(words)
+        starts = starts_of(lengths)
+        return ids, starts[:-1], starts[1:]
+
+
+def _rare_word(reference: Reference, added: list[str]) -> tuple[str, int] | None:
+    """A short word that is one token, and its id. Vocabularies list their rarest tokens last."""
+    tokenizer = reference.tokenizer
+    if any(" " in token for token in added):
+        return None  # A word and the space beside it could spell that token.
+    for id_ in reversed(range(tokenizer.get_vocab_size(with_added_tokens=False))):
+        word = (tokenizer.id_to_token(id_) or "").removeprefix("\u2581")
+        is_plain = word.isascii() and word.isalpha() and len(word) <= 4 and word not in added
+        if is_plain and tokenizer.encode(word, add_special_tokens=False).ids == [id_]:
+            return word, id_
+    return None
 
 
 def _gather(ids: Array, firsts: Ints, lengths: Ints) -> tuple[Array, Ints]:
