@@ -251,7 +251,7 @@ class Corpus:
         return Origin(source.name, entry.line_base + int(self._lines(shard)[number]))
 
     def load_tokenizer(self) -> "Tokenizer":
-        """The `tokenizers.Tokenizer` that made the ids.
+        """The `tokenizers.Tokenizer` that made the ids. For SentencePiece and tiktoken, it only decodes.
 
         Example:
             >>> from tokenfeed.shards import Corpus

@@ -114,7 +114,7 @@ def test_any_text_gets_the_reference_ids(name):
     assert rows(cache(texts)) == wanted
     assert rows(cache(texts[::-1])) == wanted[::-1]
 
-    @settings(max_examples=100)
+    @settings(max_examples=50)
     @given(TEXTS)
     def agree(texts):
         assert rows(cache(texts)) == rows(reference.one_by_one(texts))

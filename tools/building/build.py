@@ -41,7 +41,8 @@ def build(
             Face dataset. Or a `Corpus`, a view or a list of them, whose documents are copied with their
             columns and origins. Only `overwrite` and `storage_options` go with those.
         out: The folder or URL of the corpus.
-        tokenizer: A hub name, a path, or a `transformers` or `tokenizers` object. A copy takes none.
+        tokenizer: A hub name, a path, or an object of `transformers`, `tokenizers`, `sentencepiece` or
+            `tiktoken`. A copy takes none.
         part: As in "3/8" or (3, 8), to do only the third of eight parts of the work. A last call without
             `part` makes the corpus.
         **options: Every flag of `tokenfeed build --help`, with `_` for `-`, as in `field="content"`,

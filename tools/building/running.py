@@ -11,7 +11,7 @@ from typing import Any
 from ...shards import DataError
 from ...shards.advice import option
 from ..tokenizing import EngineMismatchError
-from ..tokenizing.reference import REFERENCE
+from ..tokenizing.fast import FAST_ENGINES
 from .executors import WorkerSet
 from .jobs import Job
 from .journal import Done, Journal, in_order
@@ -111,7 +111,7 @@ class Runner:
         """Whether a job is so large that this process should read it and send its tasks to all workers."""
         if not job.is_long or job.text_bytes * self._workers.width <= total:
             return False
-        return job.text_bytes * _FED_BY_ONE > total or self._recipe.encoder.engine == REFERENCE
+        return job.text_bytes * _FED_BY_ONE > total or self._recipe.encoder.engine not in FAST_ENGINES
 
     def _read_here(self, work: Work, alone: bool) -> None:
         earlier, work.done = work.done, {}

@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--out", required=True, metavar="DIR", help="the folder or URL of the corpus")
     parser.add_argument(
-        "--tokenizer", required=True, metavar="NAME", help="a hub name, folder or tokenizer.json"
+        "--tokenizer", required=True, metavar="NAME", help="a hub name, folder, tokenizer.json or .model"
     )
     parser.add_argument("--json", action="store_true", help="print the summary as JSON")
 

@@ -20,7 +20,7 @@ from ..tokenizing.spelling import any_of
 
 if TYPE_CHECKING:
     from ..tokenizing import ResolvedTokenizer
-    from ..tokenizing.guard import Guarded
+    from ..tokenizing.guard import Loaded
 
 # The reasons under which records are counted.
 EMPTY = "empty"
@@ -162,7 +162,7 @@ class Encoder(ABC):
         unknown = self.tokenizer.unknown_id
         return 0 if unknown is None else int(np.count_nonzero(ids == unknown))
 
-    def _load(self) -> "Guarded":
+    def _load(self) -> "Loaded":
         from ..tokenizing.guard import load_engine
 
         return load_engine(self.tokenizer, parse=self._parses, fast=self.fast)

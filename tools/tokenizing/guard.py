@@ -12,6 +12,7 @@ from ...shards import TokenfeedError
 from ...shards.arrays import Ints, owner_of, starts_of
 from .characters import CharacterSet, disputed
 from .fast import FAST_ENGINES
+from .library_engines import LibraryEngine, library_engine
 from .probes import probe_texts
 from .reference import REFERENCE, Reference
 from .resolve import ResolvedTokenizer
@@ -128,25 +129,29 @@ class Guarded:
         return made.same_as(self.reference.one_by_one(texts[first:stop]))
 
 
-_loaded: dict[tuple[object, ...], Guarded] = {}
+Loaded = Guarded | LibraryEngine
+_loaded: dict[tuple[object, ...], Loaded] = {}
 _KEPT = 4
 
 
-def load_engine(tokenizer: ResolvedTokenizer, *, parse: bool, fast: bool) -> Guarded:
+def load_engine(tokenizer: ResolvedTokenizer, *, parse: bool, fast: bool) -> Loaded:
     """The engine for a tokenizer, made once in a process."""
     key = (tokenizer.info.digest, parse, fast)
     engine = _loaded.get(key)
     if engine is None:
         for old in list(_loaded)[: 1 - _KEPT]:
             _loaded.pop(old, None)
-        engine = _loaded[key] = Guarded(tokenizer, parse=parse, fast=fast)
+        if tokenizer.library:
+            engine = _loaded[key] = library_engine(tokenizer, parse)
+        else:
+            engine = _loaded[key] = Guarded(tokenizer, parse=parse, fast=fast)
     return engine
 
 
 def missing_engines(tokenizer: ResolvedTokenizer) -> list[str]:
     """The fast engines that might take this tokenizer, and are not installed or do not load."""
     missing = [name for name in FAST_ENGINES if not _imports(name)]
-    return missing if missing and b'"model":{"type":"BPE"' in tokenizer.json else []
+    return missing if missing and not tokenizer.library and b'"model":{"type":"BPE"' in tokenizer.json else []
 
 
 def _imports(name: str) -> bool:

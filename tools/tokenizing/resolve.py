@@ -10,6 +10,7 @@ import zstandard
 from ...shards import UsageError
 from ...shards.manifest import digest
 from ...shards.tokenizer import TokenizerInfo, choose_pad_id
+from .libraries import DECODES_ONLY, Library
 from .sources import USUAL_NAMES, Description, describe
 from .wrapping import Wrapping, wrapping_of
 
@@ -37,6 +38,8 @@ class ResolvedTokenizer:
     packed: bytes = field(repr=False)
     #: What a tokenizer for translation puts before and after a target, whose language is not the input's.
     around_target: list[list[int]] | None = None
+    #: Set if another library makes the ids. `json` then only decodes.
+    library: Library | None = field(default=None, repr=False)
 
     @property
     def json(self) -> bytes:
@@ -51,6 +54,11 @@ def resolve_tokenizer(spec: Any) -> ResolvedTokenizer:
     name, description = describe(spec)
     config = msgspec.json.decode(description.json) | {"truncation": None, "padding": None}
     model = config["model"]
+    if not description.library and (unknown := model.get("unk_token") or "").startswith(DECODES_ONLY):
+        raise UsageError(
+            f"The tokenizer {name!r} is a corpus's copy, which only decodes. Give the original, which "
+            f"belongs to{unknown.removeprefix(DECODES_ONLY)}."
+        )
     if model.get("dropout"):
         model["dropout"] = None
     json = msgspec.json.encode(config)
@@ -83,6 +91,7 @@ def resolve_tokenizer(spec: Any) -> ResolvedTokenizer:
         wraps_alike = (wrapping.prefix, wrapping.suffix) == ((ids.get("<s>"),), (ids.get("</s>"),))
         like_roberta = wraps_alike and {"pad", "mask"} <= roles.keys()
     token_types = description.token_types
+    own_unknown = model.get("unk_id", ids.get(model.get("unk_token")))
     info = TokenizerInfo(
         name=name,
         digest=digest(json),
@@ -100,7 +109,8 @@ def resolve_tokenizer(spec: Any) -> ResolvedTokenizer:
         wrapping=wrapping,
         specials=specials,
         named=named,
-        unknown_id=model.get("unk_id", ids.get(model.get("unk_token"))),
+        unknown_id=roles.get("unk") if description.library else own_unknown,
+        library=description.library,
         chat_template=description.chat_template,
         packed=zstandard.ZstdCompressor(level=1).compress(json),
         around_target=description.target,
@@ -124,8 +134,8 @@ def _warn_if_unwrapped(name: str, post_processor: Any, added: dict[str, int]) ->
 
 def _roles(description: Description, ids: dict[str, int], added: dict[str, int]) -> dict[str, str]:
     """The token for each role, such as EOS: from the tokenizer's config, or else by its usual spelling."""
-    if description.named:
-        return {role: token for role, token in description.named.items() if token in ids}
+    if description.named or description.library:
+        return {role: token for role, token in (description.named or {}).items() if token in ids}
     found = {role: [name for name in names if name in ids] for role, names in USUAL_NAMES.items()}
     # RoBERTa's vocabulary has an unused "<|endoftext|>", so added tokens go first.
     return {role: max(names, key=added.__contains__) for role, names in found.items() if names}

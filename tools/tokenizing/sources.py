@@ -9,8 +9,12 @@ from tokenizers import Tokenizer
 
 from ...shards import UsageError
 from . import auto, hub
+from .libraries import Foreign, Library, from_sentencepiece, from_tiktoken
 
-_SOURCES = "a hub name, a folder, a tokenizer.json, or a vocab.json that has merges.txt beside it"
+_SOURCES = (
+    "a hub name, a folder, a tokenizer.json, a SentencePiece .model, "
+    "or a vocab.json that has merges.txt beside it"
+)
 _CONFIGS = ("tokenizer_config.json", "config.json")
 
 #: How each role is usually spelled, for tokenizers that come without a config.
@@ -38,6 +42,8 @@ class Description(msgspec.Struct, frozen=True):
     snapshot_file: str | None = None
     #: The ids before and after a target, where they are not those of any other text.
     target: list[list[int]] | None = None
+    #: Set if another library has to do the encoding.
+    library: Library | None = None
 
 
 def describe(spec: Any) -> tuple[str, Description]:
@@ -47,7 +53,7 @@ def describe(spec: Any) -> tuple[str, Description]:
         path = Path(given).expanduser()
         if given and os.path.exists(path):
             return path.resolve().name, _from_path(path)
-        like_a_path = given.startswith(("/", ".", "~")) or given.endswith(".json")
+        like_a_path = given.startswith(("/", ".", "~")) or given.endswith((".json", ".model"))
         if not given or not isinstance(spec, str) or like_a_path:
             raise UsageError(f"There is no tokenizer at {given!r}. Give {_SOURCES}.")
         return given, _checked(given, hub.load(given))
@@ -57,7 +63,11 @@ def describe(spec: Any) -> tuple[str, Description]:
         return name, _checked(name, auto.describe(spec))
     if hasattr(spec, "to_str"):
         return type(spec).__name__, Description(spec.to_str())
-    advice = f"Give a transformers or tokenizers tokenizer, {_SOURCES}."
+    if hasattr(spec, "serialized_model_proto"):
+        return type(spec).__name__, _from_sentencepiece(spec, "The SentencePieceProcessor")
+    if hasattr(spec, "encode_ordinary"):
+        return str(spec.name), _from_foreign(from_tiktoken(spec))
+    advice = f"Give a tokenizer of transformers, tokenizers, sentencepiece or tiktoken, {_SOURCES}."
     raise UsageError(f"The tokenizer is a {type(spec).__name__}. {advice}")
 
 
@@ -74,13 +84,41 @@ def _checked(source: object, described: dict[str, Any]) -> Description:
 def _from_path(path: Path) -> Description:
     if path.name in ("vocab.json", "merges.txt"):
         return _from_vocabulary(path.parent)
+    if path.suffix == ".model" and not path.is_dir():
+        return _from_sentencepiece(path, str(path))
     if not path.is_dir():
         return _from_file(path)
     if any((path / name).exists() for name in _CONFIGS):
         return _checked(path, auto.load(str(path), {}))
     if (path / "tokenizer.json").exists():
         return _from_file(path / "tokenizer.json")
+    models = [each for each in path.glob("*.model") if each.is_file()]
+    if len(models) == 1 and not (path / "vocab.json").exists():
+        return _from_path(models[0])
     return _from_vocabulary(path)
+
+
+def _from_sentencepiece(source: Any, label: str) -> Description:
+    role_names = {name for names in USUAL_NAMES.values() for name in names}
+    try:
+        foreign = from_sentencepiece(source.read_bytes() if isinstance(source, Path) else source, role_names)
+    except UsageError:
+        raise
+    except Exception as error:  # The errors of files, protobuf and the library have no narrower common base.
+        raise UsageError(
+            f"{label} holds no SentencePiece model ({str(error).strip()}). Give {_SOURCES}. Llama 3's "
+            "tokenizer.model is tiktoken's: for that, give the tokenizer.json, or in Python the Encoding."
+        ) from None
+    return _from_foreign(foreign)
+
+
+def _from_foreign(foreign: Foreign) -> Description:
+    """A special token that the library gives no role gets the one that its spelling usually has."""
+    found = {
+        role: [name for name in names if name in foreign.specials] for role, names in USUAL_NAMES.items()
+    }
+    named = {role: names[0] for role, names in found.items() if names} | foreign.named
+    return Description(foreign.json, named, library=foreign.library)
 
 
 def _from_file(path: Path) -> Description:
