@@ -1,12 +1,13 @@
 """`make bench`: tokenfeed against its baselines, on real text. `ONLY="read build"` picks parts."""
 
-from . import building, forks, long_context, planning, reading, resuming, s3, views
+from . import building, forks, long_context, planning, reading, resuming, s3, spans, views
 from .suite import main
 
 PARTS = {
     "read": reading.reading,
     "fill": reading.fill,
     "mlm": reading.masking,
+    "spans": spans.corrupting,
     "mix": reading.mixing,
     "resume": resuming.resuming,
     "s3": s3.remote,

@@ -103,7 +103,7 @@ class Blocks:
 
 
 def parse_blocks(payloads: Sequence[Payload], wanted: Sequence[Column] = ()) -> Blocks:
-    """Join uncompressed blocks that have one id type. Python runs once a block, never once a document."""
+    """Join uncompressed blocks, in their widest id type. Python runs once a block, never once a document."""
     headers = []
     sizes, prefixes, suffixes, ids = [], [], [], []
     found: list[list[Array]] = [[] for _ in wanted]
@@ -120,7 +120,11 @@ def parse_blocks(payloads: Sequence[Payload], wanted: Sequence[Column] = ()) -> 
             for into, values in zip(found, _read_columns(payload, wanted), strict=True):
                 into.append(values)
 
-    first_document, first_offset, first_length, counts = np.array(headers, np.int64).T[:4]
+    first_document, first_offset, first_length, counts, _, id_sizes, _ = np.array(headers, np.int64).T
+    if (widest := id_sizes.max()) > id_sizes.min():
+        # Added tokens have taken one corpus's vocabulary past 16 bits.
+        narrow = zip(ids, id_sizes, strict=True)
+        ids = [np.frombuffer(raw, f"<u{size}").astype(f"<u{widest}").data for raw, size in narrow]
     joined = map(b"".join, (sizes, prefixes, suffixes))
     size, prefix, suffix = (np.frombuffer(each, "<u4").astype(np.int64) for each in joined)
     firsts = starts_of(counts)[:-1]
@@ -138,7 +142,7 @@ def parse_blocks(payloads: Sequence[Payload], wanted: Sequence[Column] = ()) -> 
         prefix=prefix,
         suffix=suffix,
         starts=starts_of(size),
-        ids=np.frombuffer(b"".join(ids), f"<u{headers[0][5]}"),
+        ids=np.frombuffer(b"".join(ids), f"<u{widest}"),
         token_columns={column.name: values for column, values in columns if column.per == "token"},
         document_columns={column.name: values for column, values in columns if column.per == "document"},
     )

@@ -8,6 +8,8 @@ import msgspec
 
 #: Hashes name files, so a manifest must not be able to put a path in the place of one.
 Hash = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{32}\Z")]
+#: The tokens in a stretch of a corpus built with `fim`, unless its manifest's options name a `fim_span`.
+FIM_SPAN = 2048
 
 
 class TokenizerInfo(msgspec.Struct, frozen=True, kw_only=True):
@@ -52,20 +54,41 @@ def choose_pad_id(own_pad_id: int | None, added_tokens: Mapping[str, int], eos_i
 
 
 def tokenizer_difference(
-    first: TokenizerInfo, second: TokenizerInfo, files: Callable[[], Iterable[bytes]], *, rules: bool = True
+    first: TokenizerInfo,
+    second: TokenizerInfo,
+    files: Callable[[], Iterable[bytes]],
+    *,
+    rules: bool = True,
+    added: bool = True,
 ) -> str | None:
     """One difference between two tokenizers, as a clause that calls them the first and the second, or None.
 
     Their names do not count. `files` gives their two tokenizer.json files, and is called only if those
-    differ. Without `rules`, only what the ids mean counts, and not how a text is split into them.
+    differ. Without `rules`, only what the ids mean counts, and not how a text is split into them. Without
+    `added`, the larger one may have further added tokens, and either may mark more tokens as special.
     """
     configs: Any = map(msgspec.json.decode, files()) if first.digest != second.digest else (None, None)
     one, other = configs
     ours, theirs = _vocabulary(one), _vocabulary(other)
+    ignored = {"name", "digest"}
+    if one and not added:
+        smaller, larger, config = (
+            (first, second, other) if first.size <= second.size else (second, first, one)
+        )
+        further = {
+            each["content"]: each["id"] for each in config["added_tokens"] if each["id"] >= smaller.size
+        }
+        # A token that both have, under two ids, stays a difference.
+        for token in further.keys() - (ours.keys() & theirs.keys()):
+            ours[token] = theirs[token] = further[token]
+        roles = (name for name in ("pad_id", "mask_id") if getattr(larger, name) in further.values())
+        ignored |= {"size", "special_ids", *roles}
     if unequal := sorted(ours.items() ^ theirs.items(), key=lambda entry: entry[::-1]):
-        token = unequal[0][0]
+        (token, id_), *rest = unequal
+        if rest and rest[0][1] == id_ and (token in ours) != (token in theirs) and not added:
+            return f"id {id_:,} is {_each(*(token, rest[0][0])[:: 1 if token in ours else -1])}"
         return f"the id of {token!r} is {_each(ours.get(token), theirs.get(token))}"
-    for name in (name for name in first.__struct_fields__ if name not in ("name", "digest")):
+    for name in (name for name in first.__struct_fields__ if name not in ignored):
         if getattr(first, name) != getattr(second, name):
             return f"{name} is {_each(getattr(first, name), getattr(second, name))}"
     keys = [key for key in one | other if one.get(key) != other.get(key)] if rules and one else []

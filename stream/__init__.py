@@ -8,7 +8,7 @@ from .layouts import Bucket, Concat, Pack, Pad
 from .loading.dataset import TokenStream
 from .loading.loader import Loader
 from .loading.schedules import batch_size_ramp, length_curriculum
-from .objectives import CausalLM, ExtractiveQA, MaskedLM, Preference, Seq2Seq
+from .objectives import CausalLM, ExtractiveQA, MaskedLM, Preference, Seq2Seq, SpanCorruption
 from .planning.mix import Mix
 
 __all__ = [
@@ -24,6 +24,7 @@ __all__ = [
     "Pad",
     "Preference",
     "Seq2Seq",
+    "SpanCorruption",
     "TokenStream",
     "batch_size_ramp",
     "best_answers",

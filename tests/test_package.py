@@ -143,7 +143,7 @@ def test_every_folder_of_source_is_installed():
         (
             "stream",
             "Batch Bucket CausalLM Concat ExtractiveQA Loader MaskedLM Mix Pack Pad "
-            "Preference Seq2Seq TokenStream "
+            "Preference Seq2Seq SpanCorruption TokenStream "
             "batch_size_ramp best_answers in_input_order length_curriculum",
         ),
         ("stream.adapters", "TokenStreamDataModule TokenStreamMixin TokenStreamTrainer prepare"),

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+import msgspec
 import numpy as np
 
 from ...shards import Corpus, UsageError
@@ -22,12 +23,18 @@ class Sources:
     """A stream's corpora, as if they were one. A source is one of them, named by its index in `corpora`."""
 
     def __init__(self, corpora: Sequence[Corpus]) -> None:
-        for corpus in corpora[1:]:
-            _require_alike(corpora[0], corpus)
         self.corpora = tuple(corpora)
-        #: The corpus whose tokenizer file can spell every id of the stream.
-        self.widest = corpora[0]
-        self.tokenizer = corpora[0].tokenizer
+        widest = int(np.argmax([corpus.tokenizer.size for corpus in corpora]))
+        #: The corpus whose tokenizer file can spell every id of the stream. Others may lack added tokens.
+        self.widest = corpora[widest]
+        # A comparison may parse two tokenizer files, so only one of the corpora that are alike is compared.
+        kinds = {
+            (each.tokenizer, reader_of(each).manifest.block_tokens): at for at, each in enumerate(corpora)
+        }
+        for source in kinds.values():
+            _require_alike(corpora[min(source, widest)], corpora[max(source, widest)])
+        special_ids = tuple(sorted({id_ for tokenizer, _ in kinds for id_ in tokenizer.special_ids}))
+        self.tokenizer = msgspec.structs.replace(self.widest.tokenizer, special_ids=special_ids)
         self.readers = [reader_of(corpus) for corpus in corpora]
         #: For each source, the documents of its view, or None where it has them all.
         self.choices = [choice_of(corpus) for corpus in corpora]
@@ -168,14 +175,15 @@ def _require_alike(first: Corpus, other: Corpus) -> None:
     """Refuse two corpora that cannot be streamed together.
 
     Another library version can save the same tokenizer with other bytes, so only the ids' meanings count.
+    One tokenizer may have more added tokens than the other.
     """
     ours, theirs = first.tokenizer, other.tokenizer
     readers = reader_of(first), reader_of(other)
     files = map(ShardReader.read_checked, readers, (ours.file, theirs.file), (ours.digest, theirs.digest))
-    if difference := tokenizer_difference(ours, theirs, lambda: files, rules=False):
+    if difference := tokenizer_difference(ours, theirs, lambda: files, rules=False, added=False):
         raise UsageError(
             f"{first.url} and {other.url} have different tokenizers ({ours.name} and {theirs.name}): "
-            f"{difference}. Build both with one tokenizer."
+            f"{difference}. Build both with one tokenizer, or with one that only adds tokens to the other."
         )
     one, two = (reader.manifest.block_tokens for reader in readers)
     if one != two:

@@ -15,7 +15,7 @@ from ...shards.tokenizer import TokenizerInfo
 from ..core.batch import Batch
 from ..core.settings import flag, whole_number
 from ..layouts import Concat, Layout
-from ..objectives import CausalLM, Objective
+from ..objectives import CausalLM, Objective, SpanCorruption
 from ..objectives.defaults import default_objective
 from ..planning.opening import Source, open_sources
 from ..planning.plan import PLAN_VERSION, check_version
@@ -23,12 +23,14 @@ from ..reading.pipeline import Pipeline
 from ..reports.consumption import find_consumed, find_unseen
 from ..reports.explain import ExplainedPiece, explain_batch
 from ..reports.finding import find_positions
+from ..reports.stretches import warn_of_cut_stretches
 from ..reports.summary import SourceSummary, Summary, summarize
 from .config import make_stream, read_config
 from .feed import FedDataset, Feed
 from .forking import At, fork_pipeline, locate
 from .iterator import StreamIterator
 from .loader import Loader
+from .mapping import BatchFunction
 from .ranks import Ranks, in_group
 from .seam import guard
 
@@ -112,6 +114,7 @@ class TokenStream(FedDataset):
             **settings,
         )
         pipeline.prepare()
+        warn_of_cut_stretches(pipeline)
         self._feed = Feed(pipeline, ranks)
 
     @classmethod
@@ -151,7 +154,7 @@ class TokenStream(FedDataset):
     @property
     def pad_id(self) -> int:
         """The id that fills rows. It is already in the vocabulary, and may equal EOS."""
-        return self._feed.pipeline.corpora[0].tokenizer.pad_id
+        return self._feed.pipeline.sources.tokenizer.pad_id
 
     @property
     def epoch(self) -> int:
@@ -243,7 +246,8 @@ class TokenStream(FedDataset):
             (2, 7)
         """
         pipeline = self._feed.pipeline
-        return pipeline.widen(pipeline.rows_at(self._feed.epoch_in_use if epoch is None else epoch, position))
+        rows = pipeline.rows_at(self._feed.epoch_in_use if epoch is None else epoch, position)
+        return self._feed.widener(pipeline)(rows)
 
     def explain(self, position: int, *, epoch: int | None = None) -> list[ExplainedPiece]:
         """Where the tokens of `batch_at(position)` came from.
@@ -348,8 +352,41 @@ class TokenStream(FedDataset):
         pipeline = fork_pipeline(earlier, epoch, position, source, _checked(settings | given, parent.shuffle))
         _check_objective(pipeline.objective, pipeline.layout, pipeline.corpora[0].tokenizer)
         pipeline.prepare()
-        stream = copy.copy(self)
-        vars(stream)["_feed"] = Feed(pipeline, copy.copy(self._feed.ranks))
+        warn_of_cut_stretches(pipeline)
+        return self._derive(pipeline, 0, self._feed.maps)
+
+    def map(self, function: BatchFunction) -> "TokenStream":
+        """A stream whose batches have passed through a function. It has this one's `len` and states.
+
+        Batches keep their attributes, and `num_labels` is counted again. A loader calls the function in the
+        training process, also with workers. Draw any random numbers from `batch.generator()`.
+
+        Args:
+            function: Takes a `Batch`. It returns any dict, or changes the batch in place and returns None.
+
+        Returns:
+            A new stream, at this one's `epoch`. Its forks keep the function.
+
+        Raises:
+            UsageError: If `function` cannot be called.
+
+        Example:
+            >>> from tokenfeed.stream import Pad, TokenStream
+            >>> stream = TokenStream("corpus/", Pad(64, batch_size=2))
+            >>> def learn_only_eos(batch):
+            ...     batch["labels"][batch["labels"] != 50256] = -100
+            >>> mapped = stream.map(learn_only_eos)
+            >>> len(mapped) == len(stream), sum(batch.num_labels for batch in mapped) <= 300
+            (True, True)
+        """
+        if not callable(function):
+            raise UsageError(f"stream.map takes a function of one batch, not {function!r}.")
+        return self._derive(self._feed.pipeline, self.epoch, (*self._feed.maps, function))
+
+    def _derive(self, pipeline: Pipeline, epoch: int, maps: tuple[BatchFunction, ...]) -> "TokenStream":
+        stream, feed = copy.copy(self), Feed(pipeline, copy.copy(self._feed.ranks), epoch)
+        feed.maps = maps
+        vars(stream)["_feed"] = feed
         return stream
 
     def consumed(self, at: At, *, epoch: int | None = None) -> tuple[SourceSummary, ...]:
@@ -475,7 +512,13 @@ def _check_objective(objective: Objective | None, layout: Layout, tokenizer: Tok
             f"learns only to copy from causal labels. Pass {masked}, {option('objective', None)} for no "
             f"labels, {qa} for questions and answers, or {causal} if the model is a decoder."
         )
-    if objective is not None and objective.wraps and isinstance(layout, Concat):
+    # SpanCorruption ends each row with EOS itself.
+    if (
+        objective
+        and objective.wraps
+        and isinstance(layout, Concat)
+        and not isinstance(objective, SpanCorruption)
+    ):
         raise UsageError(
             f"{type(objective).__name__} needs special tokens around every piece, and Concat cuts anywhere. "
             "Use Pack, Bucket or Pad."

@@ -1,13 +1,16 @@
 """`Feed`: the insides of a stream, which its loaders and adapters use and its users do not see."""
 
 import weakref
+from functools import partial
 from typing import Any, Protocol
 
 from torch.utils.data import IterableDataset, get_worker_info
 
 from ..core.batch import Batch
+from ..objectives.base import Widen
 from ..reading.pipeline import Pipeline
 from ..reports.summary import report_plan
+from .mapping import BatchFunction, widen_mapped
 from .ranks import Rank, Ranks
 from .shared_epoch import SharedEpoch
 
@@ -18,6 +21,9 @@ class Follower(Protocol):
 
 class Feed:
     """A pipeline as one process uses it: with this process's rank, and the epoch that was chosen."""
+
+    #: The functions of `TokenStream.map`. They are no part of the pipeline, which is pickled for workers.
+    maps: tuple[BatchFunction, ...] = ()
 
     def __init__(self, pipeline: Pipeline, ranks: Ranks, epoch: int = 0) -> None:
         self.pipeline, self.ranks, self.epoch = pipeline, ranks, SharedEpoch(epoch)
@@ -31,6 +37,10 @@ class Feed:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, loaders=weakref.WeakSet())
+
+    def widener(self, pipeline: Pipeline) -> Widen:
+        """Makes the stream's batches from the rows of `pipeline`, which may have another plan version."""
+        return partial(widen_mapped, pipeline, self.maps) if self.maps else pipeline.widen
 
     def set_epoch(self, epoch: int) -> None:
         epoch = self.pipeline.check_epoch(epoch)

@@ -37,7 +37,7 @@ class StreamIterator(Iterator[Batch]):
 
     def _begin(self, epoch: int, position: int, step: int) -> None:
         self._pipeline = pipeline = self._feed.pipeline
-        self._epoch, self._step = epoch, step
+        self._epoch, self._step, self._widen = epoch, step, self._feed.widener(pipeline)
         self._steps = steps = pipeline.steps(epoch, position, self._rank.world_size)
         wanted = range(step, steps.count, self._workers)
         self._rows = pipeline.read_steps(epoch, steps, self._rank.number, wanted)
@@ -54,7 +54,7 @@ class StreamIterator(Iterator[Batch]):
         if self._step in self._counted_steps:
             self._count_use()
         try:
-            batch = self._pipeline.widen(next(self._rows))
+            batch = self._widen(next(self._rows))
         except BaseException as error:
             self._failure = error
             raise

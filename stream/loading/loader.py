@@ -291,7 +291,7 @@ class Loader(DataLoader[Batch]):
             found = self._workers.read(epoch, leg.steps.start, rank)
         else:
             found = pipeline.read_steps(epoch, leg.steps, rank.number, range(leg.steps.count))
-        feed, widen, pin = self._feed, pipeline.widen, self._can_pin()
+        feed, widen, pin = self._feed, self._feed.widener(pipeline), self._can_pin()
         with contextlib.closing(found):
             for rows in found:
                 feed.epoch_in_use = epoch

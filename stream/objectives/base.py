@@ -78,6 +78,8 @@ class Objective(Settings, ABC):
     causal: ClassVar[bool] = False
     #: Whether the inputs hold the tokenizer's mask token.
     masks: ClassVar[bool] = False
+    #: Whether the labels are a sequence of their own, which a decoder generates.
+    decodes: ClassVar[bool] = False
     #: The key of the labels in a batch, or of their first part.
     label_key: ClassVar[str] = "labels"
     #: The `kind` of build whose corpora get this objective, made with no arguments, if none is given.

@@ -1,8 +1,11 @@
-"""What a model needs to learn from a batch whose labels are a sequence of their own."""
+"""What the objectives share whose labels are a sequence of their own, which a decoder generates."""
 
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
+from ...shards.arrays import Array, Ints, owner_of
 from .base import Context, Finding
 
 #: These families take the decoder's first input from the labels or from their decoder's own config.
@@ -39,3 +42,11 @@ def decoder_misfits(objective: str, head: str, config: Any, context: Context) ->
             "The model has no pad_token_id, which its decoder reads in place of an ignored label. Set "
             f"pad_token_id={pad_id} in the config.",
         )
+
+
+def label_sources(pieces: Array, counts: Ints, shape: tuple[int, ...], first_documents: Ints) -> Ints:
+    """`batch.source_ids`, for labels of this shape in which each piece has `counts` of its row's first."""
+    sources = np.full(shape, -1, np.int64)
+    filled = np.arange(shape[1]) < np.bincount(pieces["row"], counts, shape[0])[:, None]
+    sources[filled] = owner_of(first_documents, pieces["document"]).repeat(counts)
+    return sources

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from ...shards.arrays import Array, Ints, owner_of
+from ...shards.corpus import reader_of
 from ..core.batch import Batch, Constant, new_batch
 from ..core.kernels import copy, fill, kernel, rounded
 from ..core.rows import Rows, own_stretches
@@ -32,7 +33,7 @@ class Frame:
         """`first_label` is the first column whose labels are terms of the loss."""
         layout = context.layout
         tokenizer = context.sources.tokenizer
-        self._count_bytes = TextBytes(context.sources.readers[0].store, tokenizer, first_label)
+        self._count_bytes = TextBytes(reader_of(context.sources.widest).store, tokenizer, first_label)
         self._shape, self._first_documents = layout.shape, context.sources.first_documents
         self._masks, self._numbers = not layout.packed, layout.packed or positions
         self._stops_cache = layout.packed and model_keys

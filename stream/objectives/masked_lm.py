@@ -90,7 +90,7 @@ class _Masker:
                 "with an encoder's tokenizer, or set tokenizer.mask_token and pass that tokenizer to build."
             )
         if objective.whole_words:
-            kinds = word_edges(context.sources.corpora[0])
+            kinds = word_edges(context.sources.widest)
         else:
             kinds = np.full(tokenizer.size, OPENS, np.uint8)
         kinds[[tokenizer.mask_id, *tokenizer.special_ids]] = _SPECIAL

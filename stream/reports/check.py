@@ -87,7 +87,7 @@ class _Checks:
         theirs = None if same_name else _load_tokenizer(facts.origin)
         mask_id = getattr(self._config, "mask_token_id", None)
         if theirs is not None:
-            own = self._sources.corpora[0].load_tokenizer()
+            own = self._sources.widest.load_tokenizer()
             if example := _disagreement(own, theirs.backend_tokenizer):
                 # Whoever gave the model a vocabulary of another size meant to change its tokenizer.
                 untouched = facts.pretrained and facts.tokens == _saved_size(facts.origin)

@@ -51,7 +51,7 @@ class DocumentFacts(NamedTuple):
 
 def explain_batch(rows: Rows, batch: Batch, sources: Sources) -> list[ExplainedPiece]:
     """`batch` is what the objective made of `rows`."""
-    tokenizer, origins = sources.corpora[0].load_tokenizer(), find_origins([rows], sources)
+    tokenizer, origins = sources.widest.load_tokenizer(), find_origins([rows], sources)
     return list(explain_pieces(input_rows(rows, batch), batch, sources, origins, tokenizer))
 
 

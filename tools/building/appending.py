@@ -28,6 +28,11 @@ def schema_for_append(
         if made.get(name, options[name]) != options[name]:
             change = describe_change(name, made[name], options[name])
             raise UsageError(f"{url} was built with other options: {change}. Append with the same ones.")
+    # These are recorded only where they were given. Streams go by the stretches of the first build.
+    for name in ("bos", "fim_span"):
+        if made.get(name) != options.get(name) and (name == "bos" or options.get("fim")):
+            change = describe_change(name, made.get(name), options.get(name))
+            raise UsageError(f"{url} was built with other options: {change}. Append with the same ones.")
     if tuple(base.columns) != schema.columns:
         advice = f"Append with the {option('kind')} that built it."
         raise UsageError(f"{url} holds another kind of record. {advice}")

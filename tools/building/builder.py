@@ -45,13 +45,15 @@ class Builder:
         tokenizer: ResolvedTokenizer,
         stores: tuple[Store, ...],
     ) -> None:
-        self.options, self.sources, self.jobs, self.tokenizer = options, sources, jobs, tokenizer
+        self.options, self.sources, self.jobs = options, sources, jobs
         self.part = None if options.part is None else Part.parse(options.part)
         if self.part and (local := [job.sources[0].label for job in jobs if job.local]):
             raise UsageError(f"{option('part')} cannot divide {some_of(local)}. Save it to a file first.")
         self.destinations = [Destination(store) for store in stores]
         self.journal = Journal(stores[0])
         encoder = options.encoder(tokenizer)
+        # An encoder may add tokens of its own, which the corpus has to record.
+        self.tokenizer = tokenizer = encoder.tokenizer
         self.recipe = BuildRecipe(
             reading=options.reading(encoder.fields),
             encoder=encoder,

@@ -44,7 +44,7 @@ def _refuse_huge(layout: Layout, stored: int) -> None:
 def describe_batches(stream: TokenStream, turns: Sequence[Turn]) -> Iterator[dict[str, Any]]:
     """One at a time, since a step of a large cluster has millions of tokens."""
     sources = pipeline_of(stream).sources
-    tokenizer = sources.corpora[0].load_tokenizer()
+    tokenizer = sources.widest.load_tokenizer()
     origins = find_origins([turn.rows for turn in turns], sources)
     for micro_step, dp_rank, rows in turns:
         batch = pipeline_of(stream).widen(rows)
@@ -53,12 +53,16 @@ def describe_batches(stream: TokenStream, turns: Sequence[Turn]) -> Iterator[dic
         described: list[dict[str, Any]] = [{"pieces": [], "padding": ids.shape[1]} for _ in ids]
         stored = np.split(rows.ids, starts_of(rows.pieces["size"])[1:-1])
         pieces = explain_pieces(rows, batch, sources, origins, tokenizer)
+        decodes = has_targets(stream, rows, batch)
         for piece, cells, own in zip(pieces, piece_cells(rows, batch), stored, strict=False):
-            spans = make_spans(tokenizer, ids[cells], labelled[cells], own)
+            spans = make_spans(tokenizer, ids[cells], labelled[cells], None if decodes else own)
             values = {name: as_json(value) for name, value in piece.columns.items()}
             described[piece.row]["pieces"].append(piece._asdict() | {"annotations": values, "spans": spans})
-            described[piece.row]["padding"] -= len(own)
+            described[piece.row]["padding"] -= len(ids[cells])
         _add_gaps(described, piece_cells(rows, batch))
+        for row, labels in zip(described, batch["labels"].numpy(), strict=True) if decodes else ():
+            target = labels[labels != IGNORE]
+            row["target"] = make_spans(tokenizer, target, np.ones(len(target), bool)) if len(target) else []
         yield {
             "epoch": batch.epoch,
             "position": batch.position,
@@ -83,13 +87,27 @@ def _add_gaps(described: list[dict[str, Any]], cells: list[tuple[int, slice]]) -
 def piece_cells(rows: Rows, batch: Batch) -> list[tuple[int, slice]]:
     """The row and columns of each piece, including tokens that it repeats, such as a question."""
     firsts = batch.pieces["column"] - repeated_before(rows, batch)
-    cells = (rows.pieces["row"].tolist(), firsts.tolist(), rows.pieces["size"].tolist())
-    return [(row, slice(first, first + size)) for row, first, size in zip(*cells, strict=True)]
+    numbers, stops = rows.pieces["row"], firsts + rows.pieces["size"]
+    if "attention_mask" in batch:
+        # SpanCorruption shortens pieces. In a padded row, each ends where the next one or the padding begins.
+        mask = batch["attention_mask"].numpy()
+        stops = (mask.argmax(axis=1) + mask.sum(axis=1))[numbers]
+        stops[:-1] = np.where(numbers[1:] == numbers[:-1], firsts[1:], stops[:-1])
+    cells = zip(numbers.tolist(), firsts.tolist(), stops.tolist(), strict=True)
+    return [(row, slice(first, stop)) for row, first, stop in cells]
+
+
+def has_targets(stream: TokenStream, rows: Rows, batch: Batch) -> bool:
+    """Whether the batch's labels are a decoder's, and so lie in no cell of its inputs."""
+    objective = pipeline_of(stream).in_force(rows.epoch, rows.position).objective
+    return bool(objective and objective.decodes and "labels" in batch)
 
 
 def labelled_cells(stream: TokenStream, rows: Rows, batch: Batch) -> Array:
     """A grid that is true where the batch asks the model for that cell's token."""
     labelled = np.zeros(batch["input_ids"].shape, bool)
+    if has_targets(stream, rows, batch):
+        return labelled
     if "labels" in batch:
         labelled[:] = batch["labels"].numpy() != IGNORE
     elif "targets" in batch:

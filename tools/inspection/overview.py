@@ -34,7 +34,7 @@ def describe_overview(pipeline: Pipeline, batches: Sequence[Rows]) -> dict[str, 
     source_of, by_source = dict(zip(tokens, owners, strict=True)), Counter[int]()
     for number, count in tokens.items():
         by_source[source_of[number]] += count
-    origins, tokenizer = find_origins(batches, sources), sources.corpora[0].load_tokenizer()
+    origins, tokenizer = find_origins(batches, sources), sources.widest.load_tokenizer()
     return {
         "batches": len(batches),
         "epoch": batches[0].epoch,

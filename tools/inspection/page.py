@@ -102,9 +102,8 @@ def _picture(stream: TokenStream, colours: Sequence[str], scale: float) -> list[
         height, width = batch["input_ids"].shape
         # Only a few rows of each batch, so that the picture shows how the widths of batches differ.
         bars: list[list[_Bar]] = [[] for _ in range(min(height, most, room))]
-        labelled = labelled_cells(stream, rows, batch) | (
-            pipeline.in_force(rows.epoch, rows.position).objective is None
-        )
+        objective = pipeline.in_force(rows.epoch, rows.position).objective
+        labelled = labelled_cells(stream, rows, batch) | (objective is None or objective.decodes)
         pieces = zip(piece_cells(rows, batch), batch.pieces, rows.pieces["document"].tolist(), strict=True)
         for (row, columns), piece, number in pieces:
             if row < len(bars):

@@ -39,6 +39,13 @@ def batch_lines(
             yield from _text_lines(piece["spans"], has_labels)
             yield from _padding_lines(piece["gap"])
         yield from () if pads_left else padding
+        if target := row.get("target"):
+            yield [
+                ("    ┌ ", "dim"),
+                ("target", "cyan"),
+                (f"  {counted(target[0]['length'], 'token')}", "dim"),
+            ]
+            yield from _text_lines(target, has_labels)
     if used < height:
         rows = f"Rows {used:,} to {height - 1:,}" if used < height - 1 else f"Row {used:,}"
         yield from ([(f"  {rows}", "bold")], [("    ░░░ only padding", "dim")])
@@ -62,7 +69,7 @@ def _padding_lines(cells: int) -> list[Line]:
 def _heading(piece: dict[str, Any], offset: int, with_corpus: bool) -> Line:
     facts = f"document {piece['document']}" + (f" of {piece['corpus']}" if with_corpus else "")
     facts += f", {counted(piece['length'], 'token')}" + (f" from token {offset:,}" if offset else "")
-    if repeated := sum(span["length"] for span in piece["spans"]) - piece["length"]:
+    if (repeated := sum(span["length"] for span in piece["spans"]) - piece["length"]) > 0:
         facts += f", with {repeated:,} that each piece repeats"
     return [("    ┌ ", "dim"), (f"{piece['input']}:{piece['line']}", "cyan"), (f"  {facts}", "dim")]
 

@@ -1,14 +1,21 @@
 """Plain records: a text, or ready token ids."""
 
+import dataclasses
+import numbers
 from collections import Counter
 from dataclasses import dataclass
+from functools import partial
 from itertools import repeat
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ...shards import UsageError
+from ...shards.advice import option
 from ...shards.arrays import Array
 from ...shards.documents import Documents
+from ...shards.tokenizer import FIM_SPAN
+from ..declaring import declare, declared
 from ..tokenizing.characters import SURROGATES
 from ..tokenizing.spelling import spells
 from ..tokenizing.tokens import Tokens, from_arrays, interleave, pick, sizes_of
@@ -28,10 +35,115 @@ from .encoder import (
 )
 from .ready_ids import checked_ids, keys_beside, read_ready
 
+if TYPE_CHECKING:
+    from .infilling import Infiller
+
+_FIM_OPTIONS = ("fim_span", "fim_tokens", "fim_suffix_first", "fim_seed")
+
+
+def _share(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
+        raise UsageError(f"{option(name)} cannot be {value!r}. Give a share from 0 to 1, as 0.5.")
+    return float(value)
+
+
+def _sentinel_names(value: Any) -> list[str]:
+    names = list(value) if isinstance(value, list | tuple) else []
+    if not all(isinstance(name, str) and name.strip() for name in names) or not (
+        3 <= len(set(names)) == len(names) <= 4
+    ):
+        raise UsageError(
+            f"{option('fim_tokens')} cannot be {value!r}. List three different tokens, for the prefix, the "
+            "suffix and the middle. A fourth, if given, ends a middle in place of EOS."
+        )
+    return names
+
 
 @dataclass(frozen=True, kw_only=True)
 class TextEncoder(Encoder):
-    """A text gets the tokenizer's wrapping, and an EOS if that has no end. Ready ids get nothing."""
+    """A text gets the tokenizer's wrapping, and an EOS if that has no end. Ready ids get only `bos`.
+
+    With `fim`, `tokenizer` becomes one that has the sentinels. That is the one for the corpus to store.
+    """
+
+    bos: bool = declare(False, "start each document with BOS, or with EOS if the tokenizer has none")
+    fim: float | None = declare(
+        None,
+        "the share of texts, and of long texts' stretches, to fill in the middle",
+        "SHARE",
+        parse=float,
+        convert=partial(_share, "fim"),
+    )
+    fim_span: int = declare(
+        FIM_SPAN,
+        f"the tokens in a stretch; rows must be a multiple (default: {FIM_SPAN})",
+        "N",
+        parse=int,
+        least=16,
+    )
+    fim_tokens: list[str] | None = declare(
+        None,
+        "the sentinels of the prefix, suffix and middle, added if missing (default: the tokenizer's own)",
+        "TOKEN",
+        convert=_sentinel_names,
+        many=True,
+    )
+    fim_suffix_first: float = declare(
+        0.5,
+        "the share of filled stretches whose suffix comes first (default: 0.5)",
+        "SHARE",
+        parse=float,
+        convert=partial(_share, "fim_suffix_first"),
+    )
+    fim_seed: int = declare(0, "gives other stretches and cuts (default: 0)", "N", parse=int, least=0)
+    _infiller: "Infiller | None" = dataclasses.field(default=None, init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        self._head()
+        if self.fim is None:
+            options = declared(TextEncoder)
+            if given := [name for name in _FIM_OPTIONS if getattr(self, name) != options[name].default]:
+                raise UsageError(f"{option(given[0])} has no use alone. Pass {option('fim', 0.5)} as well.")
+        elif self.fim or self.fim_tokens:
+            self._prepare_infilling(self.fim)
+
+    def _prepare_infilling(self, share: float) -> None:
+        from .infilling import Infiller
+        from .sentinels import continuing, with_sentinels
+
+        if self._parses:
+            raise UsageError(
+                f"{option('fim')} cuts at any character, also inside a special token's spelling, and no "
+                f"text may spell its sentinels. Pass {option('special_tokens', 'text')}."
+            )
+        tokenizer, ids = with_sentinels(self.tokenizer, self.fim_tokens)
+        if not (closing := ids[3:] or self._tail()):
+            raise UsageError(f"{option('fim')} ends each middle with EOS. Leave out {option('eos', False)}.")
+        infiller = Infiller(
+            share=share,
+            suffix_first=self.fim_suffix_first,
+            span=self.fim_span,
+            seed=self.fim_seed,
+            tokenizers=(tokenizer, continuing(tokenizer)),
+            fast=self.fast,
+            sentinels=ids[:3],
+            head=self._head(),
+            closing=closing,
+            tail=self._tail(),
+        )
+        vars(self).update(tokenizer=tokenizer, _infiller=infiller)
+
+    def _head(self) -> tuple[int, ...]:
+        """What goes before a text: the tokenizer's own opening, or else the BOS that we add."""
+        info, prefix = self.tokenizer.info, self.tokenizer.wrapping.prefix
+        if prefix or not self.bos:
+            return prefix
+        if (first := info.eos_id if info.bos_id is None else info.bos_id) is None:
+            raise UsageError(
+                f"The tokenizer {info.name!r} has neither BOS nor EOS to start documents with. Give it one, "
+                f"or leave out {option('bos', True)}."
+            )
+        return (first,)
 
     @property
     def fields(self) -> tuple[str, ...]:
@@ -57,7 +169,7 @@ class TextEncoder(Encoder):
             rows = []
             for index in np.flatnonzero(~is_text).tolist():
                 try:
-                    rows.append(self._ready_ids(records[index], noted))
+                    rows.append(self._opened(self._ready_ids(records[index], noted)))
                 except BadRecordError as error:
                     bad.append((index, error.reason, error.message))
                     rows.append(np.empty(0, np.uint32))
@@ -68,7 +180,7 @@ class TextEncoder(Encoder):
         empty[[index for index, _, _ in bad]] = False
         documents = self.tokenizer.wrapping.documents(tokens.ids, tokens.lengths[stored], 0, stored)
         noted[UNKNOWN_TOKENS] = self._count_unknown(documents.ids)
-        noted[INNER_TERMINATORS] = self._count_inner_terminators(documents)
+        noted[INNER_TERMINATORS] += self._count_inner_terminators(documents)
         return Encoded(
             documents=documents,
             bad=sorted(bad),
@@ -87,6 +199,14 @@ class TextEncoder(Encoder):
         noted.update(left_out(f'"{name}"') for name in lost)
         return ids
 
+    def _opened(self, ids: Array) -> Array:
+        """Ready ids as they are stored."""
+        if self.fim and len(ids):
+            finding = f"the record holds token ids, and {option('fim')} cuts a text at its characters"
+            raise BadRecordError("not text", finding)
+        head = np.array(self._head() if self.bos and len(ids) else (), ids.dtype)
+        return ids if np.array_equal(ids[: len(head)], head) else np.concatenate([head, ids])
+
     def _count_inner_terminators(self, documents: Documents) -> int:
         """How many EOS tokens neither end a document nor, where EOS is also BOS, start one."""
         info, ids, starts = self.tokenizer.info, documents.ids, documents.starts
@@ -94,7 +214,7 @@ class TextEncoder(Encoder):
             return 0
         found = ids == info.eos_id
         found[starts[1:] - 1] = False
-        if info.bos_id == info.eos_id:
+        if info.eos_id in (info.bos_id, *self._head()):
             found[starts[:-1]] = False
         return int(np.count_nonzero(found))
 
@@ -105,9 +225,14 @@ class TextEncoder(Encoder):
         sizes = sizes_of(texts)
         spelled = spells(texts, sizes, self.tokenizer.specials)
         ids, lengths = self._load().encode(texts, sizes)
-        filled = lengths > 0
-        ids, head = ids.astype(self.tokenizer.info.dtype, copy=False), self.tokenizer.wrapping.prefix
-        ids, lengths[filled] = wrap(ids, lengths[filled], head, self._tail(), once=self._parses)
+        changed = self._infiller.fill(texts, Tokens(ids, lengths), noted) if self._infiller else {}
+        filled, ids = lengths > 0, ids.astype(self.tokenizer.info.dtype, copy=False)
+        ids, lengths[filled] = wrap(ids, lengths[filled], self._head(), self._tail(), once=self._parses)
         noted[SPELLS_SPECIAL] = int(np.count_nonzero(spelled[filled]))
         noted[SPECIALS_AS_TEXT] = 0 if self._parses else int(spelled[filled].sum())
-        return Tokens(ids, lengths)
+        if not changed:
+            return Tokens(ids, lengths)
+        plain = np.isin(np.arange(len(texts)), list(changed), invert=True)
+        return interleave(
+            plain, Tokens(ids[plain.repeat(lengths)], lengths[plain]), from_arrays([*changed.values()])
+        )

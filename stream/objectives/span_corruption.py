@@ -1,0 +1,300 @@
+"""`SpanCorruption`: write out the spans of a text that sentinels have replaced."""
+
+import itertools
+import math
+import numbers
+from collections.abc import Iterator
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from ...shards import Corpus, UsageError
+from ...shards.advice import option
+from ...shards.arrays import Array, Ints
+from ...shards.manifest import LOSS_MASK, Column
+from ..core.batch import Batch
+from ..core.kernels import kernel
+from ..core.randomness import Use, derive_key, draw
+from ..core.rows import PIECE, Rows
+from ..layouts import Pad
+from ..layouts.base import PaddedLayout
+from .base import IGNORE, Context, Finding, Objective, Widen
+from .encoder_decoder import decoder_misfits, label_sources
+from .frame import Frame
+from .zero_loss import ZeroLossLabels
+
+#: T5's spelling of its sentinels, and mT5's.
+_SPELLINGS = ("<extra_id_{}>", "\u2581<extra_id_{}>")
+#: By the tokenizer's digest, so that each fork of a run does not parse the tokenizer again.
+_SENTINELS: dict[str, Ints] = {}
+_NO_MASK = np.zeros(0, np.uint8)
+
+
+@dataclass(frozen=True)
+class SpanCorruption(Objective):
+    """T5's objective. A sentinel replaces each of some spans, and `labels` has each sentinel with its span.
+
+    Special tokens, overlap and whatever a loss mask hides stay in the input. Spans are new in each epoch,
+    and do not depend on ranks, workers or a resume. It takes `Bucket`, `Pad` and `Concat(isolate=False)`.
+
+    Args:
+        noise_density: The share of each piece's tokens that lie in spans (default: 0.15).
+        mean_span_length: The average number of tokens in a span (default: 3).
+        first_position: Of no use here, since an encoder-decoder numbers its own rows. It is refused.
+        flash_keys: Likewise.
+        flash_pad_to: Likewise.
+
+    Raises:
+        UsageError: An argument has a wrong value.
+
+    Example:
+        >>> from tokenfeed.stream import Pad, SpanCorruption, TokenStream
+        >>> from tokenfeed.tools import build
+        >>> corpus = build(["Thank you for inviting me to your party"], "t5/", tokenizer="google-t5/t5-small")
+        >>> batch = TokenStream(corpus, Pad(16, batch_size=1), objective=SpanCorruption(0.25)).batch_at(0)
+        >>> batch.num_labels  # a sentinel, two tokens and EOS
+        4
+    """
+
+    wraps: ClassVar[bool] = True
+    decodes: ClassVar[bool] = True
+    noise_density: float = 0.15
+    _: KW_ONLY
+    mean_span_length: float = 3.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        density, length = map(_real, (self.noise_density, self.mean_span_length))
+        if not 0 < density < 1:
+            raise UsageError(
+                f"SpanCorruption's noise_density must be above 0 and below 1, not {self.noise_density!r}."
+            )
+        if not 1 <= length < math.inf:
+            raise UsageError(
+                f"SpanCorruption's mean_span_length must be at least 1, not {self.mean_span_length!r}."
+            )
+        if self.flash_keys or self.first_position is not None:
+            raise UsageError(
+                "SpanCorruption's rows have an attention mask and no positions. Leave out "
+                f"{option('flash_keys' if self.flash_keys else 'first_position')}."
+            )
+        vars(self).update(noise_density=density, mean_span_length=length)
+
+    def columns(self, context: Context) -> tuple[Column, ...]:
+        return (LOSS_MASK,) if any(context.stores(LOSS_MASK)) else ()
+
+    def misfits(self, head: str, config: Any, context: Context) -> Iterator[Finding]:
+        yield from decoder_misfits("SpanCorruption", head, config, context)
+        last, size = int(_find_sentinels(context.sources.widest).max()), getattr(config, "vocab_size", None)
+        if size and size <= last:
+            needed = context.sources.tokenizer.size
+            yield Finding(
+                True,
+                f"The sentinels have ids up to {last:,}, and the model has only {size:,} tokens. Call "
+                f"resize_token_embeddings({needed}), or set vocab_size={needed} in a new model.",
+            )
+
+    def widener(self, context: Context) -> Widen:
+        if context.layout.packed and context.layout.isolates:
+            raise UsageError(
+                f"{context.layout.describe()} keeps the documents of a row apart, and an encoder-decoder "
+                "cannot: its decoder attends to the whole row. For SpanCorruption use Concat with "
+                f"{option('isolate', False)}, as T5 was trained, or Bucket or Pad."
+            )
+        return _Corrupter(self, context)
+
+
+def _real(value: Any) -> float:
+    """The value as a float, or NaN if it is no number."""
+    return float(value) if isinstance(value, numbers.Real) and not isinstance(value, bool) else math.nan
+
+
+def _find_sentinels(corpus: Corpus) -> Ints:
+    """The ids of the sentinels, in the order in which a row uses them."""
+    if (known := _SENTINELS.get(corpus.tokenizer.digest)) is not None:
+        return known
+    tokenizer = corpus.load_tokenizer()
+    for spelling in _SPELLINGS:
+        ids = (tokenizer.token_to_id(spelling.format(number)) for number in itertools.count())
+        if found := list(itertools.takewhile(lambda id_: id_ is not None, ids)):
+            return _SENTINELS.setdefault(corpus.tokenizer.digest, np.array(found, np.int64))
+    raise UsageError(
+        f"SpanCorruption needs sentinels, and the tokenizer {corpus.tokenizer.name} has no <extra_id_0>. "
+        "Build the corpus with T5's tokenizer, or with yours after "
+        'tokenizer.add_tokens([f"<extra_id_{n}>" for n in range(100)], special_tokens=True).'
+    )
+
+
+class _Corrupter:
+    """Makes the batches of one `SpanCorruption` stream."""
+
+    def __init__(self, objective: SpanCorruption, context: Context) -> None:
+        tokenizer, layout = context.sources.tokenizer, context.layout
+        sentinels = _find_sentinels(context.sources.widest)
+        if tokenizer.eos_id is None:
+            raise UsageError(
+                f"SpanCorruption ends its labels with EOS, and the tokenizer {tokenizer.name} has none. Set "
+                "tokenizer.eos_token, and pass that tokenizer to build."
+            )
+        special = np.zeros(tokenizer.size, bool)
+        special[[*tokenizer.special_ids, *sentinels]] = True
+        rates = objective.noise_density, objective.mean_span_length
+        key = derive_key(context.seed, Use.OBJECTIVE)
+        self._rules = special, sentinels, tokenizer.eos_id, rates, layout.width, layout.packed, key
+        # Corruption leaves the rows of Concat with unequal lengths, so they too are padded and masked.
+        padded = layout if isinstance(layout, PaddedLayout) else Pad(layout.width, batch_size=1)
+        self._frame, self._shape = Frame(context._replace(layout=padded)), padded.shape
+        self._first_documents = context.sources.first_documents
+        #: Where the inputs have one shape, the labels have one too: that of the longest that there can be.
+        self._label_width = 0
+        if padded is layout and padded.one_shape:
+            noise, spans = _count_noise(layout.width, rates, len(sentinels))
+            self._label_width = min(noise + spans + 1, layout.width)
+
+    def __call__(self, rows: Rows) -> Batch:
+        pieces, mask = rows.pieces, rows.token_columns.get(LOSS_MASK.name, _NO_MASK)
+        whole_rows = np.zeros(rows.row_count, PIECE)
+        inputs, targets, target_sizes, placed = _corrupt(
+            pieces, rows.ids, mask, *self._rules, rows.epoch, rows.position, whole_rows
+        )
+        batch, ids, cells = self._frame.lay_out(Rows(rows.epoch, rows.position, whole_rows, inputs, {}, {}))
+        labels = np.empty((len(ids), self._label_width or self._shape(target_sizes)[1]), np.int64)
+        _spread_targets(targets, target_sizes, labels)
+        batch["labels"], batch.num_labels = torch.from_numpy(labels), len(targets)
+        if not batch.num_labels:
+            batch["labels"] = batch["labels"].as_subclass(ZeroLossLabels)
+        # The frame saw each row as one piece. `batch.pieces` has to name the text as it was stored.
+        own = vars(batch)["_find_pieces"]
+        vars(batch).update(
+            _find_pieces=partial(own.func, pieces, cells[pieces["row"]] + placed[0], *own.args[2:]),
+            _find_sources=partial(label_sources, pieces, placed[1], labels.shape, self._first_documents),
+        )
+        return batch
+
+
+@kernel
+def _count_noise(tokens: int, rates: tuple[float, float], most_spans: int) -> tuple[int, int]:
+    """T5's formula: how many of so many tokens lie in spans, and in how many spans."""
+    if tokens < 2 or most_spans < 1:
+        return 0, 0
+    noise = min(max(int(np.rint(tokens * rates[0])), 1), tokens - 1)
+    return noise, min(max(int(np.rint(noise / rates[1])), 1), tokens - noise, most_spans)
+
+
+@kernel
+def _corrupt(
+    pieces: Array,
+    ids: Array,
+    mask: Array,
+    special: Array,
+    sentinels: Ints,
+    eos_id: int,
+    rates: tuple[float, float],
+    width: int,
+    shares_rows: bool,
+    key: int,
+    epoch: int,
+    position: int,
+    whole_rows: Array,
+) -> tuple[Array, Array, Ints, Ints]:
+    """All rows' inputs end to end, and their targets. `whole_rows` gets one piece for each row's inputs.
+
+    It also returns the size of each row's targets, and (2, pieces) where each piece starts in its row's
+    inputs and how many targets it has. A piece's spans depend on no other piece, since the last steps of an
+    epoch split batches among ranks. The exception is a row with more pieces than there are sentinels left.
+    """
+    inputs, targets = np.empty(len(ids), np.uint32), np.empty(len(ids) + len(whole_rows), np.uint32)
+    target_sizes, placed = np.empty(len(whole_rows), np.int64), np.empty((2, len(pieces)), np.int64)
+    ordinary, spans = np.empty(width, np.int64), np.empty((width, 2), np.int64)
+    marks = np.zeros((2, width + 1), np.bool_)
+    batch_key = draw(draw(key, epoch), position)
+    # How far `ids`, `inputs` and `targets` have come, and how far they had at the start of this row.
+    token = shown = hidden = row_token = row_shown = row_hidden = used = 0
+    for i in range(len(pieces)):
+        row, size = pieces[i]["row"], pieces[i]["size"]
+        stop, found, before = token + size, 0, hidden
+        # A later piece's overlap could already be hidden in the document's previous piece.
+        for k in range(token + pieces[i]["repeated"], stop):
+            ordinary[found] = k
+            found += not (special[ids[k]] or (len(mask) > 0 and mask[k] == 0))
+        share = max(1, len(sentinels) * size // width) if shares_rows else len(sentinels)
+        noise, count = _count_noise(found, rates, min(share, len(sentinels) - used))
+        piece_key = draw(draw(batch_key, pieces[i]["document"]), pieces[i]["start"])
+        _choose_spans(ordinary[:found], noise, piece_key, marks, spans[:count])
+
+        placed[0, i] = shown - row_shown
+        for span in range(count + 1):
+            for k in range(token, spans[span, 0] if span < count else stop):
+                inputs[shown] = ids[k]
+                shown += 1
+            if span < count:
+                inputs[shown] = targets[hidden] = sentinels[used]
+                shown, hidden, used, token = shown + 1, hidden + 1, used + 1, spans[span, 1]
+                for k in range(spans[span, 0], token):
+                    targets[hidden] = ids[k]
+                    hidden += 1
+        token = stop
+
+        if i + 1 == len(pieces) or pieces[i + 1]["row"] != row:
+            if inputs[shown - 1] != eos_id and shown - row_shown < token - row_token:
+                inputs[shown] = eos_id
+                shown += 1
+            if hidden - row_hidden < width:
+                targets[hidden] = eos_id
+                hidden += 1
+            whole_rows[row]["row"], whole_rows[row]["size"] = row, shown - row_shown
+            target_sizes[row] = hidden - row_hidden
+            row_token, row_shown, row_hidden, used = token, shown, hidden, 0
+        placed[1, i] = hidden - before
+    return inputs[:shown], targets[:hidden], target_sizes, placed
+
+
+@kernel
+def _choose_spans(ordinary: Ints, noise: int, key: int, marks: Array, spans: Ints) -> None:
+    """Write where each span starts and stops. Together they have `noise` of the tokens listed in `ordinary`.
+
+    Every way to place them with a kept token between any two is equally likely. `marks` is scratch space,
+    and is all false before and after.
+    """
+    count = len(spans)
+    if not count:
+        return
+    # A span goes in front of each marked kept token, or after them all. One ends at each marked noise token.
+    gaps, ends = marks[0], marks[1]
+    _mark_some(gaps, len(ordinary) - noise + 1, count, draw(key, 0))
+    _mark_some(ends, noise - 1, count - 1, draw(key, 1))
+    ends[noise - 1] = True
+    kept = drawn = taken = 0
+    for span in range(count):
+        while not gaps[kept]:
+            kept += 1
+        while not ends[drawn]:
+            drawn += 1
+        gaps[kept] = ends[drawn] = False
+        # A span stops at a token that must stay, and leaves the rest of its length to the next span.
+        at, length = kept + taken, 1
+        while taken + length <= drawn and ordinary[at + length] == ordinary[at] + length:
+            length += 1
+        spans[span, 0], spans[span, 1] = ordinary[at], ordinary[at] + length
+        taken += length
+
+
+@kernel
+def _mark_some(marks: Array, size: int, count: int, key: int) -> None:
+    """Mark `count` of the first `size` entries at random, with one draw for each (Floyd's algorithm)."""
+    for last in range(size - count, size):
+        pick = draw(key, last) % (last + 1)
+        marks[last if marks[pick] else pick] = True
+
+
+@kernel
+def _spread_targets(targets: Array, sizes: Ints, labels: Ints) -> None:
+    labels[:] = IGNORE
+    at = 0
+    for row in range(len(sizes)):
+        for column in range(sizes[row]):
+            labels[row, column] = targets[at + column]
+        at += sizes[row]

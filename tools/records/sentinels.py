@@ -1,0 +1,115 @@
+"""The tokenizer of a build that fills in the middle: with its sentinels, and for text that follows a cut."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import zstandard
+
+from ...shards import UsageError
+from ...shards.advice import option, spelled
+from ...shards.manifest import digest
+from ..tokenizing import ResolvedTokenizer
+from ..tokenizing.reference import Reference
+
+#: How each family spells the sentinels of the prefix, the suffix and the middle, and any that ends a middle.
+_FAMILIES = {
+    "StarCoder": ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),
+    "Qwen and CodeGemma": ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),
+    "SantaCoder": ("<fim-prefix>", "<fim-suffix>", "<fim-middle>"),
+    "Code Llama": ("▁<PRE>", "▁<SUF>", "▁<MID>", "▁<EOT>"),
+    "DeepSeek": ("<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>"),
+}
+_PROBE = "the  other\n  one"
+
+
+def with_sentinels(
+    tokenizer: ResolvedTokenizer, names: Sequence[str] | None
+) -> tuple[ResolvedTokenizer, tuple[int, ...]]:
+    """The tokenizer with the named sentinels, or else its own, as special tokens, and their ids."""
+    info, config = tokenizer.info, msgspec.json.decode(tokenizer.json)
+    vocabulary, added = vocabulary_of(config), {each["content"]: each for each in config["added_tokens"]}
+    own = next((each for each in _FAMILIES.values() if set(each) <= vocabulary.keys() | added.keys()), ())
+    if not (names := names or own):
+        usual = _FAMILIES["StarCoder"]
+        named = spelled(
+            python=f"fim_tokens={list(usual)}", command=" ".join(["--fim-tokens", *map(repr, usual)])
+        )
+        raise UsageError(
+            f"The tokenizer {info.name} has no sentinels to fill in the middle with. Name those of the "
+            f"prefix, suffix and middle, as in {named}. They are added to the tokenizer if it lacks them."
+        )
+    size = info.size
+    for name in names:
+        ordinary = name in vocabulary and name not in added and name not in own
+        # EOS may end a middle, as it does anyway.
+        if ordinary or (name in tokenizer.named.values() and name not in names[3:]):
+            raise UsageError(
+                f"{name!r} has another use in the tokenizer {info.name}, so it cannot be a sentinel. Give "
+                f"{option('fim_tokens')} a spelling that is new or reserved."
+            )
+        if name not in added:
+            flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+            added[name] = {"id": vocabulary.get(name, size), "content": name, **flags}
+            size += name not in vocabulary
+        # Qwen's and DeepSeek's are not marked special, and any text that spelled one would become it.
+        added[name]["special"] = True
+    ids = {name: added[name]["id"] for name in names}
+    special_ids = tuple(sorted({*info.special_ids, *ids.values()}))
+    info = msgspec.structs.replace(info, size=size, special_ids=special_ids)
+    tokenizer = dataclasses.replace(tokenizer, info=info, specials=tokenizer.specials | ids)
+    tokens = sorted(added.values(), key=lambda each: each["id"])
+    return _with_config(tokenizer, config | {"added_tokens": tokens}), tuple(ids.values())
+
+
+def continuing(tokenizer: ResolvedTokenizer) -> ResolvedTokenizer:
+    """The tokenizer for text that follows a cut. Unlike SentencePiece, it puts no space in front."""
+    config = msgspec.json.decode(tokenizer.json)
+    steps = {name: _without_space(config[name]) for name in ("normalizer", "pre_tokenizer")}
+    later = _with_config(tokenizer, config | steps)
+    whole = Reference(tokenizer.json.decode()).tokenizer
+    rest = whole if later is tokenizer else Reference(later.json.decode()).tokenizer
+
+    def spelling(cut: int) -> str:
+        parts = (whole, _PROBE[:cut]), (rest, _PROBE[cut:])
+        return "".join(
+            token for own, text in parts for token in own.encode(text, add_special_tokens=False).tokens
+        )
+
+    if len({spelling(cut) for cut in range(1, len(_PROBE) + 1)}) > 1:
+        raise UsageError(
+            f"The tokenizer {tokenizer.info.name} does not keep white space as it is, so a text that "
+            f"{option('fim')} has cut would not join up again. Use a tokenizer that does, such as a "
+            "byte-level BPE or Llama's."
+        )
+    return later
+
+
+def vocabulary_of(config: dict[str, Any]) -> dict[str, int]:
+    """The ids of a tokenizer.json's model, without the added tokens."""
+    vocabulary = config["model"]["vocab"]
+    listed = isinstance(vocabulary, list)
+    return {token: id_ for id_, (token, _) in enumerate(vocabulary)} if listed else dict(vocabulary)
+
+
+def _without_space(step: Any) -> Any:
+    match step and step["type"]:
+        case "Sequence":
+            key = "normalizers" if "normalizers" in step else "pretokenizers"
+            return step | {key: [each for each in map(_without_space, step[key]) if each]}
+        case "Prepend":
+            return None
+        case "Metaspace":
+            return step | {"prepend_scheme": "never"}
+        case "ByteLevel" if step.get("add_prefix_space"):
+            return step | {"add_prefix_space": False}
+    return step
+
+
+def _with_config(tokenizer: ResolvedTokenizer, config: dict[str, Any]) -> ResolvedTokenizer:
+    json = msgspec.json.encode(config)
+    if digest(json) == tokenizer.info.digest:
+        return tokenizer
+    info = msgspec.structs.replace(tokenizer.info, digest=digest(json))
+    return dataclasses.replace(tokenizer, info=info, packed=zstandard.ZstdCompressor(level=1).compress(json))
