@@ -13,7 +13,7 @@ import tenacity
 
 from . import retry
 from .errors import DataError, UsageError
-from .server import PastTheEndError, Server, wait_for
+from .server import PastTheEndError, Server, signatures_of, wait_for
 from .store import MissingFileError, Range, Store
 from .urls import is_http
 
@@ -79,7 +79,10 @@ class RemoteStore(Store):
 
     async def _read_range(self, fs: Any, path: str, wanted: Range) -> bytes:
         end = wanted.start + wanted.size
-        data: bytes = await self._call(fs, "cat_file", path, start=wanted.start, end=end)
+        if signatures := signatures_of(fs):
+            data = await signatures.read(path, wanted.start, end, partial(self._call, fs, "cat_file", path))
+        else:
+            data = await self._call(fs, "cat_file", path, start=wanted.start, end=end)
         if len(data) > wanted.size:
             raise DataError(
                 f"{self.path(wanted.name)} cannot be read: the server ignores Range headers and sends whole "

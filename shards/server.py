@@ -2,10 +2,11 @@
 
 import asyncio
 import os
+import resource
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import fsspec.asyn
 import fsspec.config
@@ -17,14 +18,20 @@ from .errors import DataError, TokenfeedError, UsageError
 from .store import DeniedError, MissingFileError
 from .urls import has_login, protocols, scrub, without_credentials
 
+if TYPE_CHECKING:
+    from .signed import Signatures
+
 #: Requests in flight from one process. At 50 ms each, these carry 40M tokens a second.
 IN_FLIGHT = 64
+#: The most for S3, whose requests cost little enough CPU that more of them help.
+S3_IN_FLIGHT = 256
 #: A server that sends nothing for this long is asked again. A transfer that moves has no time limit.
 SILENCE_SECONDS = 20
 #: A new S3 client is costly, so the requests that meet an expired token within this time share one.
 RENEWAL_SECONDS = 5
 _THREADS = 16
 _S3 = ("s3", "s3a")
+_SIGNATURES = "tokenfeed_signatures"
 _EXTRAS = {"s3": "s3", "s3a": "s3", "http": "http", "https": "http"}
 
 _T = TypeVar("_T")
@@ -35,6 +42,10 @@ class _Process:
 
     def __init__(self) -> None:
         self.slots = asyncio.Semaphore(IN_FLIGHT)
+        # Each request holds a socket, and the training loop needs most of the open files that are allowed.
+        allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        sockets = S3_IN_FLIGHT if allowed == resource.RLIM_INFINITY else max(allowed // 8, IN_FLIGHT)
+        self.s3_slots = asyncio.Semaphore(min(sockets, S3_IN_FLIGHT))
         self.threads = ThreadPoolExecutor(_THREADS, "tokenfeed-store")
         self.filesystems: dict[int, Any] = {}
         self.next_renewal = 0.0
@@ -47,6 +58,11 @@ _processes: dict[int, _Process] = {}
 
 def _process() -> _Process:
     return _processes.get(os.getpid()) or _processes.setdefault(os.getpid(), _Process())
+
+
+def signatures_of(fs: Any) -> "Signatures | None":
+    """The signed requests of an S3 file system that `Server` opened, if its options allow them."""
+    return vars(fs).get(_SIGNATURES)
 
 
 class PastTheEndError(DataError):
@@ -90,7 +106,11 @@ class Server:
             step = f"Run `pip install 'tokenfeed[{extra}]'`" if extra else self._describe(error)
             raise UsageError(f"{self.url} needs a package that is not installed. {step}.") from None
         if self._protocol in _S3:
+            from .signed import RangeSession, Signatures
+
             fs.retries = 1
+            if fs.config_kwargs["http_session_cls"] is RangeSession and fs.max_concurrency == 1:
+                vars(fs).setdefault(_SIGNATURES, Signatures())
         if fs.cachable:
             _process().filesystems[id(fs)] = fs
         return fs, path
@@ -102,15 +122,24 @@ class Server:
     async def request_async(
         self, fs: Any, url: str, action: str, attempt: Callable[[Any], Awaitable[_T]]
     ) -> _T:
-        """Like `request`, for `attempt(fs)` on the file at `url`, with at most `IN_FLIGHT` under way."""
-        renewal = _process().next_renewal
+        """Like `request`, for `attempt(fs)` on the file at `url`, once a slot is free."""
+        process, failed = _process(), list[Exception]()
+        renewal, slots = process.next_renewal, process.s3_slots if signatures_of(fs) else process.slots
 
         async def in_a_slot() -> _T:
-            async with _process().slots:
-                renewed = self._protocol in _S3 and renewal != _process().next_renewal
+            if failed:
+                raise failed.pop()
+            async with slots:
+                renewed = self._protocol in _S3 and renewal != process.next_renewal
                 return await attempt(self.open()[0] if renewed else fs)
 
-        result: _T = self._checked(await tenacity.AsyncRetrying(**self._policy())(in_a_slot), url, action)
+        # Setting up tenacity costs CPU. So it starts only after a failure, which it gets as its first try.
+        try:
+            result = await in_a_slot()
+        except Exception as error:
+            failed.append(error)
+        if failed:
+            result = self._checked(await tenacity.AsyncRetrying(**self._policy())(in_a_slot), url, action)
         self._reached = True
         return result
 
@@ -196,7 +225,13 @@ def _with_defaults(protocol: str, options: Mapping[str, Any]) -> dict[str, Any]:
     """The user's options, over settings for many small reads that `Server` retries."""
     given = {**fsspec.config.conf.get(protocol, {}), **options}
     if protocol in _S3:
-        config = {"max_pool_connections": IN_FLIGHT, "retries": {"total_max_attempts": 1}}
+        from .signed import RangeSession
+
+        config = {
+            "max_pool_connections": S3_IN_FLIGHT,
+            "retries": {"total_max_attempts": 1},
+            "http_session_cls": RangeSession,
+        }
         # With more concurrency, s3fs asks for a file's size before each whole read.
         return {"max_concurrency": 1, **given, "config_kwargs": config | (given.get("config_kwargs") or {})}
     if protocol not in ("http", "https", "gs", "gcs"):

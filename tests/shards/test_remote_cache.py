@@ -82,7 +82,7 @@ def as_lists(corpus):
     return [ids.tolist() for ids in corpus]
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.heavy)])
 def test_a_second_epoch_and_a_second_run_download_nothing(site, web, tmp_path, workers):
     def epoch(stream, number, workers=0):
         stream.set_epoch(number)
@@ -100,6 +100,7 @@ def test_a_second_epoch_and_a_second_run_download_nothing(site, web, tmp_path, w
     assert stream.loader().state_dict() == local.loader().state_dict()
 
 
+@pytest.mark.heavy
 def test_views_mixtures_and_forks_read_through_the_streams_cache(site, web, tmp_path):
     def run(root, **cache):
         view = Corpus(f"{root}/small").select(fraction=0.5)

@@ -27,16 +27,23 @@ TRIES = 6
 REAL_TRIES, REAL_BACKOFF = retry.TRIES, retry.BACKOFF
 
 
-@pytest.fixture(params=["s3", "web"])
+@pytest.fixture(params=["s3", "s3 signed", "web"])
 def remote(request, tmp_path):
-    """A store that holds `shard.tar`, behind a proxy. `impatient` is the same with a short time-out."""
-    if request.param == "s3":
+    """A store that holds `shard.tar`, behind a proxy. `impatient` is the same with a short time-out.
+
+    With "s3 signed", both have read from the file already, and so have a signed request to use again.
+    """
+    if request.param != "web":
         url = request.getfixturevalue("bucket")
         open_store(url).write("shard.tar", DATA)
         with Proxy(s3_endpoint()) as proxy:
             options = {"endpoint_url": proxy.url, "key": KEY, "secret": SECRET}
             impatient = open_store(url, options | {"config_kwargs": {"read_timeout": 1}})
-            yield SimpleNamespace(store=open_store(url, options), impatient=impatient, proxy=proxy)
+            store = open_store(url, options)
+            for each in (store, impatient) if request.param == "s3 signed" else ():
+                each.read_ranges(WANTED)
+                proxy.requests.clear()
+            yield SimpleNamespace(store=store, impatient=impatient, proxy=proxy)
     else:
         (tmp_path / "shard.tar").write_bytes(DATA)
         with serve_folder(tmp_path) as upstream, Proxy(upstream) as proxy:
@@ -55,6 +62,7 @@ def test_each_passing_fault_is_retried(remote):
 def test_a_silent_server_times_out_and_is_asked_again(remote):
     assert remote.store.read("shard.tar") == DATA
     remote.proxy.inject("silence")
+    remote.proxy.inject("stall")
     assert remote.impatient.read_ranges(WANTED) == [DATA[100:1100]]
     assert not remote.proxy.faults
 
@@ -94,6 +102,7 @@ def test_replies_that_stay_short_are_never_passed_on(remote):
         remote.store.read_ranges(WANTED)
 
 
+@pytest.mark.parametrize("remote", ["s3", "web"], indirect=True)
 def test_a_refusal_fails_at_once(remote):
     for status, kind in [(403, DeniedError), (401, DeniedError), (404, MissingFileError), (400, DataError)]:
         remote.proxy.requests.clear()
@@ -116,7 +125,6 @@ def test_a_write_to_a_missing_bucket_says_so(remote):
         remote.store.write("new.tar", DATA)
 
 
-@pytest.mark.parametrize("remote", ["web"], indirect=True)
 def test_a_server_that_ignores_ranges_is_named_as_the_cause(remote):
     remote.proxy.inject("no-range")
     with pytest.raises(DataError, match=r"shard\.tar cannot be read: the server ignores Range headers"):
@@ -193,11 +201,12 @@ def test_credentials_in_a_web_address_are_sent_and_never_shown(tmp_path):
     assert [text for text in shown if proxy.url not in text or "pass-w" in text or "nature" in text] == []
 
 
-@pytest.mark.parametrize("remote", ["s3"], indirect=True)
-@pytest.mark.parametrize("fault", [403, "reset"])
+@pytest.mark.parametrize("remote", ["s3", "s3 signed"], indirect=True)
+@pytest.mark.parametrize("fault", [403, "reset", "cut"])
 def test_s3_keys_are_never_shown(remote, fault):
     remote.proxy.inject(fault, times=100)
-    shown = shown_by(lambda: remote.store.read("shard.tar")) + repr(remote.store)
+    shown = shown_by(lambda: remote.store.read_ranges(WANTED))
+    shown += shown_by(lambda: remote.store.read("shard.tar")) + repr(remote.store)
     assert "shard.tar" in shown
     assert KEY not in shown and SECRET not in shown
 
