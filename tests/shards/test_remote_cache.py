@@ -245,6 +245,7 @@ def test_an_earlier_runs_corpus_gives_way_and_only_the_caches_own_files_go(web, 
     assert [path.read_text() for path in [*foreign, inner / name]] == ["mine"] * 5
 
 
+@pytest.mark.heavy
 def test_a_corpus_in_use_stays_until_it_has_been_idle_for_an_hour(web, tmp_path):
     cache = {"cache_dir": tmp_path, "cache_limit": BLOCK_BYTES * (BLOCKS + 4)}
     second, first = (Corpus(f"{web.url}/{name}", **cache) for name in ("large", "other"))
@@ -284,6 +285,7 @@ def exit_codes(processes):
     return [process.join(300) or process.exitcode for process in processes]
 
 
+@pytest.mark.heavy
 def test_the_limit_holds_with_six_writers(site, web, tmp_path):
     corpus = Corpus(f"{web.url}/large", cache_dir=tmp_path, cache_limit="700KB")
     with readers(corpus, read_blocks(Corpus(site.folder / "large")), 6) as started:
@@ -291,6 +293,7 @@ def test_the_limit_holds_with_six_writers(site, web, tmp_path):
     assert 700_000 - 2 * BLOCK_BYTES < size_of(tmp_path) <= 700_000 + 6 * BLOCK_BYTES
 
 
+@pytest.mark.heavy
 def test_killed_and_stopped_writers_hold_nobody_up(site, web, tmp_path):
     expected = read_blocks(Corpus(site.folder / "large"))
     corpus = Corpus(f"{web.url}/large", cache_dir=tmp_path)
