@@ -19,3 +19,6 @@ QA_COLUMNS = (ANSWER_START, ANSWER_STOP, CHAR_START, CHAR_STOP, RECORD_ID, ANSWE
 #: In a record of two sides, `document[first_start:first_stop]` is the first side without its special tokens.
 FIRST_START = Column("first_start", "document", "uint32")
 FIRST_STOP = Column("first_stop", "document", "uint32")
+
+#: The kinds whose documents are two sequences end to end, and no one text. Each has its objective.
+TWO_SIDED = {"seq2seq": "Seq2Seq", "preference": "Preference"}

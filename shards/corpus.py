@@ -271,7 +271,8 @@ class Corpus:
         it is 0. The rows are written once to the `datasets` cache folder, and mapped from there.
 
         Raises:
-            UsageError: The extra `datasets` is not installed, or this is a view of no documents.
+            UsageError: The extra `datasets` is not installed, this is a view of no documents, or the
+                records are of the kind seq2seq or preference.
 
         Example:
             >>> from tokenfeed.shards import Corpus

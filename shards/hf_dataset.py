@@ -7,7 +7,9 @@ import numpy as np
 import pyarrow as pa
 
 from .arrays import Array
+from .columns import TWO_SIDED
 from .documents import Documents
+from .errors import UsageError
 from .manifest import LOSS_MASK
 from .scan import scan
 from .store import whole_file
@@ -15,6 +17,11 @@ from .views.query import Query
 
 
 def to_hf_dataset(query: Query) -> datasets.Dataset:
+    if objective := TWO_SIDED.get(query.reader.manifest.kind):
+        raise UsageError(
+            f"The records of {query.reader.store.url} have two sides, which one row of input_ids would join. "
+            f"Stream them with {objective}()."
+        )
     masked = LOSS_MASK in query.reader.manifest.columns
     # `Dataset.map` keeps its results beside this file, so each corpus has a folder.
     fingerprint = (query.choice or query.reader.manifest).fingerprint

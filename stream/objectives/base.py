@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from ...shards import UsageError
 from ...shards.advice import option
+from ...shards.columns import TWO_SIDED
 from ...shards.manifest import Column
 from ..core.batch import IGNORE as IGNORE
 from ..core.batch import Batch
@@ -21,7 +22,6 @@ from ..layouts.base import PackedLayout, PaddedLayout
 from .flash import with_flash_keys, with_flash_warning
 
 _MOST_SEQUENCES = 1 << 20
-_TWO_SIDED = {"seq2seq": "Seq2Seq()", "preference": "Preference()"}
 
 #: Turns the compact rows of a batch into its tensors.
 Widen = Callable[[Rows], Batch]
@@ -152,10 +152,10 @@ class Objective(Settings, ABC):
         """`widener`, with flash attention's keys added, or with a warning where they may be missing."""
         widen, layout = self.widener(context), context.layout
         for reader in (context.sources.readers[source] for source in context.used):
-            if (own := _TWO_SIDED.get(reader.manifest.kind)) and not self.cutting(layout).second:
+            if (own := TWO_SIDED.get(reader.manifest.kind)) and not self.cutting(layout).second:
                 raise UsageError(
                     f"The records of {reader.store.url} have two sides, which {self.describe()} would join "
-                    f"into one text. Use {own}, which is the default."
+                    f"into one text. Use {own}(), which is the default."
                 )
         if self.flash_keys and not layout.packed:
             raise UsageError(

@@ -10,8 +10,9 @@ import transformers
 
 from support.batches import in_step_order, plains, rank_streams
 from support.chats import PLAIN, byte_tokenizer, reply, resolved_bytes, shown, user
+from support.released import FIXTURES
 from support.scripts import run_example
-from tokenfeed.shards import DataError, UsageError
+from tokenfeed.shards import Corpus, DataError, UsageError
 from tokenfeed.stream import Bucket, CausalLM, Mix, Pack, Pad, Preference, TokenStream
 from tokenfeed.tools import build
 from tokenfeed.tools.cli import main
@@ -148,8 +149,13 @@ def test_a_pair_with_nothing_to_compare_is_counted(record, reason):
     ("record", "message"),
     [
         ({"prompt": "Hi", "chosen": "Yes"}, 'no "rejected" field'),
-        ({"question": "Hi", "chosen": "Yes", "rejected": "No"}, r'no "prompt" field \(it has "question"'),
-        ({"chosen": [reply("Yes")], "rejected": [reply("No")]}, 'no "prompt" field'),
+        ({"question": "Hi", "chosen": "Yes", "rejected": "No"}, r'no prompt in "prompt" \(it has "q'),
+        ({"prompt": "", "chosen": "Yes", "rejected": "No"}, 'no prompt in "prompt"'),
+        (
+            {"chosen": [user("A"), reply("B")], "rejected": [user("C"), reply("D")]},
+            "the two sides differ in message 1",
+        ),
+        ({"chosen": [reply("Yes")], "rejected": [reply("No")]}, 'no prompt in "prompt"'),
         ({"prompt": "Hi", "chosen": 1, "rejected": "No"}, '"chosen" is not text'),
         ({"prompt": "Hi", "chosen": str([reply("Yes")]), "rejected": "No"}, '"chosen" looks like messages'),
     ],
@@ -268,6 +274,25 @@ def test_reports_show_each_side(tmp_path, capsys):
         "only padding",
     ]
     assert main(["plan", *flags, "--html", str(tmp_path / "plan.html")]) == 0
+
+
+def test_a_stored_corpus_of_this_kind_opens():
+    stored = Corpus(FIXTURES / "version-2" / "preference")
+    stored.verify()
+    assert documents_of(TokenStream(stored, Pad(32, batch_size=2), shuffle=False)) == [0, 1, 2]
+
+
+def test_the_sides_are_never_taken_for_one_text(corpus, tmp_path):
+    chat = build(
+        [{"prompt": "a", "completion": "b"}], tmp_path / "chat", tokenizer=byte_tokenizer(), kind="chat"
+    )
+    with pytest.raises(UsageError, match="different kinds of record"):
+        build([chat, corpus], tmp_path / "merged")
+    with pytest.raises(UsageError, match="have two sides"):
+        corpus.to_hf_dataset()
+    # Fine-tuning can go on with preferences, though.
+    stream = TokenStream(chat, Pad(32, batch_size=2)).fork(at=1, source=corpus, objective=Preference())
+    assert sorted(documents_of(list(stream)[1:])) == fitting(32)
 
 
 def test_what_cannot_work_is_refused(corpus):

@@ -10,11 +10,14 @@ import torch
 import transformers
 
 from support.batches import in_step_order, plains, rank_streams
+from support.chats import byte_tokenizer
 from support.examples import sentence
+from support.released import FIXTURES
 from support.scripts import run_example
-from tokenfeed.shards import DataError, UsageError
+from tokenfeed.shards import Corpus, DataError, UsageError
 from tokenfeed.stream import Bucket, CausalLM, Mix, Pack, Pad, Seq2Seq, TokenStream
 from tokenfeed.tools import build
+from tokenfeed.tools.cli import main
 
 T5, BART = "google-t5/t5-small", "facebook/bart-large-cnn"
 RECORDS = [
@@ -226,11 +229,49 @@ def test_without_targets_or_objective_the_encoder_gets_the_same_inputs(corpus, t
     assert len(TokenStream(bare, layout, objective=None)) == len(wanted)
 
 
-def test_reports_show_each_side(t5, tmp_path):
+def test_reports_show_each_side(t5, tmp_path, capsys):
     stored = make([{"text": "The cat sat.", "target": "A cat."}], tmp_path / "cat", t5)
     stream = TokenStream(stored, Pad(16, batch_size=1))
     assert [(piece.text, piece.line) for piece in stream.explain(0)] == [("The cat sat.</s>", 1)]
     assert stream.batch_at(0).num_bytes == len(" A cat.")
+    flags = [stored.url, "--layout", "Pad", "--max-len", "16", "--batch-size", "1"]
+    assert main(["show", *flags, "--position", "0", "--max-target-len", "8"]) == 0
+    assert re.search(r"⟦The cat sat\.</s>⟧\n(.*\n)*.*│ A cat\.</s>", capsys.readouterr().out)
+    assert main(["show", stored.url, "--doc", "0"]) == 0
+    assert "⟦The cat sat.</s>⟧ A cat.</s>" in capsys.readouterr().out
+    assert main(["plan", *flags, "--html", str(tmp_path / "plan.html")]) == 0
+
+
+def texts_in(grid, padding):
+    return [byte_tokenizer().decode(row[row != padding].tolist(), False) for row in grid]
+
+
+def test_a_stored_corpus_of_this_kind_opens():
+    stored = Corpus(FIXTURES / "version-2" / "seq2seq")
+    stored.verify()
+    batch = TokenStream(stored, Pad(5, batch_size=3), shuffle=False).batch_at(0)
+    assert texts_in(batch["input_ids"], stored.tokenizer.pad_id) == ["one<eos>", "seve<eos>", "ten<eos>"]
+    assert texts_in(batch["labels"], -100) == ["eins<eos>", "sieb<eos>", ""]
+
+
+@pytest.mark.heavy
+def test_many_buffers_on_several_ranks_with_a_fork_in_the_middle(tmp_path):
+    records = [
+        {"text": f"{n} " * (1 + n * 7 % 41), "target": f"{n}," * (1 + n * n % 19)} for n in range(20_000)
+    ]
+    stored, layout = make(records, tmp_path, byte_tokenizer()), Bucket(200, max_tokens=8192)
+    assert stored.num_tokens > 3 << 20
+    firsts = rank_streams(stored, layout, 3, objective=Seq2Seq(max_target_len=64), lanes=2)
+    streams = [each.fork(at=150, layout=Bucket(256, max_tokens=6000)) for each in firsts]
+    epochs = [list(stream) for stream in streams]
+    assert [len(epoch) for epoch in epochs] == [len(streams[0])] * 3
+    assert sorted(documents_of(in_step_order(epochs))) == list(range(len(records)))
+    for batch in in_step_order(epochs):
+        width, tokens = (200, 8192) if batch.position < 150 else (256, 6000)
+        own = [records[number] for number in batch.pieces.document]
+        assert batch["input_ids"].numel() + batch["labels"].numel() <= tokens
+        assert texts_in(batch["labels"], -100) == [each["target"][:63] + "<eos>" for each in own]
+        assert batch.pieces.length.tolist() == [min(len(each["text"]) + 1, width) for each in own]
 
 
 def test_what_cannot_work_is_refused(corpus, t5, tmp_path):

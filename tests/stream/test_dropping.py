@@ -8,7 +8,7 @@ import pytest
 from support.batches import in_step_order, plains, rank_streams, rejoin, stretches
 from support.corpora import make_documents, varied_lengths, write_corpus
 from tokenfeed.shards import Corpus, UsageError
-from tokenfeed.stream import Bucket, Mix, Pack, Pad, TokenStream
+from tokenfeed.stream import Bucket, CausalLM, Mix, Pack, Pad, TokenStream
 
 WIDTH = 24
 DOCUMENTS = make_documents(
@@ -126,12 +126,20 @@ def test_a_fork_counts_what_the_epoch_never_had(corpus, before):
     assert summary.documents_dropped == sum(own < len(ids) for own, ids in zip(had, DOCUMENTS, strict=True))
 
 
+def test_a_mixture_that_forks_to_longer_rows_begins_with_what_it_dropped(corpus):
+    first = TokenStream(Mix({corpus: 1}, tokens=2 * tokens_of(SHORT)), LAYOUTS[2])
+    source, layout = Mix({corpus: 1}, tokens=tokens_of(LONG)), Pad(256, batch_size=4)
+    assert documents_of(list(first.fork(at=len(first), source=source, layout=layout))[len(first) :]) == LONG
+    again = first.fork(at=len(first), source=Mix({corpus: 1}, tokens=tokens_of(SHORT)), seed=1)
+    assert documents_of(list(again)[len(first) :]) == SHORT
+
+
 @pytest.mark.heavy
 def test_dropping_at_production_sizes(production):
     corpus = Corpus(production / "long")
     lengths = corpus.table(["tokens"])["tokens"].to_numpy()
     width = int(sorted(lengths)[len(lengths) // 2])
-    stream = TokenStream(corpus, Pack(width, batch_size=4, overflow="drop"))
+    stream = TokenStream(corpus, Pack(width, batch_size=4, overflow="drop"), objective=CausalLM())
     found = sorted((int(each.document), int(each.length)) for batch in stream for each in batch.pieces)
     assert found == [(number, length) for number, length in enumerate(lengths.tolist()) if length <= width]
     assert stream.summary().tokens_dropped == lengths[lengths > width].sum()

@@ -11,6 +11,7 @@ import numpy as np
 from ...shards import Corpus, UsageError
 from ...shards.advice import option
 from ...shards.arrays import Array, Ints, starts_of
+from ...shards.columns import TWO_SIDED
 from ...shards.corpus import query_of, reader_of, whole_of
 from ...shards.manifest import (
     LOSS_MASK,
@@ -213,7 +214,8 @@ def _shared_columns(corpora: Sequence[Corpus]) -> tuple[Column, ...]:
         files = (each.store.read(each.manifest.tokenizer.file) for each in (first, other))
         if change := tokenizer_difference(ours.tokenizer, theirs.tokenizer, files.__iter__, rules=False):
             raise UsageError(f"{names} have different tokenizers: {change}. Build both with one tokenizer.")
-        if (set(ours.columns) ^ set(theirs.columns)) - {LOSS_MASK}:
+        sides_differ = TWO_SIDED.get(ours.kind) != TWO_SIDED.get(theirs.kind)
+        if sides_differ or (set(ours.columns) ^ set(theirs.columns)) - {LOSS_MASK}:
             raise UsageError(f"{names} hold different kinds of record, so they cannot be merged.")
         columns = max(columns, tuple(theirs.columns), key=len)
     return columns

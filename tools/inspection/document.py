@@ -18,10 +18,13 @@ def describe_document(corpus: Corpus, document: int) -> dict[str, Any]:
     if not 0 <= document < len(corpus):
         raise UsageError(f"There is no document {document:,}: {corpus.url} has 0 to {len(corpus) - 1:,}.")
     ids, columns = corpus[document], corpus.columns(document)
-    labelled = columns[LOSS_MASK.name] != 0 if LOSS_MASK.name in columns else np.ones(len(ids), bool)
-    spans = make_spans(corpus.load_tokenizer(), ids, labelled)
     shard = int(owner_of(reader.document_starts, document))
-    (annotations,) = ShardTable(reader, shard).annotations_of([document - int(reader.document_starts[shard])])
+    own = document - int(reader.document_starts[shard])
+    labelled = columns[LOSS_MASK.name] != 0 if LOSS_MASK.name in columns else np.ones(len(ids), bool)
+    if reader.manifest.kind == "seq2seq":
+        labelled[: reader.index(shard).prefix[own]] = False
+    spans = make_spans(corpus.load_tokenizer(), ids, labelled)
+    (annotations,) = ShardTable(reader, shard).annotations_of([own])
     return {
         "corpus": corpus.url,
         "document": document,

@@ -15,12 +15,13 @@ from ...shards.manifest import LOSS_MASK
 from ..declaring import declare
 from .chat import ChatEncoder
 from .conversation import BESIDE_KEYS, Conversation, Pair, read_record
-from .encoder import SPECIALS_AS_TEXT
+from .encoder import SPECIALS_AS_TEXT, BadRecordError
 from .messages import read_json, read_messages
 from .structured import Document, StructuredEncoder, missing, text_at, value_at
 from .template import checked_variables, template_text
 
 EQUAL_SIDES = "chosen equals rejected"
+OTHER_PROMPTS = "different prompts"
 
 _SIDES = ("chosen", "rejected")
 # Tables hold a list of messages as text. Taken for a reply, that would teach the model to write JSON.
@@ -93,9 +94,11 @@ class PreferenceEncoder(StructuredEncoder):
     def _read(self, record: dict[str, Any]) -> list[Conversation | Pair]:
         """Both sides. Where they hold their own prompt, that is what they begin with alike."""
         prompt, *sides = (_text_or_messages(record, path) for path in self._paths)
-        for path, side in zip(self._paths[1:], sides, strict=True):
+        for name, path, side in zip(_SIDES, self._paths[1:], sides, strict=True):
             if side is None:
-                raise missing(f'"{path}" field', record)
+                raise missing(f'"{path}" field', record, f"Name its field with {option(name)}")
+        # An empty cell of a table is a prompt that is not there.
+        prompt = prompt or None
         templated = self.chat_template or self.chat_template_kwargs
         as_text = not templated and all(isinstance(each, str | None) for each in (prompt, *sides))
         if prompt is None and as_text and self.prompt == "prompt":
@@ -103,7 +106,9 @@ class PreferenceEncoder(StructuredEncoder):
             prompt = os.path.commonprefix(sides).removesuffix(" ") or None  # noqa: RUF071
             sides = [side[len(prompt or "") :] for side in sides]
         if prompt is None and (self.prompt != "prompt" or not all(map(_has_prompt, sides))):
-            raise missing(f'"{self.prompt}" field', record)
+            filled = {key: value for key, value in record.items() if key != self.prompt}
+            advice = f"Name its field with {option('prompt')}, or begin both sides with it"
+            raise missing(f'prompt in "{self.prompt}"', filled, advice)
         if isinstance(prompt, str) and not as_text:
             prompt = [{"role": "user", "content": prompt}]
 
@@ -114,6 +119,13 @@ class PreferenceEncoder(StructuredEncoder):
             return [one, two]
         alike = [first == second for first, second in zip(one.messages, two.messages, strict=False)]
         shared = [*alike, False].index(False)
+        if any(
+            each["role"] != "assistant" for side in (one, two) for each in side.messages[shared : shared + 1]
+        ):
+            finding = (
+                f"the two sides differ in message {shared + 1}, which is no reply, so they have no one prompt"
+            )
+            raise BadRecordError(OTHER_PROMPTS, finding)
         return [one._replace(prompt=shared), two._replace(prompt=shared)]
 
 

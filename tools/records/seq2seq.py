@@ -17,7 +17,7 @@ from ..tokenizing.spelling import spells
 from ..tokenizing.tokens import Tokens, interleave, sizes_of
 from ..tokenizing.wrapping import wrap
 from .encoder import EMPTY, SPECIALS_AS_TEXT, SPELLS_SPECIAL, UNKNOWN_TOKENS, BadRecordError, Encoded, Encoder
-from .structured import WRONG_SHAPE, text_at, value_at
+from .structured import WRONG_SHAPE, missing, text_at, value_at
 
 NO_TARGET = "has no target"
 EMPTY_TARGET = "empty target"
@@ -81,6 +81,8 @@ class Seq2SeqEncoder(Encoder):
     def _read(self, record: Any) -> tuple[str, str | None]:
         if not isinstance(record, dict):
             raise BadRecordError(WRONG_SHAPE, "the record is not an object with named fields")
+        if value_at(record, self.field) is None:
+            raise missing(f'"{self.field}" field', record, f"Name the input's field with {option('field')}")
         target = value_at(record, self.target)
         # Data frames write NaN for a missing value.
         absent = target is None or (isinstance(target, float) and isnan(target))

@@ -104,9 +104,9 @@ def require_unicode(*texts: str) -> None:
         raise BadRecordError(SURROGATE, SURROGATE_MESSAGE)
 
 
-def missing(wanted: str, record: dict[str, Any]) -> BadRecordError:
+def missing(wanted: str, record: dict[str, Any], advice: str = "") -> BadRecordError:
     present = ", ".join(f'"{key}"' for key, value in record.items() if value is not None) or "no fields"
-    return BadRecordError(MISSING_FIELD, f"no {wanted} (it has {present})")
+    return BadRecordError(MISSING_FIELD, f"no {wanted} (it has {present})" + f". {advice}" * bool(advice))
 
 
 def value_at(record: dict[str, Any], path: str) -> Any:
