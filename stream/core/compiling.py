@@ -23,11 +23,13 @@ from ...shards.store import whole_file
 _CHECKSUM_BYTES = 8
 
 
-def compile_cached(function: Callable[..., Any]) -> Any:
+def compile_cached(function: Callable[..., Any], **options: Any) -> Any:
     """Like `numba.njit(cache=True, nogil=True)`. Only a call with new argument types reads the cache."""
     if numba.config.DISABLE_JIT:
         return function
-    compiled = _Dispatcher(function, targetoptions={"nopython": True, "nogil": True})
+    # No kernel is passed around as a value, and the wrapper for that takes a fifth of the time to compile.
+    options |= {"nopython": True, "nogil": True, "no_cfunc_wrapper": True}
+    compiled = _Dispatcher(function, targetoptions=options)
     # numba raises RuntimeError if it can write to no folder. The function is then compiled in each process.
     with contextlib.suppress(RuntimeError, OSError):
         compiled.enable_caching()

@@ -6,8 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ...shards.arrays import Array, Ints, join_fields, starts_of
-from .kernels import kernel
+from .kernels import in_place
 from .sides import Sides, SideWidths
+
+#: The first four fields of a `Cutting`, as kernels take them.
+_Rules = tuple[int, int, bool, bool]
 
 
 class Cutting(NamedTuple):
@@ -117,7 +120,14 @@ def too_tight(segments: Segments, cutting: Cutting) -> Ints:
 
 def cut_pieces(segments: Segments, cutting: Cutting) -> Pieces:
     """The pieces that start in these segments. Check first that none of them is `too_tight`."""
-    pieces = Pieces(*_cut(*segments[:6], cutting.width or cutting.span, *cutting[1:4]))
+    rules = cutting.width or cutting.span, cutting.overlap, cutting.truncate, cutting.wrap
+    firsts, starts = np.empty_like(segments.offset), np.zeros(len(segments.offset) + 1, np.int64)
+    _number_pieces(segments[1:6], rules, firsts, starts)
+    segment, start, size, extra = np.empty((4, starts[-1]), np.int64)
+    pieces = Pieces(
+        starts[starts_of(segments.counts)], segment, start, size, extra, np.empty(len(size), bool)
+    )
+    _measure_pieces(segments[1:6], rules, firsts, starts, pieces[1:5], pieces.cut)
     if cutting.span:
         pieces.cut[:] = False
     if cutting.second:
@@ -128,52 +138,44 @@ def cut_pieces(segments: Segments, cutting: Cutting) -> Pieces:
     return pieces
 
 
-@kernel
-def _cut(
-    counts: Ints,
-    offset: Ints,
-    stop: Ints,
-    length: Ints,
-    prefix: Ints,
-    suffix: Ints,
-    width: int,
-    overlap: int,
-    truncate: bool,
-    wrap: bool,
-) -> tuple[Ints, Ints, Ints, Ints, Ints, Array]:
-    # A segment owns the pieces `firsts` to `stops` of its document, which are those whose body starts in it.
-    # The exception is piece 0, which belongs to the first segment even if its prefix fills that.
-    firsts, stops = np.zeros(len(offset), np.int64), np.ones(len(offset), np.int64)
-    total = 0
+@in_place
+def _number_pieces(segments: tuple[Ints, ...], rules: _Rules, firsts: Ints, starts: Ints) -> None:
+    """Fill in each segment's first piece: its number in its document, and among all these pieces.
+
+    A segment owns the pieces whose body starts in it. The exception is piece 0, which belongs to the first
+    segment even if its prefix fills that.
+    """
+    (offset, stop, length, prefix, suffix), (width, overlap, truncate, wrap) = segments, rules
     for i in range(len(offset)):
-        if width and (truncate or length[i] <= width):
-            stops[i] = offset[i] == 0
-        elif width:
+        first, last = 0, int(offset[i] == 0 or not width)
+        if width and not truncate and length[i] > width:
             head = prefix[i] * wrap
             stride = width - head - suffix[i] * wrap - overlap
-            firsts[i] = max(1, -((head - offset[i]) // stride)) if offset[i] else 0
+            first = max(1, -((head - offset[i]) // stride)) if offset[i] else 0
             in_document = 1 - (width - length[i]) // stride
-            stops[i] = max(firsts[i], min(in_document, max(1, -((head - stop[i]) // stride))))
-        total += stops[i] - firsts[i]
+            last = max(first, min(in_document, max(1, -((head - stop[i]) // stride))))
+        firsts[i], starts[i + 1] = first, starts[i] + last - first
 
-    starts = np.zeros(len(counts) + 1, np.int64)
-    segment, start, size = np.empty(total, np.int64), np.empty(total, np.int64), np.empty(total, np.int64)
-    extra, cut = np.zeros(total, np.int64), np.zeros(total, np.bool_)
-    at, first_segment = 0, 0
-    for block in range(len(counts)):
-        for i in range(first_segment, first_segment + counts[block]):
-            repeated = (prefix[i] + suffix[i]) * wrap + overlap
-            for number in range(firsts[i], stops[i]):
-                segment[at] = i
-                if width:
-                    passed = number * (width - repeated)
-                    start[at] = prefix[i] * wrap + passed
-                    size[at] = min(width, length[i] - passed)
-                    extra[at] = length[i] - size[at] if truncate else repeated * (number > 0)
-                    cut[at] = number == 0 and length[i] > width
-                else:
-                    start[at], size[at] = offset[i], stop[i] - offset[i]
-                at += 1
-        first_segment += counts[block]
-        starts[block + 1] = at
-    return starts, segment, start, size, extra, cut
+
+@in_place
+def _measure_pieces(
+    segments: tuple[Ints, ...],
+    rules: _Rules,
+    firsts: Ints,
+    starts: Ints,
+    pieces: tuple[Ints, ...],
+    cut: Array,
+) -> None:
+    (offset, stop, length, prefix, suffix), (width, overlap, truncate, wrap) = segments, rules
+    segment, start, size, extra = pieces
+    i = 0
+    for at in range(len(cut)):
+        while starts[i + 1] <= at:
+            i += 1
+        number, repeated = firsts[i] + at - starts[i], (prefix[i] + suffix[i]) * wrap + overlap
+        passed = number * (width - repeated)
+        segment[at] = i
+        start[at] = prefix[i] * wrap + passed if width else offset[i]
+        size[at] = min(width, length[i] - passed) if width else stop[i] - offset[i]
+        extra[at] = length[i] - size[at] if truncate else repeated * (number > 0)
+        cut[at] = number == 0 and 0 < width < length[i]

@@ -6,7 +6,7 @@ from typing import Any, TypeVar, cast
 import numba
 import numpy as np
 
-from ...shards.arrays import Array, Ints
+from ...shards.arrays import Array, Ints, starts_of
 from .compiling import compile_cached
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -18,19 +18,24 @@ def kernel(function: _Function) -> _Function:
     return cast(_Function, compile_cached(function))
 
 
-def _inlined(function: _Function) -> _Function:
+def in_place(function: _Function) -> _Function:
+    """A `kernel` that makes no array. It counts no references, so it is quicker to compile, call and run."""
+    return cast(_Function, compile_cached(function, _nrt=False))
+
+
+def inlined(function: _Function) -> _Function:
     """For a loop that kernels run once a piece, where a call would cost more than the loop."""
     return cast(_Function, numba.njit(inline="always")(function))
 
 
-@_inlined
+@inlined
 def rounded(count: int, room: int) -> int:
     """`count` rounded up to whole vectors if there is room, as a remainder costs a mispredicted branch."""
     whole = (count + _VECTOR - 1) & -_VECTOR
     return whole if whole <= room else count
 
 
-@_inlined
+@inlined
 def copy(source: Array, at: int, target: Array, to: int, count: int) -> None:
     """Copy `count` values. Up to 31 more of `target` may be overwritten, so fill it from left to right."""
     # Unsigned indices need no check for wrap-around, so the loop is vectorised.
@@ -38,7 +43,7 @@ def copy(source: Array, at: int, target: Array, to: int, count: int) -> None:
         target[np.uint64(to + i)] = source[np.uint64(at + i)]
 
 
-@_inlined
+@inlined
 def fill(target: Array, start: int, stop: int, value: int) -> None:
     """`target[start:stop] = value`, without the cost of making a view."""
     for i in range(stop - start):
@@ -60,22 +65,19 @@ def ranges(firsts: Ints, stops: Ints) -> Ints:
     return joined
 
 
-@kernel
 def sort_by(keys: Ints, order: Ints) -> Ints:
-    """`order` sorted stably by `keys[order]`, which are small and not negative."""
-    largest = 0
-    for key in keys:
-        largest = max(largest, key)
-    starts = np.zeros(largest + 2, np.int64)
-    for i in order:
-        starts[keys[i] + 1] += 1
-    for key in range(largest):
-        starts[key + 1] += starts[key]
-    result = np.empty(len(order), np.int64)
-    for i in order:
-        result[starts[keys[i]]] = i
-        starts[keys[i]] += 1
+    """`order`, a permutation, sorted stably by `keys[order]`, which are small and not negative."""
+    result = np.empty_like(order)
+    _deal_out(keys[order], order, starts_of(np.bincount(keys)), result)
     return result
+
+
+@in_place
+def _deal_out(keys: Ints, values: Ints, starts: Ints, result: Ints) -> None:
+    for i in range(len(keys)):
+        key = np.uint64(keys[i])
+        result[np.uint64(starts[key])] = values[i]
+        starts[key] += 1
 
 
 @kernel

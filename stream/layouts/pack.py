@@ -88,9 +88,9 @@ class Pack(PackedLayout):
         new_row = np.empty_like(natural)
         new_row[order] = np.arange(len(order))
         rows = new_row[rows]
-        piece = sort_by(rows, mixed)
-        batch, row = np.divmod(first_item + rows[piece], self.batch_size)
-        return Arrangement(piece, batch, row, len(new_row))
+        batch, row = np.divmod(first_item + np.arange(len(order)), self.batch_size)
+        pieces = np.bincount(rows)
+        return Arrangement(sort_by(rows, mixed), batch.repeat(pieces), row.repeat(pieces), len(order))
 
     def _fit(self, falling: Ints) -> tuple[Ints, Ints, Ints]:
         """For pieces of falling sizes: each one's row, and for each row its first piece and its tokens."""

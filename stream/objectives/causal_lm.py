@@ -13,7 +13,7 @@ from ...shards import UsageError
 from ...shards.arrays import Array, Ints
 from ...shards.manifest import LOSS_MASK, Column
 from ..core.batch import Batch, Constant
-from ..core.kernels import copy, fill, kernel
+from ..core.kernels import copy, fill, in_place
 from ..core.rows import Rows
 from .base import IGNORE, Context, Finding, Objective, Widen
 from .frame import Frame
@@ -104,7 +104,7 @@ class CausalLM(Objective):
         return batch
 
 
-@kernel
+@in_place
 def _label(
     pieces: Array, cells: Ints, ids: Array, mask: Array, isolates: bool, shift: bool, grid: Ints
 ) -> int:
@@ -133,5 +133,5 @@ def _label(
             # The model's own shift drops the label in a row's first cell.
             count -= 1
         done, token = cell + size, token + size
-    flat[done:] = IGNORE
+    fill(flat, done, len(flat), IGNORE)
     return count

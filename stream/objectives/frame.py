@@ -8,13 +8,12 @@ import torch
 from ...shards.arrays import Array, Ints, owner_of
 from ...shards.corpus import reader_of
 from ..core.batch import Batch, Constant, new_batch
-from ..core.kernels import copy, fill, kernel, rounded
+from ..core.kernels import copy, fill, in_place, inlined, rounded
 from ..core.rows import Rows, own_stretches
 from .base import Context
 from .text_bytes import TextBytes
 
 _NO_CACHE = Constant(0)
-_NO_GRID = np.empty((0, 0), np.int64)
 _PUBLIC_PIECE = np.dtype(
     [(name, np.int64) for name in ("row", "column", "source", "document", "offset", "length")]
 )
@@ -47,18 +46,19 @@ class Frame:
         pieces = rows.pieces
         shape = self._shape(pieces["size"])
         ids = np.empty(shape, np.int64)
-        mask = np.empty(shape, np.int64) if self._masks else _NO_GRID
-        positions = np.empty(shape, np.int64) if self._numbers else _NO_GRID
-        cells = _lay_out(pieces, rows.ids, *self._rules, ids, mask, positions)
+        mask = np.empty(shape, np.int64) if self._masks else None
+        positions = np.empty(shape, np.int64) if self._numbers else None
+        cells = np.empty(len(pieces), np.int64)
+        _lay_out(pieces, rows.ids, *self._rules, cells, ids, mask, positions)
 
         find_pieces = partial(_public_pieces, pieces, cells, shape[1], self._first_documents)
         tensor = torch.from_numpy(ids)
         batch = new_batch(tensor, rows.epoch, rows.position, find_pieces, self._count_bytes, self._seed)
         if self._packing:
             vars(batch)["_packed"] = self._packing, cells, pieces, self._first_label
-        if self._masks:
+        if mask is not None:
             batch["attention_mask"] = torch.from_numpy(mask)
-        if self._numbers:
+        if positions is not None:
             batch["position_ids"] = torch.from_numpy(positions)
         if self._stops_cache:
             batch["use_cache"] = _NO_CACHE
@@ -74,7 +74,7 @@ def _public_pieces(pieces: Array, cells: Ints, width: int, first_documents: Ints
     return public
 
 
-@kernel
+@in_place
 def _lay_out(
     pieces: Array,
     tokens: Array,
@@ -83,23 +83,22 @@ def _lay_out(
     align: int,
     isolates: bool,
     first_position: int,
+    cells: Ints,
     ids: Ints,
-    mask: Ints,
-    positions: Ints,
-) -> Ints:
-    """Fill `ids`, and `mask` and `positions` unless they are empty. Return each piece's flat index."""
-    cells = _find_cells(pieces, ids.shape[1], left, align)
+    mask: Ints | None,
+    positions: Ints | None,
+) -> None:
+    """Fill `cells` with each piece's flat index, and then the grids."""
+    _find_cells(pieces, ids.shape[1], left, align, cells)
     _spread(pieces, cells, tokens, pad_id, ids)
-    if mask.size:
+    if mask is not None:
         _mark(pieces, cells, mask)
-    if positions.size:
+    if positions is not None:
         _number(pieces[: len(pieces) * isolates], cells, first_position, positions)
-    return cells
 
 
-@kernel
-def _find_cells(pieces: Array, width: int, left: bool, align: int) -> Ints:
-    cells = np.empty(len(pieces), np.int64)
+@inlined
+def _find_cells(pieces: Array, width: int, left: bool, align: int, cells: Ints) -> None:
     at = 0
     for i in range(len(pieces)):
         row, size = pieces[i]["row"], pieces[i]["size"]
@@ -107,10 +106,9 @@ def _find_cells(pieces: Array, width: int, left: bool, align: int) -> Ints:
         at = cells[i] + size
         if align > 1:
             at += -at % align
-    return cells
 
 
-@kernel
+@inlined
 def _spread(pieces: Array, cells: Ints, values: Array, padding: int, grid: Ints) -> None:
     flat = grid.reshape(-1)
     done, token = 0, 0
@@ -119,13 +117,13 @@ def _spread(pieces: Array, cells: Ints, values: Array, padding: int, grid: Ints)
         fill(flat, done, cells[i], padding)
         copy(values, token, flat, cells[i], size)
         done, token = cells[i] + size, token + size
-    flat[done:] = padding
+    fill(flat, done, len(flat), padding)
 
 
-@kernel
+@inlined
 def _mark(pieces: Array, cells: Ints, grid: Ints) -> None:
     flat = grid.reshape(-1)
-    flat[:] = 0
+    fill(flat, 0, len(flat), 0)
     for i in range(len(pieces)):
         fill(flat, cells[i], cells[i] + pieces[i]["size"], 1)
     # Some attention kernels fail on a batch with nothing to attend to.
@@ -133,7 +131,7 @@ def _mark(pieces: Array, cells: Ints, grid: Ints) -> None:
         flat[0] = 1
 
 
-@kernel
+@inlined
 def _number(pieces: Array, cells: Ints, first: int, grid: Ints) -> None:
     """Positions that restart at each row, piece and stretch of padding."""
     flat, width = grid.reshape(-1), grid.shape[1]

@@ -7,7 +7,7 @@ import numpy as np
 from ...shards import DataError
 from ...shards.arrays import Array, Ints, join_fields, owner_of, starts_of
 from ..core.cutting import Cutting, Pieces, Segments
-from ..core.kernels import kernel, ranges
+from ..core.kernels import in_place, ranges
 from ..core.rows import AT_END, NO_TARGET, PIECE
 from ..layouts.shuffler import Shuffler
 from .balancing import balance, fused_sizes
@@ -78,7 +78,7 @@ def place_pieces(
             "verify`, and delete any stored plans."
         )
     numbers = arranged.piece
-    start = pieces.start[numbers] + (0 if arranged.skip is None else arranged.skip)
+    start = pieces.start[numbers] if arranged.skip is None else pieces.start[numbers] + arranged.skip
     size = pieces.size[numbers] if arranged.size is None else arranged.size
     empty = np.zeros(0, np.int64)
     low, high = (empty if ends is None else ends[numbers] for ends in (pieces.low, pieces.high))
@@ -108,7 +108,7 @@ def describe_pieces(placed: Placed, chosen: Ints, segments: Segments, cutting: C
     return pieces
 
 
-@kernel
+@in_place
 def _describe(
     pieces: Array,
     chosen: Ints,
@@ -122,7 +122,8 @@ def _describe(
     for number in range(len(pieces)):
         piece, i = pieces[number], chosen[number]
         own = segment[i]
-        length, head, tail = lengths[own], prefix[own] * wrap, suffix[own] * wrap
+        # These reads are scattered, so those that are not needed are left out.
+        length, head, tail = lengths[own], prefix[own] if wrap else 0, suffix[own] if wrap else 0
         low, high = (lows[i], highs[i]) if len(lows) else (0, length)
         piece["document"], piece["start"] = document[own], start[i]
         piece["row"], piece["size"], piece["prefix"], piece["suffix"] = row[i], size[i], head, tail

@@ -24,9 +24,8 @@ class Buffer:
         self.decoded, self._epoch = decoded, order.epoch
         self.placed = placed = arrange_buffer(order, turn, selection, decoded.segments)
         # A piece of a document longer than a block can reach into blocks that the buffer does not hold.
-        is_long = decoded.segments.length > recipe.sources.block_tokens
-        if is_long.any() and (recipe.cutting.width or recipe.cutting.span or recipe.lookahead):
-            long = np.flatnonzero(is_long[self.placed.segment])
+        if decoded.has_long and (recipe.cutting.width or recipe.cutting.span or recipe.lookahead):
+            long = np.flatnonzero(decoded.segments.length[placed.segment] > recipe.sources.block_tokens)
             stretches = [self._stretches(placed.segment[long], placed.start[long], placed.size[long])]
             stretches += [self._next(long)] if recipe.lookahead else []
             decoded.cover(*join_fields(stretches))
@@ -85,7 +84,8 @@ class Buffer:
         placed = self.placed
         firsts, stops = placed.batch.searchsorted(wanted), placed.batch.searchsorted(wanted, side="right")
         chosen = ranges(firsts, stops)
-        segment, start, size = placed.segment[chosen], placed.start[chosen], placed.size[chosen]
+        taken = slice(firsts[0], stops[-1]) if batches.step == 1 else chosen
+        segment, start, size = placed.segment[taken], placed.start[taken], placed.size[taken]
         pieces = describe_pieces(self.placed, chosen, decoded.segments, self._recipe.cutting)
         if self._recipe.lookahead:
             after = self._next(chosen)

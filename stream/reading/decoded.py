@@ -10,7 +10,7 @@ from ...shards.block import Blocks, Payload, parse_blocks
 from ...shards.documents import join_columns
 from ...shards.reader import decompress
 from ..core.cutting import Segments
-from ..core.kernels import copy, kernel, ranges
+from ..core.kernels import copy, in_place, ranges
 from ..planning.plan import Selection
 from ..planning.recipe import Recipe
 
@@ -96,21 +96,32 @@ class Decoded:
             parsed = _compact(parse(own, decompress(sources.fetch(own))) for own in groups)
         else:
             parsed = parse(numbers, payloads)
-        self.segments, self._starts, self.ids = parsed.segments, parsed.starts, parsed.ids
+        self.segments, self.ids = parsed.segments, parsed.ids
+        #: Whether any document is longer than a block.
+        self.has_long = bool(self.segments.length.max(initial=0) > sources.block_tokens)
+        # For each segment, where its document's first token would lie in `ids`.
+        self._origins = parsed.starts - self.segments.offset
         self.token_columns, self.document_columns = parsed.token_columns, parsed.document_columns
-        # For each segment, the block that has its document's first token.
-        self._home = np.repeat(numbers, self.segments.counts) - self.segments.offset // sources.block_tokens
         # The blocks in memory, and where each starts in `ids`.
         self._held, self._held_at = numbers, parsed.block_starts
+        self._blocks, self._first_segments = numbers, starts_of(self.segments.counts)
+
+    def _home(self, segment: Ints) -> Ints:
+        """For these segments, the block that has their document's first token."""
+        blocks = self._blocks[owner_of(self._first_segments, segment)]
+        return np.subtract(blocks, self.segments.offset[segment] // self._sources.block_tokens)
+
+    def _leaving(self, segment: Ints, at: Ints, size: Ints) -> Ints:
+        """The numbers of the stretches that reach out of their segments."""
+        if not self.has_long:
+            return segment[:0]
+        leaves = (at < self.segments.offset[segment]) | (at + size > self.segments.stop[segment])
+        return np.flatnonzero(leaves & (size > 0))
 
     def cover(self, segment: Ints, at: Ints, size: Ints) -> None:
         """Read any other blocks that these stretches reach into."""
-        segments, limit = self.segments, self._sources.block_tokens
-        leaves = (at < segments.offset[segment]) | (at + size > segments.stop[segment])
-        outside = np.flatnonzero((size > 0) & leaves)
-        if not len(outside):
-            return
-        home, at, size = self._home[segment[outside]], at[outside], size[outside]
+        limit, outside = self._sources.block_tokens, self._leaving(segment, at, size)
+        home, at, size = self._home(segment[outside]), at[outside], size[outside]
         missing = np.setdiff1d(ranges(home + at // limit, home + (at + size - 1) // limit + 1), self._held)
         if not len(missing):
             return
@@ -126,10 +137,11 @@ class Decoded:
 
     def gather(self, values: Array, segment: Ints, at: Ints, size: Ints) -> Array:
         """The covered stretches of `ids` or of a token column, end to end."""
-        found = _locate(segment, at, size, self._starts, self.segments.offset, self.segments.stop)
+        found, far = self._origins[segment] + at, self._leaving(segment, at, size)
+        found[far] = -1
         out = _copied(values, found, size)
-        if len(far := np.flatnonzero(found < 0)):
-            stretches = starts_of(size)[far], self._home[segment[far]], at[far], size[far]
+        if len(far):
+            stretches = starts_of(size)[far], self._home(segment[far]), at[far], size[far]
             _copy_across(values, out, *stretches, (self._held, self._held_at), self._sources.block_tokens)
         return out
 
@@ -145,21 +157,7 @@ def _first_tokens(blocks: Blocks) -> Ints:
     return blocks.starts[starts_of(blocks.counts)[:-1]]
 
 
-@kernel
-def _locate(segment: Ints, at: Ints, size: Ints, starts: Ints, offset: Ints, stop: Ints) -> Ints:
-    """Where each stretch starts in the blocks' tokens, or -1 if it leaves its segment.
-
-    These reads are scattered. In a loop of their own, many are in flight at once.
-    """
-    found = np.empty(len(segment), np.int64)
-    for i in range(len(segment)):
-        p = segment[i]
-        inside = (offset[p] <= at[i]) & (at[i] + size[i] <= stop[p])
-        found[i] = starts[p] + at[i] - offset[p] if inside else -1
-    return found
-
-
-@kernel
+@in_place
 def _copy_located(values: Array, out: Array, found: Ints, size: Ints) -> None:
     to = 0
     for i in range(len(found)):
@@ -168,7 +166,7 @@ def _copy_located(values: Array, out: Array, found: Ints, size: Ints) -> None:
         to += size[i]
 
 
-@kernel
+@in_place
 def _copy_across(
     values: Array, out: Array, to: Ints, home: Ints, at: Ints, size: Ints, held: tuple[Ints, Ints], limit: int
 ) -> None:
