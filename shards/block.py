@@ -169,15 +169,26 @@ def _read_columns(payload: Payload, wanted: Sequence[Column]) -> list[Array]:
         values = np.frombuffer(payload, dtype, tokens if column.per == "token" else count, at)
         at += values.nbytes
         if column.dtype == "text":
-            ends = (at + starts_of(values)).tolist()
-            at = ends[-1]
+            bounds = at + starts_of(values)
+            at = int(bounds[-1])
+            if (as_bytes := Column(column.name, column.per, "bytes")) in wanted:
+                found[as_bytes] = _padded_texts(payload, bounds)
             if column in wanted:
+                ends = bounds.tolist()
                 texts = [str(payload[ends[i] : ends[i + 1]], "utf-8") for i in range(count)]
                 values = np.array(texts, object)
         found[column] = values
     if LOSS_MASK in wanted and LOSS_MASK not in found:
         found[LOSS_MASK] = np.ones(tokens, np.uint8)
     return [found[column] for column in wanted]
+
+
+def _padded_texts(payload: Payload, bounds: Ints) -> Array:
+    """The texts between `bounds` as numpy's strings of bytes, which zeros fill to the size of the longest."""
+    sizes = np.diff(bounds)
+    grid = np.zeros((len(sizes), max(sizes.max(), 1)), np.uint8)
+    grid[np.arange(grid.shape[1]) < sizes[:, None]] = np.frombuffer(payload, np.uint8)[bounds[0] : bounds[-1]]
+    return grid.view(f"S{grid.shape[1]}").ravel()
 
 
 def decode_block(key: str, data: bytes) -> list[dict[str, Any]] | None:

@@ -1,4 +1,4 @@
-"""The columns of a corpus built with `--kind qa`. A document's prefix holds its question."""
+"""The columns that kinds of record store in blocks. Those of `--kind qa` come first."""
 
 from .manifest import Column
 
@@ -22,3 +22,12 @@ FIRST_STOP = Column("first_stop", "document", "uint32")
 
 #: The kinds whose documents are two sequences end to end, and no one text. Each has its objective.
 TWO_SIDED = {"seq2seq": "Seq2Seq", "preference": "Preference"}
+
+#: A classified record's class, by name, or its number for regression. In a list of classes, a line feed ends
+#: each, and an empty list is one line feed. "" stands for no label.
+LABEL = Column("label", "document", "text")
+#: How a stream asks for LABEL: as one numpy array of bytes, so that no Python runs for each document.
+LABEL_BYTES = Column("label", "document", "bytes")
+#: On the first token of a tagged record's word: its number from 1, and the `tag_key` of its tag. Else 0.
+WORD = Column("word", "token", "uint32")
+TAG = Column("tag", "token", "uint64")

@@ -97,6 +97,21 @@ class Corpus:
         return sum(self._query.tokens.tolist())
 
     @property
+    def label_names(self) -> list[str] | None:
+        """The classes of a corpus built with `kind="classify"` or `"tag"`, or None where there are none.
+
+        A label in a batch is an index into this list. A view has all the classes of its corpus.
+
+        Example:
+            >>> from tokenfeed.tools import build
+            >>> records = [{"text": "Fine.", "label": "good"}, {"text": "Dull.", "label": "bad"}]
+            >>> build(records, "moods/", tokenizer="openai-community/gpt2", kind="classify").label_names
+            ['bad', 'good']
+        """
+        labels = self._reader.manifest.labels
+        return list(labels.names) if labels and labels.names else None
+
+    @property
     def documents(self) -> Ints:
         """Each document's number in the stored corpus, in rising order."""
         numbers, starts = np.empty(len(self), np.int64), self._query.starts

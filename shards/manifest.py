@@ -49,6 +49,19 @@ class Ancestors(msgspec.Struct, frozen=True):
     roots: list[str]
 
 
+class Labels(msgspec.Struct, frozen=True):
+    """What the labels of a corpus of the kind "classify" or "tag" mean."""
+
+    #: Whether a record has one class, any number of them, a number, or a class for each word.
+    problem: Literal["single", "multi", "regression", "tags"]
+    #: The classes. Each one's number is its index here.
+    names: list[str]
+    #: Whether `label_names` or a `ClassLabel` gave the names. Otherwise they are those found, sorted.
+    declared: bool
+    #: Which documents have a label. A copy that chose from a partly labelled corpus may say "some" for all.
+    labelled: Literal["all", "some", "none"]
+
+
 def annotation_file(file_hash: str) -> str:
     return f"columns/{file_hash}.parquet"
 
@@ -136,6 +149,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     provenance: Provenance
     annotations: tuple[Annotation, ...] = ()
     ancestors: Ancestors | None = None
+    labels: Labels | None = None
     shards: list[Shard]
 
     @property
@@ -153,13 +167,16 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         return {MANIFEST, self.tokenizer.file, self.table_file, *of_shards}
 
 
-def fingerprint_of(shards: Sequence[Shard], tokenizer: TokenizerInfo, block_tokens: int) -> str:
+def fingerprint_of(
+    shards: Sequence[Shard], tokenizer: TokenizerInfo, block_tokens: int, labels: Labels | None = None
+) -> str:
     """A hash of all that decides the batches. Paths and compression do not enter it."""
     facts = [
         block_tokens,
         [tokenizer.size, tokenizer.pad_id, tokenizer.bos_id, tokenizer.eos_id, tokenizer.mask_id],
         [tokenizer.special_ids, tokenizer.first_position, tokenizer.token_types],
         [[shard.id, shard.blocks, shard.documents, shard.tokens] for shard in shards],
+        *([[labels.problem, labels.names]] if labels else []),
     ]
     return digest(msgspec.json.encode(facts))
 

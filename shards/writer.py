@@ -15,6 +15,7 @@ from .manifest import (
     Ancestors,
     Annotation,
     Column,
+    Labels,
     Manifest,
     Provenance,
     Shard,
@@ -177,6 +178,7 @@ def publish(
     provenance: Provenance,
     annotations: Sequence[Annotation] = (),
     ancestors: Ancestors | None = None,
+    labels: Labels | None = None,
 ) -> Manifest:
     """Make stored shards a corpus. The manifest goes last, so until then an older corpus stays whole."""
     if digest(tokenizer_json) != schema.tokenizer.digest:
@@ -185,7 +187,7 @@ def publish(
     entries = [each.shard for each in shards]
     manifest = Manifest(
         format_version=FORMAT_VERSION,
-        fingerprint=fingerprint_of(entries, schema.tokenizer, schema.block_tokens),
+        fingerprint=fingerprint_of(entries, schema.tokenizer, schema.block_tokens, labels),
         dtype=schema.tokenizer.dtype,
         block_tokens=schema.block_tokens,
         columns=list(schema.columns),
@@ -194,6 +196,7 @@ def publish(
         provenance=provenance,
         annotations=tuple(annotations),
         ancestors=ancestors,
+        labels=labels,
         shards=entries,
     )
     store.write(schema.tokenizer.file, tokenizer_json)

@@ -33,6 +33,9 @@ def schema_for_append(
         if made.get(name) != options.get(name) and (name == "bos" or options.get("fim")):
             change = describe_change(name, made.get(name), options.get(name))
             raise UsageError(f"{url} was built with other options: {change}. Append with the same ones.")
+    if base.labels and (base.labels.problem == "regression") != bool(options.get("regression")):
+        advice = "Leave it out" if options.get("regression") else "Give it"
+        raise UsageError(f"{url} was built with another choice of {option('regression')}. {advice}.")
     if tuple(base.columns) != schema.columns:
         advice = f"Append with the {option('kind')} that built it."
         raise UsageError(f"{url} holds another kind of record. {advice}")

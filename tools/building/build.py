@@ -39,7 +39,7 @@ def build(
     Args:
         inputs: A path, folder, pattern or URL, a list of those, an iterable of texts or dicts, or a Hugging
             Face dataset. Or a `Corpus`, a view or a list of them, whose documents are copied with their
-            columns and origins. Only `overwrite` and `storage_options` go with those.
+            columns and origins. Only `overwrite`, `storage_options` and `label_names` go with those.
         out: The folder or URL of the corpus.
         tokenizer: A hub name, a path, or an object of `transformers`, `tokenizers`, `sentencepiece` or
             `tiktoken`. A copy takes none.
@@ -82,13 +82,15 @@ def build(
 def _copy(corpora: list[Any], out: Location, tokenizer: Any, options: Options) -> Corpus:
     given = [name for name, value in options.values.items() if value != OPTIONS[name].default]
     given += ["tokenizer"] * (tokenizer is not None)
-    if unused := [name for name in given if name not in ("overwrite", "storage_options")]:
+    if unused := [name for name in given if name not in ("overwrite", "storage_options", "label_names")]:
         advice = "To add to a corpus, list it first" if "append" in unused else "Leave it out"
         name = option(unused[0])
         raise UsageError(f"{name} is not for corpora, whose documents are only copied. {advice}.")
     if not all(isinstance(each, Corpus) for each in corpora):
         raise UsageError("The inputs mix corpora with other things. Open each corpus as Corpus(path).")
-    return store_corpora(corpora, out, options.overwrite, options.storage_options)
+    return store_corpora(
+        corpora, out, options.overwrite, options.storage_options, options.values["label_names"]
+    )
 
 
 def run_build(inputs: Any, out: Location, tokenizer: Any, options: Options) -> BuildSummary:

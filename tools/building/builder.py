@@ -9,15 +9,17 @@ import msgspec
 
 from ...shards import DataError, UsageError
 from ...shards.advice import option
-from ...shards.manifest import MANIFEST, Counts, Manifest, Shard, digest, read_manifest
+from ...shards.manifest import MANIFEST, Counts, Labels, Manifest, Shard, digest, read_manifest
 from ...shards.store import Store
 from ...shards.writer import Schema, publish
 from ..inputs import Source
 from ..inputs.folders import some_of
+from ..records.labelled import LabelledEncoder
 from ..tokenizing import EngineMismatchError, ResolvedTokenizer
 from ..tokenizing.reference import REFERENCE
 from . import finishing
 from .appending import schema_for_append, warn_of_lookalikes
+from .classes import labels_of_build, warn_of_labels
 from .destination import Destination
 from .executors import WorkerSet
 from .finishing import FinishedTask
@@ -138,6 +140,9 @@ class Builder:
         for store, manifest, tallies in zip(stores, manifests, by_corpus, strict=True):
             if changed := changed_inputs(store, manifest, tallies):
                 return f"it has other documents than {some_of([self.sources[at].label for at in changed])}"
+        if "appended" not in manifests[0].provenance.options:
+            if self._labels(tasks, [None] * len(stores))[0] != manifests[0].labels:
+                return "it has other classes"
         if finishing.kept_digest(tasks) != manifests[0].provenance.kept:
             return f"it has other values for {option('keep')}"
         self.receipts.save(manifests, [receipt, *map(self.receipts.of, self.sources)])
@@ -185,6 +190,15 @@ class Builder:
                 self.recipe = dataclasses.replace(self.recipe, schema=schema, tally=True)
         if bases[0]:
             check_appended(self.journal.store.url, bases[0], self.recipe.reading.kept)
+            encoder, labels = self.recipe.encoder, bases[0].labels
+            if (
+                isinstance(encoder, LabelledEncoder)
+                and labels
+                and labels.declared
+                and not encoder.label_names
+            ):
+                encoder = dataclasses.replace(encoder, label_names=labels.names)
+                self.recipe = dataclasses.replace(self.recipe, encoder=encoder)
         if publishing and publishing.command != self.command:
             self.journal.store.delete(PUBLISHING)
         return bases
@@ -292,6 +306,9 @@ class Builder:
             if not content.shards and (corpus == 0 or base is None):
                 raise self._nothing_stored(tasks, corpus, summary)
             contents.append(finishing.appended(stores[corpus], base, content) if base else content)
+        contents = [
+            each._replace(labels=own) for each, own in zip(contents, self._labels(tasks, bases), strict=True)
+        ]
         for destination, content in zip(self.destinations, contents, strict=True):
             destination.confirm()
             destination.require(written.shard for written in content.shards)
@@ -312,9 +329,19 @@ class Builder:
         warn_of_empty(self.recipe.reading.kept, [facts for task in tasks for facts in task.done.kept])
         if bases[0]:
             warn_of_lookalikes(stores[0].url, bases[0], self.options.content(), self.sources)
+        if isinstance(self.recipe.encoder, LabelledEncoder) and (labels := manifests[0].labels):
+            warn_of_labels(self.recipe.encoder, labels, stores[0].url, bases[0])
+            summary.label_names = labels.names or None
         summary.documents = manifests[0].provenance.counts.stored
         summary.holdout_out = stores[1].url if stores[1:] else None
         summary.skipped_files = [stores[0].path(name) for name in listed]
+
+    def _labels(self, tasks: Sequence[FinishedTask], bases: Manifests) -> Sequence[Labels | None]:
+        """For the corpus and any holdout."""
+        if not isinstance(self.recipe.encoder, LabelledEncoder):
+            return [None] * len(bases)
+        named = [(store.url, base) for store, base in zip(self.recipe.stores, bases, strict=True)]
+        return labels_of_build(self.recipe.encoder, tasks, self.sources, named)
 
     def _nothing_stored(self, tasks: Sequence[FinishedTask], corpus: int, summary: BuildSummary) -> DataError:
         if corpus:

@@ -40,6 +40,7 @@ from ...shards.views.table import (
     write_annotations,
 )
 from ...shards.writer import SHARD_BLOCKS, Schema, ShardWriter, WrittenShard, publish
+from .classes import labels_of_copy
 from .column_types import check_names, merged
 from .destination import Destination
 from .progress import show_progress
@@ -59,15 +60,23 @@ class ShardRun(NamedTuple):
 
 
 def store_corpora(
-    corpora: Sequence[Corpus], out: Location, overwrite: bool, storage_options: Mapping[str, Any] | None
+    corpora: Sequence[Corpus],
+    out: Location,
+    overwrite: bool,
+    storage_options: Mapping[str, Any] | None,
+    label_names: list[str] | None = None,
 ) -> Corpus:
     """The documents of all `corpora`, in order, as a new corpus with their columns, origins and lineage."""
     if not any(map(len, corpora)):
         raise UsageError("No document is chosen, and a corpus cannot be empty. Choose more.")
     store = open_store(out, storage_options)
     copier, destination = Copier(corpora, store), Destination(store)
-    provenance = copier.provenance()
-    if not overwrite and store.exists(MANIFEST) and read_manifest(store).provenance == provenance:
+    provenance, labels = (
+        copier.provenance(),
+        labels_of_copy([each for each in corpora if len(each)], label_names),
+    )
+    old = read_manifest(store) if not overwrite and store.exists(MANIFEST) else None
+    if old and (old.provenance, old.labels) == (provenance, labels):
         return Corpus(out, storage_options=storage_options)
     _warn_of_overlap(corpora)
     with destination.claim():
@@ -78,7 +87,9 @@ def store_corpora(
         tokenizer = first.read_checked(copier.schema.tokenizer.file, copier.schema.tokenizer.digest)
         annotations = [Annotation(name, kind, 0) for name, kind in copier.types.items()]
         destination.confirm()
-        manifest = publish(store, copier.schema, tokenizer, shards, provenance, annotations, copier.ancestors)
+        manifest = publish(
+            store, copier.schema, tokenizer, shards, provenance, annotations, copier.ancestors, labels
+        )
         destination.sweep(manifest)
     return Corpus(out, storage_options=storage_options)
 
@@ -106,7 +117,8 @@ class Copier:
         options = {
             name: value
             for name, value in manifests[0].provenance.options.items()
-            if name != "appended" and all(each.provenance.options.get(name) == value for each in manifests)
+            if name not in ("appended", "label_names")
+            and all(each.provenance.options.get(name) == value for each in manifests)
         }
         contents = [
             [corpus.fingerprint, columns_digest(manifest, list(column_types(manifest)))]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from ...shards.manifest import Ancestors, Annotation, Counts, Input, Manifest, Provenance, digest
+from ...shards.manifest import Ancestors, Annotation, Counts, Input, Labels, Manifest, Provenance, digest
 from ...shards.reader import ShardReader
 from ...shards.store import Store
 from ...shards.writer import WrittenShard
@@ -38,6 +38,7 @@ class Content(NamedTuple):
     provenance: Provenance
     annotations: tuple[Annotation, ...] = ()
     ancestors: Ancestors | None = None
+    labels: Labels | None = None
 
 
 def finished_tasks(works: Sequence[Work]) -> list[FinishedTask]:

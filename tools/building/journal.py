@@ -13,6 +13,7 @@ from ...shards.store import MissingFileError, Store
 from ...shards.writer import WrittenShard
 from ..inputs import Reading
 from ..inputs.folders import some_of
+from ..records.labelled import Seen
 from .keeping import KeptFacts
 from .options import Part, describe_changes
 from .tally import Tally
@@ -51,6 +52,10 @@ class Done(msgspec.Struct, frozen=True, kw_only=True):
     kept: list[KeptFacts] = []
     #: Warnings about how its inputs were read. A worker's own warnings would not reach the caller.
     doubts: list[str] = []
+    #: What it saw of the classes, each with an input and line.
+    seen: list[tuple[Seen, int, int]] = []
+    #: For the corpus and any holdout, the documents that have a label.
+    labelled: list[int] = []
 
     def holds_for(self, reading: Reading) -> bool:
         """Whether the task would give the same result under `reading`'s options about bad records."""

@@ -118,7 +118,9 @@ class Options:
 
     def reading(self, keys: tuple[str, ...] = ()) -> Reading:
         """How to read the inputs. With `keys`, a record is a dict of them."""
-        return Reading(**self._of(Reading), keys=keys, strict=self.on_error == "fail", step=STEP_BYTES)
+        label = self.values["label"] if keys and "label_names" in declared(KINDS[self.kind]) else None
+        strict = self.on_error == "fail"
+        return Reading(**self._of(Reading), keys=keys, label=label, strict=strict, step=STEP_BYTES)
 
     def encoder(self, tokenizer: "ResolvedTokenizer") -> Encoder:
         """What turns this kind of record into documents."""

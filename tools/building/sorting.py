@@ -11,10 +11,13 @@ from ...shards import DataError
 from ...shards.advice import option
 from ...shards.arrays import Ints
 from ...shards.documents import Documents
+from ...shards.labels import count_labelled
 from ..inputs import Problem, Records
 from ..inputs.chunks import EMPTY
 from ..inputs.kept import Kept
 from ..records import Encoder
+from ..records.label_values import MOST_CLASSES
+from ..records.labelled import EncodedLabels, Seen
 from .journal import Listed
 from .keeping import KeptRows
 
@@ -27,6 +30,13 @@ def bad_record(where: str, message: str, skippable: bool = True) -> DataError:
     skip = option("on_error", "skip")
     advice = f" To go on without such records, run again with {skip}: the work done so far is kept."
     return DataError(f"{where}: {message.rstrip('.')}.{advice if skippable else ''}")
+
+
+def too_many_classes(where: str) -> DataError:
+    return DataError(
+        f"{where}: there are more than {MOST_CLASSES:,} classes. Check that {option('label')} names the field "
+        f"of the classes. To predict a number, pass {option('regression', True)}."
+    )
 
 
 class RecordGroup:
@@ -86,6 +96,10 @@ class Sorter:
     skipped: Counter[str] = field(default_factory=Counter)
     noted: Counter[str] = field(default_factory=Counter)
     engine: str | None = None
+    #: For a kind with classes: the input and line that first showed each thing about them, and the labelled
+    #: documents of the corpus and of any holdout.
+    seen: dict[Seen, tuple[int, int]] = field(default_factory=dict)
+    labelled: list[int] = field(default_factory=lambda: [0, 0])
 
     def sort(self, group: RecordGroup) -> tuple[list[Documents], list[Listed]]:
         """The documents for the corpus and for any holdout, and the skipped records that get listed."""
@@ -118,6 +132,11 @@ class Sorter:
             held = self._held_out(group.values, stored[0].lines, self.holdout)
             self.skipped += {HELD_OUT: int(held.sum())}
             stored = [stored[0].select(~held), stored[0].select(held)]
+        if isinstance(encoded, EncodedLabels):
+            for what, at in encoded.seen.items():
+                self.seen.setdefault(what, (int(sources[at]), int(lines[at])))
+            for corpus, each in enumerate(stored):
+                self.labelled[corpus] += count_labelled(each)
         for rows, each in zip(self.kept, stored, strict=False):
             rows.add(group.kept, each.lines, sources, lines)
         stored = [replace(each, inputs=sources[each.lines], lines=lines[each.lines]) for each in stored]

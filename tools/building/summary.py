@@ -3,6 +3,7 @@
 import msgspec
 
 from ...shards.advice import option
+from ...shards.labels import listed
 
 
 class BuildSummary(msgspec.Struct, kw_only=True):
@@ -30,6 +31,8 @@ class BuildSummary(msgspec.Struct, kw_only=True):
     already_held: list[str] = []
     #: Whether that was all of them, so that nothing was written.
     unchanged: bool = False
+    #: The corpus's classes, if this build published any.
+    label_names: list[str] | None = None
 
     def lines(self) -> list[str]:
         rows = [
@@ -53,6 +56,7 @@ class BuildSummary(msgspec.Struct, kw_only=True):
         else:
             title = f"Built {self.out}."
         notes = [
+            self.label_names and f"The classes are {listed(self.label_names)}.",
             self.reused_tasks and f"{self.reused_tasks:,} of {self.tasks:,} tasks were finished already.",
             self.holdout_out and f"The held-out records are in {self.holdout_out}.",
             *(f"Skipped records are listed in {name}." for name in self.skipped_files),

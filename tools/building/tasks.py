@@ -14,10 +14,11 @@ from ...shards.store import Store
 from ...shards.writer import Schema, ShardWriter
 from ..inputs import Chunk, File, Reading, RejectedError, UnreadableError
 from ..records import Encoder
+from ..records.label_values import MOST_CLASSES
 from .jobs import Job
 from .journal import Done, Journal, SkipList
 from .keeping import KeptRows
-from .sorting import RecordGroup, Sorter, bad_record
+from .sorting import RecordGroup, Sorter, bad_record, too_many_classes
 from .tally import Tallies
 
 # The engines are fastest on about this much text a call.
@@ -153,6 +154,9 @@ def run_task(recipe: BuildRecipe, task: Task) -> dict[int, Done]:
         if task.opens_build and number == 0:
             recipe.encoder.refuse_templated(group.values)
         stored, listed = sorter.sort(group)
+        if len(sorter.seen) > 2 * MOST_CLASSES:
+            source, line = next(reversed(sorter.seen.values()))
+            raise too_many_classes(where(source, line, nouns[source]))
         listing.add(listed)
         for writer, documents in zip(writers, stored, strict=False):
             writer.add(documents)
@@ -181,6 +185,8 @@ def run_task(recipe: BuildRecipe, task: Task) -> dict[int, Done]:
         tallies=list(map(dict, tallies)),
         kept=facts,
         doubts=doubts,
+        seen=[(what, *origin) for what, origin in sorter.seen.items()],
+        labelled=sorter.labelled,
     )
     if recipe.write:
         Journal(recipe.stores[0]).record(task.job_key, task.number, done, listing)

@@ -5,6 +5,7 @@ from typing import IO, Any
 
 from ...shards import UsageError
 from .chunks import Chunk, Problem, UnreadableError
+from .class_names import class_names_in
 from .columnar import restorer
 from .fields import gather, pick, wanted_columns
 from .reading import Reading
@@ -85,8 +86,9 @@ def _picked(batch: Any, reading: Reading) -> list[Any]:
     if not reading.keys and batch.schema.names == [reading.field] and not restorer(kinds[0]):
         return list(batch.column(0).to_pylist())
     restore = restorer(pyarrow.struct(batch.schema)) or dict
+    classes = class_names_in(batch.schema, reading)
     # A row keeps its own nulls, so that a null text is counted as that and not as a missing field.
-    return [pick(row | restore(row), reading) for row in batch.to_pylist()]
+    return [pick(row | restore(row) | classes, reading) for row in batch.to_pylist()]
 
 
 def _one_row(batch: Any, reading: Reading) -> Any:

@@ -103,8 +103,8 @@ def _paths(record: Mapping[Any, Any], field: str) -> Iterator[str]:
 def wanted_columns(names: Sequence[str], reading: Reading) -> list[str]:
     """Those of a table's columns that have to be read. Raises a `RejectedError` if there are none."""
     found = [name for name in names if name in reading.columns]
-    if not found:
-        problem = missing_field(", ".join(reading.keys) or reading.field, names, "column")
+    if not any(name in reading.needed for name in found):
+        problem = missing_field(reading.needed_text, names, "column")
         raise RejectedError(0, problem, skippable=False)
     found += [name for name in names if name in reading.kept_columns and name not in reading.columns]
     if twice := [name for name in found if found.count(name) > 1]:

@@ -123,7 +123,9 @@ def _row(top: Sequence[str], start: int, delimiter: str, reading: Reading) -> Ro
 def _is_named(row: Row, reading: Reading) -> bool:
     if reading.keys == (EVERY_KEY,):
         return True
-    return not set(map(key, row.cells)).isdisjoint(map(key, reading.keys or [reading.field]))
+    return not set(map(key, row.cells)).isdisjoint(
+        map(key, reading.needed if reading.keys else [reading.field])
+    )
 
 
 def _is_wider(row: Row, title: Row) -> bool:
@@ -187,7 +189,7 @@ def _refusal(header: Row, top: Sequence[str], reading: Reading, rival: Row | Non
     text = decode(top[header.start].encode("utf-8", "surrogateescape"), reading.encoding)
     if isinstance(text, Problem):
         return RejectedError(header.start + 1, text, skippable=False)
-    problem = missing_field(", ".join(reading.keys) or reading.field, header.cells, "column")
+    problem = missing_field(reading.needed_text, header.cells, "column")
     message = problem.message
     if rival:
         message += f". If line {rival.start + 1} is the header, pass {option('header_line', rival.start + 1)}"

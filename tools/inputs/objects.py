@@ -8,6 +8,7 @@ from typing import Any
 
 from .arrow import table_values
 from .chunks import Chunk
+from .class_names import ClassNames, class_names_in
 from .columnar import Restore, as_lists, restorer
 from .fields import check, gather, pick, wanted_columns
 from .reading import Reading
@@ -68,6 +69,9 @@ def table_name(value: object) -> str | None:
 def _dataset_rows(dataset: Any, reading: Reading) -> Iterator[dict[str, Any]]:
     """A dataset's rows, without the cost of decoding its other columns, which may be images."""
     restore: Restore | None = None
+    classes: dict[str, ClassNames] = {}
+    if reading.label and dataset.features:
+        classes = class_names_in(dataset.features.arrow_schema, reading)
     if getattr(dataset, "format", {}).get("type") != "custom":
         dataset = dataset.with_format(None)
         # A streamed dataset forgets its columns and their types in `map`.
@@ -81,7 +85,8 @@ def _dataset_rows(dataset: Any, reading: Reading) -> Iterator[dict[str, Any]]:
         rows = (
             dict(zip(each, row, strict=True)) for each in batches for row in zip(*each.values(), strict=True)
         )
-    yield from (row | restore(row) for row in rows) if restore else rows
+    rows = (row | restore(row) for row in rows) if restore else rows
+    yield from (row | classes for row in rows) if classes else rows
 
 
 def _frame_rows(frame: Any, reading: Reading) -> Iterator[dict[str, Any]]:

@@ -74,6 +74,8 @@ class Reading:
     )
     #: When there are any, a record is passed on as a dict with these keys, and `field` plays no part.
     keys: tuple[str, ...] = ()
+    #: For a kind with classes, where the label is. A table must then have `field`, though it need not have this.
+    label: str | None = None
     #: Whether a bad record ends the build. A reader then need not look for the end of one that is too large.
     strict: bool = True
     step: int = STEP_BYTES
@@ -87,6 +89,15 @@ class Reading:
     def columns(self) -> tuple[str, ...]:
         """The top-level names that a reader has to hand over. A column may have a dot in its name."""
         return self.keys or (self.field, self.field.partition(".")[0])
+
+    @property
+    def needed(self) -> tuple[str, ...]:
+        """A table must have one of these columns."""
+        return (self.field, self.field.partition(".")[0]) if self.label else self.columns
+
+    @property
+    def needed_text(self) -> str:
+        return self.field if self.label else ", ".join(self.keys) or self.field
 
     @property
     def kept(self) -> tuple[NamedPath, ...]:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from .chunks import BLANK, Chunk, Problem, RejectedError, UnreadableError, too_large
 from .compression import decompressed, is_compressed, plain_name
 from .encoding import as_text, decode, encoding_of
-from .fields import gather, value_at, with_kept
+from .fields import gather, pick, value_at, with_kept
 from .jsonl import pick_from_json
 from .kept import Kept
 from .reading import EVERY_KEY, Reading
@@ -87,7 +87,7 @@ def _members(stream: Stream, reading: Reading) -> Iterator[_Member]:
         for archive, entry in _entries(stream):
             if entry.isfile() and not _is_metadata(entry.name):
                 stem, extension = posixpath.splitext(plain_name(entry.name))
-                wanted = extension[1:] in ("txt", "json", own)
+                wanted = extension[1:] in ("txt", "json", own, *_label_extensions(reading))
                 if wanted and reading.strict and entry.size > reading.max_record_bytes:
                     raise RejectedError(0, _about(entry.name, too_large(reading)))
                 content = _content(archive.extractfile(entry), reading) if wanted else None
@@ -101,6 +101,11 @@ def _members(stream: Stream, reading: Reading) -> Iterator[_Member]:
 def _own_extension(reading: Reading) -> str:
     """That of the member whose whole content is the text."""
     return "txt" if reading.field == "text" else reading.field.lower()
+
+
+def _label_extensions(reading: Reading) -> tuple[str, ...]:
+    """Those of a member whose whole content is the label. By WebDataset's custom, it is `0001.cls`."""
+    return (reading.label.lower(), "cls") if reading.label else ()
 
 
 def _is_metadata(name: str) -> bool:
@@ -175,6 +180,8 @@ def _value(members: Sequence[_Member], own: str, reading: Reading) -> Any:
         value = Problem("no text member", "it has no .txt or .json member", bad=False)
     elif len(content) > reading.max_record_bytes:
         value = too_large(reading)
+    elif reading.label and (own in found or not found.keys().isdisjoint(_label_extensions(reading))):
+        value = _labelled(found, own, reading.label, reading)
     elif extension == "json":
         value = pick_from_json(content, reading)
     elif reading.keys or extension != own:
@@ -184,6 +191,21 @@ def _value(members: Sequence[_Member], own: str, reading: Reading) -> Any:
     if isinstance(value, Problem):
         return _about(members[0].stem, value)
     return _with_metadata(value, members, reading)
+
+
+def _labelled(found: dict[str, bytes | None], own: str, label: str, reading: Reading) -> Any:
+    """The record of a sample whose text or label is a member of its own. A JSON member has the rest."""
+    record = pick_from_json(found.get("json") or b"{}", dataclasses.replace(reading, keep=None))
+    for field, extension in ((reading.field, own), *((label, each) for each in _label_extensions(reading))):
+        content = found.get(extension)
+        if content is not None and not isinstance(record, Problem) and value_at(record, field) is None:
+            text = (
+                too_large(reading)
+                if len(content) > reading.max_record_bytes
+                else decode(content, reading.encoding)
+            )
+            record = text if isinstance(text, Problem) else record | {field: text}
+    return record if isinstance(record, Problem) else pick(record, reading)
 
 
 def _about(name: str, problem: Problem) -> Problem:

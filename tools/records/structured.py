@@ -10,6 +10,7 @@ import numpy as np
 
 from ...shards.arrays import Array
 from ...shards.documents import Documents
+from ..inputs.class_names import CLASS_NAMES
 from ..tokenizing.characters import SURROGATES
 from .encoder import (
     SPECIALS_AS_TEXT,
@@ -105,7 +106,8 @@ def require_unicode(*texts: str) -> None:
 
 
 def missing(wanted: str, record: dict[str, Any], advice: str = "") -> BadRecordError:
-    present = ", ".join(f'"{key}"' for key, value in record.items() if value is not None) or "no fields"
+    keys = (key for key, value in record.items() if value is not None and key != CLASS_NAMES)
+    present = ", ".join(f'"{key}"' for key in keys) or "no fields"
     return BadRecordError(MISSING_FIELD, f"no {wanted} (it has {present})" + f". {advice}" * bool(advice))
 
 

@@ -1,0 +1,129 @@
+"""Classification: a text or a pair of texts, with one class, several, or a number."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from ...shards import UsageError
+from ...shards.advice import option
+from ...shards.arrays import Array, Ints
+from ...shards.columns import FIRST_START, FIRST_STOP, LABEL
+from ...shards.documents import Documents
+from ..declaring import declare
+from ..tokenizing.tokens import Tokens
+from ..tokenizing.wrapping import wrap
+from .encoder import BadRecordError
+from .label_values import BAD_LABEL, Naming, as_list, number_of
+from .labelled import EncodedLabels, LabelledEncoder, Seen
+from .structured import text_at, value_at
+
+# A stream holds each label of a buffer at the size of the longest.
+_LONGEST_LIST = 2048
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassifyEncoder(LabelledEncoder):
+    """A document is the tokenizer's encoding of the text or pair. A pair's prefix is all before its second."""
+
+    pair: str | None = declare(None, "the field of a second text, such as a hypothesis", "FIELD")
+    regression: bool = declare(False, "labels are numbers to predict, and not classes")
+
+    columns = (FIRST_START, FIRST_STOP, LABEL)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.regression and self.label_names:
+            raise UsageError(
+                f"{option('regression', True)} has no classes. Leave out {option('label_names')}."
+            )
+        if not isinstance(self.pair, str | None) or self.pair in ("", self.field, self.label):
+            raise UsageError(f"{option('pair')} cannot be {self.pair!r}. Name the field of the second text.")
+
+    @property
+    def problem(self) -> Literal["single", "regression"]:
+        return "regression" if self.regression else "single"
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        return self._top_level(self.field, self.pair, self.label)
+
+    def identity(self, record: Any) -> bytes:
+        # Without the label, so that a text that is labelled twice stays on one side of a holdout.
+        return "\0".join(value_at(record, key) for key in (self.field, self.pair) if key).encode()
+
+    def refuse_templated(self, first_records: list[Any]) -> None:
+        super().refuse_templated([value_at(each, self.field) for each in first_records if type(each) is dict])
+
+    def encode(self, records: list[Any]) -> EncodedLabels:
+        good, bad, seen = self._read_all(records, self._read)
+        firsts, seconds, labels = map(list, zip(*good.values(), strict=True)) if good else ([], [], [])
+        first, spelled = self._tokenize(firsts)
+        if self.pair:
+            second, also = self._tokenize(seconds)
+            filled, spelled = first.lengths + second.lengths > 0, spelled + also
+            ids, lengths, prefix, start = self._join_pairs(first, second, filled)
+            stop, suffix = start + first.lengths[filled], self.tokenizer.wrapping.pair[2]
+        else:
+            filled, wrapping = first.lengths > 0, self.tokenizer.wrapping
+            ids, lengths = wrap(
+                first.ids, first.lengths[filled], wrapping.prefix, wrapping.suffix, once=False
+            )
+            prefix, suffix = np.full_like(lengths, len(wrapping.prefix)), wrapping.suffix
+            start = stop = np.zeros_like(lengths)
+        indexes, stored = np.fromiter(good, np.int64)[filled], np.array(labels, object)[filled]
+        documents = Documents(
+            ids=ids.astype(self.tokenizer.info.dtype, copy=False),
+            lengths=lengths,
+            prefix=prefix,
+            suffix=np.full_like(lengths, len(suffix)),
+            inputs=np.zeros_like(lengths),
+            lines=indexes,
+            document_columns={FIRST_START.name: start, FIRST_STOP.name: stop, LABEL.name: stored},
+        )
+        if not self.regression:
+            seen |= _classes_in(stored.tolist(), indexes.tolist())
+        return self._result(documents, good, bad, seen, spelled[filled], {})
+
+    def _read(self, record: dict[str, Any], naming: Naming) -> tuple[str, str, str]:
+        """The two texts, and the label as the column LABEL holds it."""
+        first, second = text_at(record, self.field), text_at(record, self.pair) if self.pair else ""
+        value = value_at(record, self.label)
+        if self.regression:
+            return first, second, "" if naming.class_label and value == -1 else number_of(value)
+        items = None if type(value) is int else as_list(value)
+        return first, second, naming(value) if items is None else _listed(items, naming)
+
+    def _join_pairs(self, first: Tokens, second: Tokens, filled: Array) -> tuple[Array, Ints, Ints, Ints]:
+        """The ids and lengths of the `filled` pairs, and where their second and their first texts start."""
+        before, between, after = self.tokenizer.wrapping.pair
+        heads, prefix = wrap(first.ids, first.lengths[filled], before, between, once=False)
+        tails, rest = wrap(second.ids, second.lengths[filled], (), after, once=False)
+        in_head = np.repeat(np.tile([True, False], len(prefix)), np.stack([prefix, rest], axis=1).ravel())
+        ids = np.empty(len(in_head), np.uint32)
+        ids[in_head], ids[~in_head] = heads, tails
+        return ids, prefix + rest, prefix, np.full_like(prefix, len(before))
+
+
+def _listed(items: Any, naming: Naming) -> str:
+    names = list(map(naming, items))
+    if len(set(names)) < len(names) and set(map(str, items)) <= {"0", "1", "0.0", "1.0", "True", "False"}:
+        advice = "List the classes that apply, by name or number"
+        raise BadRecordError(BAD_LABEL, f"the label is a row of 0s and 1s. {advice}")
+    if names and not any(names):
+        return ""
+    text = "\n".join(sorted(set(names) - {""})) + "\n"
+    if len(text) > _LONGEST_LIST:
+        finding = f"the names in its list of labels have more than {_LONGEST_LIST:,} characters"
+        raise BadRecordError(BAD_LABEL, f"{finding}. Use shorter names")
+    return text
+
+
+def _classes_in(labels: list[str], indexes: list[int]) -> dict[Seen, int]:
+    seen: dict[Seen, int] = {}
+    firsts = dict(zip(reversed(labels), reversed(indexes), strict=True))
+    for label in filter(None, dict.fromkeys(labels)):
+        seen.setdefault(("multi" if label.endswith("\n") else "single", ""), firsts[label])
+        for name in filter(None, label.split("\n")):
+            seen.setdefault(("name", name), firsts[label])
+    return seen
