@@ -72,7 +72,9 @@ def no_bytes(labels: Ints) -> int:
 def head_misfits(wanted: str, head: str, config: Any, labels: Labels) -> Iterator[Finding]:
     """Why a model does not predict these labels. `wanted` is the end of the name of a class that does."""
     if head.endswith(_OTHER_HEADS + _HEADS) and not head.endswith(wanted):
-        yield Finding(True, f"{head} has another head than these labels need. Load it with AutoModel{wanted}.")
+        yield Finding(
+            True, f"{head} has another head than these labels need. Load it with AutoModel{wanted}."
+        )
         return
     if not labels.names and labels.problem != "regression":
         return

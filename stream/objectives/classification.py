@@ -106,7 +106,9 @@ class _Classifier:
         if self._tokenizer.token_types:
             batch["token_type_ids"] = torch.from_numpy(_token_types(rows, cells, ids.shape))
         if self._problem:
-            batch["labels"], batch.num_labels = self._labels(rows.document_columns[LABEL_BYTES.name], len(ids))
+            batch["labels"], batch.num_labels = self._labels(
+                rows.document_columns[LABEL_BYTES.name], len(ids)
+            )
         sources = partial(_row_sources, rows.pieces, len(ids), self._first_documents)
         vars(batch).update(_count_bytes=no_bytes, _find_sources=sources)
         return batch
@@ -165,8 +167,12 @@ def _problem_misfits(config: Any, labels: Labels) -> Iterator[Finding]:
         finding = f"Every record has the class {labels.names[0]!r}, so there is nothing to learn"
         yield Finding(True, f"{finding}. List all classes with {option('label_names')}.")
     # Where none is set, a model with one output does regression. Any other goes by the labels' type.
-    elif (theirs := theirs or ("regression" if len(labels.names) == config.num_labels == 1 else ours)) != ours:
-        yield Finding(True, f"The labels are for {ours}, and the model does {theirs}. Set problem_type={ours!r}.")
+    elif (
+        theirs := theirs or ("regression" if len(labels.names) == config.num_labels == 1 else ours)
+    ) != ours:
+        yield Finding(
+            True, f"The labels are for {ours}, and the model does {theirs}. Set problem_type={ours!r}."
+        )
 
 
 def _pooling_misfits(config: Any, context: Context) -> Iterator[Finding]:

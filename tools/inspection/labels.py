@@ -13,7 +13,9 @@ if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 
-def piece_labels(labels: Labels, values: Array, ids: Array, cells: tuple[int, slice], tokenizer: "Tokenizer") -> dict[str, Any]:
+def piece_labels(
+    labels: Labels, values: Array, ids: Array, cells: tuple[int, slice], tokenizer: "Tokenizer"
+) -> dict[str, Any]:
     """`values` and `ids` are a batch's labels and inputs, and `cells` are one piece's."""
     if labels.problem == "tags":
         return {"tags": _tags(labels, values[cells], ids[cells], tokenizer)}
@@ -27,7 +29,9 @@ def piece_labels(labels: Labels, values: Array, ids: Array, cells: tuple[int, sl
     return {"label": [labels.names[number] for number in np.flatnonzero(value)]}
 
 
-def document_labels(labels: Labels, columns: dict[str, Any], ids: Array, tokenizer: "Tokenizer") -> dict[str, Any]:
+def document_labels(
+    labels: Labels, columns: dict[str, Any], ids: Array, tokenizer: "Tokenizer"
+) -> dict[str, Any]:
     """The same, from what `Corpus.columns` gives."""
     if labels.problem == "tags":
         numbers = {tag_key(name): number for number, name in enumerate(labels.names)}
