@@ -8,13 +8,23 @@ from .layouts import Bucket, Concat, Pack, Pad
 from .loading.dataset import TokenStream
 from .loading.loader import Loader
 from .loading.schedules import batch_size_ramp, length_curriculum
-from .objectives import CausalLM, ExtractiveQA, MaskedLM, Preference, Seq2Seq, SpanCorruption
+from .objectives import (
+    CausalLM,
+    Classification,
+    ExtractiveQA,
+    MaskedLM,
+    Preference,
+    Seq2Seq,
+    SpanCorruption,
+    TokenClassification,
+)
 from .planning.mix import Mix
 
 __all__ = [
     "Batch",
     "Bucket",
     "CausalLM",
+    "Classification",
     "Concat",
     "ExtractiveQA",
     "Loader",
@@ -25,6 +35,7 @@ __all__ = [
     "Preference",
     "Seq2Seq",
     "SpanCorruption",
+    "TokenClassification",
     "TokenStream",
     "batch_size_ramp",
     "best_answers",

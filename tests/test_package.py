@@ -142,8 +142,8 @@ def test_every_folder_of_source_is_installed():
         ("shards", "Corpus DataError TokenfeedError UsageError decode_block"),
         (
             "stream",
-            "Batch Bucket CausalLM Concat ExtractiveQA Loader MaskedLM Mix Pack Pad "
-            "Preference Seq2Seq SpanCorruption TokenStream "
+            "Batch Bucket CausalLM Classification Concat ExtractiveQA Loader MaskedLM Mix Pack Pad "
+            "Preference Seq2Seq SpanCorruption TokenClassification TokenStream "
             "batch_size_ramp best_answers in_input_order length_curriculum",
         ),
         ("stream.adapters", "TokenStreamDataModule TokenStreamMixin TokenStreamTrainer prepare"),

@@ -16,7 +16,7 @@ _OTHER_HEADS = ("ForCausalLM", "ForMaskedLM", "LMHeadModel", "ForQuestionAnsweri
 _HEADS = ("ForSequenceClassification", "ForTokenClassification")
 
 
-def shared_labels(context: Context, kind: str) -> Labels:
+def shared_labels(context: Context, kind: str | None) -> Labels:
     """What the labels of the stream's corpora of this kind mean. Refuses corpora that disagree.
 
     Corpora from before a fork count too, since the run's model has learnt their numbers.
@@ -27,7 +27,7 @@ def shared_labels(context: Context, kind: str) -> Labels:
     for url, theirs in known:
         other_problem = theirs.labelled != "none" and theirs.problem != ours.problem
         if other_problem or (theirs.names and theirs.names != ours.names):
-            cure = f"Give both the same {option('label_names')}: build(Corpus(old), new, label_names=...) copies one"
+            cure = f"Build both with one {option('label_names')}, which a copy of a corpus takes too"
             raise UsageError(
                 f"A record of {first} has {describe_labels(ours)}, and one of {url} has "
                 f"{describe_labels(theirs)}, so a label would have two meanings. "
@@ -36,18 +36,15 @@ def shared_labels(context: Context, kind: str) -> Labels:
     return ours
 
 
-def is_labelled(context: Context) -> bool:
-    """Whether any record has a label. Without one, only a stream for inference is allowed."""
+def no_labels(context: Context) -> str | None:
+    """A message if no record in use has a label."""
     sources = context.sources
     if any(has_labels(sources.readers[source], sources.choices[source]) for source in context.used):
-        return True
-    if context.shuffle:
-        url = sources.corpora[context.used[0]].url
-        raise UsageError(
-            f"No record that is streamed from {url} has a label, so training would learn nothing. Build it with "
-            f"{option('label')} naming the field of the labels. For inference, pass {option('shuffle', False)}."
-        )
-    return False
+        return None
+    return (
+        f"No record that is streamed from {sources.corpora[context.used[0]].url} has a label, so training "
+        f"would learn nothing. Build it with {option('label')} naming the field of the labels."
+    )
 
 
 class Numbering:
@@ -92,7 +89,7 @@ def head_misfits(wanted: str, head: str, config: Any, labels: Labels) -> Iterato
         own = f"The corpus has {count:,} classes ({listed(names)})" if names else "A label is one number"
         yield Finding(
             sure,
-            f"{own}, and the model's num_labels is {len(theirs):,}. Load it with num_labels={count}, and with "
+            f"{own}, and the model's num_labels is {len(theirs):,}. Load it with num_labels={count}, and "
             f"ignore_mismatched_sizes=True to replace a trained head{f', or {renumber}' * bool(names)}.",
         )
     elif is_named and names and theirs_folded[:count] != ours_folded:
@@ -104,6 +101,7 @@ def head_misfits(wanted: str, head: str, config: Any, labels: Labels) -> Iterato
             at = (moved or unequal)[0]
             yield Finding(
                 sure and bool(moved),
-                f"Class {at} is {names[at]!r} in the corpus, and {theirs[at]!r} in the model's id2label. For a "
-                f"trained head, {renumber}. For a new one, set id2label=dict(enumerate(corpus.label_names)).",
+                f"Class {at} is {names[at]!r} in the corpus, and {theirs[at]!r} in the model's id2label. "
+                f"For a trained head, {renumber}. For a new one, set "
+                "id2label=dict(enumerate(corpus.label_names)).",
             )

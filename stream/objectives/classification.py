@@ -17,7 +17,7 @@ from ..core.cutting import Cutting
 from ..core.rows import Rows
 from ..layouts import Layout
 from .base import IGNORE, Context, Finding, Objective, Widen
-from .classes import Numbering, head_misfits, is_labelled, no_bytes, shared_labels
+from .classes import Numbering, head_misfits, no_bytes, no_labels, shared_labels
 from .frame import Frame
 from .zero_loss import GappedLabels, ZeroLossLabels
 
@@ -33,9 +33,9 @@ _LINE_FEED = 10
 class Classification(Objective):
     """For a corpus built with `--kind classify`, and its default. A row is one record.
 
-    `labels` has each row's index in `corpus.label_names` as int64, or its number for regression as float32. For
-    lists of labels it has a float32 0 or 1 for each class. A row without a label has -100 or NaN, and adds
-    nothing to a model's loss. A record that is too long is truncated, as the tokenizer's `longest_first` does.
+    `labels` has each row's index in `corpus.label_names` as int64, or its number for regression as float32.
+    For lists of labels it has a float32 0 or 1 for each class. A row without a label has -100 or NaN, and
+    adds nothing to a model's loss. A long record is truncated, as the tokenizer's `longest_first` does.
 
     Args:
         first_position: Add `position_ids` that start here. Rows that are padded on the left have them anyway.
@@ -64,6 +64,9 @@ class Classification(Objective):
     def columns(self, context: Context) -> tuple[Column, ...]:
         return FIRST_START, FIRST_STOP, LABEL_BYTES
 
+    def lacks_labels(self, context: Context) -> str | None:
+        return no_labels(context)
+
     def misfits(self, head: str, config: Any, context: Context) -> Iterator[Finding]:
         labels = shared_labels(context, "classify")
         yield from head_misfits("ForSequenceClassification", head, config, labels)
@@ -75,18 +78,7 @@ class Classification(Objective):
     def widener(self, context: Context) -> Widen:
         context.require_kind("classify", "labelled texts")
         labels = shared_labels(context, "classify")
-        return _Classifier(context, self.first_position is not None, labels if is_labelled(context) else None)
-
-
-@dataclass(frozen=True, kw_only=True)
-class ClassificationInputs(Classification):
-    """What `objective=None` means for such a corpus: the same rows and token types, and no labels."""
-
-    def describe(self) -> str:
-        return "None"
-
-    def widener(self, context: Context) -> Widen:
-        return _Classifier(context, positions=False, labels=None)
+        return _Classifier(context, self.first_position is not None, None if no_labels(context) else labels)
 
 
 class _Classifier:
@@ -162,17 +154,15 @@ def _row_sources(pieces: Array, height: int, first_documents: Ints) -> Ints:
 
 
 def _problem_misfits(config: Any, labels: Labels) -> Iterator[Finding]:
-    ours, theirs = _PROBLEM_TYPES[labels.problem], getattr(config, "problem_type", None)
-    if labels.problem == "single" and len(labels.names) == config.num_labels == 1:
+    ours, one_class = _PROBLEM_TYPES[labels.problem], len(labels.names) == config.num_labels == 1
+    # Where none is set, a model with one output does regression. Any other goes by the labels' type.
+    theirs = getattr(config, "problem_type", None) or ("regression" if one_class else ours)
+    if one_class and labels.problem == "single":
         finding = f"Every record has the class {labels.names[0]!r}, so there is nothing to learn"
         yield Finding(True, f"{finding}. List all classes with {option('label_names')}.")
-    # Where none is set, a model with one output does regression. Any other goes by the labels' type.
-    elif (
-        theirs := theirs or ("regression" if len(labels.names) == config.num_labels == 1 else ours)
-    ) != ours:
-        yield Finding(
-            True, f"The labels are for {ours}, and the model does {theirs}. Set problem_type={ours!r}."
-        )
+    elif theirs != ours:
+        finding = f"The labels are for {ours}, and the model does {theirs}"
+        yield Finding(True, f"{finding}. Set problem_type={ours!r}.")
 
 
 def _pooling_misfits(config: Any, context: Context) -> Iterator[Finding]:
@@ -181,20 +171,19 @@ def _pooling_misfits(config: Any, context: Context) -> Iterator[Finding]:
 
     text, layout, ours = config.get_text_config(), context.layout, context.sources.tokenizer.pad_id
     name, is_encoder = config.model_type, type(text) in MODEL_FOR_MASKED_LM_MAPPING
+    theirs = getattr(text, "pad_token_id", None)
     if config.is_encoder_decoder:
         if layout.shape(np.ones(1, np.int64))[0] > 1:
-            yield Finding(
-                True,
-                f"{name} reads each row at its EOS, and the rows that fill a short batch of one shape have none. "
-                f"Leave out {option('pad_to_multiple_of')}.",
+            finding = (
+                f"{name} reads each row at its EOS, and the empty rows of a batch of one shape have none"
             )
+            yield Finding(True, f"{finding}. Leave out {option('pad_to_multiple_of')}.")
     elif is_encoder and layout.pads_left:
         finding = f"{name} reads a row at its first token, which would be padding"
         yield Finding(True, f"{finding}. Leave out {option('padding_side')}.")
-    elif not is_encoder and type(text) in MODEL_FOR_CAUSAL_LM_MAPPING:
-        if (theirs := getattr(text, "pad_token_id", None)) != ours:
-            yield Finding(
-                True,
-                f"{name} reads a row at its last token that is not padding. The batches pad with id {ours}, and "
-                f"the model's pad_token_id is {theirs}. Load it with pad_token_id={ours}.",
-            )
+    elif not is_encoder and type(text) in MODEL_FOR_CAUSAL_LM_MAPPING and theirs != ours:
+        yield Finding(
+            True,
+            f"{name} reads a row at its last token that is not padding. The batches pad with id {ours}, and "
+            f"the model's pad_token_id is {theirs}. Load it with pad_token_id={ours}.",
+        )

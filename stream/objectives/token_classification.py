@@ -15,7 +15,7 @@ from ..core.batch import Batch
 from ..core.kernels import ranges
 from ..core.rows import Rows
 from .base import IGNORE, Context, Finding, Objective, Widen
-from .classes import Numbering, head_misfits, is_labelled, no_bytes, shared_labels
+from .classes import Numbering, head_misfits, no_bytes, no_labels, shared_labels
 from .frame import Frame
 from .zero_loss import ZeroLossLabels
 
@@ -50,13 +50,16 @@ class TokenClassification(Objective):
     def columns(self, context: Context) -> tuple[Column, ...]:
         return (TAG,)
 
+    def lacks_labels(self, context: Context) -> str | None:
+        return no_labels(context)
+
     def misfits(self, head: str, config: Any, context: Context) -> Iterator[Finding]:
         return head_misfits("ForTokenClassification", head, config, shared_labels(context, "tag"))
 
     def widener(self, context: Context) -> Widen:
         context.require_kind("tag", "tagged words")
         keys = list(map(tag_key, shared_labels(context, "tag").names))
-        number = Numbering(keys, 0, TAG.dtype) if is_labelled(context) else None
+        number = None if no_labels(context) else Numbering(keys, 0, TAG.dtype)
         frame = Frame(context, positions=context.layout.pads_left or self.first_position is not None)
         return partial(_widen, frame, number, context.sources.tokenizer.token_types)
 

@@ -1,4 +1,4 @@
-"""Labels that give a loss of zero, for a `MaskedLM` batch with nothing to predict, such as a filler."""
+"""Labels that give a loss of zero, for a batch or a row with nothing to predict, such as a filler."""
 
 from collections.abc import Callable
 from typing import Any

@@ -55,7 +55,7 @@ def named(*names):
         ("single", "gpt2", HEAD, {}, "", ""),
         ("single", "gpt2", HEAD, {"pad_token_id": None}, "Load it with pad_token_id=0", ""),
         ("left", "gpt2", HEAD, {}, "", ""),
-        ("left", "bert", HEAD, {}, "Leave out padding_side", ""),
+        ("left", "bert", HEAD, {}, "Leave out `padding_side`", ""),
         ("fixed", "bert", HEAD, {}, "", ""),
         ("tags", "bert", "TokenClassification", {}, "", ""),
         ("packed", "bert", "TokenClassification", {}, "", ""),
@@ -100,4 +100,4 @@ def test_a_head_that_reads_the_eos_takes_a_filler_and_is_refused_for_one_shape(t
     (filler,) = (batch for batch in batches if not len(batch.pieces))
     del filler["token_type_ids"]
     assert transformers.BartForSequenceClassification(config)(**filler).loss == 0
-    assert "Leave out pad_to_multiple_of" in verdict(streams["fixed"], config)[0]
+    assert "Leave out `pad_to_multiple_of`" in verdict(streams["fixed"], config)[0]

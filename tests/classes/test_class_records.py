@@ -87,7 +87,7 @@ def test_a_class_label_gives_the_names_and_their_order(tmp_path):
     both = [tmp_path / "a.parquet", tmp_path / "b.parquet"]
     with pytest.raises(DataError, match=r"a.parquet line 1 numbers the classes .*b.parquet line 1 numbers"):
         make(both, tmp_path / "both")
-    assert stored_labels(make(both, tmp_path / "both", label_names=["no", "yes"])) == ["no", "", "yes", "no"]
+    assert stored_labels(make(both, tmp_path / "cured", label_names=["no", "yes"])) == ["no", "", "yes", "no"]
 
 
 def test_a_number_is_one_class_however_it_is_typed(tmp_path):
@@ -158,7 +158,9 @@ def test_a_likely_slip_is_warned_of(tmp_path, labels, message):
 def test_a_table_without_the_text_names_the_columns_that_it_has(tmp_path):
     frame = pd.DataFrame({"sentence": ["a b"], "label": [1]})
     for source in frame, save(tmp_path / "a.csv", frame.to_csv(index=False).encode()):
-        with pytest.raises(DataError, match='no "text" column .it has "sentence", "label".*field="sentence"'):
+        with pytest.raises(
+            DataError, match=r'no "text" column .it has "sentence", "label".*field="sentence"'
+        ):
             make(source, tmp_path / "out")
 
 
@@ -167,7 +169,7 @@ def test_a_column_of_ids_is_refused_as_classes(tmp_path, monkeypatch):
         monkeypatch.setattr(f"tokenfeed.tools.building.{module}.MOST_CLASSES", 10)
     for count in (11, 30):
         with pytest.raises(DataError, match="more than 10 classes"):
-            make(with_labels(*range(count)), tmp_path / "out", overwrite=True)
+            make(with_labels(*range(count)), tmp_path / str(count))
 
 
 @pytest.mark.parametrize("kind", ["classify", "tag"])

@@ -80,7 +80,7 @@ def test_classification_equals_the_tokenizer_and_its_collator(tmp_path, family):
             )
         assert sorted(seen) == list(range(len(kept)))
         long = sum(len(ids) > 40 for ids in tokenizer(*texts)["input_ids"])
-        assert stream.summary().documents_truncated == long > 0
+        assert stream.summary().documents_cut == long > 0
 
 
 def aligned(encoded, row, tags, names):
@@ -249,7 +249,7 @@ def test_files_and_commands_pick_the_objective_and_show_the_labels(tmp_path, mon
         "label = []",
         "label = null",
     ]
-    assert "⟦" not in shown
+    assert "│ text 0\n" in shown
     assert 'label = ["a", "b"]' in output("show multi --doc 0")
     shown = output("show numbers --position 0 --no-shuffle --layout Pad --max-len 9 --batch-size 2 --json")
     (batch,) = json.loads(shown, parse_constant=pytest.fail)["batches"]

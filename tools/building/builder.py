@@ -140,9 +140,9 @@ class Builder:
         for store, manifest, tallies in zip(stores, manifests, by_corpus, strict=True):
             if changed := changed_inputs(store, manifest, tallies):
                 return f"it has other documents than {some_of([self.sources[at].label for at in changed])}"
-        if "appended" not in manifests[0].provenance.options:
-            if self._labels(tasks, [None] * len(stores))[0] != manifests[0].labels:
-                return "it has other classes"
+        is_appended = "appended" in manifests[0].provenance.options
+        if not is_appended and self._labels(tasks, [None] * len(stores))[0] != manifests[0].labels:
+            return "it has other classes"
         if finishing.kept_digest(tasks) != manifests[0].provenance.kept:
             return f"it has other values for {option('keep')}"
         self.receipts.save(manifests, [receipt, *map(self.receipts.of, self.sources)])

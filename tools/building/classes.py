@@ -14,7 +14,7 @@ from ...shards.views.table import MISSING_CELLS
 from ..inputs import Source
 from ..records.label_values import MOST_CLASSES, in_order, is_number
 from ..records.labelled import LabelledEncoder, Seen
-from .finishing import FinishedTask, count
+from .finishing import FinishedTask
 from .sorting import too_many_classes
 
 _SHAPES: dict[Literal["single", "multi"], str] = {"single": "one label", "multi": "a list of labels"}
@@ -42,7 +42,7 @@ def labels_of_build(
     names, declared = _settle(seen, encoder.label_names)
     found = []
     for corpus, (_, base) in enumerate(bases):
-        labelled, stored = sum(task.done.labelled[corpus] for task in tasks), count(tasks, corpus).stored
+        labelled, stored = (sum(task.done.labelled[corpus][at] for task in tasks) for at in (0, 1))
         share = _share(labelled, stored)
         if base and base.labels:
             share = _joined([base.labels.labelled, *[share] * bool(stored)])
@@ -56,13 +56,13 @@ def warn_of_labels(encoder: LabelledEncoder, labels: Labels, url: str, base: Man
     doubts = [] if labels.declared else list(_doubts(labels))
     if old and labels.names != old:
         doubts.append(
-            f"The classes of {url} were {listed(old)}, and are now {listed(labels.names)}. A model or another "
-            "corpus that was made for the earlier ones does not fit it."
+            f"The classes of {url} were {listed(old)}, and are now {listed(labels.names)}. A model or "
+            "another corpus that was made for the earlier ones does not fit it."
         )
     if labels.labelled == "none" and not labels.names:
         doubts.append(
-            f'No record has a label at "{encoder.label}", so {url} serves only for inference. To train on it, '
-            f"name the field of the labels with {option('label')}."
+            f'No record has a label at "{encoder.label}", so {url} serves only for inference. To train on '
+            f"it, name the field of the labels with {option('label')}."
         )
     for doubt in doubts:
         warnings.warn(doubt, stacklevel=2)
@@ -139,8 +139,8 @@ def _settle(seen: dict[Seen, str], given: list[str] | None) -> Classes:
     number, word = (next((name for name in found if is_number(name) == kind), None) for kind in (True, False))
     if number and word:
         raise DataError(
-            f"Labels have mixed types: {found[number]} has the number {number}, and {found[word]} has the name "
-            f"{word!r}. Correct one of them, leave a missing label empty, or {cure}."
+            f"Labels have mixed types: {found[number]} has the number {number}, and {found[word]} has the "
+            f"name {word!r}. Correct one of them, leave a missing label empty, or {cure}."
         )
     return Classes(in_order(found), False)
 
@@ -156,7 +156,7 @@ def _doubts(labels: Labels) -> Iterable[str]:
     if labels.problem != "single":
         return
     if fraction := next((name for name in names if is_number(name) and "." in name), None):
-        yield f"{fraction} is one of {len(names):,} classes. To predict a number, pass {option('regression', True)}."
+        yield f"{fraction} is a class. To predict a number, pass {option('regression', True)}. {meant}"
     parts = ((name, [part.strip() for part in re.split("[,;|]", name)]) for name in names)
     if both := next((name for name, own in parts if len(own) > 1 and known.intersection(own)), None):
         yield f'{both!r} is one class. Write several as a list, as in ["a", "b"]. {meant}'

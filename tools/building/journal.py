@@ -54,8 +54,8 @@ class Done(msgspec.Struct, frozen=True, kw_only=True):
     doubts: list[str] = []
     #: What it saw of the classes, each with an input and line.
     seen: list[tuple[Seen, int, int]] = []
-    #: For the corpus and any holdout, the documents that have a label.
-    labelled: list[int] = []
+    #: For the corpus and any holdout, the documents that have a label, and all documents.
+    labelled: list[list[int]] = []
 
     def holds_for(self, reading: Reading) -> bool:
         """Whether the task would give the same result under `reading`'s options about bad records."""

@@ -34,8 +34,8 @@ def bad_record(where: str, message: str, skippable: bool = True) -> DataError:
 
 def too_many_classes(where: str) -> DataError:
     return DataError(
-        f"{where}: there are more than {MOST_CLASSES:,} classes. Check that {option('label')} names the field "
-        f"of the classes. To predict a number, pass {option('regression', True)}."
+        f"{where}: there are more than {MOST_CLASSES:,} classes. Check that {option('label')} names the "
+        f"field of the classes. To predict a number, pass {option('regression', True)}."
     )
 
 
@@ -96,10 +96,10 @@ class Sorter:
     skipped: Counter[str] = field(default_factory=Counter)
     noted: Counter[str] = field(default_factory=Counter)
     engine: str | None = None
-    #: For a kind with classes: the input and line that first showed each thing about them, and the labelled
-    #: documents of the corpus and of any holdout.
+    #: For a kind with classes: the input and line that first showed each thing about them.
     seen: dict[Seen, tuple[int, int]] = field(default_factory=dict)
-    labelled: list[int] = field(default_factory=lambda: [0, 0])
+    #: For the corpus and any holdout, the documents that have a label, and all documents.
+    labelled: list[list[int]] = field(default_factory=lambda: [[0, 0], [0, 0]])
 
     def sort(self, group: RecordGroup) -> tuple[list[Documents], list[Listed]]:
         """The documents for the corpus and for any holdout, and the skipped records that get listed."""
@@ -135,8 +135,9 @@ class Sorter:
         if isinstance(encoded, EncodedLabels):
             for what, at in encoded.seen.items():
                 self.seen.setdefault(what, (int(sources[at]), int(lines[at])))
-            for corpus, each in enumerate(stored):
-                self.labelled[corpus] += count_labelled(each)
+            for counts, each in zip(self.labelled, stored, strict=False):
+                counts[0] += count_labelled(each)
+                counts[1] += len(each)
         for rows, each in zip(self.kept, stored, strict=False):
             rows.add(group.kept, each.lines, sources, lines)
         stored = [replace(each, inputs=sources[each.lines], lines=lines[each.lines]) for each in stored]

@@ -74,7 +74,7 @@ class Reading:
     )
     #: When there are any, a record is passed on as a dict with these keys, and `field` plays no part.
     keys: tuple[str, ...] = ()
-    #: For a kind with classes, where the label is. A table must then have `field`, though it need not have this.
+    #: For a kind with classes, where the label is. A table must then have `field`, but may lack this.
     label: str | None = None
     #: Whether a bad record ends the build. A reader then need not look for the end of one that is too large.
     strict: bool = True

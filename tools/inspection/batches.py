@@ -10,12 +10,14 @@ import torch
 from ...shards import UsageError
 from ...shards.arrays import Array, starts_of
 from ...shards.views.table import as_json
-from ...stream import Batch, TokenStream
+from ...stream import Batch, Classification, TokenClassification, TokenStream
 from ...stream.core.rows import Rows
 from ...stream.layouts.base import Layout, PaddedLayout
 from ...stream.loading.feed import pipeline_of
 from ...stream.objectives.base import IGNORE
+from ...stream.objectives.classes import shared_labels
 from ...stream.reports.explain import explain_pieces, find_origins, input_rows, repeated_before
+from .labels import piece_labels
 from .spans import make_spans
 from .steps import Turn
 
@@ -63,6 +65,12 @@ def describe_batches(stream: TokenStream, turns: Sequence[Turn]) -> Iterator[dic
         for row, labels in zip(described, batch["labels"].numpy(), strict=True) if decodes else ():
             target = labels[labels != IGNORE]
             row["target"] = make_spans(tokenizer, target, np.ones(len(target), bool)) if len(target) else []
+        settings = pipeline_of(stream).in_force(rows.epoch, rows.position)
+        if isinstance(settings.objective, Classification | TokenClassification) and "labels" in batch:
+            meaning = shared_labels(settings.context, settings.objective.default_for)
+            listed = (piece for row in described for piece in row["pieces"])
+            for each, cells in zip(listed, piece_cells(rows, batch), strict=True):
+                each |= piece_labels(meaning, batch["labels"].numpy(), ids, cells, tokenizer)
         yield {
             "epoch": batch.epoch,
             "position": batch.position,
@@ -71,8 +79,16 @@ def describe_batches(stream: TokenStream, turns: Sequence[Turn]) -> Iterator[dic
             "shape": list(ids.shape),
             "num_labels": batch.num_labels,
             "rows": described,
-            "tensors": {key: value.tolist() for key, value in batch.items() if torch.is_tensor(value)},
+            "tensors": {key: _as_lists(value) for key, value in batch.items() if torch.is_tensor(value)},
         }
+
+
+def _as_lists(tensor: torch.Tensor) -> Any:
+    """JSON has no NaN, which a row without a label has."""
+    values = tensor.numpy()
+    return (
+        np.where(np.isnan(values), np.array(None), values) if values.dtype.kind == "f" else values
+    ).tolist()
 
 
 def _add_gaps(described: list[dict[str, Any]], cells: list[tuple[int, slice]]) -> None:
@@ -108,7 +124,10 @@ def labelled_cells(stream: TokenStream, rows: Rows, batch: Batch) -> Array:
     labelled = np.zeros(batch["input_ids"].shape, bool)
     if has_targets(stream, rows, batch):
         return labelled
-    if "labels" in batch:
+    if isinstance(pipeline_of(stream).in_force(rows.epoch, rows.position).objective, Classification):
+        # The label is for the whole row, so no token is set apart.
+        labelled[:] = True
+    elif "labels" in batch:
         labelled[:] = batch["labels"].numpy() != IGNORE
     elif "targets" in batch:
         labelled[:, 1:] = batch["targets"].numpy()[:, :-1] != IGNORE

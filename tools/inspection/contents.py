@@ -8,12 +8,15 @@ import msgspec
 
 from ...shards import Corpus, UsageError
 from ...shards.corpus import choice_of, reader_of, whole_of
+from ...shards.labels import describe_labels
+from ...shards.manifest import Labels
 from .columns import column_lines, describe_columns
 from .lengths import measure_lengths
 from .printing import counted, percent, size, table
 
 _PERCENTILES = (1, 10, 25, 50, 75, 90, 99)
 _MOST_INPUTS = 20
+_MOST_CLASSES = 100
 _BAR_CELLS = 18
 # Every manifest lists these options, with these values if the build was not given them.
 _DEFAULTS = {"field": "text", "unit": "line", "eos": True, "min_tokens": 0}
@@ -36,6 +39,7 @@ def describe_corpus(corpus: Corpus) -> dict[str, Any]:
         "bytes": sum(shard.size for shard in manifest.shards),
         "dtype": manifest.dtype,
         "columns": [column.name for column in manifest.columns],
+        "labels": msgspec.to_builtins(manifest.labels),
         "annotations": describe_columns(corpus),
         "view_of": {"documents": len(whole), "tokens": whole.num_tokens} if choice_of(corpus) else None,
         "ancestors": msgspec.to_builtins(manifest.ancestors),
@@ -60,6 +64,7 @@ def _in_effect(options: dict[str, Any]) -> dict[str, Any]:
     if options.get("kind", "text") == "text":
         return options
     options = options | {name: None for name in ("field", "unit") if options.get(name) == _DEFAULTS[name]}
+    options.pop("label_names", None)  # The classes are listed on their own.
     is_chat = options["kind"] == "chat"
     return options | {"loss_on": options.get("loss_on") or "assistant"} if is_chat else options
 
@@ -78,6 +83,7 @@ def corpus_lines(facts: dict[str, Any]) -> Iterator[str]:
         ("shards", f"{facts['shards']:,}, with {counted(facts['blocks'], 'block')}"),
         ("tokenizer", f"{tokenizer['name']}, {tokenizer['size']:,} ids, {ids}"),
         ("columns", ", ".join(facts["columns"])),
+        ("label", facts["labels"] and describe_labels(Labels(**facts["labels"]))),
         ("options", ", ".join(f"{name}={json.dumps(value)}" for name, value in options.items())),
         ("fingerprint", facts["fingerprint"]),
         ("copied from", ", ".join(parents)),
@@ -85,6 +91,7 @@ def corpus_lines(facts: dict[str, Any]) -> Iterator[str]:
     yield facts["url"]
     yield from table([row for row in rows if row[1]], "<<")
     yield from ("", *column_lines(facts["annotations"])) if facts["annotations"] else ()
+    yield from _class_lines(facts["labels"]["names"] if facts["labels"] else [])
     yield from ("", *_length_lines(facts["lengths"], facts["shards"]), "", "Records")
     counts = [
         ("read", records["read"]),
@@ -100,6 +107,14 @@ def corpus_lines(facts: dict[str, Any]) -> Iterator[str]:
     yield from table(sizes, "><")
     if len(inputs) > len(shown):
         yield f"  and {len(inputs) - len(shown):,} more, which --json lists"
+
+
+def _class_lines(names: list[str]) -> Iterator[str]:
+    if names:
+        yield from ("", "Classes")
+        yield from table([(str(number), name) for number, name in enumerate(names[:_MOST_CLASSES])], "><")
+    if len(names) > _MOST_CLASSES:
+        yield f"  and {len(names) - _MOST_CLASSES:,} more, which --json lists"
 
 
 def _length_lines(lengths: dict[str, Any], shards: int) -> Iterator[str]:

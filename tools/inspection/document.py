@@ -9,6 +9,7 @@ from ...shards.arrays import owner_of
 from ...shards.corpus import reader_of, whole_of
 from ...shards.manifest import LOSS_MASK
 from ...shards.views.table import ShardTable, as_json
+from .labels import document_labels
 from .spans import make_spans
 
 
@@ -23,7 +24,8 @@ def describe_document(corpus: Corpus, document: int) -> dict[str, Any]:
     labelled = columns[LOSS_MASK.name] != 0 if LOSS_MASK.name in columns else np.ones(len(ids), bool)
     if reader.manifest.kind == "seq2seq":
         labelled[: reader.index(shard).prefix[own]] = False
-    spans = make_spans(corpus.load_tokenizer(), ids, labelled)
+    tokenizer, labels = corpus.load_tokenizer(), reader.manifest.labels
+    spans = make_spans(tokenizer, ids, labelled)
     (annotations,) = ShardTable(reader, shard).annotations_of([own])
     return {
         "corpus": corpus.url,
@@ -32,6 +34,7 @@ def describe_document(corpus: Corpus, document: int) -> dict[str, Any]:
         **corpus.origin(document)._asdict(),
         "text": "".join(span["text"] for span in spans),
         "spans": spans,
+        **(document_labels(labels, columns, ids, tokenizer) if labels else {}),
         "ids": ids.tolist(),
         "columns": {name: np.asarray(value, object).tolist() for name, value in columns.items()},
         "annotations": {name: as_json(value) for name, value in annotations.items()},

@@ -14,6 +14,7 @@ LEGEND = "⟦ ⟧ enclose tokens that are not labels."
 MASK_LEGEND = " ⟪a⇐b⟫ is a, fed instead of b."
 QA_LEGEND = " A label on a row's first token means no answer."
 _ESCAPED = {ord(mark): ascii(mark)[1:-1] for mark in "⟦⟧⟪⇐⟫"}
+_LABEL_KEYS = ("label", "tags")
 _GUTTER = ("    │ ", "dim")
 
 
@@ -36,6 +37,7 @@ def batch_lines(
         for piece in row["pieces"]:
             yield _heading(piece, piece["offset"], several_corpora)
             yield from _annotation_lines(piece["annotations"])
+            yield from _annotation_lines({key: piece[key] for key in _LABEL_KEYS if key in piece})
             yield from _text_lines(piece["spans"], has_labels)
             yield from _padding_lines(piece["gap"])
         yield from () if pads_left else padding
@@ -56,9 +58,10 @@ def document_lines(document: dict[str, Any]) -> Iterator[str | Line]:
         yield LEGEND
     yield _heading(document, 0, with_corpus=False)
     yield from _annotation_lines(document["annotations"])
+    yield from _annotation_lines(labels := {key: document[key] for key in _LABEL_KEYS if key in document})
     yield from _text_lines(document["spans"], has_labels=True)
     for name, value in document["columns"].items():
-        if not isinstance(value, list):
+        if not isinstance(value, list) and not labels:
             yield f"    {name} = {value}"
 
 

@@ -8,10 +8,12 @@ from ...shards import UsageError
 from ...shards.advice import option
 from ..declaring import Option, declared
 from .chat import ChatEncoder
+from .classify import ClassifyEncoder
 from .encoder import Encoded, Encoder, describe_losses
 from .preference import PreferenceEncoder
 from .qa import QAEncoder
 from .seq2seq import Seq2SeqEncoder
+from .tag import TagEncoder
 from .text import TextEncoder
 
 if TYPE_CHECKING:
@@ -24,6 +26,8 @@ KINDS: dict[str, type[Encoder]] = {
     "text": TextEncoder,
     "chat": ChatEncoder,
     "qa": QAEncoder,
+    "classify": ClassifyEncoder,
+    "tag": TagEncoder,
     "seq2seq": Seq2SeqEncoder,
     "preference": PreferenceEncoder,
 }

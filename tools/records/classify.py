@@ -24,7 +24,7 @@ _LONGEST_LIST = 2048
 
 @dataclass(frozen=True, kw_only=True)
 class ClassifyEncoder(LabelledEncoder):
-    """A document is the tokenizer's encoding of the text or pair. A pair's prefix is all before its second."""
+    """A document is the tokenizer's encoding of the text or pair. A pair's prefix ends at its second."""
 
     pair: str | None = declare(None, "the field of a second text, such as a hypothesis", "FIELD")
     regression: bool = declare(False, "labels are numbers to predict, and not classes")
