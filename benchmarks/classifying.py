@@ -69,8 +69,12 @@ def streaming(data: Data, runs: int) -> Iterator[Table | Target]:
     sampler = LengthGroupedSampler(BATCH_SIZE, lengths=[len(ids) for ids in dataset["input_ids"]])
     collate = DataCollatorWithPadding(tokenizer, pad_to_multiple_of=8)
     loaders = {
-        "tokenfeed's `Bucket` with `Classification`": TokenStream(corpus, Bucket(MAX_LEN, batch_size=BATCH_SIZE)).loader(),
-        "`datasets`, `group_by_length`, `DataCollatorWithPadding`": DataLoader(dataset, BATCH_SIZE, sampler=sampler, collate_fn=collate),
+        "tokenfeed's `Bucket` with `Classification`": TokenStream(
+            corpus, Bucket(MAX_LEN, batch_size=BATCH_SIZE)
+        ).loader(),
+        "`datasets`, `group_by_length`, `DataCollatorWithPadding`": DataLoader(
+            dataset, BATCH_SIZE, sampler=sampler, collate_fn=collate
+        ),
     }
     totals = [_totals(loader) for loader in loaders.values()]
     require("The rows and their labels", totals[0][:2], totals[1][:2])
@@ -81,7 +85,7 @@ def streaming(data: Data, runs: int) -> Iterator[Table | Target]:
     rates = compare({name: functools.partial(rate, loader) for name, loader in loaders.items()}, runs)
     ours, theirs = rates.values()
     yield Table(
-        f"Classification: {len(corpus):,} short lines with BERT's tokenizer, {BATCH_SIZE} a batch, in one process",
+        f"Classifying {len(corpus):,} lines with BERT's tokenizer, {BATCH_SIZE} a batch, in one process",
         ["loader", "thousand rows a second", "cells a row", "tokenfeed's ratio"],
         [
             [name, own, cells / rows, "" if own is ours else ours / own]
@@ -89,7 +93,9 @@ def streaming(data: Data, runs: int) -> Iterator[Table | Target]:
         ],
         "The dataset is tokenized beforehand and held in memory, and its sampler is given the lengths.",
     )
-    yield Target("`Bucket` with `Classification`, to `datasets` and its collator", ours / theirs, "at least", 20)
+    yield Target(
+        "`Bucket` with `Classification`, to `datasets` and its collator", ours / theirs, "at least", 20
+    )
 
 
 def building(data: Data, runs: int) -> Iterator[Table | Target]:
@@ -132,7 +138,11 @@ def _map(dataset: Any, tokenizer: Any, out: Path, tokens: set[int]) -> float:
     options = {"remove_columns": ["text"], "load_from_cache_file": False, "new_fingerprint": "timed"}
 
     def work() -> None:
-        mapped.append(dataset.map(lambda rows: tokenizer(rows["text"]), batched=True, cache_file_name=str(out), **options))
+        mapped.append(
+            dataset.map(
+                lambda rows: tokenizer(rows["text"]), batched=True, cache_file_name=str(out), **options
+            )
+        )
 
     taken = seconds(work)
     tokens.add(sum(len(chunk.flatten()) for chunk in mapped[0].data["input_ids"].chunks))

@@ -1,6 +1,6 @@
 """`make bench`: tokenfeed against its baselines, on real text. `ONLY="read build"` picks parts."""
 
-from . import building, forks, long_context, planning, reading, resuming, s3, spans, views
+from . import building, classifying, forks, long_context, planning, reading, resuming, s3, spans, views
 from .suite import main
 
 PARTS = {
@@ -8,10 +8,12 @@ PARTS = {
     "fill": reading.fill,
     "mlm": reading.masking,
     "spans": spans.corrupting,
+    "classify": classifying.streaming,
     "mix": reading.mixing,
     "resume": resuming.resuming,
     "s3": s3.remote,
     "build": building.building,
+    "classify-build": classifying.building,
     "growth": building.growth,
     "views": views.views,
     "forks": forks.forks,

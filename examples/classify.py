@@ -28,7 +28,9 @@ def main() -> None:
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--epochs", type=int, default=2)
     parser.add_argument("--learning-rate", type=float, default=3e-5)
-    parser.add_argument("--compare", action="store_true", help="train with fixed, unsorted and bucketed batches")
+    parser.add_argument(
+        "--compare", action="store_true", help="train with fixed, unsorted and bucketed batches"
+    )
     args = parser.parse_args()
 
     fields = {"field": args.field, "pair": args.pair, "label": args.label}
@@ -105,7 +107,9 @@ def compare_batching(args, train, scored) -> None:
     for name in ("fixed", "unsorted"):
         padding = 1 - (cells["bucketed"] - tokens) / max(cells[name] - tokens, 1)
         saved = 1 - seconds["bucketed"] / seconds[name]
-        print(f"Against {name} batches, bucketing saves {padding:.0%} of the padding and {saved:.0%} of the time.")
+        print(
+            f"Against {name}, bucketing saves {padding:.0%} of the padding and {saved:.0%} of the time."
+        )
 
 
 @torch.no_grad()

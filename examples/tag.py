@@ -16,7 +16,9 @@ from tokenfeed.tools import build
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("train", help="JSONL or Parquet with a list of words and a list of tags in each record")
+    parser.add_argument(
+        "train", help="JSONL or Parquet with a list of words and a list of tags in each record"
+    )
     parser.add_argument("--valid", help="the records to score (default: a tenth of the training records)")
     parser.add_argument("--field", default="tokens")
     parser.add_argument("--label", default="ner_tags")
@@ -38,7 +40,11 @@ def main() -> None:
 
         torch.manual_seed(0)
         names, padded = train.label_names, Bucket(args.max_len, batch_size=16)
-        settings = {"num_train_epochs": args.epochs, "learning_rate": args.learning_rate, "save_strategy": "no"}
+        settings = {
+            "num_train_epochs": args.epochs,
+            "learning_rate": args.learning_rate,
+            "save_strategy": "no",
+        }
         trainer = TokenStreamTrainer(
             AutoModelForTokenClassification.from_pretrained(args.model, id2label=dict(enumerate(names))),
             TrainingArguments(f"{folder}/run", report_to="none", **settings),
@@ -54,7 +60,10 @@ def main() -> None:
         # The column "word" is not 0 on each word's first token.
         first = in_input_order(scored, output)[0]
         starts_word = valid.columns(0)["word"][: first.length] > 0
-        print(f"{first.input} line {first.line}:", *(names[tag] for tag in first.value[: first.length][starts_word]))
+        print(
+            f"{first.input} line {first.line}:",
+            *(names[tag] for tag in first.value[: first.length][starts_word]),
+        )
 
 
 def accuracy(prediction):

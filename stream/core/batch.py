@@ -108,7 +108,7 @@ class Batch(dict[str, Any]):
         """The `pieces.source` of each cell, in the shape of the labels and on the device of `input_ids`.
 
         A cell outside every piece's stretch, such as padding, has -1, and never has a label. With
-        `ExtractiveQA` there is one value a row. Each read makes a new tensor.
+        `ExtractiveQA` and `Classification` there is one value a row. Each read makes a new tensor.
 
         Example:
             >>> from tokenfeed.stream import Pack, TokenStream
@@ -132,7 +132,7 @@ class Batch(dict[str, Any]):
     def num_bytes(self) -> int:
         """The UTF-8 bytes of the text that the `num_labels` labelled tokens stand for, for bits per byte.
 
-        Special tokens count none, and so do the labels of `ExtractiveQA`. Each read counts the labels again.
+        Special tokens, classes and the labels of `ExtractiveQA` count none. Each read counts again.
 
         Raises:
             UsageError: If the labels were taken out of the batch.

@@ -40,8 +40,9 @@ class TokenClassification(Objective):
         >>> from tokenfeed.tools import build
         >>> record = {"text": ["Visit", "Timbuktu"], "label": ["O", "B-LOC"]}
         >>> corpus = build([record], "places/", tokenizer="openai-community/gpt2", kind="tag")
-        >>> TokenStream(corpus, Pad(4, batch_size=1), objective=TokenClassification()).batch_at(0)["labels"]
-        tensor([[   1,    0, -100, -100]])
+        >>> batch = TokenStream(corpus, Pad(8, batch_size=1), objective=TokenClassification()).batch_at(0)
+        >>> batch["labels"][0, :3].tolist()
+        [1, 0, -100]
     """
 
     wraps: ClassVar[bool] = True

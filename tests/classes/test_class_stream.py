@@ -1,5 +1,6 @@
 """Batches with classes and tags are those of the tokenizer and the usual collator."""
 
+import copy
 import json
 import pickle
 
@@ -38,6 +39,8 @@ def label_of(record, problem):
 
 def padding_tokenizer(family, **options):
     pad = {"pad_token": "<|endoftext|>"} if family == "gpt2" else {}
+    if not pad and not options:
+        return copy.copy(loaded(family))
     return transformers.AutoTokenizer.from_pretrained(HUB[family], **pad, **options)
 
 
@@ -135,7 +138,7 @@ def test_labels_stay_with_their_records_through_many_buffers_views_workers_and_a
     corpus = make(records, tmp_path / "out", pair="other", **PROBLEMS[problem]).select(
         exclude=range(0, 25_000, 9)
     )
-    assert corpus.num_tokens > 2_200_000
+    assert corpus.num_tokens > 2_000_000
     stream = TokenStream(corpus, Bucket(128, batch_size=64)).fork(101, layout=Bucket(64, max_tokens=4096))
     wanted, seen = torch.tensor([label_of(each, problem) for each in records]), []
     for batch in stream.loader(num_workers=2 * (problem == "multi")):

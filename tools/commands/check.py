@@ -19,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_stream_arguments(parser)
     parser.epilog = (
         "Without layout flags, this checks Pad with the longest rows that the model takes. "
+        "A corpus of a supervised kind is checked with its own objective. "
         "A QA corpus is checked with ExtractiveQA, and text whose tokenizer has a mask token with MaskedLM."
     )
 
