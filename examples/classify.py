@@ -107,9 +107,7 @@ def compare_batching(args, train, scored) -> None:
     for name in ("fixed", "unsorted"):
         padding = 1 - (cells["bucketed"] - tokens) / max(cells[name] - tokens, 1)
         saved = 1 - seconds["bucketed"] / seconds[name]
-        print(
-            f"Against {name}, bucketing saves {padding:.0%} of the padding and {saved:.0%} of the time."
-        )
+        print(f"Against {name}, bucketing saves {padding:.0%} of the padding and {saved:.0%} of the time.")
 
 
 @torch.no_grad()

@@ -22,6 +22,11 @@ def to_hf_dataset(query: Query) -> datasets.Dataset:
             f"The records of {query.reader.store.url} have two sides, which one row of input_ids would join. "
             f"Stream them with {objective}()."
         )
+    if query.reader.manifest.labels:
+        raise UsageError(
+            f"The records of {query.reader.store.url} have labels, which rows of input_ids would lose. Give "
+            "a TokenStream of them to TokenStreamTrainer."
+        )
     masked = LOSS_MASK in query.reader.manifest.columns
     # `Dataset.map` keeps its results beside this file, so each corpus has a folder.
     fingerprint = (query.choice or query.reader.manifest).fingerprint

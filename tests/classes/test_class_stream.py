@@ -224,6 +224,8 @@ def test_labels_with_two_meanings_are_never_mixed(tmp_path):
 def test_layouts_that_cannot_hold_the_labels_are_refused(tmp_path):
     with pytest.raises(UsageError, match="Classification gives each record rows of its own, and Pack"):
         TokenStream(make(with_labels(0, 1), tmp_path / "classes"), Pack(16, batch_size=1))
+    with pytest.raises(UsageError, match="have labels, which rows of input_ids would lose"):
+        Corpus(tmp_path / "classes").to_hf_dataset()
     with pytest.raises(UsageError, match="Concat cuts anywhere"):
         TokenStream(make(tag_records(2), tmp_path / "tags", kind="tag"), Concat(16, batch_size=1))
 

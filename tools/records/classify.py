@@ -87,7 +87,8 @@ class ClassifyEncoder(LabelledEncoder):
 
     def _read(self, record: dict[str, Any], naming: Naming) -> tuple[str, str, str]:
         """The two texts, and the label as the column LABEL holds it."""
-        first, second = text_at(record, self.field), text_at(record, self.pair) if self.pair else ""
+        first = text_at(record, self.field, "field")
+        second = text_at(record, self.pair, "pair") if self.pair else ""
         value = value_at(record, self.label)
         if self.regression:
             return first, second, "" if naming.class_label and value == -1 else number_of(value)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...shards.advice import option
 from ...shards.arrays import Array
 from ...shards.documents import Documents
 from ..inputs.class_names import CLASS_NAMES
@@ -124,11 +125,11 @@ def value_at(record: dict[str, Any], path: str) -> Any:
     return value
 
 
-def text_at(record: dict[str, Any], key: str) -> str:
-    """The text under a key that the record must have."""
+def text_at(record: dict[str, Any], key: str, named_by: str = "") -> str:
+    """The text under a key that the record must have. `named_by` is the option that gave the key."""
     value = value_at(record, key)
     if value is None:
-        raise missing(f'"{key}" field', record)
+        raise missing(f'"{key}" field', record, named_by and f"Name the right one with {option(named_by)}")
     if not isinstance(value, str):
         raise BadRecordError(WRONG_SHAPE, f'"{key}" is not text')
     require_unicode(value)
