@@ -1,13 +1,16 @@
 """The benchmarks' inputs. Each is made on first use, and kept under build/bench/.
 
 A text is named "prose", "code" or "lines". "code/10" is every tenth document of the code, and "lines*10" is
-the lines ten times over.
+the lines ten times over. "languages" is prose in many scripts, and "mixed" is that, the prose and enough of
+the code to make 500 MB. The documents of those two are shuffled, and none comes twice. "chats" is the start
+of the mixed text, with its lines dealt into the turns of made-up conversations.
 """
 
 import contextlib
 import functools
 import itertools
 import json
+import random
 import shutil
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -25,7 +28,9 @@ FOLDER = ROOT / "build" / "bench"
 TEXTS = ("code", "prose", "lines")
 GPT2 = "openai-community/gpt2"
 #: A quick run keeps one document in so many.
-_QUICK = {"prose": 32, "code": 160}
+_QUICK = {"prose": 32, "code": 160, "languages": 160, "mixed": 500, "chats": 300}
+_MIXED_BYTES = 500_000_000
+_CHATS = 60_000
 
 
 def made(path: Path, make: Callable[[Path], object]) -> Path:
@@ -119,9 +124,30 @@ class Data:
             return (f"{line}\n".encode() for line in lines if line.strip())
         if self.quick:
             return itertools.islice(_read(Data().text(name)), 0, None, _QUICK[name])
-        documents = {"prose": debian.prose, "code": debian.code}[name](FOLDER / "debs")
+        if name == "chats":
+            return self._chats()
+        if name == "mixed":
+            return self._mixed()
+        documents = getattr(debian, name)(FOLDER / "debs")
+        if name == "languages":
+            documents = _shuffled(list(documents))
         records = (json.dumps({"text": text}, ensure_ascii=False) for text in documents if text.strip())
         return (f"{record}\n".encode() for record in records)
+
+    def _mixed(self) -> list[bytes]:
+        lines = [*_read(self.text("languages")), *_read(self.text("prose"))]
+        lines = list(dict.fromkeys(lines + _shuffled(list(_read(self.text("code"))))))
+        return _shuffled(lines[: np.cumsum([len(line) for line in lines]).searchsorted(_MIXED_BYTES) + 1])
+
+    def _chats(self) -> Iterator[bytes]:
+        """Each has one to four exchanges, of a question of 2 lines and a reply of 16."""
+        documents = (json.loads(line)["text"] for line in _read(self.text("mixed")))
+        lines = (line for document in documents for line in document.split("\n") if line.strip())
+        for number in range(_CHATS):
+            turns = [("user", 2), ("assistant", 16)] * (1 + number % 4)
+            texts = [(role, "\n".join(itertools.islice(lines, count)).strip()) for role, count in turns]
+            said = [{"role": role, "content": text} for role, text in texts]
+            yield f"{json.dumps({'messages': said}, ensure_ascii=False)}\n".encode()
 
     def _open_or_build(self, text: Path, tokenizer: str) -> Corpus:
         name = text.relative_to(self.folder / "text").with_suffix("")
@@ -139,6 +165,10 @@ class Data:
                 workers = 1 if text.stat().st_size < 10e6 else None
                 corpus = build(text, path, tokenizer=tokenizer, workers=workers)
         return corpus
+
+
+def _shuffled(items: list) -> list:
+    return random.Random(0).sample(items, len(items))
 
 
 def _label(name: str) -> str:

@@ -1,5 +1,8 @@
-"""Real text from Debian's packages: two manuals as prose, and the Linux kernel's C as code."""
+"""Real text from Debian's packages: two manuals, the Linux kernel's C, and prose in many languages."""
 
+import gzip
+import html
+import re
 import shutil
 import subprocess
 import sys
@@ -7,6 +10,10 @@ import tarfile
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+
+_SAYINGS = "bg cs de es it pl ru zh"
+_OFFICE = "cs de dz el es eu fi fr hi hu it ja km ko nl pl pt-br ru sl tr vi zh-cn"
+_PARAGRAPH = re.compile(r'<p id="par_.*?</p>|<div class="para">.*?</div>', re.DOTALL)
 
 
 def prose(debs: Path) -> Iterator[str]:
@@ -26,6 +33,30 @@ def code(debs: Path) -> Iterator[str]:
             for member in tar:
                 if member.isfile() and member.name.endswith(".c"):
                     yield tar.extractfile(member).read().decode(errors="replace")
+
+
+def languages(debs: Path) -> Iterator[str]:
+    """A dictionary, sayings and two translated manuals. A paragraph that has come before is left out."""
+    packages = ["dict-gcide", "debian-handbook", *(f"fortunes-{each}" for each in _SAYINGS.split())]
+    seen: set[str] = set()
+    for package in packages + [f"libreoffice-help-{each}" for each in _OFFICE.split()]:
+        with tempfile.TemporaryDirectory(dir=debs.parent) as folder:
+            _unpack(package, debs, folder)
+            for path in sorted(path for path in Path(folder).rglob("*") if not path.is_symlink()):
+                fresh = [each for each in dict.fromkeys(_paragraphs(path)) if each not in seen]
+                seen.update(fresh)
+                yield from ("\n\n".join(fresh[at : at + 32]) for at in range(0, len(fresh), 32))
+
+
+def _paragraphs(path: Path) -> list[str]:
+    if path.name.endswith(".dict.dz"):
+        return gzip.decompress(path.read_bytes()).decode(errors="replace").split("\n\n")
+    if path.suffix == ".html":
+        found = _PARAGRAPH.findall(path.read_text(errors="replace"))
+        return [html.unescape(re.sub("<[^>]*>", "", each)).strip() for each in found]
+    if "games" in path.parts and path.is_file() and path.suffix != ".dat":
+        return path.read_text(errors="replace").split("\n%\n")
+    return []
 
 
 def _unpack(package: str, debs: Path, target: str) -> None:

@@ -1,6 +1,18 @@
 """`make bench`: tokenfeed against its baselines, on real text. `ONLY="read build"` picks parts."""
 
-from . import building, classifying, forks, long_context, planning, reading, resuming, s3, spans, views
+from . import (
+    building,
+    classifying,
+    forks,
+    long_context,
+    planning,
+    reading,
+    resuming,
+    s3,
+    spans,
+    tokenizing,
+    views,
+)
 from .suite import main
 
 PARTS = {
@@ -14,6 +26,8 @@ PARTS = {
     "s3": s3.remote,
     "build": building.building,
     "classify-build": classifying.building,
+    "words": tokenizing.words,
+    "chat": tokenizing.chat,
     "growth": building.growth,
     "views": views.views,
     "forks": forks.forks,
