@@ -238,6 +238,26 @@ def test_an_answer_is_found_among_characters_of_several_tokens(make):
     assert make().decode(documents.ids[start:stop].tolist()) == "数据"
 
 
+@both
+def test_a_text_that_is_filled_in_the_middle_joins_up_again(tmp_path, make):
+    texts, names = [f"{text} <a>" for text in make_texts(20)], ["<a>", "<b>", "<c>"]
+    options = {"fim": 1, "fim_tokens": names, "fim_suffix_first": 0, "special_tokens": "text"}
+    corpus = build([{"text": text} for text in texts], tmp_path, tokenizer=make(), workers=1, **options)
+    first, second, third = map(corpus.load_tokenizer().token_to_id, names)
+    joined = []
+    for ids in rows(corpus):
+        suffix, middle = ids.index(second), ids.index(third)
+        assert (ids[0], ids.count(first)) == (first, 1)
+        joined.append(make().decode(ids[1:suffix] + ids[middle + 1 : -1] + ids[suffix + 1 : middle]))
+    assert joined == texts
+
+
+def test_a_model_that_squeezes_spaces_cannot_fill_in_the_middle():
+    tokenizer = resolve_tokenizer(hf_hub_download("google-t5/t5-small", "spiece.model"))
+    with pytest.raises(UsageError, match="does not keep white space"):
+        make_encoder(tokenizer, fim=0.5, fim_tokens=["<a>", "<b>", "<c>"])
+
+
 @pytest.mark.parametrize("content", [b"", b"IQ== 0\nIg== 1\n", b"{}"])
 def test_a_file_that_is_no_model_is_refused(tmp_path, content):
     with pytest.raises(UsageError, match=r"tokenizer\.model holds no SentencePiece model"):

@@ -1,7 +1,7 @@
 """The tokenizer of a build that fills in the middle: with its sentinels, and for text that follows a cut."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
@@ -11,6 +11,8 @@ from ...shards import UsageError
 from ...shards.advice import option, spelled
 from ...shards.manifest import digest
 from ..tokenizing import ResolvedTokenizer
+from ..tokenizing.libraries import without_first_space
+from ..tokenizing.library_engines import library_engine
 from ..tokenizing.reference import Reference
 
 #: How each family spells the sentinels of the prefix, the suffix and the middle, and any that ends a middle.
@@ -56,6 +58,9 @@ def with_sentinels(
         # Qwen's and DeepSeek's are not marked special, and any text that spelled one would become it.
         added[name]["special"] = True
     ids = {name: added[name]["id"] for name in names}
+    if tokenizer.library:
+        # Its ids may have gaps, and `tokenizers` renumbers an added token that the model does not list.
+        config["model"]["vocab"] |= ids
     special_ids = tuple(sorted({*info.special_ids, *ids.values()}))
     info = msgspec.structs.replace(info, size=size, special_ids=special_ids)
     tokenizer = dataclasses.replace(tokenizer, info=info, specials=tokenizer.specials | ids)
@@ -66,16 +71,23 @@ def with_sentinels(
 def continuing(tokenizer: ResolvedTokenizer) -> ResolvedTokenizer:
     """The tokenizer for text that follows a cut. Unlike SentencePiece, it puts no space in front."""
     config = msgspec.json.decode(tokenizer.json)
-    steps = {name: _without_space(config[name]) for name in ("normalizer", "pre_tokenizer")}
-    later = _with_config(tokenizer, config | steps)
-    whole = Reference(tokenizer.json.decode()).tokenizer
-    rest = whole if later is tokenizer else Reference(later.json.decode()).tokenizer
+    if tokenizer.library:
+        library = without_first_space(tokenizer.library)
+        # Engines are told apart by the digest.
+        info = msgspec.structs.replace(tokenizer.info, digest=digest(tokenizer.json + library.packed))
+        later = (
+            tokenizer
+            if library is tokenizer.library
+            else dataclasses.replace(tokenizer, info=info, library=library)
+        )
+    else:
+        steps = {name: _without_space(config[name]) for name in ("normalizer", "pre_tokenizer")}
+        later = _with_config(tokenizer, config | steps)
+    whole = _speller(tokenizer)
+    rest = whole if later is tokenizer else _speller(later)
 
     def spelling(cut: int) -> str:
-        parts = (whole, _PROBE[:cut]), (rest, _PROBE[cut:])
-        return "".join(
-            token for own, text in parts for token in own.encode(text, add_special_tokens=False).tokens
-        )
+        return "".join(whole(_PROBE[:cut]) + rest(_PROBE[cut:]))
 
     if len({spelling(cut) for cut in range(1, len(_PROBE) + 1)}) > 1:
         raise UsageError(
@@ -84,6 +96,15 @@ def continuing(tokenizer: ResolvedTokenizer) -> ResolvedTokenizer:
             "byte-level BPE or Llama's."
         )
     return later
+
+
+def _speller(tokenizer: ResolvedTokenizer) -> Callable[[str], list[str]]:
+    """A function from a text to its tokens, as the vocabulary spells them."""
+    stored = Reference(tokenizer.json.decode()).tokenizer
+    if not tokenizer.library:
+        return lambda text: stored.encode(text, add_special_tokens=False).tokens
+    engine = library_engine(tokenizer, parse=False)
+    return lambda text: [str(stored.id_to_token(id_)) for id_ in engine([text]).ids.tolist()]
 
 
 def vocabulary_of(config: dict[str, Any]) -> dict[str, int]:

@@ -58,6 +58,15 @@ def model_proto(model: bytes) -> Any:
     return messages.ModelProto.FromString(model)
 
 
+def without_first_space(library: Library) -> Library:
+    """The same, but for the space that SentencePiece puts before a text."""
+    if library.name != "sentencepiece":
+        return library
+    proto = model_proto(library.model)
+    proto.normalizer_spec.add_dummy_prefix = False
+    return Library.of(library.name, proto.SerializeToString())
+
+
 def from_sentencepiece(source: Any, role_names: set[str]) -> Foreign:
     """`source` is the bytes of a .model file, or a processor. `role_names` are as "<mask>" and "[CLS]"."""
     model = source if isinstance(source, bytes) else source.serialized_model_proto()
