@@ -4,15 +4,16 @@ import functools
 import json
 import re
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 
 from ...shards import UsageError
 from ...shards.advice import option
-from ...shards.arrays import Array, starts_of
+from ...shards.arrays import Array
 from ...shards.manifest import LOSS_MASK
 from ..declaring import declare
 from .conversation import BESIDE_KEYS, USUAL_KEYS, Conversation, Pair, is_pair, read_record
@@ -20,7 +21,7 @@ from .encoder import EMPTY, BadRecordError, left_out
 from .messages import says_something
 from .passages import Marked
 from .ready_ids import keys_beside, read_ready
-from .structured import WRONG_SHAPE, Document, StructuredEncoder, require_unicode
+from .structured import WRONG_SHAPE, Document, Draft, StructuredEncoder, require_unicode
 from .template import TEMPLATE_FAULT, Template, checked_variables, template_text
 from .turns import Span, Turns
 
@@ -56,6 +57,9 @@ class ChatEncoder(StructuredEncoder):
     )
     add_generation_prompt: bool = declare(False, "store prompts for a model to answer, with no labels")
 
+    fast: bool = True
+
+    locates = True
     columns = (LOSS_MASK,)
     telling_keys = ({"messages"}, {"conversations"}, {"prompt", "completion"}, {"instruction", "output"})
 
@@ -94,7 +98,7 @@ class ChatEncoder(StructuredEncoder):
     def _read(self, record: dict[str, Any]) -> Conversation | Pair:
         return read_record(record, self._path, needs_reply=not self.add_generation_prompt)
 
-    def _encode_one(self, record: dict[str, Any]) -> Document | str:
+    def _encode_one(self, record: dict[str, Any]) -> Document | Draft | str:
         if keys_beside(self.field):
             return self._encode_ready(record)
         read = self._read(record)
@@ -104,8 +108,8 @@ class ChatEncoder(StructuredEncoder):
             read = self._read(record | {"prompt": prompt})
         return self.encode_read(read)
 
-    def encode_read(self, read: Conversation | Pair) -> Document | str:
-        """The document of a record that has been read, or the reason to skip it."""
+    def encode_read(self, read: Conversation | Pair) -> Draft | str:
+        """The draft of a record that has been read, or the reason to skip it."""
         return self._encode_pair(read) if isinstance(read, Pair) else self._encode_conversation(read)
 
     def _encode_ready(self, record: dict[str, Any]) -> Document | str:
@@ -119,11 +123,15 @@ class ChatEncoder(StructuredEncoder):
         mask = functools.reduce(np.logical_and, ready.masks.values(), np.ones(len(ready.ids), bool))
         return self._document(ready.ids, mask, (), (), []) if len(ready.ids) else EMPTY
 
-    def _encode_pair(self, pair: Pair) -> Document | str:
+    def _encode_pair(self, pair: Pair) -> Draft:
         prompt, completion, notes = pair
         if self.add_generation_prompt and completion:
             completion, notes = "", [*notes, REPLY_CUT]
-        ids, mask = self._labelled([prompt, completion] if completion else [prompt])
+        finish = functools.partial(self._finish_pair, Pair(prompt, completion, notes))
+        return _labelled([prompt, completion] if completion else [prompt], finish)
+
+    def _finish_pair(self, pair: Pair, ids: Array, mask: Array) -> Document | str:
+        prompt, completion, notes = pair
         if not len(ids):
             return EMPTY
         if self._needs_label and not (completion.strip() and mask.any()):
@@ -134,7 +142,7 @@ class ChatEncoder(StructuredEncoder):
             tail = () if tuple(ids[len(ids) - len(tail) :]) == tail else tail
         return self._document(ids, mask, head, tail, [*notes, *self._notes(prompt, completion)])
 
-    def _encode_conversation(self, conversation: Conversation) -> Document | str:
+    def _encode_conversation(self, conversation: Conversation) -> Draft | str:
         messages, prompt, extras, variables, notes = conversation
         if self.add_generation_prompt:
             kept = len(messages)
@@ -164,19 +172,24 @@ class ChatEncoder(StructuredEncoder):
         spans = turns.spans(marked, extras, wanted)
         if not marked.passages and marked.left_out:
             raise BadRecordError(TEMPLATE_FAULT, "the chat template prints none of its messages")
-        ids, mask = self._labelled([self._reveal(each) for each in _cut(text, spans)])
-        if np.isin(ids, self.tokenizer.info.special_ids).sum() < len(self._specials.findall(text)):
-            raise BadRecordError(TEMPLATE_FAULT, "the tokenizer does not parse its template's special tokens")
-        if not len(ids) or (self._needs_label and not mask.any()):
-            return NO_LABEL
 
-        # Without a token after its last reply, the model would never learn to stop.
-        tail: tuple[int, ...] = ()
-        if len(messages) - 1 in wanted and turns.is_open(text, spans[-1]):
-            stop = turns.call_stop if self.eos and messages[-1].get("tool_calls") else None
-            tail = (self.tokenizer.specials[stop],) if stop else self._tail()
-        notes += [*map(left_out, marked.left_out), *self._notes(*spelled)]
-        return self._document(ids, mask, (), () if tuple(ids[-1:]) == tail else tail, notes)
+        def finish(ids: Array, mask: Array) -> Document | str:
+            if np.count_nonzero(self._is_special.take(ids)) < len(self._specials.findall(text)):
+                raise BadRecordError(
+                    TEMPLATE_FAULT, "the tokenizer does not parse its template's special tokens"
+                )
+            if not len(ids) or (self._needs_label and not mask.any()):
+                return NO_LABEL
+
+            # Without a token after its last reply, the model would never learn to stop.
+            tail: tuple[int, ...] = ()
+            if len(messages) - 1 in wanted and turns.is_open(text, spans[-1]):
+                stop = turns.call_stop if self.eos and messages[-1].get("tool_calls") else None
+                tail = (self.tokenizer.specials[stop],) if stop else self._tail()
+            all_notes = [*notes, *map(left_out, marked.left_out), *self._notes(*spelled)]
+            return self._document(ids, mask, (), () if tuple(ids[-1:]) == tail else tail, all_notes)
+
+        return _labelled(self._reveal(_cut(text, spans)), finish)
 
     @property
     def _needs_label(self) -> bool:
@@ -208,6 +221,10 @@ class ChatEncoder(StructuredEncoder):
     def _templates(self) -> dict[str, Turns]:
         return {}
 
+    @functools.cached_property
+    def _is_special(self) -> Array:
+        return np.isin(np.arange(self.tokenizer.info.size), self.tokenizer.info.special_ids)
+
     def _hide(self, value: Any, spelled: list[str]) -> Any:
         """The same JSON value with no special token spelled in it. Adds those that it hid to `spelled`."""
         if isinstance(value, str):
@@ -219,23 +236,14 @@ class ChatEncoder(StructuredEncoder):
             return {self._hide(key, spelled): self._hide(item, spelled) for key, item in value.items()}
         return [self._hide(item, spelled) for item in value] if isinstance(value, list | tuple) else value
 
-    def _reveal(self, text: str) -> str:
-        """The text to tokenize: the template's special tokens get the names that the engine parses.
+    def _reveal(self, texts: list[str]) -> list[str]:
+        """The texts to tokenize: the template's special tokens get the names that the engine parses.
 
         The tokens that `_hide` hid get their own spelling back, which the engine takes for text.
         """
         aliases = self._load().aliases
-        text = self._specials.sub(lambda found: aliases.get(found[0], found[0]), text)
-        return _HIDDEN_SPELLING.sub(lambda found: bytes.fromhex(found[1]).decode(), text)
-
-    def _labelled(self, texts: list[str]) -> tuple[Array, Array]:
-        """The ids of the joined texts, and which of them touch the second text, the fourth, and so on."""
-        ids, offsets = self._load().reference.with_offsets("".join(texts))
-        mask = np.zeros(len(ids), bool)
-        edges = starts_of(list(map(len, texts)))
-        for start, stop in zip(edges[1::2], edges[2::2], strict=False):
-            mask |= (offsets[:, 1] > start) & (offsets[:, 0] < stop)
-        return ids, mask
+        texts = [self._specials.sub(lambda found: aliases.get(found[0], found[0]), text) for text in texts]
+        return [_HIDDEN_SPELLING.sub(lambda found: bytes.fromhex(found[1]).decode(), text) for text in texts]
 
     def _document(
         self, ids: Array, mask: Array, head: tuple[int, ...], tail: tuple[int, ...], notes: list[str]
@@ -249,6 +257,20 @@ class ChatEncoder(StructuredEncoder):
         prefix = self.tokenizer.wrapping.prefix
         has_prefix = len(ids) > len(prefix) and tuple(ids[: len(prefix)]) == prefix
         return Document(ids, len(prefix) * has_prefix, 0, {LOSS_MASK.name: mask}, tuple(notes))
+
+
+def _labelled(texts: list[str], finish: Callable[[Array, Array], Document | str]) -> Draft:
+    """`finish` gets the ids of the joined texts, and which touch the second text, the fourth, and so on."""
+
+    def label(located: tuple[Array, Array]) -> Document | str:
+        ids, offsets = located
+        mask = np.zeros(len(ids), bool)
+        edges = list(accumulate(map(len, texts)))
+        for start, stop in zip(edges[::2], edges[1::2], strict=False):
+            mask |= (offsets[:, 1] > start) & (offsets[:, 0] < stop)
+        return finish(ids, mask)
+
+    return Draft(["".join(texts)], label)
 
 
 def _cut(text: str, spans: list[Span]) -> list[str]:

@@ -98,6 +98,8 @@ class Encoder(ABC):
     fast: bool = True
 
     columns: ClassVar[tuple[Column, ...]] = ()
+    #: Whether it needs each token's place in the text, which only some fast engines can give.
+    locates: ClassVar[bool] = False
     #: A record with all the keys of one of these is probably of this kind, which an error then suggests.
     telling_keys: ClassVar[tuple[set[str], ...]] = ()
 
@@ -165,7 +167,7 @@ class Encoder(ABC):
     def _load(self) -> "Loaded":
         from ..tokenizing.guard import load_engine
 
-        return load_engine(self.tokenizer, parse=self._parses, fast=self.fast)
+        return load_engine(self.tokenizer, parse=self._parses, fast=self.fast, offsets=self.locates)
 
     def _tail(self) -> tuple[int, ...]:
         """What follows a text: the tokenizer's own terminator, or else the EOS that we add."""

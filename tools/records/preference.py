@@ -17,7 +17,7 @@ from .chat import ChatEncoder
 from .conversation import BESIDE_KEYS, Conversation, Pair, read_record
 from .encoder import SPECIALS_AS_TEXT, BadRecordError
 from .messages import read_json, read_messages
-from .structured import Document, StructuredEncoder, missing, text_at, value_at
+from .structured import Document, Draft, StructuredEncoder, missing, text_at, value_at
 from .template import checked_variables, template_text
 
 EQUAL_SIDES = "chosen equals rejected"
@@ -39,6 +39,9 @@ class PreferenceEncoder(StructuredEncoder):
     chat_template: str | None = declare(None, convert=template_text)
     chat_template_kwargs: dict[str, Any] | None = declare(None, convert=checked_variables)
 
+    fast: bool = True
+
+    locates = True
     columns = (LOSS_MASK,)
     telling_keys = (set(_SIDES),)
 
@@ -72,14 +75,19 @@ class PreferenceEncoder(StructuredEncoder):
 
     @functools.cached_property
     def _chat(self) -> ChatEncoder:
-        shared = ("tokenizer", "eos", "special_tokens", "chat_template", "chat_template_kwargs")
+        shared = ("tokenizer", "eos", "special_tokens", "fast", "chat_template", "chat_template_kwargs")
         return ChatEncoder(**{name: getattr(self, name) for name in shared})
 
-    def _encode_one(self, record: dict[str, Any]) -> Document | str:
+    def _encode_one(self, record: dict[str, Any]) -> Draft | str:
         read = self._read(record)
         if read[0] == read[1]:
             return EQUAL_SIDES
-        chosen, rejected = map(self._chat.encode_read, read)
+        one, two = map(self._chat.encode_read, read)
+        if isinstance(one, str) or isinstance(two, str):
+            return one if isinstance(one, str) else str(two)
+        return Draft(one.texts + two.texts, lambda a, b: self._join_sides(one.finish(a), two.finish(b)))
+
+    def _join_sides(self, chosen: Document | str, rejected: Document | str) -> Document | str:
         if isinstance(chosen, str) or isinstance(rejected, str):
             return chosen if isinstance(chosen, str) else str(rejected)
         if np.array_equal(chosen.ids, rejected.ids):

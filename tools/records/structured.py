@@ -2,9 +2,10 @@
 
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from itertools import islice
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -27,6 +28,8 @@ from .encoder import (
 MISSING_FIELD = "missing field"
 WRONG_SHAPE = "wrong shape"
 
+_Result = TypeVar("_Result")
+
 
 class Document(NamedTuple):
     """One record's result. `columns` has an array for each token column and a value for each other."""
@@ -38,37 +41,48 @@ class Document(NamedTuple):
     notes: tuple[str, ...] = ()
 
 
+class Draft(NamedTuple):
+    """A record whose texts wait to be tokenized with those of other records, which is much faster."""
+
+    texts: list[str]
+    #: Takes the ids and offsets of each text, as a pair, and does the rest of `_encode_one`'s work.
+    finish: Callable[..., Document | str]
+
+
 @dataclass(frozen=True, kw_only=True)
 class StructuredEncoder(Encoder):
-    #: Only the reference engine gives offsets.
+    #: A kind that calls the reference for each record has no use for a fast engine.
     fast: bool = False
 
     @abstractmethod
-    def _encode_one(self, record: dict[str, Any]) -> Document | str:
+    def _encode_one(self, record: dict[str, Any]) -> Document | Draft | str:
         """A document, or the reason to skip the record. Raises `BadRecordError`."""
 
     def encode(self, records: list[Any]) -> Encoded:
         stored: dict[int, Document] = {}
         bad, skipped = [], []
         noted: Counter[str] = Counter()
-        for index, record in enumerate(records):
-            try:
-                if not isinstance(record, dict):
-                    raise BadRecordError(WRONG_SHAPE, "the record is not an object with named fields")
-                result = self._encode_one(record)
-            except BadRecordError as error:
-                bad.append((index, error.reason, error.message))
-            except RecursionError:
-                bad.append((index, WRONG_SHAPE, "the record is nested too deeply"))
+        results = [_attempt(self._begin, record) for record in records]
+        texts = [text for result in results if isinstance(result, Draft) for text in result.texts]
+        located = iter(self._load().locate(texts) if texts else ())
+        for index, result in enumerate(results):
+            if isinstance(result, Draft):
+                result = _attempt(result.finish, *islice(located, len(result.texts)))
+            if isinstance(result, BadRecordError):
+                bad.append((index, result.reason, result.message))
+            elif isinstance(result, str):
+                skipped.append((index, result))
             else:
-                if isinstance(result, str):
-                    skipped.append((index, result))
-                    continue
                 stored[index] = result
                 noted.update(result.notes)
         documents = self._join(stored)
         noted[UNKNOWN_TOKENS] = self._count_unknown(documents.ids)
         return Encoded(documents=documents, bad=bad, skipped=skipped, noted=dict(+noted), engine=self.engine)
+
+    def _begin(self, record: Any) -> Document | Draft | str:
+        if not isinstance(record, dict):
+            raise BadRecordError(WRONG_SHAPE, "the record is not an object with named fields")
+        return self._encode_one(record)
 
     def _join(self, stored: dict[int, Document]) -> Documents:
         documents = stored.values()
@@ -99,6 +113,15 @@ class StructuredEncoder(Encoder):
         """One note if the texts spell any special token, and one more for each that stays text."""
         count = sum(len(self._specials.findall(text)) for text in texts)
         return (SPELLS_SPECIAL,) * bool(count) + (SPECIALS_AS_TEXT,) * (0 if self._parses else count)
+
+
+def _attempt(step: Callable[..., _Result], *arguments: Any) -> _Result | BadRecordError:
+    try:
+        return step(*arguments)
+    except BadRecordError as error:
+        return error.with_traceback(None)
+    except RecursionError:
+        return BadRecordError(WRONG_SHAPE, "the record is nested too deeply")
 
 
 def require_unicode(*texts: str) -> None:

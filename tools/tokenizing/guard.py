@@ -4,15 +4,18 @@ import contextlib
 import functools
 import importlib
 import threading
+import unicodedata
 from collections.abc import Callable
 
 import msgspec
+import numpy as np
 
 from ...shards import TokenfeedError
 from ...shards.arrays import Ints, owner_of, starts_of
 from .characters import CharacterSet, disputed
 from .fast import FAST_ENGINES
 from .library_engines import LibraryEngine, library_engine
+from .offsets import Located, offsets_of, token_sizes
 from .probes import probe_texts
 from .reference import REFERENCE, Reference
 from .resolve import ResolvedTokenizer
@@ -38,9 +41,10 @@ class Guarded:
     """Gives the reference's ids, made by the first fast engine that passes the probes.
 
     With `parse` false, special tokens are renamed, so no text can spell them. `aliases` has the new names.
+    With `offsets`, it is for `locate`, and takes a fast engine only if the ids tell where each token lies.
     """
 
-    def __init__(self, tokenizer: ResolvedTokenizer, *, parse: bool, fast: bool) -> None:
+    def __init__(self, tokenizer: ResolvedTokenizer, *, parse: bool, fast: bool, offsets: bool) -> None:
         # Wrapping is added afterwards, and a post-processor would also trim the offsets.
         config = msgspec.json.decode(tokenizer.json) | {"post_processor": None}
         added = [token["content"] for token in config["added_tokens"]]
@@ -52,6 +56,9 @@ class Guarded:
         self._lock = threading.Lock()
         self._disputed: CharacterSet | None = None
         self._longest = _LONGEST
+        self._sizes = token_sizes(config) if fast and offsets else None
+        self._composes = config["normalizer"] is not None
+        fast = fast and (self._sizes is not None or not offsets)
         makers: dict[str, Callable[[], Engine]] = {}
         if fast and config["model"]["type"] == "BPE":
             self._disputed = disputed(normalizes=config["normalizer"] is not None)
@@ -62,8 +69,10 @@ class Guarded:
                 makers = {WORD_CACHE: functools.partial(WordCache, self.reference, seams)}
                 # The cache makes a Python object of every word that it is given.
                 self._longest = LONGEST_TEXT // 2
+        # Only the texts of chats spell the aliases.
+        probes = probe_texts(added) + (probe_texts([*self.aliases.values()]) if offsets else [])
         for name, make in makers.items():
-            if self._try(make, probe_texts(added)):
+            if self._try(make, list(dict.fromkeys(probes))):
                 self.name = name
                 break
 
@@ -85,6 +94,18 @@ class Guarded:
         if sizes.max() <= self._longest:
             return self._checked(texts, sizes)
         return in_stretches(self._checked, self.reference.tokenizer, texts, sizes, self._longest)
+
+    def locate(self, texts: list[str]) -> list[Located]:
+        """`Reference.with_offsets` of each text. Raises `EngineMismatchError`."""
+        if self._fast is None or self._sizes is None or not texts:
+            return list(map(self.reference.with_offsets, texts))
+        ids, lengths = self.encode(texts, sizes_of(texts))
+        located = []
+        for text, own in zip(texts, np.split(ids, lengths.cumsum()[:-1]), strict=True):
+            changed = self._composes and not unicodedata.is_normalized("NFC", text)
+            offsets = None if changed else offsets_of(text, self._sizes.take(own))
+            located.append(self.reference.with_offsets(text) if offsets is None else (own, offsets))
+        return located
 
     def _checked(self, texts: list[str], sizes: Ints | None = None) -> Tokens:
         tokens = self._route(texts, self.reference)
@@ -134,9 +155,9 @@ _loaded: dict[tuple[object, ...], Loaded] = {}
 _KEPT = 4
 
 
-def load_engine(tokenizer: ResolvedTokenizer, *, parse: bool, fast: bool) -> Loaded:
+def load_engine(tokenizer: ResolvedTokenizer, *, parse: bool, fast: bool, offsets: bool = False) -> Loaded:
     """The engine for a tokenizer, made once in a process."""
-    key = (tokenizer.info.digest, parse, fast)
+    key = (tokenizer.info.digest, parse, fast, offsets and fast)
     engine = _loaded.get(key)
     if engine is None:
         for old in list(_loaded)[: 1 - _KEPT]:
@@ -144,7 +165,7 @@ def load_engine(tokenizer: ResolvedTokenizer, *, parse: bool, fast: bool) -> Loa
         if tokenizer.library:
             engine = _loaded[key] = library_engine(tokenizer, parse)
         else:
-            engine = _loaded[key] = Guarded(tokenizer, parse=parse, fast=fast)
+            engine = _loaded[key] = Guarded(tokenizer, parse=parse, fast=fast, offsets=offsets)
     return engine
 
 

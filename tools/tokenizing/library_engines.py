@@ -11,6 +11,7 @@ import numpy as np
 from ...shards import DataError, UsageError
 from ...shards.arrays import Array, Ints, starts_of
 from .libraries import Library, model_proto
+from .offsets import Located, offsets_of
 from .resolve import ResolvedTokenizer
 from .spelling import any_of, spells
 from .tokens import Tokens, flatten, from_arrays, interleave, pick, sizes_of
@@ -37,7 +38,7 @@ class LibraryEngine(ABC):
     def _plain(self, texts: list[str]) -> Tokens: ...
 
     @abstractmethod
-    def _plain_with_offsets(self, text: str) -> tuple[Array, Array]: ...
+    def _plain_with_offsets(self, text: str) -> Located: ...
 
     def __call__(self, texts: list[str]) -> Tokens:
         return self.encode(texts, sizes_of(texts))
@@ -54,8 +55,10 @@ class LibraryEngine(ABC):
         ids, lengths = self._plain(parts[::2])
         return np.insert(ids, starts_of(lengths)[1:-1], [self._ids[token] for token in parts[1::2]])
 
-    def with_offsets(self, text: str) -> tuple[Array, Array]:
-        """(t,) ids, and (t, 2) the characters that each stands for, its leading space included."""
+    def locate(self, texts: list[str]) -> list[Located]:
+        return list(map(self.with_offsets, texts))
+
+    def with_offsets(self, text: str) -> Located:
         runs, at = [], 0
         for number, part in enumerate(self._special.split(text)):
             if number % 2:
@@ -83,7 +86,7 @@ class SentencePieceEngine(LibraryEngine):
         # The build has a process for each core already.
         return flatten(self._processor.encode(texts, num_threads=1) if texts else [])
 
-    def _plain_with_offsets(self, text: str) -> tuple[Array, Array]:
+    def _plain_with_offsets(self, text: str) -> Located:
         encoded = self._processor.encode(text, out_type="offset_mapping")
         offsets = np.array(encoded["offsets"], np.int64).reshape(-1, 2)
         # The space that is put before a text, and a character's first bytes, come with an empty range.
@@ -115,17 +118,14 @@ class TiktokenEngine(LibraryEngine):
                 "about a million spaces or letters does that. Shorten the run, or take that record out."
             ) from None
 
-    def _plain_with_offsets(self, text: str) -> tuple[Array, Array]:
-        ids, codes = self._encode_one(text), np.frombuffer(text.encode(), np.uint8)
-        edges = starts_of(self._sizes[ids])
-        if edges[-1] != len(codes):
+    def _plain_with_offsets(self, text: str) -> Located:
+        ids = self._encode_one(text)
+        if (offsets := offsets_of(text, self._sizes[ids])) is None:
             raise UsageError(
                 "This kind of record needs each token's place in the text, and the encoding's pattern skips "
                 f"some of {text[:60]!r}. Use a pattern that matches every character."
             )
-        # For each byte, how many characters have begun.
-        begun = np.cumsum(codes & 0xC0 != 0x80)
-        return ids, np.stack([begun[edges[:-1]] - 1, begun[edges[1:] - 1]], axis=1)
+        return ids, offsets
 
 
 LIBRARY_ENGINES = {"sentencepiece": SentencePieceEngine, "tiktoken": TiktokenEngine}

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 from tokenizers import AddedToken, Tokenizer, models
 
-from ...shards.arrays import Array
+from .offsets import Located
 from .stretches import in_stretches
 from .tokens import Tokens, flatten, sizes_of
 
@@ -49,8 +49,7 @@ class Reference:
         """The same ids for a few short texts, without starting threads."""
         return flatten([self.tokenizer.encode(text, add_special_tokens=False).ids for text in texts])
 
-    def with_offsets(self, text: str) -> tuple[Array, Array]:
-        """(t,) ids, and (t, 2) the characters that each stands for, its leading space included."""
+    def with_offsets(self, text: str) -> Located:
         encoding = self.tokenizer.encode(text, add_special_tokens=False)
         offsets = np.fromiter(chain.from_iterable(encoding.offsets), np.int64, 2 * len(encoding))
         return np.array(encoding.ids, np.uint32), offsets.reshape(-1, 2)

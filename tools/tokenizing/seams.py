@@ -13,6 +13,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from ...shards.arrays import Array, Ints
+from .steps import steps_of
 
 #: The bytes that part words. A form feed does not: BERT deletes it, which joins the words round it.
 SPACES = b" \t\n\r"
@@ -44,7 +45,7 @@ class Seams:
 
     def __init__(self, tokenizer: Tokenizer, config: dict[str, Any], unspelled: Collection[str]) -> None:
         self._normalize = tokenizer.normalizer.normalize_str if tokenizer.normalizer else str
-        steps, splits = _steps(config["normalizer"]), _steps(config["pre_tokenizer"])
+        steps, splits = steps_of(config["normalizer"]), steps_of(config["pre_tokenizer"])
         #: Whether spaces are dropped. If not, a run of them becomes one, which starts the next word.
         drops = bool(splits) and splits[0]["type"] in _SPLIT_AT_SPACES and splits[1:] in ([], [_METASPACE])
         if not drops:
@@ -154,10 +155,3 @@ class Seams:
                 if unlike and (first in known or second in known):
                     pairs[ord(left), ord(right)] = not spanned[ord(first), ord(second)]
         return pairs
-
-
-def _steps(part: dict[str, Any] | None) -> list[dict[str, Any]]:
-    """The steps of a normalizer or a pre-tokenizer, in order."""
-    if part is None or part["type"] != "Sequence":
-        return [part] if part else []
-    return [step for inner in part.get("normalizers", part.get("pretokenizers")) for step in _steps(inner)]
