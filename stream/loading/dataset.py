@@ -519,6 +519,7 @@ def _check_objective(objective: Objective | None, layout: Layout, tokenizer: Tok
         and isinstance(layout, Concat)
         and not isinstance(objective, SpanCorruption)
     ):
+        objective.cutting(layout)  # An objective that cannot be packed at all has better advice.
         raise UsageError(
             f"{type(objective).__name__} needs special tokens around every piece, and Concat cuts anywhere. "
             "Use Pack, Bucket or Pad."

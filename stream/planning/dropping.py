@@ -59,7 +59,7 @@ class Dropping(NamedTuple):
                 f"so all would be dropped. Make the rows longer{other}."
             )
 
-    def count(self) -> tuple[int, int]:
+    def left_out(self) -> tuple[int, int]:
         """The documents that are left out, and their tokens. Those that came before a fork do not count."""
         documents = tokens = 0
         for corpus, view in self.views.items():

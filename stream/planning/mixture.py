@@ -183,7 +183,7 @@ def plan_stage(measured: MeasuredSources, blend: Blend, before: Sequence[Plan]) 
         chosen = ranges(bounds[:, :-1].T.ravel(), bounds[:, 1:].T.ravel())
         size, side = join_fields(sizes)
         side = side[chosen] if recipe.cutting.second else side
-        counts.append(recipe.count(size[chosen], side, starts_of(np.diff(bounds).sum(axis=0))))
+        counts.append(recipe.count_items(size[chosen], side, starts_of(np.diff(bounds).sum(axis=0))))
     marks = {"block": block, "piece": piece} | ({"token": token} if token.any() else {})
     arrays = {name: narrowed(values) for name, values in marks.items()}
     arrays |= idle_arrays(idle) if recipe.skips_blocks else {}

@@ -159,7 +159,7 @@ def plan_corpora(recipe: Recipe, dealt: CorpusDeal) -> tuple[Plan, Array]:
             targets = np.arange(1, len(slots) - 1) * tokens[-1] // (len(slots) - 1)
             slots[1:-1] = slots[0] + tokens.searchsorted(targets)
         counts.append(
-            recipe.count(region.lengths.size, region.lengths.first, region.starts[slots - slots[0]])
+            recipe.count_items(region.lengths.size, region.lengths.first, region.starts[slots - slots[0]])
         )
         totals.append(_buffer_totals(recipe.sources, deal, region, slots))
         firsts.append(slots[:-1])

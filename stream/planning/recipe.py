@@ -28,7 +28,7 @@ class Recipe(NamedTuple):
     #: What `overflow="drop"` has taken out of `sources`.
     dropping: Dropping | None = None
 
-    def count(self, size: Array, first: Array, bounds: Ints) -> Ints:
+    def count_items(self, size: Array, first: Array, bounds: Ints) -> Ints:
         """The items in each buffer, from the `PieceSizes` of the pieces between its bounds."""
         if self.cutting.second:
             return self.layout.count_sides(size, self.cutting.side_widths(size, first), bounds)

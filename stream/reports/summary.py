@@ -50,7 +50,7 @@ class Summary:
     steps: int
     #: The tokens in the batches, without padding.
     tokens: int
-    #: The documents longer than a row. `Concat` cuts wherever a row ends, and counts none.
+    #: The documents that are split or truncated. `Concat` cuts wherever a row ends, and counts none.
     documents_cut: int
     #: Left out by `overflow="truncate"`.
     tokens_truncated: int
@@ -78,7 +78,7 @@ def summarize(sequence: GlobalSequence, epoch: int, world_size: int) -> Summary:
     by_span = [_span_totals(sequence, span, epoch) for span in sequence.spans]
     tokens, _, cut, extra = np.array([totals.sum(axis=0) for totals in by_span]).T
     truncates = np.array([stage.recipe.cutting.truncate for stage in sequence.stages])
-    too_long = sequence.recipe.dropping.count() if sequence.recipe.dropping else (0, 0)
+    too_long = sequence.recipe.dropping.left_out() if sequence.recipe.dropping else (0, 0)
     return Summary(
         batches=end,
         steps=steps.count,
@@ -185,7 +185,7 @@ def report_plan(sequence: GlobalSequence, world_size: int) -> None:
     row = f"a row of {recipe.layout.width:,} tokens"
     row += f", or have a target of more than {recipe.cutting.second:,}" * (recipe.cutting.sides == "target")
     longer = f"{totals[CUT]:,} documents are longer than {row}"
-    if recipe.dropping and (lost := recipe.dropping._replace(seen=None).count())[0]:
+    if recipe.dropping and (lost := recipe.dropping._replace(seen=None).left_out())[0]:
         log.warning(
             f"{lost[0]:,} documents are longer than {row}. They are dropped, with {lost[1]:,} tokens."
         )

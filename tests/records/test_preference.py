@@ -13,7 +13,7 @@ from support.chats import PLAIN, byte_tokenizer, reply, resolved_bytes, shown, u
 from support.released import FIXTURES
 from support.scripts import run_example
 from tokenfeed.shards import Corpus, DataError, UsageError
-from tokenfeed.stream import Bucket, CausalLM, Mix, Pack, Pad, Preference, TokenStream
+from tokenfeed.stream import Bucket, CausalLM, Concat, Mix, Pack, Pad, Preference, TokenStream
 from tokenfeed.tools import build
 from tokenfeed.tools.cli import main
 from tokenfeed.tools.records import make_encoder
@@ -298,6 +298,7 @@ def test_the_sides_are_never_taken_for_one_text(corpus, tmp_path):
 def test_what_cannot_work_is_refused(corpus):
     for layout, objective, message in [
         (Pack(32, batch_size=2), Preference(), "Pack puts several in one"),
+        (Concat(32, batch_size=2), Preference(), "Concat puts several in one"),
         (Bucket(32, max_tokens=63), Preference(), "Raise it to 64"),
         (
             Pad(32, batch_size=2, overflow="truncate"),

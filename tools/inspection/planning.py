@@ -106,8 +106,9 @@ def figure_rows(plans: list[dict[str, Any]]) -> list[list[str]]:
 
 
 def _has(plan: dict[str, Any], key: str) -> bool:
-    # Concat does not count long documents, and its 0 would say that there are none.
-    return key in plan and not (key == "documents_cut" and plan["layout"].startswith("Concat"))
+    # Concat does not count long documents, and dropped ones have their own row. A 0 would say there are none.
+    uncounted = key in plan and (plan["layout"].startswith("Concat") or plan["documents_dropped"])
+    return key in plan and not (key == "documents_cut" and uncounted)
 
 
 def comparison_notes(plans: dict[str, Any]) -> list[str]:

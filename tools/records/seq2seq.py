@@ -50,7 +50,8 @@ class Seq2SeqEncoder(Encoder):
         )
 
     def encode(self, records: list[Any]) -> Encoded:
-        bad, read, texts, given = [], [], [], []
+        bad, read, given = [], [], []
+        texts: list[str] = []
         for index, record in enumerate(records):
             try:
                 source, target = self._read(record)
