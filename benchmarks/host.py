@@ -17,6 +17,8 @@ from typing import Any, Self
 from . import ROOT
 
 PEERS_PYTHON = ROOT / ".venv-peers" / "bin" / "python"
+#: The modules and packages under `benchmarks` that need another environment.
+_PYTHONS = {"peers": PEERS_PYTHON, "olmo_jobs": ROOT / "build" / "frameworks" / "olmo" / "bin" / "python"}
 # Contenders read local files alone, and report to nobody.
 _QUIET = {
     "HF_HUB_OFFLINE": "1",
@@ -30,7 +32,7 @@ class Host:
     """Of a module under `benchmarks`. Those in `benchmarks.peers` run in the peers' environment."""
 
     def __init__(self, module: str, python: str | Path | None = None) -> None:
-        python = python or (PEERS_PYTHON if module.startswith("peers.") else sys.executable)
+        python = python or _PYTHONS.get(module.partition(".")[0], sys.executable)
         self._module = module
         self._process = subprocess.Popen(
             [python, "-m", __name__, f"{__package__}.{module}"],

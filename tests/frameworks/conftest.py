@@ -18,3 +18,11 @@ def pytest_make_collect_report():
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     return _fail_a_skip((yield))
+
+
+@pytest.fixture(scope="session")
+def corpora(tmp_path_factory):
+    """The folder that the streams of support/pretraining.py read."""
+    from support.pretraining import write_corpora
+
+    return write_corpora(tmp_path_factory.mktemp("pretraining"))

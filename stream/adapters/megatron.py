@@ -1,0 +1,313 @@
+"""`MegatronLoader`: a stream as Megatron's external data loader. Importing this file imports Megatron."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+import torch
+from megatron.core import parallel_state
+
+from ...shards import UsageError
+from ..core.batch import IGNORE, Batch
+from ..core.settings import whole_number
+from ..loading.dataset import TokenStream
+from ..loading.feed import pipeline_of
+from ..loading.loader import cursor_of
+from ..loading.ranks import Ranks
+from ..planning.skips import Skips
+from ..reading.pipeline import Pipeline
+from .pretraining import Shifted, check_rest, on_rank, packing_of, still_to_come
+
+__all__ = ["MegatronLoader"]
+
+_NAME = "Megatron"
+
+
+class MegatronLoader(Iterator[dict[str, Any]]):
+    """An iterator of Megatron's microbatches. Make it after `initialize_model_parallel`, which has the ranks.
+
+    A microbatch has `tokens`, shifted `labels`, `loss_mask` and `position_ids` and, if the layout keeps
+    documents apart, `cu_seqlens` and `max_seqlen`. Its rows are whole, since Megatron splits them itself.
+
+    Each epoch follows on the last batch of the one before, with no split batch or filler. So Megatron's
+    count of samples gives the position, on whatever clusters the run has been.
+
+    Args:
+        stream: A stream with `Pack` or `Concat`, and `CausalLM`.
+        micro_batch_size: Megatron's rows in a microbatch.
+        seq_length: Megatron's tokens in a row.
+        consumed_samples: The rows that all ranks together have had.
+        num_workers: The worker processes. With a local corpus, none is the fastest.
+
+    Raises:
+        UsageError: If the layout does not fit these sizes or the context group. It names what would.
+
+    Example:
+        >>> from tokenfeed.stream import Pack, TokenStream
+        >>> from tokenfeed.stream.adapters.megatron import MegatronLoader
+        >>> stream = TokenStream("corpus/", Pack(64, batch_size=2))
+        >>> loader = MegatronLoader(stream, micro_batch_size=2, seq_length=64, consumed_samples=10)
+        >>> next(loader)["tokens"].equal(stream.batch_at(5)["input_ids"])
+        True
+    """
+
+    #: Tells Megatron to save one state for all ranks.
+    is_save_state_rank_independent = True
+
+    def __init__(
+        self,
+        stream: TokenStream,
+        *,
+        micro_batch_size: int,
+        seq_length: int,
+        consumed_samples: int = 0,
+        num_workers: int = 0,
+    ) -> None:
+        if not torch.distributed.is_initialized() and (count := Ranks(None, None).resolve().world_size) > 1:
+            raise UsageError(
+                f"Megatron has no groups yet, so all {count:,} processes would get the same batches. Make "
+                "the loader after initialize_model_parallel."
+            )
+        # In a process with no groups, Megatron reports sizes of 0.
+        self._rank = parallel_state.get_data_parallel_rank()
+        self._ranks = parallel_state.get_data_parallel_world_size() or 1
+        self._group = parallel_state.get_context_parallel_world_size() or 1
+        self._shape = (
+            whole_number("micro_batch_size", micro_batch_size),
+            whole_number("seq_length", seq_length),
+        )
+        self._stream = on_rank(stream, self._rank, self._ranks, _NAME)
+        self._loader = self._stream.loader(num_workers)
+        self._pins = torch.cuda.is_available()
+        self._check(self._pipeline)
+        self._go_to(*_locate(self._pipeline, whole_number("consumed_samples", consumed_samples, least=0)))
+
+    @classmethod
+    def from_run(
+        cls, stream: TokenStream, split: Literal["train", "valid", "test"] = "train", *, num_workers: int = 0
+    ) -> Self:
+        """The loader for the data set provider of `megatron.training.pretrain`, with the run's own settings.
+
+        It starts after the samples that the loaded checkpoint has consumed. If the run has the argument
+        `dataloader_save`, it also checks that the checkpoint was saved with this stream.
+
+        Args:
+            stream: As for the constructor, and so is `num_workers`.
+            split: Which of the provider's three results this is.
+
+        Returns:
+            A new loader.
+
+        Raises:
+            UsageError: If a flag of the run disagrees with the stream. It names the flag that would work.
+
+        Example:
+            >>> from tokenfeed.stream import TokenStream
+            >>> from tokenfeed.stream.adapters.megatron import MegatronLoader
+            >>> def provider(sizes, vp_stage=None):
+            ...     return MegatronLoader.from_run(TokenStream.from_config("train.toml")), None, None
+        """
+        from megatron.training.global_vars import get_args, get_run_config, get_train_state
+
+        config, state = get_run_config(), get_train_state()
+        consumed = {"train": state.consumed_train_samples, "valid": state.consumed_valid_samples, "test": 0}
+        if split not in consumed:
+            raise UsageError(f'split must be "train", "valid" or "test", not {split!r}.')
+        trains, rows = split == "train", config.train.micro_batch_size
+        if not trains:
+            rows = config.validation.eval_micro_batch_size or rows
+            if (ours := packing_of(pipeline_of(stream), _NAME).shape[0]) != rows:
+                raise UsageError(
+                    f"Megatron evaluates microbatches of {rows:,} rows, and the layout's batch_size is "
+                    f"{ours:,}. Use --eval-micro-batch-size {ours}, or batch_size={rows}."
+                )
+        loader = cls(
+            stream,
+            micro_batch_size=rows,
+            seq_length=config.model.transformer.max_seq_length_per_sample,
+            consumed_samples=consumed[split],
+            num_workers=num_workers,
+        )
+        if trains and state.iteration and (folder := getattr(get_args(), "dataloader_save", None)):
+            loader.load_state_dict(_saved_state(folder, state.iteration))
+        for pipeline in still_to_come(loader._pipeline, *loader._next):
+            _check_flags(config, pipeline.layout.isolates, trains)
+        if trains:
+            loader._check_length(config.train, state)
+        return loader
+
+    @property
+    def _pipeline(self) -> Pipeline:
+        return cursor_of(self._loader).pipeline
+
+    def _check(self, pipeline: Pipeline) -> None:
+        packing = packing_of(pipeline, _NAME)
+        names = ("micro_batch_size", "batch_size"), ("seq_length", "seq_len")
+        for (name, field), theirs, ours in zip(names, self._shape, packing.shape, strict=True):
+            if theirs != ours:
+                raise UsageError(
+                    f"Megatron's {name} is {theirs:,}, and the layout's {field} is {ours:,}. Use "
+                    f"--{name.replace('_', '-')} {ours}, or {field}={theirs}."
+                )
+        if self._group > 1 and packing.isolates and packing.align is None:
+            raise UsageError(
+                f"A context group of {self._group:,} cuts each piece into {2 * self._group:,} equal chunks, "
+                f"and Concat's pieces have any length. Use Pack with align={2 * self._group}."
+            )
+        packing.check_group(self._group, "zigzag")
+
+    def _check_length(self, train: Any, state: Any) -> None:
+        """Megatron fails, with no last checkpoint, where an external loader ends."""
+        pipeline, (epoch, position) = self._pipeline, self._next
+        if not pipeline.blends:
+            return
+        last = pipeline.start[0]
+        rows = (sum(len(pipeline.sequence(e)) for e in range(epoch, last + 1)) - position) * self._shape[0]
+        steps = rows // train.global_batch_size
+        if train.train_samples:
+            flag, wanted = "--train-samples", train.train_samples
+            most = state.consumed_train_samples + steps * train.global_batch_size
+        else:
+            flag, wanted, most = "--train-iters", train.train_iters, state.iteration + steps
+        if wanted > most:
+            raise UsageError(
+                f"The mixture ends after {steps:,} more iterations, too soon for {flag} {wanted}. Use "
+                f"{flag} {most}, or raise the mixture's tokens."
+            )
+
+    def _go_to(self, epoch: int, position: int) -> None:
+        check_rest(self._pipeline, epoch, position, self._check)
+        #: The epoch and position of the first rank's next batch.
+        self._next = epoch, position
+        #: The batches that `_loader` has been asked for. None of them is in an epoch's last two steps.
+        self._batches: Iterator[Batch] = iter(())
+        self._due = 0
+
+    def _after(self, batches: int) -> tuple[int, int]:
+        """The epoch and position so many batches on. Past a mixture's end, there is no such batch."""
+        pipeline, (epoch, position) = self._pipeline, self._next
+        position += batches
+        while position >= (length := len(pipeline.sequence(epoch))) and not pipeline.is_last(epoch):
+            pipeline.require_a_step(epoch, 1)
+            epoch, position = epoch + 1, position - length
+        return epoch, position
+
+    def __next__(self) -> dict[str, Any]:
+        if not self._due:
+            epoch, position = self._after(0)
+            if even := self._pipeline.steps(epoch, position, self._ranks).even:
+                cursor_of(self._loader).go_to(epoch, position, None)
+                self._batches, self._due = self._loader.steps(even), even
+        if self._due:
+            batch = next(self._batches)
+            self._due -= 1
+        else:
+            epoch, position = self._after(self._ranks - 1)
+            if position >= len(self._pipeline.sequence(epoch)):
+                raise StopIteration
+            epoch, position = self._after(self._rank)
+            batch = self._stream.batch_at(position, epoch=epoch)
+        self._next = self._after(self._ranks)
+        return self._microbatch(batch)
+
+    def _microbatch(self, batch: Batch) -> dict[str, Any]:
+        shifted = Shifted.of(batch)
+        arrays = {
+            "tokens": shifted.ids,
+            # Megatron looks up every label before it applies the mask.
+            "labels": np.maximum(shifted.labels, 0),
+            "loss_mask": (shifted.labels != IGNORE).astype(np.float32),
+            "position_ids": shifted.positions(),
+        }
+        if self._pipeline.in_force(batch.epoch, batch.position).layout.isolates:
+            # As in Megatron's own data sets, these count the padding. It merges the rows of a microbatch by
+            # finding `seq_length` in each, which a sum of real lengths does not reach.
+            arrays["cu_seqlens"] = np.pad(shifted.spans, [(0, 0), (1, 0)]).cumsum(1, np.int32)
+            arrays["max_seqlen"] = shifted.spans.max(1)
+        tensors = {key: torch.from_numpy(each) for key, each in arrays.items()}
+        absent = dict.fromkeys(["attention_mask", "cu_seqlens", "cu_seqlens_padded", "max_seqlen"])
+        return absent | {key: each.pin_memory() if self._pins else each for key, each in tensors.items()}
+
+    def save_state(self) -> dict[str, Any]:
+        """What Megatron saves: a loader state, the same on all ranks. `TokenStream.fork` takes it."""
+        return self._pipeline.write_state(*self._next, Skips())
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from what `save_state` gave, with any number of ranks. A state of other data is refused."""
+        self._loader.load_state_dict(state)
+        self._go_to(self._loader.epoch, self._loader.position)
+
+
+def _locate(pipeline: Pipeline, samples: int) -> tuple[int, int]:
+    """The epoch and position that follow so many rows, through forks that change the rows of a batch."""
+    left = samples
+    for now, following in itertools.zip_longest(chain := pipeline.chain(), chain[1:]):
+        (epoch, first), rows = now.start, packing_of(now, _NAME).shape[0]
+        batches, rest = divmod(left, rows)
+        if following:
+            last, stop = following.start
+            # The epochs after that of a fork are all of one length.
+            between = (last - epoch - 1) * len(now.sequence(epoch + 1)) if last > epoch + 1 else 0
+            held = stop - first + (len(now.sequence(epoch)) + between if last > epoch else 0)
+            if batches >= held:
+                left -= held * rows
+                continue
+        if rest:
+            raise UsageError(
+                f"{samples:,} consumed samples end inside a batch of {rows:,} rows, so the run had another "
+                "layout. Make the stream with that one, and change it with stream.fork."
+            )
+        position, length = first + batches, len(now.sequence(epoch))
+        if position >= length and not now.is_last(epoch):
+            now.require_a_step(epoch + 1, 1)
+            epochs, position = divmod(position - length, len(now.sequence(epoch + 1)))
+            epoch += epochs + 1
+        elif position > length:
+            raise UsageError(
+                f"The mixture ends {(position - length) * rows:,} samples before the {samples:,} that were "
+                "consumed. Make the stream with the run's own stages and forks."
+            )
+        break
+    return epoch, position
+
+
+def _check_flags(config: Any, isolates: bool, trains: bool) -> None:
+    """Ranks that get their batch by broadcast learn its keys from these flags, and not from the loader."""
+    data, model = config.data, config.model.transformer
+    if data.dataloader.dataloader_type != "external":
+        raise UsageError("Megatron would sample from this loader. Add --dataloader-type external.")
+    if model.dynamic_context_parallel or model.sequence_packing_scheduler is not None:
+        raise UsageError(
+            "Megatron's packing scheduler takes single documents, and a stream's rows are already packed. "
+            "Leave out --dynamic-context-parallel and --sequence-packing-scheduler."
+        )
+    if not trains and config.validation.full_validation:
+        raise UsageError("This loader has no last batch. Use --eval-iters in place of --full-validation.")
+    if data.dataset is None:
+        # The run's own `get_batch` decides which keys there are.
+        return
+    if isolates and not data.has_cu_seqlens():
+        raise UsageError(
+            "The layout keeps documents apart, and this run passes no boundaries to attention. Add "
+            "--dataloader-inter-document-masking, or use Concat with isolate=False."
+        )
+    if data.has_cu_seqlens() and not isolates:
+        raise UsageError(
+            "This run expects the boundaries of documents, and Concat with isolate=False has none. Use Pack, "
+            "or leave out --dataloader-inter-document-masking and --sft."
+        )
+    if data.creates_attention_mask():
+        raise UsageError("This loader makes no dense mask. Add --no-create-attention-mask-in-dataloader.")
+
+
+def _saved_state(folder: str, iteration: int) -> Any:
+    """Megatron writes this file, and leaves reading it to the loader. The old cluster named its folder."""
+    found = sorted(Path(folder).glob(f"iter_{iteration:07d}/mp_rank_00*/train_dataloader_dprank000.pt"))
+    if not found:
+        raise UsageError(
+            f"{folder} has no loader state for iteration {iteration}. Give the run's own --dataloader-save "
+            "folder, or leave that out to resume from the consumed samples alone."
+        )
+    return torch.load(found[0], weights_only=True)["dataloader_state_dict"]

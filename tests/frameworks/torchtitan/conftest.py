@@ -1,0 +1,1 @@
+import support.titan  # noqa: F401
