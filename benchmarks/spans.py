@@ -28,29 +28,24 @@ def corrupting(data: Data, runs: int) -> Iterator[Table | Target]:
     flat = data.flat("prose", T5)
     ids = np.load(flat / "ids.npy")
     whole, in_rows = (Tally.of([own[own != EOS]]) for own in (ids, ids[: len(ids) // ROW * ROW]))
-    entries = {
-        "`SpanCorruption` with `Concat`": Entry(
-            "spans", "ours", {"source": data.corpus("prose", T5).url}, whole
-        ),
-        "a numpy collator": Entry("spans", "collated", {"source": str(flat), "by_row": True}, in_rows),
-        "a numpy collator with no loop": Entry(
-            "spans", "collated", {"source": str(flat), "by_row": False}, in_rows
-        ),
+    corpus = data.corpus("prose", T5).url
+    entries = {"`SpanCorruption` with `Concat`": Entry("spans", "ours", {"source": corpus}, whole)}
+    entries |= {
+        name: Entry("spans", "collated", {"source": str(flat), "name": name}, in_rows) for name in COLLATORS
     }
     if not runs:
         return
     with Track() as track:
         finishes = track.race(entries, runs)
-    first, usual, _ = (finish.rate for finish in finishes.values())
+    first, usual, *_ = (finish.rate for finish in finishes.values())
     yield Table(
         "Span corruption",
         ["loader", "M tokens a second", "tokenfeed to it", "peak MB"],
         [[name, finish.rate, first / finish.rate, finish.megabytes] for name, finish in finishes.items()],
         f"Prose, in batches of {ROWS} rows of {ROW} tokens, in process. The collators read rows of an "
-        "uncompressed memmap, make no attention mask, and let spans cover special tokens. The first draws "
-        "each row's spans in turn, and the second all rows' at once.",
+        "uncompressed memmap, make no attention mask, and let spans cover special tokens.",
     )
-    yield Target("`SpanCorruption` to a numpy collator", first / usual, "at least", 10)
+    yield Target("`SpanCorruption` to the usual numpy collator", first / usual, "at least", 10)
 
 
 def text_of(batch: Any) -> np.ndarray:
@@ -67,12 +62,35 @@ def ours(source: str) -> Iterator[dict[str, Any]]:
     return epochs(lambda _: loader, IDS, text_of)
 
 
-def collated(source: str, by_row: bool) -> Iterator[dict[str, Any]]:
+def collated(source: str, name: str) -> Iterator[dict[str, Any]]:
     ids = np.asarray(np.load(Path(source, "ids.npy"), mmap_mode="r"))
     rows = ids[: len(ids) // ROW * ROW].reshape(-1, ROW)
-    draw = partial(_cuts_by_row if by_row else _cuts_at_once, np.random.default_rng(0))
-    loader = DataLoader(rows, ROWS, shuffle=True, collate_fn=partial(_collate, draw))
+    loader = DataLoader(
+        rows, ROWS, shuffle=True, collate_fn=partial(COLLATORS[name], np.random.default_rng(0))
+    )
     return epochs(lambda _: loader, IDS, text_of)
+
+
+def _by_masks(random: np.random.Generator, rows: list[np.ndarray]) -> dict[str, torch.Tensor]:
+    """T5's published method: a mask for each row from shuffled cuts, then sentinels over the whole batch."""
+
+    def runs(tokens: int) -> np.ndarray:
+        return np.bincount(np.append(False, random.permutation(np.arange(tokens - 1) < SPANS - 1)).cumsum())
+
+    turns = np.tile([False, True], SPANS)
+    hidden = np.stack(
+        [turns.repeat(np.stack([runs(ROW - NOISE), runs(NOISE)], axis=1).ravel()) for _ in rows]
+    )
+    ids, batch = np.stack(rows).astype(np.int64), {}
+    for key, gone in (("input_ids", hidden), ("labels", ~hidden)):
+        opens = gone & np.diff(gone, prepend=False)
+        replaced = np.where(opens, FIRST_SENTINEL + 1 - opens.cumsum(axis=1), ids)
+        batch[key] = _ended(replaced[opens | ~gone], len(rows))
+    return batch
+
+
+def _ended(tokens: np.ndarray, rows: int) -> torch.Tensor:
+    return torch.from_numpy(np.concatenate([tokens.reshape(rows, -1), np.full((rows, 1), EOS)], axis=1))
 
 
 def _cuts_by_row(random: np.random.Generator, rows: int, tokens: int) -> np.ndarray:
@@ -83,10 +101,12 @@ def _cuts_at_once(random: np.random.Generator, rows: int, tokens: int) -> np.nda
     return random.random((rows, tokens - 1), np.float32).argpartition(SPANS - 1)[:, : SPANS - 1]
 
 
-def _collate(draw: Callable[[int, int], np.ndarray], rows: list[np.ndarray]) -> dict[str, torch.Tensor]:
+def _by_runs(
+    draw: Callable[..., np.ndarray], random: np.random.Generator, rows: list[np.ndarray]
+) -> dict[str, torch.Tensor]:
     """Kept text and noise are each cut into SPANS runs, which take turns. Only `draw` may loop."""
     ids, count = np.stack(rows).astype(np.int64), len(rows)
-    sizes = [np.diff(np.sort(draw(count, n)) + 1, prepend=0, append=n) for n in (ROW - NOISE, NOISE)]
+    sizes = [np.diff(np.sort(draw(random, count, n)) + 1, prepend=0, append=n) for n in (ROW - NOISE, NOISE)]
     runs = np.stack(sizes, axis=2).ravel()
     hidden = np.tile([False, True], count * SPANS).repeat(runs)
     sentinels = np.tile(FIRST_SENTINEL - np.arange(SPANS), count)
@@ -95,6 +115,12 @@ def _collate(draw: Callable[[int, int], np.ndarray], rows: list[np.ndarray]) -> 
         ("input_ids", ~hidden, sizes[0].cumsum()),
         ("labels", hidden, sizes[1].cumsum() - sizes[1].ravel()),
     ):
-        tokens = np.insert(ids.ravel()[own], before, sentinels).reshape(count, -1)
-        batch[key] = torch.from_numpy(np.concatenate([tokens, np.full((count, 1), EOS)], axis=1))
+        batch[key] = _ended(np.insert(ids.ravel()[own], before, sentinels), count)
     return batch
+
+
+COLLATORS = {
+    "the usual numpy collator: a mask for each row": _by_masks,
+    "a tuned one: only the cuts for each row": partial(_by_runs, _cuts_by_row),
+    "a tuned one with no loop": partial(_by_runs, _cuts_at_once),
+}

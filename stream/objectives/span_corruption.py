@@ -16,7 +16,7 @@ from ...shards.advice import option
 from ...shards.arrays import Array, Ints
 from ...shards.manifest import LOSS_MASK, Column
 from ..core.batch import Batch
-from ..core.kernels import kernel
+from ..core.kernels import copy, kernel
 from ..core.randomness import Use, derive_key, draw
 from ..core.rows import PIECE, Rows
 from ..layouts import Pad
@@ -215,28 +215,24 @@ def _corrupt(
     token = shown = hidden = row_token = row_shown = row_hidden = used = 0
     for i in range(len(pieces)):
         row, size = pieces[i]["row"], pieces[i]["size"]
-        stop, found, before = token + size, 0, hidden
+        stop, before = token + size, hidden
         # A later piece's overlap could already be hidden in the document's previous piece.
-        for k in range(token + pieces[i]["repeated"], stop):
-            ordinary[found] = k
-            found += not (special[ids[k]] or (len(mask) > 0 and mask[k] == 0))
+        found = _list_ordinary(ids, mask, special, token + pieces[i]["repeated"], stop, ordinary)
         share = max(1, len(sentinels) * size // width) if shares_rows else len(sentinels)
         noise, count = _count_noise(found, rates, min(share, len(sentinels) - used))
         piece_key = draw(draw(batch_key, pieces[i]["document"]), pieces[i]["start"])
         _choose_spans(ordinary[:found], noise, piece_key, marks, spans[:count])
 
         placed[0, i] = shown - row_shown
-        for span in range(count + 1):
-            for k in range(token, spans[span, 0] if span < count else stop):
-                inputs[shown] = ids[k]
-                shown += 1
-            if span < count:
-                inputs[shown] = targets[hidden] = sentinels[used]
-                shown, hidden, used, token = shown + 1, hidden + 1, used + 1, spans[span, 1]
-                for k in range(spans[span, 0], token):
-                    targets[hidden] = ids[k]
-                    hidden += 1
-        token = stop
+        for span in range(count):
+            start, end = spans[span, 0], spans[span, 1]
+            copy(ids, token, inputs, shown, start - token)
+            shown += start - token + 1
+            inputs[shown - 1] = targets[hidden] = sentinels[used + span]
+            copy(ids, start, targets, hidden + 1, end - start)
+            hidden, token = hidden + 1 + end - start, end
+        copy(ids, token, inputs, shown, stop - token)
+        shown, token, used = shown + stop - token, stop, used + count
 
         if i + 1 == len(pieces) or pieces[i + 1]["row"] != row:
             if inputs[shown - 1] != eos_id and shown - row_shown < token - row_token:
@@ -250,6 +246,17 @@ def _corrupt(
             row_token, row_shown, row_hidden, used = token, shown, hidden, 0
         placed[1, i] = hidden - before
     return inputs[:shown], targets[:hidden], target_sizes, placed
+
+
+@kernel
+def _list_ordinary(ids: Array, mask: Array, special: Array, first: int, stop: int, ordinary: Ints) -> int:
+    """Write which of the tokens `first` to `stop` a span may have, and return how many they are."""
+    # Unsigned indices need no check for wrap-around.
+    found, masks = 0, len(mask) > 0
+    for k in range(first, stop):
+        ordinary[np.uint64(found)] = k
+        found += not special[ids[np.uint64(k)]] and (not masks or mask[np.uint64(k)] != 0)
+    return found
 
 
 @kernel
@@ -269,15 +276,15 @@ def _choose_spans(ordinary: Ints, noise: int, key: int, marks: Array, spans: Int
     ends[noise - 1] = True
     kept = drawn = taken = 0
     for span in range(count):
-        while not gaps[kept]:
+        while not gaps[np.uint64(kept)]:
             kept += 1
         while not ends[drawn]:
             drawn += 1
         gaps[kept] = ends[drawn] = False
         # A span stops at a token that must stay, and leaves the rest of its length to the next span.
-        at, length = kept + taken, 1
-        while taken + length <= drawn and ordinary[at + length] == ordinary[at] + length:
-            length += 1
+        at, length = kept + taken, drawn + 1 - taken
+        while ordinary[at + length - 1] - ordinary[at] >= length:
+            length -= 1
         spans[span, 0], spans[span, 1] = ordinary[at], ordinary[at] + length
         taken += length
 

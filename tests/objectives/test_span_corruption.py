@@ -11,7 +11,9 @@ import torch
 from transformers import AutoModelForSeq2SeqLM, GPT2Config, PreTrainedTokenizerFast, T5Config
 
 from support.batches import plains, rank_streams
+from support.hf_trainer import make_trainer
 from support.scripts import run_example
+from support.training import mean_loss
 from support.vocabularies import resolved, train_byte_level
 from tokenfeed.shards import UsageError
 from tokenfeed.stream import Bucket, Concat, Pack, Pad, SpanCorruption, TokenStream
@@ -303,14 +305,28 @@ def test_a_tiny_t5_learns_to_write_out_a_span_through_the_example(tmp_path):
     )
     tokenizer.add_tokens([f"<extra_id_{n}>" for n in range(10)], special_tokens=True)
     tokenizer.save_pretrained(tmp_path / "tokenizer")
-    lines = ["the width of a line", "if text is not in it"]
+    # Seven tokens and EOS, so that each row is one line.
+    lines = [letter * 7 for letter in "JKQVZ"]
     (tmp_path / "lines.txt").write_text("\n".join(lines * 200))
     options = ["--tokenizer", tmp_path / "tokenizer", "--layers", 1, "--heads", 1, "--seq-len", 8]
-    options += ["--batch-size", 32, "--steps", 250, "--learning-rate", 0.01]
-    assert "after step 250 " in run_example("t5", tmp_path / "lines.txt", "--out", tmp_path, *options)
+    options += ["--batch-size", 16, "--steps", 150, "--learning-rate", 0.01]
+    assert "after step 150 " in run_example("t5", tmp_path / "lines.txt", "--out", tmp_path, *options)
     model = AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "model")
     written = []
-    for text in ("the<extra_id_0> of a line</s>", "if text is<extra_id_0> in it</s>"):
+    for text in (f"{letter * at}<extra_id_0>{letter * (6 - at)}</s>" for at, letter in enumerate("JKQVZ")):
         ids = model.generate(torch.tensor([tokenizer(text).input_ids]), max_new_tokens=5)
         written.append(tokenizer.decode(ids[0, 1:]))
-    assert written == ["<extra_id_0> width</s>", "<extra_id_0> not</s>"]
+    assert written == [f"<extra_id_0>{hidden}</s>" for hidden in "JKQVZ"]
+
+
+@pytest.mark.heavy
+def test_trainer_logs_each_source_and_evaluates_the_mean_over_all_labels(tmp_path):
+    corpora = [make_corpus(tmp_path / str(count), [20] * count) for count in (5, 6)]
+    stream = TokenStream(corpora, JOINED, objective=SpanCorruption(), shuffle=False)
+    model = AutoModelForSeq2SeqLM.from_config(tiny_t5(dropout_rate=0))
+    trainer = make_trainer(tmp_path / "run", model, stream)
+    assert trainer.evaluate(stream)["eval_loss"] == pytest.approx(mean_loss(model, list(stream)).item())
+    trainer.run()
+    logged = {key: value for entry in trainer.state.log_history for key, value in entry.items()}
+    assert [logged[f"tokens/{name}"] for name in ("0-5", "1-6")] == [corpus.num_tokens for corpus in corpora]
+    assert min(logged["loss/0-5"], logged["loss/1-6"]) > 0

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from support.batches import plain, plains, rank_streams
+from support.batches import drop_labels, plain, plains, rank_streams
 from support.hf_trainer import make_trainer
 from support.training import (
     PACK,
@@ -29,11 +29,6 @@ from tokenfeed.tools import build
 def data(tmp_path_factory):
     write_corpora(folder := tmp_path_factory.mktemp("map"))
     return folder
-
-
-def drop_labels(batch):
-    """In place, at random."""
-    batch["labels"][torch.rand(batch["labels"].shape, generator=batch.generator()) < 0.5] = -100
 
 
 def by_hand(batches):

@@ -48,3 +48,8 @@ def rank_streams(source, layout, world_size, **options):
 def in_step_order(by_rank):
     """Each rank's batches, merged as step 0 of all ranks, step 1 of all ranks, and so on."""
     return [batch for step in zip(*by_rank, strict=True) for batch in step]
+
+
+def drop_labels(batch):
+    """A function for `stream.map` that a spawned worker can import. It works in place, at random."""
+    batch["labels"][torch.rand(batch["labels"].shape, generator=batch.generator()) < 0.5] = -100

@@ -4,6 +4,7 @@ Every stretch but a document's last has exactly `span` stored tokens. Layouts cu
 of the row's length, so rows of a multiple of `span` never part a middle from its prefix and suffix.
 """
 
+import functools
 import itertools
 import re
 from collections import Counter
@@ -149,24 +150,29 @@ class Infiller:
         # All bytes of a character but the first are 10xxxxxx.
         return offsets if text.isascii() else np.flatnonzero(encoded >> 6 != 2).searchsorted(offsets)
 
+    @functools.cached_property
+    def _marks(self) -> list[Array]:
+        marks = self.head, self.closing, self.tail, *((each,) for each in self.sentinels)
+        return [np.array(each, np.uint32) for each in marks]
+
     def _arrange(self, runs: list[Array], stretches: list[_Stretch], noted: Counter[str]) -> Array:
         ids, done = np.concatenate(runs), 0
-        opens_prefix, opens_suffix, opens_middle = ((each,) for each in self.sentinels)
-        parts: list[Array | tuple[int, ...]] = [self.head]
+        head, closing, tail, opens_prefix, opens_suffix, opens_middle = self._marks
+        parts = [head]
         for start, middle, suffix, stop, suffix_first in stretches:
             prefix, rest = ids[start:middle], [opens_suffix, ids[suffix:stop], opens_middle]
             moved = [*rest, prefix] if suffix_first else [prefix, *rest]
-            parts += ids[done:start], opens_prefix, *moved, ids[middle:suffix], self.closing
+            parts += ids[done:start], opens_prefix, *moved, ids[middle:suffix], closing
             noted[ORDERS[suffix_first]] += 1
             done = stop
         is_ended = done >= len(ids) and self.closing == self.tail
-        parts += [] if is_ended else [ids[done:], self.tail]
+        parts += [] if is_ended else [ids[done:], tail]
         noted[FILLED] += 1
         # The EOS after a middle is meant, so it is taken off the count of those inside documents.
         noted[INNER_TERMINATORS] -= self.closing.count(self.tokenizers[0].info.eos_id) * (
             len(stretches) - is_ended
         )
-        return np.concatenate([part for part in parts if len(part)], dtype=np.uint32, casting="unsafe")
+        return np.concatenate(parts)
 
 
 def _token_sizes(tokenizer: ResolvedTokenizer) -> Ints:
