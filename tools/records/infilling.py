@@ -78,8 +78,9 @@ class Infiller:
                 try:
                     wanted[index] = cutters[index].send(reply)  # type: ignore[arg-type]
                 except StopIteration as end:
-                    if end.value[1]:
-                        documents[index] = self._arrange(*end.value, noted)
+                    runs, stretches = end.value
+                    if stretches:
+                        documents[index] = self._arrange(runs, stretches, noted)
             parts = [(at > 0, texts[index][at:stop]) for index, own in wanted.items() for at, stop in own]
             found = iter(self._encode(parts))
             replies = {index: [next(found) for _ in own] for index, own in wanted.items()}
@@ -148,7 +149,8 @@ class Infiller:
         offsets = starts_of(_token_sizes(self.tokenizers[0])[plain])
         offsets = offsets * len(encoded) // offsets[-1]
         # All bytes of a character but the first are 10xxxxxx.
-        return offsets if text.isascii() else np.flatnonzero(encoded >> 6 != 2).searchsorted(offsets)
+        found: Ints = offsets if text.isascii() else np.flatnonzero(encoded >> 6 != 2).searchsorted(offsets)
+        return found
 
     @functools.cached_property
     def _marks(self) -> list[Array]:
