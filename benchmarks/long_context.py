@@ -126,7 +126,7 @@ def training(data: Data, runs: int) -> Iterator[Table | Target]:
             cells, shares = _steps(stream, steps)
             spreads.append(100 * shares.std())
             losses.append(
-                train(_renumbered(cells, small), _renumbered(held_out, small), seed).held_out[steps]
+                train(_renumbered(cells, small), _renumbered(held_out, small), seed, checks=1).held_out[steps]
             )
         found[run] = Samples(spreads), Samples(losses)
     yield Table(

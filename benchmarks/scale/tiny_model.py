@@ -20,7 +20,7 @@ class Losses(NamedTuple):
     held_out: dict[int, float]
 
 
-def train(batches: Array, held_out: Array, seed: int = 0) -> Losses:
+def train(batches: Array, held_out: Array, seed: int = 0, checks: int = _CHECKS) -> Losses:
     """`batches` is (steps, windows, width) and `held_out` (windows, width), of ids below `VOCABULARY`.
 
     For packed rows, each cell is a record with a field for each of the model's inputs.
@@ -45,7 +45,7 @@ def train(batches: Array, held_out: Array, seed: int = 0) -> Losses:
         tensor = torch.from_numpy(ids.astype(np.int64))
         return model(input_ids=tensor, labels=tensor).loss
 
-    checks = {steps * number // _CHECKS for number in range(1, _CHECKS + 1)}
+    checked = {steps * number // checks for number in range(1, checks + 1)}
     for step, ids in enumerate(batches, 1):
         loss = loss_of(ids)
         loss.backward()
@@ -54,7 +54,7 @@ def train(batches: Array, held_out: Array, seed: int = 0) -> Losses:
         optimizer.zero_grad()
         schedule.step()
         losses.training.append(loss.item())
-        if step in checks:
+        if step in checked:
             with torch.no_grad():
                 parts = held_out.reshape(-1, WINDOWS, WIDTH)
                 losses.held_out[step] = sum(loss_of(part).item() for part in parts) / len(parts)

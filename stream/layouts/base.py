@@ -127,7 +127,7 @@ class PackedLayout(Layout):
         if self.run > _LONGEST_RUN:
             raise UsageError(
                 f"{option('balance')} counts the batches of one step, not tokens, and is at most "
-                f"{_LONGEST_RUN:,}. Give the number of data-parallel ranks times the accumulation steps."
+                f"{_LONGEST_RUN:,}. Give the number of data-parallel ranks, or a multiple of it."
             )
 
     @property

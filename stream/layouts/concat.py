@@ -23,7 +23,7 @@ class Concat(PackedLayout):
         isolate: Whether the documents of a row are kept apart (default: yes). If not, they attend across, as
             GPT-2 was trained: positions run through the row, and every real token is a label.
         balance: Give each run of so many positions about the same attention cost, so that ranks do not wait
-            for the longest documents. It is the global batch: data-parallel ranks times accumulation steps.
+            for the longest documents. Give the data-parallel ranks, or a multiple such as the global batch.
 
     Raises:
         UsageError: An argument is out of range, or two do not go together.

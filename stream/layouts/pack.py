@@ -30,7 +30,7 @@ class Pack(PackedLayout):
             no label. `Batch.context_shard` needs twice the size of its group.
         max_pieces: The most pieces in a row (default: no limit).
         balance: Give each run of so many positions about the same attention cost, so that ranks do not wait
-            for the longest documents. It is the global batch: data-parallel ranks times accumulation steps.
+            for the longest documents. Give the data-parallel ranks, or a multiple such as the global batch.
 
     Raises:
         UsageError: An argument is out of range, or two do not go together.
