@@ -178,7 +178,9 @@ class Batch(dict[str, Any]):
             >>> shards[0]["input_ids"].shape, sum(each.num_labels for each in shards) == batch.num_labels
             (torch.Size([2, 32]), True)
         """
-        known, device = {"position": self.position} | _attributes(self), self["input_ids"].device
+        # Reading `position` raises the right error for a batch that has lost its attributes.
+        known: dict[str, Any] = {"position": self.position} | _attributes(self)
+        device = self["input_ids"].device
         packed: tuple[Packing, Ints, Array, int] | None = known.pop("_packed", None)
         if packed is None or self["input_ids"].shape != packed[0].shape:
             raise UsageError(
@@ -195,7 +197,9 @@ class Batch(dict[str, Any]):
         own, shard = torch.from_numpy(ranges(split.firsts, split.stops)).to(device), Batch(whole)
         for key, value in whole.items():
             if torch.is_tensor(value) and value.shape[:2] == packing.shape:
-                shard[key] = value.flatten(0, 1)[own.to(value.device)].unflatten(0, (len(value), -1))
+                shard[key] = value.flatten(0, 1)[own.to(value.device)].reshape(
+                    len(value), -1, *value.shape[2:]
+                )
         shard["cu_seq_lens"] = torch.from_numpy(split.real).to(device, torch.int32)
         shard["cu_seq_lens_padded"] = torch.from_numpy(split.padded).to(device, torch.int32)
         shard["max_length"] = Constant(np.diff(split.padded).max())

@@ -10,6 +10,7 @@ from support.batches import plain, rank_streams, rejoin, stretches
 from support.corpora import EOS, VOCABULARY, make_documents, varied_lengths, write_corpus
 from tokenfeed.shards import UsageError
 from tokenfeed.stream import Bucket, CausalLM, Concat, MaskedLM, Pack, TokenStream
+from tokenfeed.tools import build
 
 ALIGNED = Pack(96, batch_size=3, align=12)
 pytestmark = pytest.mark.filterwarnings("ignore:Pack fills rows")
@@ -175,6 +176,19 @@ def test_a_shard_pickles_and_splits_a_tensor_that_the_user_added(corpus):
 def test_a_group_that_does_not_fit_is_refused_with_what_would(corpus, layout, arguments, advice):
     with pytest.raises(UsageError, match=advice):
         TokenStream(corpus, layout).batch_at(0).context_shard(*arguments)
+
+
+def test_the_shards_bytes_add_up_to_the_batchs(tmp_path):
+    texts = ["One two three four five six seven", "Eight nine ten", "Größe"]
+    corpus = build(texts, tmp_path, tokenizer="openai-community/gpt2", workers=1)
+    batch = TokenStream(corpus, Pack(16, batch_size=2, align=4)).batch_at(0)
+    assert sum(batch.context_shard(rank, 2).num_bytes for rank in range(2)) == batch.num_bytes > 40
+
+
+def test_a_mapped_stream_gives_shards(corpus):
+    stream = TokenStream(corpus, ALIGNED)
+    mapped = stream.map(lambda batch: batch.context_shard(1, 2))
+    assert plain(mapped.batch_at(3)) == plain(stream.batch_at(3).context_shard(1, 2))
 
 
 def test_a_shard_is_not_split_again(corpus):
