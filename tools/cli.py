@@ -23,6 +23,7 @@ COMMANDS = {
     "show": ("show", "Print the rows of a step, or one document, with their source lines."),
     "when": ("when", "Find the steps in which some documents come."),
     "check": ("check", "Check that a corpus and layout fit a model."),
+    "compile": ("compile", "Compile the kernels now, as when an image is built, and not at a first batch."),
     "import": ("importing", "Make a corpus from Megatron or flat token files."),
     "export": ("exporting", "Write a corpus as Megatron .bin and .idx files."),
 }

@@ -6,6 +6,7 @@ no public hook for this, so the classes here replace its code for storing files.
 """
 
 import contextlib
+import functools
 import pickle
 from collections.abc import Callable
 from pathlib import Path
@@ -36,6 +37,14 @@ def compile_cached(function: Callable[..., Any], **options: Any) -> Any:
     return compiled
 
 
+def cache_folder() -> Path | None:
+    """The folder under which compiled code is kept, or None if numba can write nowhere."""
+    try:
+        return Path(_Cache(cache_folder).cache_path).parents[0 if numba.config.CACHE_DIR else 1]
+    except (RuntimeError, OSError):
+        return None
+
+
 class _Dispatcher(CPUDispatcher):  # type: ignore[misc]
     def enable_caching(self) -> None:
         self._cache = _Cache(self.py_func)
@@ -44,13 +53,20 @@ class _Dispatcher(CPUDispatcher):  # type: ignore[misc]
 class _Cache(FunctionCache):  # type: ignore[misc]
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
-        version = (numba.__version__, self._impl.locator.get_source_stamp())
+        version = (numba.__version__, self._impl.locator.get_source_stamp(), _shared_source())
         self._cache_file = _CheckedFiles(Path(self.cache_path), self._impl.filename_base, repr(version))
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
         # With a full disk or quota, this process goes on with the code that it has compiled.
         with contextlib.suppress(OSError, DataError):
             super().save_overload(signature, compiled)
+
+
+@functools.cache
+def _shared_source() -> str:
+    """A hash of the files whose loops other files' kernels contain. numba looks only at a kernel's own."""
+    files = (Path(__file__).with_name(name) for name in ("kernels.py", "randomness.py"))
+    return xxhash.xxh3_64_hexdigest(b"".join(file.read_bytes() for file in files))
 
 
 class _CheckedFiles:

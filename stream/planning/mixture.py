@@ -64,7 +64,7 @@ class MixtureBuffers:
         used = np.flatnonzero((begin != end).any(axis=0))
         if not len(used):
             return Selection(used)
-        (block, piece, token), (end_block, end_piece, end_token) = begin[:, used], end[:, used]
+        (block, piece, token), (end_block, end_piece, end_token) = begin.take(used, 1), end.take(used, 1)
         end_piece += end_token > 0
         stop = end_block + (end_piece > 0)
         if self._idle:
