@@ -50,7 +50,8 @@ def in_input_order(stream: TokenStream, results: Iterable[tuple[Batch, Any]] | P
 
     Returns:
         A `Result` for each piece, with its `value`, input file and line. The value is its row's entry or,
-        with `Pack` and `Concat`, its own tokens' part of that. Rows that only fill a batch have none.
+        with `Pack` and `Concat`, its own tokens' part of that. A preference has one result, with the values
+        of its chosen and its rejected row. Rows that only fill a batch have none.
 
     Raises:
         UsageError: If a row is missing or repeated, a packed row has no value for each token, or the stream
@@ -68,6 +69,10 @@ def in_input_order(stream: TokenStream, results: Iterable[tuple[Batch, Any]] | P
         raise UsageError(
             "A mixture or fork repeats or leaves out documents. Stream a list of the corpora instead."
         )
+    if stream.layout.packed and stream.objective and stream.objective.decodes:
+        raise UsageError(
+            "The documents of a Concat row share one target, which has no one line. Use Bucket or Pad."
+        )
     if isinstance(results, Predicted):
         groups = [(pieces, _by_row(pieces, arrays)) for pieces, arrays in pieces_with_predictions(results)]
     else:
@@ -78,9 +83,23 @@ def in_input_order(stream: TokenStream, results: Iterable[tuple[Batch, Any]] | P
         for row, column, *key in pieces.tolist()
     ]
     rows.sort(key=lambda row: row[0])
-    require_each_once(stream, [key for key, _ in rows])
+    if pipeline.cutting.sides == "rows":
+        rows = [_pair(*both) for both in zip(rows[::2], rows[1::2], strict=True)]
+    _require_each_once(stream, [key for key, _ in rows])
     corpora = [whole_of(corpus) for corpus in pipeline.corpora]
     return [Result._make((value, *corpora[key[0]].origin(key[1]), *key)) for key, value in rows]
+
+
+def _pair(chosen: tuple[_Key, Any], rejected: tuple[_Key, Any]) -> tuple[_Key, Any]:
+    """A preference's two rows, which are the two stretches of one document, as one."""
+    if chosen[0] == rejected[0]:
+        raise _repeated(chosen[0])
+    source, document, offset, length = chosen[0]
+    return (source, document, offset, length + rejected[0][-1]), (chosen[1], rejected[1])
+
+
+def _repeated(key: _Key) -> UsageError:
+    return UsageError(f"Document {key[1]:,} has two results for one row. Pass each batch of one epoch once.")
 
 
 def _by_row(pieces: Array, arrays: Any) -> list[Any]:
@@ -144,13 +163,11 @@ def from_all_ranks(stream: TokenStream, items: list[Any]) -> list[Any]:
     return [item for of_rank in dict(gathered).values() for item in of_rank]
 
 
-def require_each_once(stream: TokenStream, keys: list[_Key]) -> None:
+def _require_each_once(stream: TokenStream, keys: list[_Key]) -> None:
     """Raise unless these sorted pieces are those of an epoch."""
     for key, following in itertools.pairwise(keys):
         if key == following:
-            raise UsageError(
-                f"Document {key[1]:,} has two results for one row. Pass each batch of one epoch once."
-            )
+            raise _repeated(key)
     pipeline = pipeline_of(stream)
     if isinstance(stream.layout, Concat):
         # Its pieces are cut where rows end, so the plan does not know their number.

@@ -21,21 +21,23 @@ class RecordingTrainer(TokenStreamTrainer):
         return SimpleNamespace(losses=losses, batches=self.batches, weights=weights(self.model))
 
 
+USUAL = {
+    "use_cpu": True,
+    "optim": "sgd",
+    "learning_rate": RATE,
+    "lr_scheduler_type": "constant",
+    "max_grad_norm": 0,
+    "num_train_epochs": 1,
+    "logging_steps": 1,
+    "logging_nan_inf_filter": False,
+    "save_strategy": "no",
+    "report_to": "none",
+    "disable_tqdm": True,
+}
+
+
 def arguments(folder, **settings):
-    usual = {
-        "use_cpu": True,
-        "optim": "sgd",
-        "learning_rate": RATE,
-        "lr_scheduler_type": "constant",
-        "max_grad_norm": 0,
-        "num_train_epochs": 1,
-        "logging_steps": 1,
-        "logging_nan_inf_filter": False,
-        "save_strategy": "no",
-        "report_to": "none",
-        "disable_tqdm": True,
-    }
-    return TrainingArguments(str(folder), **usual | settings)
+    return TrainingArguments(str(folder), **USUAL | settings)
 
 
 def make_trainer(folder, model, stream=None, parts=(), **settings):

@@ -59,25 +59,29 @@ def weights(model):
     return torch.cat([weight.detach().flatten() for weight in model.parameters()])
 
 
-def plain_loop(model, stream, epochs=1, accumulation=1):
-    """SGD on the mean loss over each update's labels, in one process."""
-    optimizer, loader = torch.optim.SGD(model.parameters(), RATE), stream.loader()
-    losses, seen = [], []
-    for _ in range(epochs):
-        rest = iter(loader)
-        while batches := list(itertools.islice(rest, accumulation)):
-            loss = mean_loss(model, batches)
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            losses.append(loss.item())
-            seen += batches
-    return SimpleNamespace(losses=losses, batches=seen, weights=weights(model))
-
-
 def mean_loss(model, batches):
     total = sum(model(**batch).loss * batch.num_labels for batch in batches)
     return total / sum(batch.num_labels for batch in batches)
+
+
+def plain_loop(model, stream, epochs=1, accumulation=1, loss=mean_loss):
+    """SGD on the mean loss over each update's labels, in one process. `stream` may list the updates."""
+    optimizer, losses, seen = torch.optim.SGD(model.parameters(), RATE), [], []
+    for batches in stream if isinstance(stream, list) else _updates(stream.loader(), epochs, accumulation):
+        value = loss(model, batches)
+        value.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(value.item())
+        seen += batches
+    return SimpleNamespace(losses=losses, batches=seen, weights=weights(model))
+
+
+def _updates(loader, epochs, accumulation):
+    for _ in range(epochs):
+        rest = iter(loader)
+        while batches := list(itertools.islice(rest, accumulation)):
+            yield batches
 
 
 def assert_same_training(run, expected):

@@ -25,17 +25,19 @@ from .outputs import StreamPrediction
 from .private import STATE_FILE, PrivateOverrides, check_trainer
 from .schedule import count_rows, epoch_of_step, plan_run
 from .source_log import SourceLog
+from .supervision import has_usual_loss, require_labels, require_same_classes
 from .supply import Supply
+from .trl import TrlOverrides, streams_in
 
 check_trainer(Trainer)
 
 
-class TokenStreamMixin(PrivateOverrides):
+class TokenStreamMixin(PrivateOverrides, TrlOverrides):
     """Lets a `Trainer` take streams as its datasets. Name it first: `class Mine(TokenStreamMixin, Trainer)`.
 
     The layout sets the batch size. Checkpoints hold the loader state, and resume on any number of ranks. The
     loss of a step or an evaluation is the mean over its labels. Datasets that are not streams are left to
-    the other bases. It takes no arguments of its own.
+    the other bases. It takes no arguments of its own. TRL's `SFTTrainer` and `DPOTrainer` can be the base.
 
     Raises:
         UsageError: From `train`, `evaluate` or `predict`, if a stream does not fit the model, the training
@@ -62,7 +64,8 @@ class TokenStreamMixin(PrivateOverrides):
         if not _is_stream(self.train_dataset):
             return super().get_train_dataloader()
         refuse_ulysses(self.get_sp_size())
-        return self._open(self.train_dataset, persistent_workers=self.args.dataloader_persistent_workers)
+        persistent = self.args.dataloader_persistent_workers
+        return self._open(self.train_dataset, "train", persistent_workers=persistent)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
@@ -79,7 +82,7 @@ class TokenStreamMixin(PrivateOverrides):
             return dataloader
         return super().get_resumed_dataloader(dataloader, num_batches)
 
-    def _open(self, stream: TokenStream, **options: Any) -> Loader:
+    def _open(self, stream: TokenStream, use: str = "eval", **options: Any) -> Loader:
         args, collator = self.args, self.data_collator
         check_split_rows(stream, self.get_cp_size())
         check_ranks(stream, self._replicas(), "the Trainer")
@@ -89,15 +92,19 @@ class TokenStreamMixin(PrivateOverrides):
                 f"and a part with no label has a NaN loss. Launch with torchrun --nproc-per-node "
                 f"{args.n_gpu}, or choose one GPU with CUDA_VISIBLE_DEVICES."
             )
-        if collator is not default_data_collator and type(collator) is not DataCollatorWithPadding:
+        usual = collator is default_data_collator or type(collator) is DataCollatorWithPadding
+        if self._own_collator if self._trl else not usual:
             warnings.warn("data_collator is not used on a TokenStream: its batches are ready.", stacklevel=3)
-        return stream.loader(
+        loader = stream.loader(
             args.dataloader_num_workers,
             pin_memory=args.dataloader_pin_memory and args.device.type != "cpu",
             prefetch_factor=args.dataloader_prefetch_factor,
             multiprocessing_context=getattr(args, "dataloader_multiprocessing_context", None),
             **options,
         )
+        if self._trl:
+            self._fit_to_trl(loader, use)
+        return loader
 
     def num_examples(self, dataloader: Any) -> Any:
         """The rows in an epoch."""
@@ -111,8 +118,13 @@ class TokenStreamMixin(PrivateOverrides):
             return super().set_initial_training_values(args, dataloader)
         if args.auto_find_batch_size:
             raise UsageError("auto_find_batch_size cannot change a layout's batch size. Turn it off.")
+        self._undo_evaluation()
         self._checked.discard(self._loader.dataset)
         self._fit_model(self._loader.dataset)
+        if self._has_stock_loss():
+            require_labels(self.train_dataset)
+        for stream in streams_in([self.eval_dataset]):
+            self._match_classes(stream)
         # Trainer counts epochs from 0, whatever the stream was last used for.
         self._loader.set_epoch(0)
         done = self._resume(self._loader, Path(self._checkpoint)) if self._checkpoint else 0
@@ -130,10 +142,18 @@ class TokenStreamMixin(PrivateOverrides):
     def _fit_model(self, stream: FedDataset) -> None:
         """Find the keys that the model needs, and check the stream as it is with them."""
         model = self.accelerator.unwrap_model(self.model)
-        self._supply = Supply(model, self.args.torch_compile)
+        gets_labels = self.label_smoother is None and not self.compute_loss_func
+        self._supply = Supply(model, self.args.torch_compile, gets_labels)
         if self.check_streams and self._supply.facts.config and stream not in self._checked:
             check_model(pipeline_of(stream), model, self._supply.keys)
         self._checked.add(stream)
+
+    def _has_stock_loss(self) -> bool:
+        return bool(self._supply and self._supply.is_stock) and has_usual_loss(self)
+
+    def _match_classes(self, stream: TokenStream) -> None:
+        if self.check_streams and isinstance(self.train_dataset, TokenStream):
+            require_same_classes(self.train_dataset, stream)
 
     def _resume(self, loader: Loader, checkpoint: Path) -> int:
         """Move the loader to where the checkpoint was saved, and return the steps taken until then."""
@@ -204,7 +224,9 @@ class TokenStreamMixin(PrivateOverrides):
     def _logged_loss(self, model: Any, inputs: Any, return_outputs: bool, items: Any) -> Any:
         """The `compute_loss` of the other bases. In training, its logits also give each source's loss."""
         compute = functools.partial(super().compute_loss, model, inputs, num_items_in_batch=items)
-        if not (self._source_log and model.training and has_labels(inputs)) or self.get_cp_size() > 1:
+        # TRL makes no logits, and would run the model again if it were asked for them.
+        has_logits = self.get_cp_size() == 1 and not self._trl
+        if not (self._source_log and model.training and has_labels(inputs) and has_logits):
             return compute(return_outputs=return_outputs)
         # Label smoothing takes the labels out of `inputs`.
         batch, result = inputs.copy(), compute(return_outputs=True)
@@ -225,7 +247,8 @@ class TokenStreamMixin(PrivateOverrides):
         if not isinstance(dataloader, Loader):
             return super().evaluation_loop(*arguments)
         self._fit_model(dataloader.dataset)
-        evaluation = Evaluation(self, dataloader, predicting=description == "Prediction")
+        self._match_classes(dataloader.dataset)  # type: ignore[arg-type]
+        evaluation = Evaluation(self, dataloader, description == "Prediction", self._has_stock_loss())
         # Trainer's loop still prepares the model and calls the callbacks, but is given nothing to gather.
         # `prediction_step` is replaced on the instance, so that a subclass's own runs inside `step`.
         usual = {name: getattr(self, name) for name in ("prediction_step", "gather_function", "_evaluating")}

@@ -10,6 +10,7 @@ from transformers.trainer_utils import PredictionOutput
 
 from ....shards.arrays import Array, starts_of
 from ...core.batch import Batch
+from ...core.sides import Sides
 from ...objectives.base import IGNORE
 
 
@@ -18,6 +19,18 @@ class Outputs(NamedTuple):
     pieces: Array
     #: Nested arrays, by the names that `EvalPrediction` takes.
     values: dict[str, Any]
+    #: For each row: whether it is a preference's rejected side, and whether the metrics should get it.
+    rejected: Array
+    scored: Array
+
+    def for_metrics(self) -> dict[str, Any]:
+        """The values without the records that have no label."""
+        if self.scored.all():
+            return self.values
+        height = len(self.scored)
+        return dict(
+            tree_map_only(np.ndarray, lambda a: a[self.scored] if len(a) == height else a, self.values)
+        )
 
 
 class StreamPrediction(PredictionOutput):
@@ -25,13 +38,13 @@ class StreamPrediction(PredictionOutput):
 
     pieces: Array | list[Array] | None = None
 
-    def _replace(self, **fields: Any) -> Self:  # type: ignore[override]
+    def _replace(self, **fields: Any) -> Self:
         changed = super()._replace(**fields)
         changed.pieces = self.pieces
         return changed
 
 
-def real_rows(batch: Batch, values: dict[str, Any]) -> Outputs:
+def real_rows(batch: Batch, values: dict[str, Any], sides: Sides) -> Outputs:
     """Copy tensors to the host without the rows that only fill the batch."""
     pieces, height = np.array(batch.pieces), len(batch["input_ids"])
     rows, pieces["row"] = np.unique(pieces["row"], return_inverse=True)
@@ -41,17 +54,28 @@ def real_rows(batch: Batch, values: dict[str, Any]) -> Outputs:
         dtype = torch.float32 if kept.dtype == torch.bfloat16 else kept.dtype  # numpy has no bfloat16.
         return kept.to("cpu", dtype, copy=True).numpy()
 
-    return Outputs(pieces, tree_map_only(torch.Tensor, trim, values))
+    rejected, scored = (np.arange(len(rows)) >= len(rows) // 2) & (sides == "rows"), np.ones(len(rows), bool)
+    if sides in ("joined", "target") and "labels" in batch:
+        # A record with no label has -100 for a class or a target, and NaN for numbers.
+        labels = trim(batch["labels"])
+        known = ~np.isnan(labels) if labels.dtype.kind == "f" else labels != IGNORE
+        scored[:] = known.any(axis=tuple(range(1, known.ndim)))
+    return Outputs(pieces, tree_map_only(torch.Tensor, trim, values), rejected, scored)
 
 
 def join(outputs: Sequence[Outputs], pad_left: bool) -> Outputs:
-    """All rows in corpus order, padded with -100 to the widest, on the side where the layout pads."""
+    """All rows in corpus order, padded with -100 to the widest, on the side where the layout pads.
+
+    As in a batch of preferences, all chosen rows come first, and then the rejected in the same order.
+    """
     outputs = [each for each in outputs if len(each.pieces)]
     pieces = np.concatenate([each.pieces for each in outputs])
     starts = starts_of(np.array([each.pieces["row"].max() + 1 for each in outputs]))
     pieces["row"] += starts[:-1].repeat([len(each.pieces) for each in outputs])
     firsts = pieces[np.unique(pieces["row"], return_index=True)[1]]
-    order = np.lexsort([firsts[name] for name in ("offset", "document", "source")])
+    rejected = np.concatenate([each.rejected for each in outputs])
+    scored = np.concatenate([each.scored for each in outputs])
+    order = np.lexsort([firsts["offset"], firsts["document"], firsts["source"], rejected])
     destinations = np.argsort(order)
     pieces["row"] = destinations[pieces["row"]]
 
@@ -73,4 +97,4 @@ def join(outputs: Sequence[Outputs], pad_left: bool) -> Outputs:
         return whole
 
     values = tree_map(stack, *(each.values for each in outputs))
-    return Outputs(pieces[np.argsort(pieces["row"], kind="stable")], values)
+    return Outputs(pieces[np.argsort(pieces["row"], kind="stable")], values, rejected[order], scored[order])

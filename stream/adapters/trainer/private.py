@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
+from torch.nn.parallel import DistributedDataParallel
 
 from ...core.batch import Batch
 from ...loading.loader import Loader
@@ -48,6 +49,7 @@ def check_trainer(trainer: type) -> None:
 class PrivateOverrides(_Base):  # type: ignore[misc]
     """The base of `TokenStreamMixin`. Each override leaves datasets that are not streams alone."""
 
+    model_wrapped: Any
     #: The loader of the training stream, and the checkpoint that the run resumes from.
     _loader: Loader | None = None
     _checkpoint: str | None = None
@@ -113,6 +115,16 @@ class PrivateOverrides(_Base):  # type: ignore[misc]
         if self._evaluating:
             return count.clamp(min=1) * self._replicas()
         return self.accelerator.gather(count).sum().clamp(min=1) / (self.args.world_size // self._replicas())
+
+    def _undo_evaluation(self) -> None:
+        """Let training wrap a model in DDP that an earlier `evaluate` or `predict` has prepared without it.
+
+        accelerate prepares a model only once, so each rank would silently train a copy of its own.
+        """
+        wrapped = any(isinstance(each, DistributedDataParallel) for each in self.model_wrapped.modules())
+        if self.accelerator.distributed_type.value.startswith("MULTI_") and not wrapped:
+            self.model._is_accelerate_prepared = False
+            self.model_wrapped = self.model
 
     def _replicas(self) -> int:
         """The number of processes that get different batches."""

@@ -32,7 +32,6 @@ class SourceLog:
             re.sub(r"[^\w.-]", "_", f"{number}-{corpus.url.rpartition('/')[2]}")
             for number, corpus in enumerate(corpora)
         ]
-        self._sizes = np.array([corpus.num_tokens for corpus in corpora])
         #: (sources, 2) each: the tokens and passes of all ranks up to `start_from`, and of this rank since.
         self._before, self._since = np.zeros((2, len(corpora), 2))
         #: (sources, 2) the summed loss and the number of its terms. It stays on the model's device.
@@ -46,24 +45,36 @@ class SourceLog:
     def add_tokens(self, batch: Batch) -> None:
         if not len(batch.pieces):
             return
+        pipeline = self._pipeline.in_force(batch.epoch, batch.position)
         # `batch.pieces.length` leaves out the special tokens that a piece repeats, and the plan counts them.
         sizes = vars(batch)["_find_pieces"].args[0]["size"]
+        if pipeline.cutting.sides == "target" and "labels" in batch:
+            # The pieces are the inputs, and the plan counts their targets too.
+            sizes = sizes + (batch["labels"][: len(sizes)] != IGNORE).sum(1).numpy()
         tokens = np.bincount(batch.pieces.source, sizes, len(self._names))
         span = next(self._pipeline.sequence(batch.epoch).by_stage(range(batch.position, batch.position + 1)))
         # Overlap and truncation make a token of a batch use up less or more than one of its corpus.
         planned, used = consumed_tokens(span.stage.plan.totals, span.stage.recipe.cutting).T
         known = slice(len(planned))
         self._since[:, 0] += tokens
-        self._since[known, 1] += tokens[known] * used / np.maximum(planned, 1) / self._sizes[known]
+        # A pass is over the documents that the layout does not drop, which may be none.
+        whole = np.array([corpus.num_tokens or 1 for corpus in pipeline.sources.corpora[known]])
+        self._since[known, 1] += tokens[known] * used / np.maximum(planned, 1) / whole
 
     @torch.no_grad()
     def add_loss(self, batch: Batch, outputs: Any) -> None:
         """Add each label's cross entropy to its source, if the model returned the logits for that."""
         if not batch.num_labels or not isinstance(outputs, Mapping):
             return
-        objective = self._pipeline.in_force(batch.epoch, batch.position).objective
+        pipeline = self._pipeline.in_force(batch.epoch, batch.position)
+        objective, sides = pipeline.objective, pipeline.cutting.sides
+        if sides == "rows":
+            # The loss of a preference is no cross entropy.
+            return
         if "start_positions" in batch:
             found = _answer_terms(batch, outputs)
+        elif sides == "joined":
+            found = _class_terms(batch, outputs.get("logits"))
         else:
             found = _token_terms(batch, outputs.get("logits"), bool(objective and objective.causal))
         if found is None:
@@ -105,6 +116,15 @@ def _token_terms(batch: Batch, logits: Any, causal: bool) -> _Terms | None:
         for some, theirs in zip(logits.split(columns, 1), labels.split(columns, 1), strict=True)
     ]
     return torch.cat(losses, 1), sources, labels != IGNORE
+
+
+def _class_terms(batch: Batch, logits: Any) -> _Terms | None:
+    """Only for one class a row. Numbers, and several classes a row, have other losses."""
+    labels = batch["labels"].as_subclass(torch.Tensor)
+    if not torch.is_tensor(logits) or logits.ndim != 2 or labels.is_floating_point():
+        return None
+    losses = cross_entropy(logits.float(), labels.to(logits.device), reduction="none")
+    return losses, batch.source_ids, labels != IGNORE
 
 
 def _answer_terms(batch: Batch, outputs: Mapping[str, Any]) -> _Terms | None:

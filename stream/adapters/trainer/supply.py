@@ -1,6 +1,8 @@
-"""The keys that a model needs to keep packed documents apart, where a stream's batches lack them."""
+"""The keys that a model needs and a stream's batches lack: most keep packed documents apart."""
 
 from typing import Any
+
+import torch
 
 from ...core.batch import Batch, Constant
 from ...objectives.flash import flash_keys
@@ -13,7 +15,7 @@ _COMPILED_SEQUENCES = 256
 class Supply:
     """Adds those keys for one model. It adds none that the model's `forward` would not take."""
 
-    def __init__(self, model: Any, compiled: bool) -> None:
+    def __init__(self, model: Any, compiled: bool, gets_labels: bool) -> None:
         self.facts = facts = inspect_model(model)
         needed = {
             "cu_seq_lens_q": "flash" in facts.attention,
@@ -24,8 +26,12 @@ class Supply:
         #: Whether the batch goes straight to a class of transformers' own.
         self.is_stock = facts.direct and not facts.own_code
         self._pad_to = _COMPILED_SEQUENCES if compiled else None
+        # For label smoothing Trainer keeps the labels from the model, whose decoder then has no inputs.
+        self._shift = None if gets_labels else getattr(model, "prepare_decoder_input_ids_from_labels", None)
 
     def add_to(self, batch: Batch) -> None:
+        if self._shift and "labels" in batch and "decoder_input_ids" not in batch:
+            batch["decoder_input_ids"] = self._shift(labels=batch["labels"].as_subclass(torch.Tensor))
         missing = self.keys - batch.keys()
         if not missing or "position_ids" not in batch or "attention_mask" in batch:
             return
