@@ -239,6 +239,13 @@ def test_an_answer_is_found_among_characters_of_several_tokens(make):
 
 
 @both
+def test_tagged_words_get_the_tokens_that_they_have_in_a_sentence(make):
+    record = {"text": ["the", "größer"], "label": ["A", "B"]}
+    documents = make_encoder(resolve_tokenizer(make()), kind="tag").encode([record]).documents
+    assert documents.ids.tolist() == plain_ids(make(), "the größer" if make is processor else " the größer")
+
+
+@both
 def test_a_text_that_is_filled_in_the_middle_joins_up_again(tmp_path, make):
     texts, names = [f"{text} <a>" for text in make_texts(20)], ["<a>", "<b>", "<c>"]
     options = {"fim": 1, "fim_tokens": names, "fim_suffix_first": 0, "special_tokens": "text"}

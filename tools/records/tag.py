@@ -90,6 +90,8 @@ class TagEncoder(LabelledEncoder):
 
         That is so for byte-level BPE, where transformers asks for `add_prefix_space=True`.
         """
+        if self.tokenizer.library:
+            return self.tokenizer.library.name == "tiktoken"
         steps = msgspec.json.decode(self.tokenizer.json, type=dict[str, msgspec.Raw])["pre_tokenizer"]
         return b'"ByteLevel"' in bytes(steps)
 

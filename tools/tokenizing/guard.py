@@ -49,8 +49,8 @@ class Guarded:
         config = msgspec.json.decode(tokenizer.json) | {"post_processor": None}
         added = [token["content"] for token in config["added_tokens"]]
         self.aliases = {} if parse else rename_specials(config, tokenizer.specials)
-        json = msgspec.json.encode(config).decode()
-        self.reference = Reference(json)
+        json = "" if config["model"]["type"] == "Unigram" else msgspec.json.encode(config).decode()
+        self.reference = Reference(json or config)
         self.name = REFERENCE
         self._fast: Engine | None = None
         self._lock = threading.Lock()

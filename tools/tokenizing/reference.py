@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 from itertools import chain
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -18,11 +19,11 @@ REFERENCE = "tokenizers"
 _CHARACTERS_AT_ONCE = 1 << 19
 
 
-def _load(json: str) -> Tokenizer:
+def _load(json: str | dict[str, Any]) -> Tokenizer:
     """`Tokenizer.from_str` reads some scores one bit off, which makes Unigram settle ties the other way."""
-    if '"type":"Unigram"' not in json:
+    if isinstance(json, str) and '"type":"Unigram"' not in json:
         return Tokenizer.from_str(json)
-    config = msgspec.json.decode(json)
+    config = msgspec.json.decode(json) if isinstance(json, str) else dict(json)
     model, added = config["model"], config["added_tokens"]
     config.update(model={"type": "BPE", "vocab": {}, "merges": []}, added_tokens=[])
     tokenizer = Tokenizer.from_str(msgspec.json.encode(config).decode())
@@ -33,9 +34,12 @@ def _load(json: str) -> Tokenizer:
 
 
 class Reference:
-    """An `Engine`. A text longer than `stretch` characters is encoded in stretches of about that size."""
+    """An `Engine`. A text longer than `stretch` characters is encoded in stretches of about that size.
 
-    def __init__(self, json: str, stretch: int = _CHARACTERS_AT_ONCE) -> None:
+    `json` is a tokenizer.json. For Unigram it may be the parsed value, which saves parsing it again.
+    """
+
+    def __init__(self, json: str | dict[str, Any], stretch: int = _CHARACTERS_AT_ONCE) -> None:
         if multiprocessing.parent_process() is not None:
             # The pool has a process for each core already.
             os.environ["TOKENIZERS_PARALLELISM"] = "false"
