@@ -63,7 +63,18 @@ class TrlOverrides(_Base):  # type: ignore[misc]
                 args = (*args[:at], self._stand_in, *args[at + 1 :])
             else:
                 kwargs = kwargs | {"train_dataset": self._stand_in}
-        super().__init__(*args, **kwargs)
+        # For assistant_only_loss TRL demands a template with generation tags. A corpus has its mask already.
+        config, held_out = given.get("args"), given.get("eval_dataset")
+        all_streams = self._stand_in is not None and all(
+            isinstance(each, TokenStream | None) for each in _named(held_out)
+        )
+        if hidden := all_streams and getattr(config, "assistant_only_loss", False):
+            given["args"].assistant_only_loss = False
+        try:
+            super().__init__(*args, **kwargs)
+        finally:
+            if hidden:
+                given["args"].assistant_only_loss = True
         if self._stand_in is not None:
             self.train_dataset = stream
             self._check_for_trl(self.train_dataset, "train")
@@ -117,8 +128,11 @@ class TrlOverrides(_Base):  # type: ignore[misc]
 
 def streams_in(datasets: list[Any]) -> list[TokenStream]:
     """The streams among a trainer's arguments, of which some are dicts of named datasets."""
-    named = (each.values() if isinstance(each, dict) else [each] for each in datasets)
-    return [each for some in named for each in some if isinstance(each, TokenStream)]
+    return [each for some in datasets for each in _named(some) if isinstance(each, TokenStream)]
+
+
+def _named(datasets: Any) -> list[Any]:
+    return list(datasets.values()) if isinstance(datasets, dict) else [datasets]
 
 
 def _stand_in(stream: TokenStream) -> Any:

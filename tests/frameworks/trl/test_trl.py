@@ -169,6 +169,8 @@ def test_two_ranks_evaluate_train_and_resume_on_one_like_a_plain_loop(data, tmp_
         (sft, "texts", PAD, {"completion_only_loss": True}, 'kind="chat"', {"completion_only_loss": False}),
         (sft, "chats", PAD, {"completion_only_loss": False}, 'loss_on="all"', {"completion_only_loss": True}),
         (sft, "texts", PAD, {"dataset_text_field": "body"}, "field='body'", {"shuffle_dataset": True}),
+        (sft, "texts", PAD, {"assistant_only_loss": True}, 'kind="chat"', {}),
+        (sft, "chats", PAD, {"max_length": 95}, "max_length=96", {"assistant_only_loss": True}),
         (sft, "texts", PAD, {"data_seed": 3}, "seed=3", {"data_seed": 0}),
         (sft, "texts", PAD, {"dataloader_drop_last": True}, "drop_last=True", {"eos_token": "<|eot_id|>"}),
         (sft, "texts", PAD, {"train_sampling_strategy": "group_by_length"}, "Bucket", {}),
