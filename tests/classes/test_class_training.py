@@ -9,7 +9,7 @@ import pytest
 import transformers
 
 from support.building import as_lines, save
-from support.families import tiny_model
+from support.families import tiny_config, tiny_model
 from support.hf_trainer import make_trainer
 from support.labelled import make
 from support.scripts import run_example
@@ -47,7 +47,8 @@ def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cues")
     loaded("trained").save_pretrained(folder / "model")
     transformers.set_seed(0)
-    transformers.BertModel(tiny_model("bert", "MaskedLM", **SMALL).config).save_pretrained(folder / "model")
+    steady = {"initializer_range": 0.15, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    transformers.BertModel(tiny_config("bert", **SMALL | steady)).save_pretrained(folder / "model")
     train, valid = (
         save(folder / f"{n}.jsonl", as_lines(map(json.dumps, cued_records(n, n)))) for n in (192, 37)
     )
@@ -55,7 +56,7 @@ def files(tmp_path_factory):
 
 
 def test_the_classification_example_learns_through_trainer(files):
-    printed = run_example("classify", *files, "--epochs", 12)
+    printed = run_example("classify", *files, "--epochs", 20)
     assert "accuracy: 100.0%" in printed
     assert re.findall(r"line (\d): (\w)", printed) == [
         (str(n), each["label"]) for n, each in enumerate(cued_records(3, 37), 1)
@@ -63,7 +64,7 @@ def test_the_classification_example_learns_through_trainer(files):
 
 
 def test_the_plain_loop_learns_with_each_batching_and_pads_least_with_buckets(files):
-    printed = run_example("classify", *files, "--epochs", 12, "--compare")
+    printed = run_example("classify", *files, "--epochs", 20, "--compare")
     rows = re.findall(r"(?m)^(\w+) +([\d.]+)% +[\d.]+ +([\d.]+)%$", printed)
     assert [(name, accuracy) for name, _, accuracy in rows] == [
         (name, "100.0") for name in ("fixed", "unsorted", "bucketed")
@@ -74,7 +75,7 @@ def test_the_plain_loop_learns_with_each_batching_and_pads_least_with_buckets(fi
 
 @pytest.mark.parametrize("flags", [[], ["--pack"]], ids=["padded", "packed"])
 def test_the_tagging_example_learns_through_trainer(files, flags):
-    printed = run_example("tag", *files, "--epochs", 2, *flags)
+    printed = run_example("tag", *files, "--epochs", 5, *flags)
     assert "words tagged right: 100.0%" in printed
     assert f"line 1: {' '.join(cued_records(1, 37)[0]['ner_tags'])}\n" in printed
 

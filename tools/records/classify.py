@@ -57,7 +57,7 @@ class ClassifyEncoder(LabelledEncoder):
 
     def encode(self, records: list[Any]) -> EncodedLabels:
         good, bad, seen = self._read_all(records, self._read)
-        firsts, seconds, labels = map(list, zip(*good.values(), strict=True)) if good else ([], [], [])
+        firsts, seconds, labels = ([each[at] for each in good.values()] for at in range(3))
         first, spelled = self._tokenize(firsts)
         if self.pair:
             second, also = self._tokenize(seconds)
