@@ -87,7 +87,7 @@ class _Classifier:
     def __init__(self, context: Context, positions: bool, labels: Labels | None) -> None:
         self._frame = Frame(context, positions=positions or context.layout.pads_left)
         self._tokenizer, self._first_documents = context.sources.tokenizer, context.sources.first_documents
-        self._problem, names = (labels.problem, labels.names) if labels else (None, [])
+        self._problem, names = labels and labels.problem, labels.names if labels else []
         self._classes, self._number = len(names), Numbering([name.encode() for name in names], b"", "S")
 
     def __call__(self, rows: Rows) -> Batch:

@@ -96,6 +96,11 @@ def test_a_number_is_one_class_however_it_is_typed(tmp_path):
     assert corpus.label_names == ["-2", "1", "2", "10"]
     assert stored_labels(corpus) == [*"1111111", "10", "-2", "2", "", "", ""]
     assert counts(corpus).noted == {"has no label": 3}
+    assert make(with_labels("1.000000000000000000e+00", "1.2E+03"), tmp_path / "e").label_names == [
+        "1",
+        "1200",
+    ]
+    assert make(with_labels("caf\xe9", "cafe\u0301"), tmp_path / "accents").label_names == ["caf\xe9"]
     assert make(with_labels(True, False), tmp_path / "bools").label_names == ["false", "true"]
     assert make(with_labels("007", 7), tmp_path / "codes").label_names == ["007", "7"]
 
@@ -144,6 +149,8 @@ def test_mixed_types_name_a_line_of_each_also_across_tasks(tmp_path, monkeypatch
     ("labels", "message"),
     [
         (["Good", "good"], "are two classes"),
+        (["good", "good."], "are two classes"),
+        (["good", "ｇｏｏｄ"], "are two classes"),
         (["a", "NA"], "'NA' is a class"),
         ([0.5, 1], "regression=True"),
         (["a", "a|b"], "Write several as a list"),
@@ -162,6 +169,15 @@ def test_a_table_without_the_text_names_the_columns_that_it_has(tmp_path):
             DataError, match=r'no "text" column .it has "sentence", "label".*field="sentence"'
         ):
             make(source, tmp_path / "out")
+
+
+def test_empty_texts_are_counted(tmp_path):
+    records = [{"text": text, "b": other, "label": 1} for text in ("a", "") for other in ("b", "")]
+    found = counts(make(records, tmp_path / "out", pair="b"))
+    assert (found.stored, found.skipped, found.noted) == (3, {"empty": 1}, {"pair with an empty text": 2})
+    for kind, records in (("classify", [{"text": ""}]), ("tag", [{"text": []}]), ("tag", [{"words": ["a"]}])):
+        with pytest.raises(DataError, match="Every record in <iterable> was skipped"):
+            make(records, tmp_path / f"{kind}-{len(str(records))}", kind=kind, on_error="skip")
 
 
 def test_a_column_of_ids_is_refused_as_classes(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """Settling a corpus's classes and their numbers, once every task has said which it met."""
 
 import re
+import unicodedata
 import warnings
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
@@ -145,12 +146,17 @@ def _settle(seen: dict[Seen, str], given: list[str] | None) -> Classes:
     return Classes(in_order(found), False)
 
 
+def _look(name: str) -> str:
+    """A name without what people vary by accident: case, the width of letters, spaces and a last period."""
+    return "".join(unicodedata.normalize("NFKC", name).casefold().split()).removesuffix(".")
+
+
 def _doubts(labels: Labels) -> Iterable[str]:
     names, known = labels.names, set(labels.names)
     meant = f"If that is meant, list the classes with {option('label_names')}."
-    by_case = {name.casefold(): name for name in names}
-    if twin := next((name for name in names if by_case[name.casefold()] != name), None):
-        yield f"{twin!r} and {by_case[twin.casefold()]!r} are two classes. {meant}"
+    by_look = {_look(name): name for name in names}
+    if twin := next((name for name in names if by_look[_look(name)] != name), None):
+        yield f"{twin!r} and {by_look[_look(twin)]!r} are two classes. {meant}"
     if gap := next((name for name in names if name in MISSING_CELLS), None):
         yield f"{gap!r} is a class, and not a missing label, which is empty. {meant}"
     if labels.problem != "single":

@@ -99,7 +99,7 @@ def stream_arguments(arguments: argparse.Namespace, default_layout: "Layout | No
     from ...stream.planning.opening import open_sources
 
     given = vars(arguments)
-    found = {"layout": default_layout} | source_arguments(arguments)
+    found: dict[str, Any] = {"layout": default_layout} | source_arguments(arguments)
     found["layout"] = _make("layout", LAYOUTS, found["layout"], given, _LAYOUT)
     # With no objective at all, the stream picks one, or asks for one if the tokenizer has a mask token.
     if given.keys() & {"objective", *_OBJECTIVE}:

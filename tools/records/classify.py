@@ -18,6 +18,7 @@ from .label_values import BAD_LABEL, Naming, as_list, number_of
 from .labelled import EncodedLabels, LabelledEncoder, Seen
 from .structured import text_at, value_at
 
+HALF_EMPTY = "pair with an empty text"
 # A stream holds each label of a buffer at the size of the longest.
 _LONGEST_LIST = 2048
 
@@ -63,6 +64,7 @@ class ClassifyEncoder(LabelledEncoder):
             second, also = self._tokenize(seconds)
             filled, spelled = first.lengths + second.lengths > 0, spelled + also
             ids, lengths, prefix, start = self._join_pairs(first, second, filled)
+            halves = int(np.count_nonzero((first.lengths > 0) != (second.lengths > 0)))
             stop, suffix = start + first.lengths[filled], self.tokenizer.wrapping.pair[2]
         else:
             filled, wrapping = first.lengths > 0, self.tokenizer.wrapping
@@ -70,7 +72,7 @@ class ClassifyEncoder(LabelledEncoder):
                 first.ids, first.lengths[filled], wrapping.prefix, wrapping.suffix, once=False
             )
             prefix, suffix = np.full_like(lengths, len(wrapping.prefix)), wrapping.suffix
-            start = stop = np.zeros_like(lengths)
+            start, stop, halves = np.zeros_like(lengths), np.zeros_like(lengths), 0
         indexes, stored = np.fromiter(good, np.int64)[filled], np.array(labels, object)[filled]
         documents = Documents(
             ids=ids.astype(self.tokenizer.info.dtype, copy=False),
@@ -83,7 +85,7 @@ class ClassifyEncoder(LabelledEncoder):
         )
         if not self.regression:
             seen |= _classes_in(stored.tolist(), indexes.tolist())
-        return self._result(documents, good, bad, seen, spelled[filled], {})
+        return self._result(documents, good, bad, seen, spelled[filled], {HALF_EMPTY: halves})
 
     def _read(self, record: dict[str, Any], naming: Naming) -> tuple[str, str, str]:
         """The two texts, and the label as the column LABEL holds it."""

@@ -5,6 +5,7 @@ import functools
 import math
 import os
 import re
+import unicodedata
 from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
@@ -28,6 +29,8 @@ _LARGEST = float(np.finfo(np.float32).max)
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?", re.ASCII)
 # "007" and "1.10" stay as they are, since such codes differ from "7" and "1.1".
 _WHOLE = re.compile(r"([-+]?(?:0|[1-9]\d*))(?:\.0*)?", re.ASCII)
+# As numpy's savetxt and spreadsheets write numbers. Without the sign, as in "1E5", it may be a code.
+_SCIENTIFIC = re.compile(r"[-+]?\d(\.\d+)?[eE][-+]\d\d?", re.ASCII)
 _UNFIT = re.compile("[\0\n\ud800-\udfff]")
 # One item of a list as JSON, Python or numpy prints it. numpy puts no commas between them.
 _ITEM = re.compile(
@@ -91,7 +94,10 @@ def name_of(value: Any) -> str:
     if len(name) > _LONGEST_NAME or _UNFIT.search(name):
         finding = f"the label {name[:40]!r} is not one line of at most {_LONGEST_NAME} characters"
         raise BadRecordError(BAD_LABEL, f"{finding}. Check {option('label')}")
-    return str(int(whole[1])) if (whole := _WHOLE.fullmatch(name)) else name
+    if _SCIENTIFIC.fullmatch(name) and float(name).is_integer():
+        return str(int(float(name)))
+    # The same accented letter has two spellings, which no reader can tell apart.
+    return str(int(whole[1])) if (whole := _WHOLE.fullmatch(name)) else unicodedata.normalize("NFC", name)
 
 
 def unwrapped(value: Any) -> Any:
