@@ -38,8 +38,8 @@ class Annotation(msgspec.Struct, frozen=True):
     name: str
     #: An Arrow type such as "float64", or "list<TYPE>". Values in a file are cast to it when they are read.
     type: str
-    #: The index, in each shard's `annotations`, of the file that has this column. It is no slot of a plan.
-    slot: int
+    #: The index, in each shard's `annotations`, of the file that has this column.
+    file: int = msgspec.field(name="slot")
 
 
 class Ancestors(msgspec.Struct, frozen=True):
@@ -85,13 +85,13 @@ class Shard(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     #: counts lines from its own start, and only the last step of the build knows how many came before.
     input_base: int = 0
     line_base: int = 0
-    #: The hashes of its Parquet files, by slot. Where there is none, the slot's columns are null.
+    #: The hashes of its Parquet files. Where one is None, the columns of that file are null.
     annotations: tuple[Hash | None, ...] = ()
     #: The hash of the file with its documents' numbers in the ancestors, if they were copied from any.
     lineage: Hash | None = None
 
-    def annotation_hash(self, slot: int) -> str | None:
-        return self.annotations[slot] if slot < len(self.annotations) else None
+    def annotation_hash(self, file: int) -> str | None:
+        return self.annotations[file] if file < len(self.annotations) else None
 
     def side_files(self) -> dict[str, str]:
         """The name and hash of each of its files other than the tar file and the index."""

@@ -41,11 +41,11 @@ class _Process:
     """What all requests of one process share. Nothing in it works after `fork`."""
 
     def __init__(self) -> None:
-        self.slots = asyncio.Semaphore(IN_FLIGHT)
+        self.permits = asyncio.Semaphore(IN_FLIGHT)
         # Each request holds a socket, and the training loop needs most of the open files that are allowed.
         allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         sockets = S3_IN_FLIGHT if allowed == resource.RLIM_INFINITY else max(allowed // 8, IN_FLIGHT)
-        self.s3_slots = asyncio.Semaphore(min(sockets, S3_IN_FLIGHT))
+        self.s3_permits = asyncio.Semaphore(min(sockets, S3_IN_FLIGHT))
         self.threads = ThreadPoolExecutor(_THREADS, "tokenfeed-store")
         self.filesystems: dict[int, Any] = {}
         self.next_renewal = 0.0
@@ -122,24 +122,24 @@ class Server:
     async def request_async(
         self, fs: Any, url: str, action: str, attempt: Callable[[Any], Awaitable[_T]]
     ) -> _T:
-        """Like `request`, for `attempt(fs)` on the file at `url`, once a slot is free."""
+        """Like `request`, for `attempt(fs)` on the file at `url`, once fewer than the most are under way."""
         process, failed = _process(), list[Exception]()
-        renewal, slots = process.next_renewal, process.s3_slots if signatures_of(fs) else process.slots
+        renewal, permits = process.next_renewal, process.s3_permits if signatures_of(fs) else process.permits
 
-        async def in_a_slot() -> _T:
+        async def when_allowed() -> _T:
             if failed:
                 raise failed.pop()
-            async with slots:
+            async with permits:
                 renewed = self._protocol in _S3 and renewal != process.next_renewal
                 return await attempt(self.open()[0] if renewed else fs)
 
         # Setting up tenacity costs CPU. So it starts only after a failure, which it gets as its first try.
         try:
-            result = await in_a_slot()
+            result = await when_allowed()
         except Exception as error:
             failed.append(error)
         if failed:
-            result = self._checked(await tenacity.AsyncRetrying(**self._policy())(in_a_slot), url, action)
+            result = self._checked(await tenacity.AsyncRetrying(**self._policy())(when_allowed), url, action)
         self._reached = True
         return result
 

@@ -45,7 +45,7 @@ def unknown_column(url: str, name: str, known: Sequence[str]) -> UsageError:
 def columns_digest(manifest: Manifest, names: Sequence[str]) -> str:
     """A hash that changes with the values of these columns, which the corpus's fingerprint does not cover."""
     facts: list[Any] = [
-        [each.name, each.type, [shard.annotation_hash(each.slot) for shard in manifest.shards]]
+        [each.name, each.type, [shard.annotation_hash(each.file) for shard in manifest.shards]]
         for each in manifest.annotations
         if each.name in names
     ]
@@ -153,7 +153,7 @@ class ShardTable:
         if name in BUILT_IN:
             return pa.array(self.documents() if name == "document" else self.lines())
         annotation = next(each for each in self.reader.manifest.annotations if each.name == name)
-        file_hash = self.shard.annotation_hash(annotation.slot)
+        file_hash = self.shard.annotation_hash(annotation.file)
         if file_hash and file_hash not in self._files:
             data = self.reader.read_checked(annotation_file(file_hash), file_hash)
             self._files[file_hash] = pa.parquet.ParquetFile(pa.BufferReader(data))

@@ -133,10 +133,10 @@ class Workers:
         try:
             for first in rounds:
                 received: list[Iterator[Rows]] = []
-                for turn in range(min(workers * batches, steps - first)):
-                    if turn < workers:
+                for number in range(min(workers * batches, steps - first)):
+                    if number < workers:
                         received.append(next(messages).unpack())
-                    yield next(received[turn % workers])
+                    yield next(received[number % workers])
         finally:
             # Workers end only when their iterator is freed, and a traceback would keep it in this frame.
             del messages

@@ -31,10 +31,10 @@ class Placed(NamedTuple):
     high: Ints
 
 
-def arrange_buffer(order: Order, turn: int, selection: Selection, segments: Segments) -> Placed:
-    """Cut and place the pieces of the buffer at `turn`. `segments` are what its blocks hold."""
+def arrange_buffer(order: Order, ordinal: int, selection: Selection, segments: Segments) -> Placed:
+    """Cut and place the pieces of the buffer at `ordinal`. `segments` are what its blocks hold."""
     pieces = cut_selection(order.stage.recipe, selection, segments)
-    return place_pieces(order, turn, selection, segments, pieces)[0]
+    return place_pieces(order, ordinal, selection, segments, pieces)[0]
 
 
 def cut_selection(recipe: Recipe, selection: Selection, segments: Segments) -> Pieces:
@@ -64,13 +64,13 @@ def cut_selection(recipe: Recipe, selection: Selection, segments: Segments) -> P
 
 
 def place_pieces(
-    order: Order, turn: int, selection: Selection, segments: Segments, pieces: Pieces
+    order: Order, ordinal: int, selection: Selection, segments: Segments, pieces: Pieces
 ) -> tuple[Placed, Ints]:
     """Where the layout puts a buffer's pieces, and which of `pieces` each placed one is, or is a cut of."""
-    recipe, items = order.stage.recipe, order.items(turn)
+    recipe, items = order.stage.recipe, order.items(ordinal)
     mixed = selection.first is not None
     sources = owner_of(recipe.sources.first_documents, segments.document[pieces.segment]) if mixed else None
-    shuffler = Shuffler(order.key(turn), sources)
+    shuffler = Shuffler(order.key(ordinal), sources)
     arranged = recipe.arrange(pieces, items.start, shuffler) if len(pieces.size) else None
     if arranged is None or arranged.items != len(items):
         raise DataError(
@@ -85,7 +85,7 @@ def place_pieces(
     placed = Placed(pieces.segment[numbers], start, size, arranged.batch, arranged.row, low, high)
     if not recipe.layout.run:
         return placed, numbers
-    moved, batch = balance(order, turn, placed.batch, attention_costs(recipe, placed, segments))
+    moved, batch = balance(order, ordinal, placed.batch, attention_costs(recipe, placed, segments))
     return Placed(*(each[moved] if len(each) else each for each in placed))._replace(batch=batch), numbers[
         moved
     ]

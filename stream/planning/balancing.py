@@ -16,9 +16,9 @@ from .stage import Order
 _GOLDEN, _SILVER = np.uint64(0x9E3779B97F4A7C15), np.uint64(0x6A09E667F3BCC909)
 
 
-def whole_batches(order: Order, turn: int) -> Ints:
+def whole_batches(order: Order, ordinal: int) -> Ints:
     """The batches that lie in one buffer alone. Only those can change places."""
-    items, size = order.items(turn), order.stage.recipe.layout.batch_items
+    items, size = order.items(ordinal), order.stage.recipe.layout.batch_items
     return np.arange(-(-items.start // size), items.stop // size)
 
 
@@ -35,9 +35,9 @@ def balanced_order(order: Order, batches: Ints, costs: Array, run: int) -> Ints:
     return taken
 
 
-def balance(order: Order, turn: int, batch: Ints, costs: Ints) -> tuple[Ints, Ints]:
+def balance(order: Order, ordinal: int, batch: Ints, costs: Ints) -> tuple[Ints, Ints]:
     """For a buffer's pieces, each with its batch and cost: their balanced order, and their batches then."""
-    batches = whole_batches(order, turn)
+    batches = whole_batches(order, ordinal)
     if not len(batches):
         return np.arange(len(batch)), batch
     bounds = batch.searchsorted(np.append(batches, batches[-1] + 1))

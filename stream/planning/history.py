@@ -1,6 +1,6 @@
 """`History`: what a run has delivered before a position, as a chain with a link for each fork or epoch."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cached_property, partial
 
 import numpy as np
@@ -49,17 +49,10 @@ class History:
         # A worker loads what it needs again from the cache, unless it is too small to be there.
         return {name: value for name, value in vars(self).items() if name != "_progress"} | {"_seen": {}}
 
-    def links(self) -> Iterator["History"]:
-        link: History | None = self
-        while link:
-            yield link
-            link = link.before
-
     def consumed(self, sources: int) -> Ints:
         """(sources, 2) over the whole chain: each source's tokens in batches, and its stored ones used up."""
-        consumed = np.zeros((sources, 2), np.int64)
-        for link in self.links():
-            consumed[: len(link.own_consumed)] += link.own_consumed
+        consumed = self.before.consumed(sources) if self.before else np.zeros((sources, 2), np.int64)
+        consumed[: len(self.own_consumed)] += self.own_consumed
         return consumed
 
     @cached_property

@@ -40,8 +40,7 @@ class Progress:
         spans += [range(0), range(stage.lanes.full, max(position, stage.lanes.full))]
         #: The stretches of batches, in buffer order, that have been delivered.
         self._firsts, self._stops = np.array(sorted((each.start, each.stop) for each in spans)).T
-        firsts, sizes = self._firsts * stage.recipe.layout.batch_items, self._stops - self._firsts
-        sizes *= stage.recipe.layout.batch_items
+        firsts, sizes = np.array([self._firsts, self._stops - self._firsts]) * stage.recipe.layout.batch_items
         span = owner_of(firsts, order.starts)
         items = np.diff(starts_of(sizes)[span] + np.minimum(order.starts - firsts[span], sizes[span]))
         #: For each buffer, the items that have come.
@@ -93,11 +92,11 @@ class Progress:
 
     def _open(self, unfinished: Array) -> Iterator[_Delivered]:
         order, recipe = self._order, self._stage.recipe
-        for turn in order.turns_of(np.flatnonzero(unfinished & (self._items > 0))).tolist():
-            selection = order.select(turn)
+        for ordinal in order.ordinals_of(np.flatnonzero(unfinished & (self._items > 0))).tolist():
+            selection = order.select(ordinal)
             segments = recipe.sources.segments_in(selection.distinct)
             pieces = cut_selection(recipe, selection, segments)
-            placed, numbers = place_pieces(order, turn, selection, segments, pieces)
+            placed, numbers = place_pieces(order, ordinal, selection, segments, pieces)
             come = placed.batch < self._stops[owner_of(self._firsts, placed.batch)]
             segment, start, size, numbers = (values[come] for values in (*placed[:3], numbers))
             if recipe.fuses:

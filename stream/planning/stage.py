@@ -104,30 +104,30 @@ class Stage:
 
 
 class Order:
-    """A stage's buffers in the order of one epoch. A buffer's turn is its index in that order."""
+    """A stage's buffers in the order of one epoch. A buffer's ordinal is its index in that order."""
 
     def __init__(self, stage: Stage, epoch: int) -> None:
         self.stage, self.epoch = stage, epoch
         count, key = len(stage.plan.counts), derive_key(stage.seed or 0, Use.BUFFERS, epoch)
-        #: The buffer of each turn, and the items before each turn.
+        #: The buffer at each ordinal, and the items before it.
         self.buffers: Ints = permutation(key, count) if stage.fixed_order is None else stage.fixed_order
         self.starts = starts_of(stage.plan.counts[self.buffers])
 
-    def turn_of(self, item: int) -> int:
+    def ordinal_of(self, item: int) -> int:
         """The buffer that yields an item."""
         return int(owner_of(self.starts, item))
 
-    def turns_of(self, buffers: Ints) -> Ints:
+    def ordinals_of(self, buffers: Ints) -> Ints:
         return np.flatnonzero(np.isin(self.buffers, buffers))
 
-    def items(self, turn: int) -> range:
+    def items(self, ordinal: int) -> range:
         """What a buffer yields, numbered through the stage."""
-        return range(self.starts[turn], self.starts[turn + 1])
+        return range(self.starts[ordinal], self.starts[ordinal + 1])
 
-    def select(self, turn: int) -> Selection:
-        return self.stage.buffers.select(int(self.buffers[turn]))
+    def select(self, ordinal: int) -> Selection:
+        return self.stage.buffers.select(int(self.buffers[ordinal]))
 
-    def key(self, turn: int) -> int | None:
+    def key(self, ordinal: int) -> int | None:
         """What shuffles the pieces of a buffer, or None where nothing is shuffled."""
         seed = self.stage.seed
-        return None if seed is None else derive_key(seed, Use.PIECES, self.epoch, int(self.buffers[turn]))
+        return None if seed is None else derive_key(seed, Use.PIECES, self.epoch, int(self.buffers[ordinal]))

@@ -41,10 +41,8 @@ def version_of(state: Any) -> int:
 
 def point_of(state: Mapping[str, Any]) -> tuple[int, int]:
     """A state's epoch and position."""
-    epoch, position = (
-        whole_number(f"The state's {name}", state[name], least=0) for name in ("epoch", "position")
-    )
-    return epoch, position
+    epoch = whole_number("The state's epoch", state["epoch"], least=0)
+    return epoch, whole_number("The state's position", state["position"], least=0)
 
 
 def skips_of(state: Mapping[str, Any]) -> Skips:

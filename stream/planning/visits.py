@@ -22,7 +22,7 @@ class Visit(NamedTuple):
     """Consecutive batches of a lane that take from one buffer. Visits sort in the order of need."""
 
     position: int
-    turn: int
+    ordinal: int
     track: Track
     #: Whether the last batch goes on in the next buffer.
     open_ended: bool
@@ -58,25 +58,25 @@ class Schedule:
         order, size = self.order, self.order.stage.recipe.layout.batch_items
         lanes = range(1, order.stage.lanes.number) if self.followed > 1 else ()
         # The buffers in which one lane ends and the next begins.
-        seams = {order.turn_of(order.stage.lanes.stretches(lane)[0].start * size) for lane in lanes}
+        seams = {order.ordinal_of(order.stage.lanes.stretches(lane)[0].start * size) for lane in lanes}
         kept: set[int] = set()
         for visit in heapq.merge(*map(self._visits, self._tracks)):
-            if visit.turn in seams and len(kept) < self._spare_buffers:
-                kept.add(visit.turn)
-            yield visit._replace(kept=True) if visit.turn in kept else visit
+            if visit.ordinal in seams and len(kept) < self._spare_buffers:
+                kept.add(visit.ordinal)
+            yield visit._replace(kept=True) if visit.ordinal in kept else visit
 
     def _visits(self, track: Track) -> Iterator[Visit]:
         order, batches = self.order, track.batches
         size = order.stage.recipe.layout.batch_items
         first, item = 0, batches[0] * size
         while first < len(batches):
-            turn = order.turn_of(item)
-            end = order.items(turn).stop
+            ordinal = order.ordinal_of(item)
+            end = order.items(ordinal).stop
             begun = len(range(batches.start, -(-end // size), batches.step))
             stop = min(begun, len(batches), first + self._most_batches)
             open_ended = end < min((batches[stop - 1] + 1) * size, order.stage.items)
             own = Track(track.positions[first:stop], batches[first:stop])
-            yield Visit(track.positions[first], turn, own, open_ended)
+            yield Visit(track.positions[first], ordinal, own, open_ended)
             first = stop - open_ended
             item = end if open_ended else (batches.start + first * batches.step) * size
 

@@ -17,12 +17,12 @@ from .decoded import Decoded
 
 
 class Buffer:
-    """The decoded blocks of the buffer at `turn`, with the batch and row of each of their pieces."""
+    """The decoded blocks of the buffer at `ordinal`, with the batch and row of each of their pieces."""
 
-    def __init__(self, order: Order, turn: int, selection: Selection, decoded: Decoded) -> None:
+    def __init__(self, order: Order, ordinal: int, selection: Selection, decoded: Decoded) -> None:
         self._recipe = recipe = order.stage.recipe
         self.decoded, self._epoch = decoded, order.epoch
-        self.placed = placed = arrange_buffer(order, turn, selection, decoded.segments)
+        self.placed = placed = arrange_buffer(order, ordinal, selection, decoded.segments)
         # A piece of a document longer than a block can reach into blocks that the buffer does not hold.
         if decoded.has_long and (recipe.cutting.width or recipe.cutting.span or recipe.lookahead):
             long = np.flatnonzero(decoded.segments.length[placed.segment] > recipe.sources.block_tokens)

@@ -57,9 +57,9 @@ def _load(schedule: Schedule, first_position: int) -> Generator[_Loaded, None, N
     kept: dict[int, _KeptBuffer] = {}
 
     def request(visit: Visit) -> Callable[[], Buffer]:
-        if visit.kept and visit.turn not in kept:
-            kept[visit.turn] = _KeptBuffer(read_ahead(order, visit.turn, pool))
-        return kept.get(visit.turn) or read_ahead(order, visit.turn, pool)
+        if visit.kept and visit.ordinal not in kept:
+            kept[visit.ordinal] = _KeptBuffer(read_ahead(order, visit.ordinal, pool))
+        return kept.get(visit.ordinal) or read_ahead(order, visit.ordinal, pool)
 
     queue: deque[tuple[Visit, Callable[[], Buffer]]] = deque()
     # Local reads happen on this thread, so the first batch does not wait for those of later ones.
@@ -105,6 +105,6 @@ def _follow(order: Order, loads: Iterator[_Loaded]) -> Iterator[Rows]:
                 rows, begun = rows.fused() if recipe.fuses else rows, []
             if not left and recipe.links:
                 end = (visit.track.batches[-1] + 1) * recipe.layout.batch_items
-                if end == order.items(visit.turn).stop < stage.items:
-                    rows.pieces["following"][-1] = read_buffer(order, order.turn_of(end)).first_target()
+                if end == order.items(visit.ordinal).stop < stage.items:
+                    rows.pieces["following"][-1] = read_buffer(order, order.ordinal_of(end)).first_target()
             yield rows

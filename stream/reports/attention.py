@@ -60,39 +60,39 @@ def estimate_idle(span: Span, epoch: int, ranks: int, model_width: int, causal: 
         dealt[own.start - first : own.stop - first : own.step] = batches
     items = dealt * layout.batch_items
     ends = owner_of(order.starts, items), owner_of(order.starts, items + layout.batch_items - 1) + 1
-    turns = [turn for turn in np.unique(ranges(*ends)).tolist() if order.items(turn)]
+    ordinals = [ordinal for ordinal in np.unique(ranges(*ends)).tolist() if order.items(ordinal)]
 
-    numbers, usual = _batch_costs(order, turns, layout)
+    numbers, usual = _batch_costs(order, ordinals, layout)
     balanced = usual.copy()
-    for turn in turns:
-        whole = numbers.searchsorted(movable := whole_batches(order, turn))
+    for ordinal in ordinals:
+        whole = numbers.searchsorted(movable := whole_batches(order, ordinal))
         balanced[whole] = usual[whole][balanced_order(order, movable, usual[whole], run)]
     dense, at = dense_cost(layout, model_width, causal), numbers.searchsorted(dealt)
     return IdleShares(idle_share(dense + usual[at], ranks), idle_share(dense + balanced[at], ranks), run)
 
 
-def _batch_costs(order: Order, turns: list[int], layout: PackedLayout) -> tuple[Ints, Array]:
+def _batch_costs(order: Order, ordinals: list[int], layout: PackedLayout) -> tuple[Ints, Array]:
     """The batches that some buffers yield, in rising order, and what attention costs in each.
 
     Only a few of the buffers are arranged. Each of the others borrows the rows' costs from one of those.
     """
-    count, recipe = min(len(turns), _BUFFERS_ARRANGED), order.stage.recipe
+    count, recipe = min(len(ordinals), _BUFFERS_ARRANGED), order.stage.recipe
     found: dict[int, tuple[Ints, Array]] = {}
-    for turn in (turns[len(turns) * number // count] for number in range(count)):
-        selection = order.select(turn)
+    for ordinal in (ordinals[len(ordinals) * number // count] for number in range(count)):
+        selection = order.select(ordinal)
         segments = recipe.sources.segments_in(selection.distinct)
-        placed = arrange_buffer(order, turn, selection, segments)
+        placed = arrange_buffer(order, ordinal, selection, segments)
         rows = placed.batch * layout.batch_size + placed.row
         costs = np.bincount(rows - rows[0], attention_costs(recipe, placed, segments))
-        found[turn] = np.arange(rows[0], rows[-1] + 1), costs
+        found[ordinal] = np.arange(rows[0], rows[-1] + 1), costs
     # Concat's first and last row can lie partly in another buffer.
     lent = [costs[1:-1] if len(costs) > 2 else costs for _, costs in found.values()]
     row_items = layout.batch_items // layout.batch_size
-    for number, turn in enumerate(sorted(set(turns) - set(found))):
-        items = order.items(turn)
+    for number, ordinal in enumerate(sorted(set(ordinals) - set(found))):
+        items = order.items(ordinal)
         rows = np.arange(-(-items.start // row_items), -(-items.stop // row_items))
         # Each borrower starts at another row, or two that share a step would cost the same all through.
-        found[turn] = rows, np.resize(np.roll(lent[number % count], 1 + number // count), len(rows))
+        found[ordinal] = rows, np.resize(np.roll(lent[number % count], 1 + number // count), len(rows))
     rows, costs = map(np.concatenate, zip(*found.values(), strict=True))
     numbers, batch = np.unique(rows // layout.batch_size, return_inverse=True)
     return numbers, np.bincount(batch, costs)

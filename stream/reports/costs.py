@@ -73,7 +73,7 @@ def _spread(count: int, most: int) -> list[int]:
 def _walk(schedule: Schedule, buffer: _BufferCosts) -> tuple[int, float]:
     """How many buffers a reader reads on this schedule, and the most bytes that it holds at once."""
     stage, visits = schedule.order.stage, list(schedule)
-    kept = len({visit.turn for visit in visits if visit.kept})
+    kept = len({visit.ordinal for visit in visits if visit.kept})
     passing = starts_of([not visit.kept for visit in visits]).tolist()
     #: For each lane, the batches of its latest visit.
     copied: Counter[int] = Counter()
@@ -91,24 +91,24 @@ def _walk(schedule: Schedule, buffer: _BufferCosts) -> tuple[int, float]:
 
 def _average_buffer(order: Order) -> _BufferCosts:
     stage = order.stage
-    turns = [order.turn_of(item) for item in _spread(stage.items, _BUFFERS_MEASURED)]
+    ordinals = [order.ordinal_of(item) for item in _spread(stage.items, _BUFFERS_MEASURED)]
     # The first read also loads tables and compiled code, which are no cost of a buffer.
-    _measure(order, turns[0])
+    _measure(order, ordinals[0])
     tracing = tracemalloc.is_tracing()
     tracemalloc.start()
     try:
-        found = np.array([_measure(order, turn) for turn in turns])
+        found = np.array([_measure(order, ordinal) for ordinal in ordinals])
     finally:
         if not tracing:
             tracemalloc.stop()
-    items = sum(len(order.items(turn)) for turn in turns)
+    items = sum(len(order.items(ordinal)) for ordinal in ordinals)
     return _BufferCosts(*(found.sum(axis=0) / items * stage.items / len(stage.plan.counts)).tolist())
 
 
-def _measure(order: Order, turn: int) -> _BufferCosts:
+def _measure(order: Order, ordinal: int) -> _BufferCosts:
     tracemalloc.reset_peak()
     before = tracemalloc.get_traced_memory()[0]
-    buffer = read_buffer(order, turn)
+    buffer = read_buffer(order, ordinal)
     decoded = tracemalloc.get_traced_memory()[0]
     batches = range(buffer.placed.batch[0], buffer.placed.batch[-1] + 1)
     buffer.take(Track(batches, batches), 0)

@@ -61,11 +61,11 @@ def _blocks_of(sources: Sources, documents: Ints) -> Ints:
 def _search(order: Order, blocks: Ints, documents: Ints) -> Iterator[Array]:
     """The pieces of the documents in each buffer that has one of the blocks, with positions in the stage."""
     stage = order.stage
-    for turn in order.turns_of(stage.buffers.holding(blocks)).tolist():
-        if order.items(turn):
-            selection = order.select(turn)
+    for ordinal in order.ordinals_of(stage.buffers.holding(blocks)).tolist():
+        if order.items(ordinal):
+            selection = order.select(ordinal)
             segments = stage.recipe.sources.segments_in(selection.distinct)
-            placed = arrange_buffer(order, turn, selection, segments)
+            placed = arrange_buffer(order, ordinal, selection, segments)
             chosen = np.flatnonzero(np.isin(segments.document[placed.segment], documents))
             pieces = describe_pieces(placed, chosen, segments, stage.recipe.cutting)
             positions = stage.positions_of(placed.batch[chosen])

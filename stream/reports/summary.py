@@ -158,9 +158,9 @@ def _fill(stages: Sequence[Stage], tokens: Sequence[int], epoch: int) -> float:
 
 def _padded_cells(stage: Stage, epoch: int) -> float:
     order, layout = Order(stage, epoch), stage.recipe.layout
-    turns = [turn for turn in range(len(stage.plan.counts)) if order.items(turn)]
-    sampled = min(len(turns), _BUFFERS_SAMPLED)
-    buffers = (read_buffer(order, turns[len(turns) * number // sampled]) for number in range(sampled))
+    ordinals = [ordinal for ordinal in range(len(stage.plan.counts)) if order.items(ordinal)]
+    sampled = min(len(ordinals), _BUFFERS_SAMPLED)
+    buffers = (read_buffer(order, ordinals[len(ordinals) * number // sampled]) for number in range(sampled))
     batch, size, prefix = join_fields(
         (each.placed.batch, each.placed.size, each.placed.start) for each in buffers
     )

@@ -191,17 +191,17 @@ def _store(reader: ShardReader, types: dict[str, str], table_of: Callable[[int],
 
 def _with_columns(manifest: Manifest, types: dict[str, str], files: Sequence[str]) -> Manifest:
     others = [each for each in manifest.annotations if each.name not in types]
-    used = {each.slot for each in others}
-    slot = next(number for number in itertools.count() if number not in used)
+    used = {each.file for each in others}
+    file = next(number for number in itertools.count() if number not in used)
     shards = [
         msgspec.structs.replace(
             shard,
             annotations=tuple(
-                file_hash if at == slot else shard.annotation_hash(at) if at in used else None
-                for at in range(max([slot, *used]) + 1)
+                file_hash if at == file else shard.annotation_hash(at) if at in used else None
+                for at in range(max([file, *used]) + 1)
             ),
         )
         for shard, file_hash in zip(manifest.shards, files, strict=True)
     ]
-    added = [Annotation(name, kind, slot) for name, kind in types.items()]
+    added = [Annotation(name, kind, file) for name, kind in types.items()]
     return msgspec.structs.replace(manifest, annotations=(*others, *added), shards=shards)

@@ -241,8 +241,7 @@ class Builder:
     def _run_jobs(self, workers: WorkerSet, parts: int | None) -> tuple[list[Work], int]:
         recipe = self.recipe
         if self.journal.distrusts(self.tokenizer.info.digest):
-            recipe = dataclasses.replace(recipe, encoder=recipe.encoder.with_reference())
-        self.recipe = recipe
+            recipe = self.recipe = dataclasses.replace(recipe, encoder=recipe.encoder.with_reference())
         facts = [self.command.settings, recipe.encoder.fast, recipe.schema]
         settings = digest(msgspec.json.encode(facts + ["tally"] * recipe.tally))
         jobs = [job for number, job in enumerate(self.jobs) if self.part is None or self.part.has(number)]

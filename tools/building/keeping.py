@@ -104,12 +104,12 @@ def settled_annotations(
 def in_slots(
     shards: Sequence[WrittenShard], columns: Sequence[NamedPath], annotations: Sequence[Annotation]
 ) -> list[WrittenShard]:
-    """New shards, with their file of kept values in each slot where the corpus looks for one of those."""
+    """New shards, with their file of kept values wherever the corpus looks for one of those."""
     names = {column.name for column in columns}
-    slots = {each.slot for each in annotations if each.name in names}
+    files = {each.file for each in annotations if each.name in names}
     return [
         with_annotations(
-            each, tuple(each.shard.annotations[0] if at in slots else None for at in range(max(slots) + 1))
+            each, tuple(each.shard.annotations[0] if at in files else None for at in range(max(files) + 1))
         )
         for each in shards
     ]

@@ -57,8 +57,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     ranks, workers = arguments.dp_world_size, arguments.num_workers
     usual = Pack(2048, batch_size=8) if arguments.compare and not has_layout_flags(arguments) else None
-    settings = stream_arguments(arguments, usual)
-    settings.update(dp_rank=0, dp_world_size=ranks)
+    settings = stream_arguments(arguments, usual) | {"dp_rank": 0, "dp_world_size": ranks}
     stream = make_stream(TokenStream, settings)
     if arguments.html:
         refuse_huge_batches(stream)

@@ -11,7 +11,7 @@ from .stream_options import MOST_READERS, add_stream_arguments, number_from, ope
 if TYPE_CHECKING:
     from ...stream import TokenStream
     from ...stream.planning.skips import Skips
-    from ..inspection.steps import Turn
+    from ..inspection.steps import RankBatch
 
 #: The flags that choose what to show, each with the others that it takes. The first one given decides.
 _CHOICES = {
@@ -76,7 +76,7 @@ def _show_batches(arguments: argparse.Namespace) -> None:
     from ..inspection.overview import describe_overview, overview_lines
     from ..inspection.printing import counted, print_lines
     from ..inspection.run import settings_text
-    from ..inspection.steps import Run, Turn, read_step
+    from ..inspection.steps import RankBatch, Run, read_step
 
     ranks, accumulation = arguments.dp_world_size or 1, arguments.accumulation or 1
     if (arguments.dp_rank or 0) >= ranks:
@@ -88,20 +88,20 @@ def _show_batches(arguments: argparse.Namespace) -> None:
     epoch = pipeline.check_epoch(arguments.epoch or 0)
     titles: list[str] = []
     if arguments.step is None:
-        turns = [Turn(None, None, pipeline.rows_at(epoch, arguments.position))]
+        chosen = [RankBatch(None, None, pipeline.rows_at(epoch, arguments.position))]
     else:
         run = Run(epoch, arguments.position or 0, ranks, accumulation, skips)
-        turns = read_step(pipeline, run, arguments.step, arguments.dp_rank)
+        chosen = read_step(pipeline, run, arguments.step, arguments.dp_rank)
         cluster = f"on {counted(ranks, 'rank')} with accumulation {accumulation:,}"
         skipped = f", in a run that skipped {counted(skips.total, 'step')}" if skips.total else ""
         titles.append(f"Step {arguments.step:,} (counted from 0), {cluster}{skipped}")
     # A step that straddles a fork has the settings of both sides.
-    in_force = dict.fromkeys(pipeline.in_force(turn.rows.epoch, turn.rows.position) for turn in turns)
+    in_force = dict.fromkeys(pipeline.in_force(each.rows.epoch, each.rows.position) for each in chosen)
     titles += map(settings_text, in_force)
     if not arguments.summary:
-        _print_batches(stream, turns, titles, arguments.json)
+        _print_batches(stream, chosen, titles, arguments.json)
         return
-    overview = describe_overview(pipeline, [turn.rows for turn in turns])
+    overview = describe_overview(pipeline, [each.rows for each in chosen])
     if arguments.json:
         print(json.dumps(overview))
     else:
@@ -129,17 +129,19 @@ def _open_run(arguments: argparse.Namespace) -> tuple["TokenStream", "Skips"]:
     return stream, skips_of(state)
 
 
-def _print_batches(stream: "TokenStream", turns: list["Turn"], titles: list[str], as_json: bool) -> None:
+def _print_batches(
+    stream: "TokenStream", chosen: list["RankBatch"], titles: list[str], as_json: bool
+) -> None:
     from ...stream.loading.feed import pipeline_of
     from ..inspection.batches import describe_batches
     from ..inspection.printing import print_lines
     from ..inspection.transcript import LEGEND, MASK_LEGEND, QA_LEGEND, batch_lines
 
-    pipeline, batches = pipeline_of(stream), describe_batches(stream, turns)
+    pipeline, batches = pipeline_of(stream), describe_batches(stream, chosen)
     if as_json:
         _print_json(batches)
         return
-    in_force = [pipeline.in_force(turn.rows.epoch, turn.rows.position) for turn in turns]
+    in_force = [pipeline.in_force(each.rows.epoch, each.rows.position) for each in chosen]
     objectives = {own.objective for own in in_force if own.objective}
     legend = LEGEND + MASK_LEGEND * any(each.masks for each in objectives)
     legend += QA_LEGEND * any(each.label_key == "start_positions" for each in objectives)

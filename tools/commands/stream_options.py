@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 #: The most ranks, workers or lanes. Commands hold a few values for each, so a typing slip could fill memory.
 MOST_READERS = 1 << 20
+LONE_RANK = {"dp_rank": 0, "dp_world_size": 1}
 
 
 def number_from(least: int, most: int = 10**18) -> Callable[[str], int]:
@@ -59,12 +60,8 @@ def add_stream_arguments(parser: argparse.ArgumentParser) -> None:
         "layout": f"{', '.join(_LAYOUT_NAMES)} (default: Pack)",
         "objective": f"{', '.join(_OBJECTIVE_NAMES)} or None (default: by the corpus's kind, else CausalLM)",
     }
-    for title, options in {
-        "layout": _LAYOUT,
-        "objective": _OBJECTIVE,
-        "order": _ORDER,
-        "cache": _CACHE,
-    }.items():
+    groups = {"layout": _LAYOUT, "objective": _OBJECTIVE, "order": _ORDER, "cache": _CACHE}
+    for title, options in groups.items():
         # An option that is not given stays out of the namespace, and so leaves the file's setting alone.
         group = parser.add_argument_group(title, argument_default=argparse.SUPPRESS)
         if title in kinds:
@@ -80,9 +77,7 @@ def open_stream(arguments: argparse.Namespace, default_layout: "Layout | None" =
     from ...stream.loading.config import make_stream
     from ..inspection.batches import refuse_huge_batches
 
-    settings = stream_arguments(arguments, default_layout)
-    settings.update(dp_rank=0, dp_world_size=1)
-    stream = make_stream(TokenStream, settings)
+    stream = make_stream(TokenStream, stream_arguments(arguments, default_layout) | LONE_RANK)
     refuse_huge_batches(stream)
     return stream
 
@@ -145,8 +140,7 @@ def _make(what: str, kinds: Mapping[str, Any], old: Any, given: dict[str, Any], 
         raise UsageError(f"The {what} {name} has no {_flag(option)}. It takes {takes}.")
     settings = settings_for(kind, old) if old else {}
     if new.keys() & {"batch_size", "max_tokens"}:
-        settings.pop("batch_size", None)
-        settings.pop("max_tokens", None)
+        settings = {key: value for key, value in settings.items() if key not in ("batch_size", "max_tokens")}
     settings |= new
     required = [option for option, field in fields_of(kind).items() if field.default is dataclasses.MISSING]
     if missing := [_flag(option) for option in required if option not in settings]:

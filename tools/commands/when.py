@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from .stream_options import MOST_READERS, add_stream_arguments, number_from, stream_arguments
+from .stream_options import LONE_RANK, MOST_READERS, add_stream_arguments, number_from, stream_arguments
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,9 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
     from ..inspection.finding import find_pieces, piece_lines
     from ..inspection.printing import print_lines
 
-    settings = stream_arguments(arguments)
-    settings.update(dp_rank=0, dp_world_size=1)
-    stream = make_stream(TokenStream, settings)
+    stream = make_stream(TokenStream, stream_arguments(arguments) | LONE_RANK)
     corpora, source = pipeline_of(stream).corpora, arguments.source_number
     if source >= len(corpora):
         raise UsageError(f"There is no source {source:,}: --source is from 0 to {len(corpora) - 1:,}.")

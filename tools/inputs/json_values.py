@@ -71,11 +71,8 @@ class _Ends:
 
 def _elements(data: _Data, first_line: int) -> list[tuple[int, bytes]]:
     """Pieces without the comma or bracket that ends them, and without those that hold nothing else."""
-    found = []
-    for line, piece in pieces(data, first_line, _SPACE):
-        if element := (piece[:-1] if piece.endswith((b",", b"[", b"]")) else piece):
-            found.append((line, element))
-    return found
+    found = pieces(data, first_line, _SPACE)
+    return [(line, text) for line, piece in found if (text := piece[:-1] if piece[-1:] in b",[]" else piece)]
 
 
 def _parse(data: _Data, first_line: int, reading: Reading) -> Records:

@@ -27,9 +27,7 @@ def read_jsonl(stream: Stream, reading: Reading) -> Iterator[Chunk]:
 
 
 def _parse_lines(data: tuple[bytes, Sequence[int]], first_line: int, reading: Reading) -> Records:
-    lines = data[0].split(b"\n")
-    if not lines[-1]:
-        lines.pop()
+    lines = data[0].removesuffix(b"\n").split(b"\n")
     return parse_records(lines, range(first_line, first_line + len(lines)), reading)
 
 

@@ -42,9 +42,7 @@ def _parse_lines(data: _Data, first_line: int, reading: Reading) -> Records:
     if not isinstance(text, str):
         values = [_document(line, reading) for line in content.removesuffix(b"\n").split(b"\n")]
         return Records.sort(values, range(first_line, first_line + len(values)))
-    lines = text.split("\n")
-    if not lines[-1]:
-        lines.pop()
+    lines = text.removesuffix("\n").split("\n")
     kept = [at for at, line in enumerate(lines) if line.strip(" \t")]
     if len(kept) == len(lines):
         return Records(lines, range(first_line, first_line + len(lines)))

@@ -19,7 +19,7 @@ from ...stream.objectives.classes import shared_labels
 from ...stream.reports.explain import explain_pieces, find_origins, input_rows, repeated_before
 from .labels import piece_labels
 from .spans import make_spans
-from .steps import Turn
+from .steps import RankBatch
 
 #: At 8 bytes a token in each of several tensors, and more in Python's lists, this is about 2 GB.
 _MOST_TOKENS = 1 << 25
@@ -43,12 +43,12 @@ def _refuse_huge(layout: Layout, stored: int) -> None:
         )
 
 
-def describe_batches(stream: TokenStream, turns: Sequence[Turn]) -> Iterator[dict[str, Any]]:
+def describe_batches(stream: TokenStream, chosen: Sequence[RankBatch]) -> Iterator[dict[str, Any]]:
     """One at a time, since a step of a large cluster has millions of tokens."""
     sources = pipeline_of(stream).sources
     tokenizer = sources.widest.load_tokenizer()
-    origins = find_origins([turn.rows for turn in turns], sources)
-    for micro_step, dp_rank, rows in turns:
+    origins = find_origins([each.rows for each in chosen], sources)
+    for micro_step, dp_rank, rows in chosen:
         batch = pipeline_of(stream).widen(rows)
         rows = input_rows(rows, batch)
         ids, labelled = batch["input_ids"].numpy(), labelled_cells(stream, rows, batch)

@@ -28,14 +28,14 @@ def find_pieces(
     steps = sequence.steps(0, ranks)
     pieces = []
     for piece in sorted(found, key=lambda piece: piece["position"]):
-        turn, rank = divmod(piece["position"], ranks)
-        if turn >= steps.even:
+        step, rank = divmod(piece["position"], ranks)
+        if step >= steps.even:
             # In the last two steps ranks split batches between them. `drop_last` leaves those batches out.
-            turns = range(steps.even, steps.count)
-            turn = next((each for each in turns if piece["position"] < steps.position(each + 1)), None)
+            last = range(steps.even, steps.count)
+            step = next((each for each in last if piece["position"] < steps.position(each + 1)), None)
             rank = None
-        if turn is not None:
-            pieces.append(piece | {"step": turn // accumulation, "dp_rank": rank})
+        if step is not None:
+            pieces.append(piece | {"step": step // accumulation, "dp_rank": rank})
     absent = sorted(set(documents) - {piece["document"] for piece in pieces})
     return {"epoch": epoch, "documents": len(documents), "pieces": pieces, "absent": absent}
 

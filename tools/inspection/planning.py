@@ -56,11 +56,8 @@ def describe_plan(stream: TokenStream, ranks: int, workers: int) -> dict[str, An
 
 def _stages(sequence: GlobalSequence, ranks: int) -> list[dict[str, int]]:
     """Where each stage of a mixture begins. That step can hold the end of the stage before, too."""
-    steps, stages = sequence.steps(0, ranks), []
-    for first, stop in itertools.pairwise(sequence.starts) if sequence.mixed else ():
-        step = step_of(steps, first)
-        stages.append({"step": step, "position": first, "batches": stop - first})
-    return stages
+    steps, bounds = sequence.steps(0, ranks), itertools.pairwise(sequence.starts if sequence.mixed else ())
+    return [{"step": step_of(steps, at), "position": at, "batches": stop - at} for at, stop in bounds]
 
 
 def compare_layouts(

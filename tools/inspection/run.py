@@ -79,8 +79,6 @@ def source_rows(report: dict[str, Any]) -> list[list[str]]:
 
 def run_lines(entries: list[dict[str, Any]]) -> Iterator[str]:
     for entry in entries:
-        rows = [
-            row for row, source in zip(source_rows(entry), entry["sources"], strict=True) if source["tokens"]
-        ]
+        rows = source_rows({"sources": [source for source in entry["sources"] if source["tokens"]]})
         yield from ("", entry_title(entry))
         yield from table([["share", "tokens", "passes by then", "source"], *rows], ">>><")

@@ -33,10 +33,10 @@ def count_shares(sequence: GlobalSequence, epoch: int = 0) -> Shares:
         windows = min(len(own), -(-_WINDOWS * len(own) // len(sequence)))
         edges = own.start + np.arange(windows + 1) * len(own) // windows
         order = Order(stage, epoch)
-        turns = _choose_turns(order, edges)
+        ordinals = _choose_buffers(order, edges)
         bounds.append(first + edges[1:])
-        tokens.append(sum(_count(order, turn, edges, sources) for turn in turns))
-        exact &= len(turns) == np.count_nonzero(stage.plan.counts)
+        tokens.append(sum(_count(order, ordinal, edges, sources) for ordinal in ordinals))
+        exact &= len(ordinals) == np.count_nonzero(stage.plan.counts)
     return Shares(np.concatenate(bounds), np.concatenate(tokens), exact)
 
 
@@ -57,23 +57,23 @@ def count_run_shares(pipeline: Pipeline, ranks: int) -> Shares:
     return Shares(np.concatenate(bounds), np.concatenate(tokens), exact)
 
 
-def _choose_turns(order: Order, bounds: Ints) -> list[int]:
+def _choose_buffers(order: Order, bounds: Ints) -> list[int]:
     """All buffers if they are few, or else those that some positions of each window begin in."""
     stage, count = order.stage, len(order.stage.plan.counts)
     if count <= _WINDOWS * _BUFFERS_A_WINDOW:
-        return [turn for turn in range(count) if order.items(turn)]
-    lanes, turns = stage.lanes, set()
+        return [ordinal for ordinal in range(count) if order.items(ordinal)]
+    lanes, ordinals = stage.lanes, set()
     for window in range(len(bounds) - 1):
         first, stop = bounds[window : window + 2].tolist()
         # Neighbouring positions lie in different lanes.
         for position in range(first, stop)[(stop - first) // 2 :][:_BUFFERS_A_WINDOW]:
             batch = lanes.tracks(range(position, position + 1))[0].batches[0]
-            turns.add(order.turn_of(batch * stage.recipe.layout.batch_items))
-    return sorted(turns)
+            ordinals.add(order.ordinal_of(batch * stage.recipe.layout.batch_items))
+    return sorted(ordinals)
 
 
-def _count(order: Order, turn: int, bounds: Ints, source_count: int) -> Array:
-    sources, buffer = order.stage.recipe.sources, read_buffer(order, turn)
+def _count(order: Order, ordinal: int, bounds: Ints, source_count: int) -> Array:
+    sources, buffer = order.stage.recipe.sources, read_buffer(order, ordinal)
     source = owner_of(sources.first_documents, buffer.decoded.segments.document[buffer.placed.segment])
     # One more window takes the batches outside the bounds, which a fork or `drop_last` leaves out.
     tokens = np.zeros((len(bounds), source_count), np.int64)

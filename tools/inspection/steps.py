@@ -24,7 +24,7 @@ class Run(NamedTuple):
     skips: Skips
 
 
-class Turn(NamedTuple):
+class RankBatch(NamedTuple):
     """One rank's batch in an optimizer step. For a batch chosen by position, the two numbers are None."""
 
     micro_step: int | None
@@ -32,7 +32,7 @@ class Turn(NamedTuple):
     rows: Rows
 
 
-def read_step(pipeline: Pipeline, run: Run, step: int, dp_rank: int | None) -> list[Turn]:
+def read_step(pipeline: Pipeline, run: Run, step: int, dp_rank: int | None) -> list[RankBatch]:
     """The batches of `step`, for one rank or all. Accumulation ends with the epoch, as in trainers."""
     if run.position > (end := len(pipeline.sequence(run.epoch))):
         raise UsageError(f"There is no position {run.position:,}: the epoch ends at {end:,}.")
@@ -40,7 +40,7 @@ def read_step(pipeline: Pipeline, run: Run, step: int, dp_rank: int | None) -> l
     sequence = pipeline.sequence(epoch)
     ranks = range(run.dp_world_size) if dp_rank is None else range(dp_rank, dp_rank + 1)
     return [
-        Turn(micro_step, rank, rows)
+        RankBatch(micro_step, rank, rows)
         for micro_step, number in enumerate(own)
         for rank, rows in zip(ranks, _read_ranks(sequence, epoch, steps, number, ranks), strict=True)
     ]

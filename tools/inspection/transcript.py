@@ -80,10 +80,8 @@ def _heading(piece: dict[str, Any], offset: int, with_corpus: bool) -> Line:
 def _annotation_lines(values: dict[str, Any]) -> Iterator[Line]:
     """As JSON, so that a value with a line end or a comma cannot pass for more columns."""
     if values:
-        shown = ", ".join(
-            f"{name} = {json.dumps(value, ensure_ascii=False)}" for name, value in values.items()
-        )
-        yield [(f"    ├ {shown}", "dim")]
+        shown = (f"{name} = {json.dumps(value, ensure_ascii=False)}" for name, value in values.items())
+        yield [(f"    ├ {', '.join(shown)}", "dim")]
 
 
 def _text_lines(spans: Sequence[dict[str, Any]], has_labels: bool) -> Iterator[Line]:
