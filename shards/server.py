@@ -62,7 +62,8 @@ def _process() -> _Process:
 
 def signatures_of(fs: Any) -> "Signatures | None":
     """The signed requests of an S3 file system that `Server` opened, if its options allow them."""
-    return vars(fs).get(_SIGNATURES)
+    signatures: Signatures | None = vars(fs).get(_SIGNATURES)
+    return signatures
 
 
 class PastTheEndError(DataError):
