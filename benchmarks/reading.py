@@ -14,7 +14,7 @@ ROBERTA = "FacebookAI/roberta-base"
 LINES_SLICE = "lines/20"
 
 
-def reading(data: Data, runs: int) -> Iterator[Table | Target]:
+def reading(data: Data, runs: int) -> Iterator[Table]:
     races = {
         (workers, text): {
             "tokenfeed": our_entry(data, "pack", text, workers=workers),
@@ -29,11 +29,6 @@ def reading(data: Data, runs: int) -> Iterator[Table | Target]:
         for (workers, text), entries in races.items():
             ours, memmap = (finish.rate for finish in track.race(entries, runs).values())
             rows.append([text, workers, ours, memmap, ours / memmap])
-            if text != "lines":
-                where, least = ("through 2 workers", 2) if workers else ("in process", 0.7)
-                yield Target(
-                    f"`Pack` {where}, {text}, to the memmap reader", ours / memmap, "at least", least
-                )
     yield Table(
         "`Pack(2048, batch_size=8)`, in millions of tokens a second",
         ["text", "workers", "tokenfeed", "memmap reader", "ratio"],

@@ -12,6 +12,9 @@ from ..report import Table, Target
 
 _OURS, _MEMMAP = "tokenfeed `Pack`", "the memmap reader"
 _LACKS = "labels, positions, packing"
+#: The least ratios: to the memmap reader in process, and to the fastest peer through workers.
+_TO_MEMMAP = {"code": 1.5, "prose": 1.5, "lines": 1}
+_THROUGH_WORKERS = {"code": 6, "prose": 6, "lines": 4}
 
 
 class Peer(NamedTuple):
@@ -81,9 +84,11 @@ def _side_by_side(data: Data, runs: int, workers: int) -> Iterator[Table | Targe
             fastest = max(rivals, key=lambda name: finishes[name].rate.median)
             measure = f"`Pack` {where}, {text}, to"
             if not workers:
-                yield Target(f"{measure} {_MEMMAP}", ours / finishes[_MEMMAP].rate, "at least", 1)
-            ratio = ours / finishes[fastest].rate
-            yield Target(f"{measure} the fastest peer ({fastest})", ratio, "at least", 3 if workers else 2)
+                yield Target(
+                    f"{measure} {_MEMMAP}", ours / finishes[_MEMMAP].rate, "at least", _TO_MEMMAP[text]
+                )
+            ratio, least = ours / finishes[fastest].rate, _THROUGH_WORKERS[text] if workers else 2
+            yield Target(f"{measure} the fastest peer ({fastest})", ratio, "at least", least)
 
 
 _NOTE = (
@@ -138,4 +143,4 @@ def bucketing(data: Data, runs: int) -> Iterator[Table | Target]:
         ),
     }
     if runs:
-        yield from short_lines("Short lines, grouped by length", entries, runs, least=30)
+        yield from short_lines("Short lines, grouped by length", entries, runs, least=40)
