@@ -2,7 +2,21 @@
 
 import pytest
 
-from support.chats import CALLS, PLAIN, PROMPT, call, encode, reply, result, stored, user
+from support.chats import (
+    CALLS,
+    PLAIN,
+    PROMPT,
+    call,
+    encode,
+    reply,
+    resolved_bytes,
+    result,
+    shown,
+    stored,
+    user,
+)
+from tokenfeed.tools.records import make_encoder
+from tokenfeed.tools.records.template import Template
 
 TALK = [user("Hi"), reply("Hello"), user("Bye"), reply("Ciao")]
 TOOL_TALK = [user("Tide?"), call(), result(), reply("Six"), user("Bye"), reply("Ciao")]
@@ -173,3 +187,31 @@ def test_templates_that_want_content_as_a_list_or_as_null():
         "{% if m.content is none %}" + CALLS + "{% else %}{{ m.content }}{% endif %}",
     )
     assert stored(TOOL_TALK, listed) == stored(TOOL_TALK, null) == stored(TOOL_TALK)
+
+
+@pytest.mark.parametrize(
+    ("template", "saved"),
+    [
+        (PLAIN, 1),
+        (REWRITING, 1),
+        (switching("'Bye' in messages[2].content"), 0),
+        (PLAIN.replace("m.content", "m.content | upper"), 0),
+        ("{{ messages[2].content }}" + PLAIN, 0),
+    ],
+    ids=["plain", "rewriting", "looks at the text", "changes the text", "repeats a message"],
+)
+def test_an_outline_saves_a_rendering_and_gives_the_labels_that_marks_give(template, saved, monkeypatch):
+    renderings, render = [], Template.render
+    monkeypatch.setattr(Template, "render", lambda *given: renderings.append(1) or render(*given))
+
+    def run():
+        encoder = make_encoder(resolved_bytes(), kind="chat", chat_template=template)
+        odd = [[*TALK[:3], reply(text)] for text in ("Hello", " Ciao\n", "<think>Hm</think>Ciao", "7<end>é")]
+        documents = encoder.encode([{"messages": messages} for messages in odd]).documents
+        renderings.clear()
+        encoder.encode([{"messages": TALK}])
+        return shown(documents.ids, documents.token_columns["loss_mask"]), len(renderings)
+
+    labels, count = run()
+    monkeypatch.setattr("tokenfeed.tools.records.template.outline", lambda *_: [])
+    assert run() == (labels, count + saved)

@@ -19,9 +19,8 @@ from ..declaring import declare
 from .conversation import BESIDE_KEYS, USUAL_KEYS, Conversation, Pair, is_pair, read_record
 from .encoder import EMPTY, BadRecordError, left_out
 from .messages import says_something
-from .passages import Marked
 from .ready_ids import keys_beside, read_ready
-from .structured import WRONG_SHAPE, Document, Draft, StructuredEncoder, require_unicode
+from .structured import WRONG_SHAPE, Document, Draft, StructuredEncoder
 from .template import TEMPLATE_FAULT, Template, checked_variables, template_text
 from .turns import Span, Turns
 
@@ -165,11 +164,8 @@ class ChatEncoder(StructuredEncoder):
         hidden = self._hide([messages, extras], spelled)
         if not self._parses:
             messages, extras = hidden
-        opens_reply = self.add_generation_prompt
-        text = template.render(messages, extras, opens_reply)
-        require_unicode(text)
-        marked = Marked(messages, text, lambda each: template.attempt(each, extras, opens_reply))
-        spans = turns.spans(marked, extras, wanted)
+        marked = template.marked(messages, extras, self.add_generation_prompt)
+        text, spans = marked.text, turns.spans(marked, extras, wanted)
         if not marked.passages and marked.left_out:
             raise BadRecordError(TEMPLATE_FAULT, "the chat template prints none of its messages")
 

@@ -1,11 +1,14 @@
 """Finding where a chat template prints each message, by rendering a copy that has marks in it.
 
 A passage is one thing that a message says: its text, its reasoning, or the name of a tool that it calls.
+Most conversations need no such copy, because their text is just an `outline` with their messages put in.
 """
 
+import functools
 import re
 import secrets
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
+from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
 from .messages import CALL_KEYS, REASONING_KEYS, Message
@@ -17,6 +20,8 @@ TEXT, REASONING, CALL = "message text", "reasoning", "tool call"
 # Passage n is put between the marks numbered 2n and 2n + 1.
 _NUMBERED_MARK = re.compile(MARK + r"(\d{7})")
 _THINKING = re.compile(r"(\s*<think>|)(.*)(</think>)(.*)", re.DOTALL)
+
+Render = Callable[[list[Message]], str]
 
 
 class Passage(NamedTuple):
@@ -31,11 +36,30 @@ class Passage(NamedTuple):
 
 
 class Marked:
-    """A rendered conversation, and where its passages are."""
+    """A rendered conversation, and where its passages are. `around` is its `outline`, if it is plain."""
 
-    def __init__(self, messages: list[Message], text: str, render: Callable[[list[Message]], str]) -> None:
-        self.text = text
-        #: The copy with marks. Rendered, and with the marks taken out again, it gives `text`.
+    def __init__(self, messages: list[Message], text: str, render: Render, around: Sequence[str]) -> None:
+        self.text, self._given = text, messages
+        #: In the order of the text.
+        self.passages: list[Passage] = []
+        #: Which of `TEXT`, `REASONING` and `CALL` the template leaves out, wholly or in part.
+        self.left_out: set[str] = set()
+        parts = [*chain(*zip(around, (each["content"] for each in messages), strict=False)), *around[-1:]]
+        if around and "".join(parts) == text:
+            edges = list(accumulate(map(len, parts)))
+            self.passages = [
+                Passage(edges[2 * n], edges[2 * n + 1], n, TEXT, n) for n in range(len(messages))
+            ]
+        else:
+            self._find_by_marks(render)
+
+    @functools.cached_property
+    def messages(self) -> list[Message]:
+        """The copy with marks. Rendered, and with the marks taken out again, it gives `text`."""
+        return _with_marks(self._given, None)[0]
+
+    def _find_by_marks(self, render: Render) -> None:
+        messages, text = self._given, self.text
         self.messages, said = _with_marks(messages, None)
         plain, marks = _without_marks(render(self.messages))
         unmarked = set()
@@ -47,10 +71,6 @@ class Marked:
             self.messages, _ = _with_marks(messages, numbers - unmarked)
             plain, marks = _without_marks(render(self.messages))
             marks = marks if plain == text else {}
-        #: In the order of the text.
-        self.passages: list[Passage] = []
-        #: Which of `TEXT`, `REASONING` and `CALL` the template leaves out, wholly or in part.
-        self.left_out: set[str] = set()
         for number, (message, what, words) in enumerate(said):
             ends = [marks[each] for each in (2 * number, 2 * number + 1) if each in marks]
             if number in unmarked:
@@ -61,6 +81,20 @@ class Marked:
             if len(ends) < 2:
                 self.left_out.add(what)
         self.passages.sort()
+
+
+def is_plain(message: Message) -> bool:
+    """Whether a message has only a role and a content, and all of that is one passage."""
+    content = message["content"]
+    return len(message) == 2 and "" != content == content.strip() and "</think>" not in content
+
+
+def outline(roles: Sequence[str], render: Render) -> list[str]:
+    """What is printed before, between and after plain messages. Empty unless each comes once, in order."""
+    numbers = [f"{number:07d}" for number in range(len(roles))]
+    messages = [{"role": role, "content": MARK + number} for role, number in zip(roles, numbers, strict=True)]
+    split = _NUMBERED_MARK.split(render(messages))
+    return split[::2] if split[1::2] == numbers else []
 
 
 def following(passage: Passage, rendered: str) -> str | None:

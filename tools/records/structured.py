@@ -13,7 +13,6 @@ from ...shards.advice import option
 from ...shards.arrays import Array
 from ...shards.documents import Documents
 from ..inputs.class_names import CLASS_NAMES
-from ..tokenizing.characters import SURROGATES
 from .encoder import (
     SPECIALS_AS_TEXT,
     SPELLS_SPECIAL,
@@ -125,8 +124,10 @@ def _attempt(step: Callable[..., _Result], *arguments: Any) -> _Result | BadReco
 
 
 def require_unicode(*texts: str) -> None:
-    if not all(map(str.isascii, texts)) and SURROGATES.found_in(texts).any():
-        raise BadRecordError(SURROGATE, SURROGATE_MESSAGE)
+    try:
+        "".join(texts).encode()
+    except UnicodeEncodeError:
+        raise BadRecordError(SURROGATE, SURROGATE_MESSAGE) from None
 
 
 def missing(wanted: str, record: dict[str, Any], advice: str = "") -> BadRecordError:

@@ -1,6 +1,7 @@
 """Putting a conversation through a chat template, in the form that the template expects."""
 
 import datetime
+import functools
 import json
 import os
 import re
@@ -13,8 +14,8 @@ from ...shards import UsageError
 from ...shards.advice import option, spelled
 from .encoder import BadRecordError
 from .messages import CALL_KEYS, REASONING_KEYS, Message
-from .passages import MARK
-from .structured import WRONG_SHAPE
+from .passages import MARK, Marked, is_plain, outline
+from .structured import WRONG_SHAPE, require_unicode
 
 TEMPLATE_FAULT = "chat template"
 
@@ -29,6 +30,7 @@ _RESERVED = {"messages", "conversations", "chat_template", "add_generation_promp
 _RESERVED |= {"continue_final_message", "return_assistant_tokens_mask"}
 # The keys of a message that `Marked` looks for in the text, or that are not meant to be printed.
 _ACCOUNTED_FOR = {"role", "content", "weight", "id", "tool_call_id", *REASONING_KEYS, *CALL_KEYS}
+_OUTLINES_KEPT = 256
 
 # A template that prints today's date would give other ids tomorrow. This is the date in Llama 3's own.
 _TODAY = datetime.datetime(2024, 7, 26)
@@ -88,6 +90,9 @@ class Template:
     def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
         self._source = _FIXED_CLOCK + source if "strftime_now" in source else source
         self._variables = variables
+        self._outline = functools.lru_cache(_OUTLINES_KEPT)(
+            lambda roles, prompt: outline(roles, functools.partial(self.attempt, prompt=prompt))
+        )
         # The templates of vision models print nothing of a content that is not a list.
         self._wants_lists = self._wants_null = False
         if MARK not in self.attempt([USER, REPLY]):
@@ -136,6 +141,14 @@ class Template:
             return self.render(messages, extras or {}, prompt)
         except BadRecordError:
             return ""
+
+    def marked(self, messages: list[Message], extras: Mapping[str, Any], prompt: bool) -> Marked:
+        """As `render`, with the place of each message in the text."""
+        text = self.render(messages, extras, prompt)
+        require_unicode(text)
+        plain = not extras and all(map(is_plain, messages))
+        around = self._outline(tuple(each["role"] for each in messages), prompt) if plain else []
+        return Marked(messages, text, lambda each: self.attempt(each, extras, prompt), around)
 
     def ignores(self, messages: Sequence[Message], extras: Mapping[str, Any]) -> set[str]:
         """The extras, and the uncommon keys of the messages, that the template does not read."""

@@ -6,7 +6,7 @@ follows the passage before the turn, which `Marked` has found in the text.
 """
 
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from ..tokenizing.spelling import any_of
@@ -32,7 +32,7 @@ class Turns:
         self._learn_prompt()
         self._learn_stops(tokenizer.named.get("eos_token"))
 
-    def spans(self, marked: Marked, extras: Mapping[str, Any], wanted: Container[int]) -> list[Span]:
+    def spans(self, marked: Marked, extras: Mapping[str, Any], wanted: set[int]) -> list[Span]:
         """The labels of the wanted messages. A turn has several spans when a tool's result is inside it."""
         passages, spans = marked.passages, []
         started: set[int] = set()
@@ -52,10 +52,9 @@ class Turns:
             stop = None if result_follows else self._stop.search(marked.text, passage.stop, limit)
             spans.append((start, stop.end() if stop else self._end(marked, extras, passage, limit)))
             start = None
-        for number in range(len(marked.messages)):
-            if number in wanted and number not in started:
-                finding = f"message {number + 1} cannot be found in the chat template's text"
-                raise BadRecordError(TEMPLATE_FAULT, finding)
+        if lost := wanted - started:
+            finding = f"message {min(lost) + 1} cannot be found in the chat template's text"
+            raise BadRecordError(TEMPLATE_FAULT, finding)
         return spans
 
     def is_open(self, text: str, span: Span) -> bool:
