@@ -91,6 +91,17 @@ def test_masked_pieces_that_are_cut_count_as_in_the_plan(data, tmp_path, overflo
     assert entry["passes/0-wrapped"] == pytest.approx(1)
 
 
+def test_passes_are_the_plans_across_a_fork_that_drops_other_documents(tmp_path):
+    documents = [list(range(5, 5 + length)) for length in [4, 7, 12, 30] * 4]
+    first = TokenStream(write_corpus(tmp_path / "own", documents), Pad(8, batch_size=2, overflow="drop"))
+    stream = first.fork(3, layout=Pad(16, batch_size=2, overflow="drop"))
+    trainer = make_trainer(tmp_path, causal_model(), stream)
+    trainer.run()
+    logged = [entry["passes/0-own"] for entry in entries(trainer)]
+    assert logged == pytest.approx([stream.consumed(step + 1)[0].passes for step in range(len(stream))])
+    assert logged[-1] == pytest.approx(1)
+
+
 def test_questions_have_the_loss_of_their_rows(tmp_path):
     answers = {"text": ["Paris"], "answer_start": [3]}
     records = [{"question": "Where?" * n, "context": "In Paris.", "answers": answers} for n in (1, 2, 3)]

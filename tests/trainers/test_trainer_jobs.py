@@ -159,6 +159,18 @@ def test_an_epoch_is_one_pass_over_the_records_that_are_not_dropped(folder, name
     assert logged == pytest.approx([1, 1]) == [each.passes for each in stream.consumed(len(stream), epoch=0)]
 
 
+def test_the_log_counts_targets_whose_labels_a_map_hides(folder):
+    def hide_first(batch):
+        batch["labels"][:, 0] = -100
+
+    job = JOBS["targets-uneven"]
+    trainer = make_trainer(folder, job, stream := job.stream(folder).map(hide_first))
+    trainer.run()
+    last = [entry for entry in trainer.state.log_history if "loss" in entry][-1]
+    logged = [value for key, value in last.items() if key.startswith("tokens/")]
+    assert logged == [each.tokens for each in stream.consumed(len(stream), epoch=0)]
+
+
 def some_unlabelled(tmp_path, folder, name, labelled):
     """The first five records of a corpus, of which only those lines keep their label or target."""
     tokenizer, options, record = trainer_jobs.CORPORA[name]

@@ -50,15 +50,16 @@ class SourceLog:
         sizes = vars(batch)["_find_pieces"].args[0]["size"]
         if pipeline.cutting.sides == "target" and "labels" in batch:
             # The pieces are the inputs, and the plan counts their targets too.
-            sizes = sizes + (batch["labels"][: len(sizes)] != IGNORE).sum(1).numpy()
+            # `source_ids` marks those as they were before any `stream.map`.
+            sizes = sizes + (batch.source_ids[: len(sizes)] >= 0).sum(1).numpy()
         tokens = np.bincount(batch.pieces.source, sizes, len(self._names))
         span = next(self._pipeline.sequence(batch.epoch).by_stage(range(batch.position, batch.position + 1)))
         # Overlap and truncation make a token of a batch use up less or more than one of its corpus.
         planned, used = consumed_tokens(span.stage.plan.totals, span.stage.recipe.cutting).T
         known = slice(len(planned))
         self._since[:, 0] += tokens
-        # A pass is over the documents that the layout does not drop, which may be none.
-        whole = np.array([corpus.num_tokens or 1 for corpus in pipeline.sources.corpora[known]])
+        # As in `stream.consumed`, a pass is over the documents that the stream's last layout does not drop.
+        whole = np.array([corpus.num_tokens or 1 for corpus in self._pipeline.sources.corpora[known]])
         self._since[known, 1] += tokens[known] * used / np.maximum(planned, 1) / whole
 
     @torch.no_grad()
