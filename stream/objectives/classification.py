@@ -178,6 +178,10 @@ def _pooling_misfits(config: Any, context: Context) -> Iterator[Finding]:
                 f"{name} reads each row at its EOS, and the empty rows of a batch of one shape have none"
             )
             yield Finding(True, f"{finding}. Leave out {option('pad_to_multiple_of')}.")
+    elif getattr(config, "summary_type", None) == "last":
+        if not layout.pads_left:
+            finding = f"{name} reads a row at its last cell, which would be padding"
+            yield Finding(True, f"{finding}. Set {option('padding_side', 'left')}.")
     elif is_encoder and layout.pads_left:
         finding = f"{name} reads a row at its first token, which would be padding"
         yield Finding(True, f"{finding}. Leave out {option('padding_side')}.")

@@ -83,6 +83,13 @@ def test_a_checkpoint_without_a_head_gets_only_advice_on_its_size(streams):
     assert "num_labels=3" in verdict(streams["single"], tiny_config("bert", pad_token_id=0))[0]
 
 
+def test_xlnet_needs_padding_on_the_left_and_a_third_token_type(streams):
+    config = transformers.XLNetConfig(d_model=8, n_layer=1, n_head=2, d_inner=8, pad_token_id=0, num_labels=3)
+    assert "reads a row at its last cell" in verdict(streams["single"], config)[0]
+    error, warning = verdict(streams["left"], config)
+    assert not error and "token type 2" in warning
+
+
 def test_a_head_that_reads_the_eos_takes_a_filler_and_is_refused_for_one_shape(tmp_path, streams):
     corpus = make(with_labels("a", "b"), tmp_path / "out", "bert").select(documents=[0])
     sizes = {
