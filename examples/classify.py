@@ -82,8 +82,7 @@ def compare_batching(args, train, scored) -> None:
         "unsorted": Pad(args.max_len, batch_size=args.batch_size),
         "bucketed": Bucket(args.max_len, batch_size=args.batch_size),
     }
-    cells, seconds = {}, {}
-    print("batches   padding   seconds  accuracy")
+    cells, seconds, accuracy = {}, {}, {}
     for name, layout in layouts.items():
         stream, model = TokenStream(train, layout), new_model(args, train).to(device)
         stream.check(model)
@@ -103,7 +102,10 @@ def compare_batching(args, train, scored) -> None:
         if device == "cuda":
             torch.cuda.synchronize()
         seconds[name] = time.perf_counter() - start
-        print(f"{name:8}  {1 - tokens / cells[name]:7.1%}  {seconds[name]:8.1f}  {score(model, scored):8.1%}")
+        accuracy[name] = score(model, scored)
+    print("batches   padding   seconds  accuracy")
+    for name in layouts:
+        print(f"{name:8}  {1 - tokens / cells[name]:7.1%}  {seconds[name]:8.1f}  {accuracy[name]:8.1%}")
     for name in ("fixed", "unsorted"):
         padding = 1 - (cells["bucketed"] - tokens) / max(cells[name] - tokens, 1)
         saved = 1 - seconds["bucketed"] / seconds[name]
