@@ -118,6 +118,14 @@ def test_a_number_is_one_class_however_it_is_typed(tmp_path):
         (with_labels("a", {"b": 1}), {}, "a label is a dict"),
         (with_labels("a", "b\nc"), {}, "is not one line"),
         (with_labels([1], [0, 1, 0]), {}, "a row of 0s and 1s"),
+        (with_labels([1], [True, False]), {}, "a row of 0s and 1s"),
+        (with_labels([1], "[False, True]"), {}, "a row of 0s and 1s"),
+        (with_labels("O O", "[B, O]"), {"kind": "tag"}, "a list without quotes"),
+        (
+            [{"text": "[ a ]", "label": "0 1 0"}, {"text": "[Ada, left]", "label": "[1, 0]"}],
+            {"kind": "tag"},
+            "a list without quotes",
+        ),
         (with_labels("2.5", "2,5"), {"regression": True}, "the label '2,5' is not one number"),
         (with_labels(1, 1e39), {"regression": True}, "that float32 can hold"),
         ([{"text": "a", "b": "c", "label": 1}, {"text": "a"}], {"pair": "b"}, 'no "b" field'),
@@ -154,12 +162,43 @@ def test_mixed_types_name_a_line_of_each_also_across_tasks(tmp_path, monkeypatch
         (["a", "NA"], "'NA' is a class"),
         ([0.5, 1], "regression=True"),
         (["a", "a|b"], "Write several as a list"),
+        (["[a, b]", "[c]"], "Write a list as JSON"),
+        ([[0.2, 0.8]], "0.2 is a class"),
+        ([0, 1, -100], "-100 is a class"),
+        ([0, 1, 2, -1], "-1 is a class"),
+        ([-1], "-1 is a class"),
         ([None], 'No record has a label at "label"'),
     ],
 )
 def test_a_likely_slip_is_warned_of(tmp_path, labels, message):
     with pytest.warns(UserWarning, match=message):
         make(with_labels(*labels), tmp_path / "out")
+
+
+def test_tags_that_commas_part_are_warned_of(tmp_path):
+    with pytest.warns(UserWarning, match="'B,' is one class"):
+        make(with_labels("B, O"), tmp_path / "out", kind="tag")
+
+
+def test_usual_scales_and_a_comma_as_a_tag_are_no_slips(tmp_path):
+    with warnings.catch_warnings(action="error"):
+        assert make(with_labels(-1, 0, 1), tmp_path / "three").label_names == ["-1", "0", "1"]
+        assert len(make(with_labels(*range(-2, 3)), tmp_path / "five").label_names) == 5
+        assert make(with_labels("NN ,"), tmp_path / "tags", kind="tag").label_names == [",", "NN"]
+
+
+@pytest.mark.parametrize("options", [{}, {"label_names": ["no", "yes"]}], ids=str)
+def test_one_hot_rows_of_two_classes_are_told_from_lists_of_both(tmp_path, options):
+    labels = [0, 1], None, "[1.0, 0.0]"
+    with pytest.raises(DataError, match=r"rows of 0s and 1s: .*line 1 has \[0, 1\], and .*line 3 has"):
+        make(jsonl(tmp_path / "in.jsonl", with_labels(*labels)), tmp_path / "rows", **options)
+    assert len(make(with_labels(*labels, [1]), tmp_path / "lists", **options).label_names) == 2
+
+
+@pytest.mark.parametrize("name", ["label", "target", "chosen"])
+def test_a_field_that_is_named_without_its_kind_is_warned_of(tmp_path, name):
+    with pytest.warns(UserWarning, match=f"{name}.* has no use with"):
+        make(with_labels("a"), tmp_path / "out", kind="text", **{name: name})
 
 
 def test_a_table_without_the_text_names_the_columns_that_it_has(tmp_path):

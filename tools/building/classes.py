@@ -117,6 +117,12 @@ def _is_list(seen: dict[Seen, str]) -> bool:
         raise DataError(
             f"Labels have mixed types: {', and '.join(shapes)}. Write every label as a list, or none."
         )
+    if {("list", "01"), ("list", "10")} <= seen.keys() and ("list", "") not in seen:
+        finding = f"{seen['list', '01']} has [0, 1], and {seen['list', '10']} has [1, 0]"
+        raise DataError(
+            f"The labels are rows of 0s and 1s: {finding}. A list names the classes that apply, so every "
+            "record would have both. Write each label as the one number or name of its class."
+        )
     return ("multi", "") in seen
 
 
@@ -159,10 +165,28 @@ def _doubts(labels: Labels) -> Iterable[str]:
         yield f"{twin!r} and {by_look[_look(twin)]!r} are two classes. {meant}"
     if gap := next((name for name in names if name in MISSING_CELLS), None):
         yield f"{gap!r} is a class, and not a missing label, which is empty. {meant}"
+    if written := next((name for name in names if _is_list_as_text(name, labels.problem)), None):
+        yield f'{written!r} is one class. Write a list as JSON, as in ["a", "b"]. {meant}'
+    # -1, 0 and 1 are a usual scale, and so is any with -2.
+    if mark := "-100" if "-100" in known else "-1" if _has_stray_minus_one(known) else None:
+        yield f"{mark} is a class, and moves the numbers of the rest. Leave a missing label empty. {meant}"
+    if fraction := next((name for name in names if is_number(name) and "." in name), None):
+        cure = f"To predict one number a text, pass {option('regression', True)}"
+        yield f"{fraction} is a class. {cure}. {meant}"
     if labels.problem != "single":
         return
-    if fraction := next((name for name in names if is_number(name) and "." in name), None):
-        yield f"{fraction} is a class. To predict a number, pass {option('regression', True)}. {meant}"
     parts = ((name, [part.strip() for part in re.split("[,;|]", name)]) for name in names)
     if both := next((name for name, own in parts if len(own) > 1 and known.intersection(own)), None):
         yield f'{both!r} is one class. Write several as a list, as in ["a", "b"]. {meant}'
+
+
+def _is_list_as_text(name: str, problem: str) -> bool:
+    """As in `[a, b]`, or for tags, which white space parts, `[a,` and `a,b`. A comma alone is a usual tag."""
+    if problem == "tags":
+        return "," in name and any(map(str.isalnum, name))
+    return problem == "single" and "," in name and name[0] + name[-1] in ("[]", "()", "{}")
+
+
+def _has_stray_minus_one(names: set[str]) -> bool:
+    """Data sets such as SNLI and GLUE's tests write -1 for no label."""
+    return "-1" in names and "-2" not in names and ("2" in names or len(names) == 1)

@@ -3,6 +3,7 @@
 import difflib
 import re
 import reprlib
+import warnings
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from ...shards.views.extras import arrow
 from ..declaring import Option, declare, declared
 from ..inputs import FORMATS, Reading
 from ..inputs.reading import STEP_BYTES
-from ..records import KINDS, Encoder, kind_options, make_encoder
+from ..records import KINDS, Encoder, has_no_use, kind_options, make_encoder
 from .column_types import check_names
 
 if TYPE_CHECKING:
@@ -94,6 +95,10 @@ class Options:
                 raise UsageError(f"build() has no option {name}. {advice}")
         known = OPTIONS | kind_options(OPTIONS["kind"].check("kind", keywords.get("kind", "text")))
         values = {name: each.check(name, keywords.get(name, each.default)) for name, each in known.items()}
+        for name in keywords:
+            # An encoder refuses the options of other kinds, but cannot tell `label="label"` from the default.
+            if values[name] == name == known[name].default and name not in declared(KINDS[values["kind"]]):
+                warnings.warn(has_no_use(name, values["kind"]), stacklevel=3)
         return Options(values=values, **{name: values[name] for name in declared(Options)})
 
     def __post_init__(self) -> None:

@@ -19,7 +19,16 @@ from .text import TextEncoder
 if TYPE_CHECKING:
     from ..tokenizing import ResolvedTokenizer
 
-__all__ = ["KINDS", "Encoded", "Encoder", "describe_losses", "kind_options", "make_encoder", "suggest_kind"]
+__all__ = [
+    "KINDS",
+    "Encoded",
+    "Encoder",
+    "describe_losses",
+    "has_no_use",
+    "kind_options",
+    "make_encoder",
+    "suggest_kind",
+]
 
 #: A new kind is a subclass of `Encoder` in a file of its own, and an entry here.
 KINDS: dict[str, type[Encoder]] = {
@@ -55,12 +64,15 @@ def make_encoder(
     options = {name: known[name].check(name, value) for name, value in options.items()}
     for name, value in options.items():
         if name not in own and value != known[name].default:
-            kinds = " or ".join(option("kind", each) for each in KINDS if name in declared(KINDS[each]))
-            raise UsageError(
-                f"{option(name)} has no use with {option('kind', kind)}. Pass {kinds}, or leave it out."
-            )
+            raise UsageError(has_no_use(name, kind))
     chosen = {name: value for name, value in options.items() if name in own}
     return KINDS[kind](tokenizer=tokenizer, field=field, **chosen)
+
+
+def has_no_use(name: str, kind: str) -> str:
+    """The message for an option that only other kinds have."""
+    kinds = " or ".join(option("kind", each) for each in KINDS if name in declared(KINDS[each]))
+    return f"{option(name)} has no use with {option('kind', kind)}. Pass {kinds}, or leave it out."
 
 
 def suggest_kind(keys: Iterable[str]) -> str | None:

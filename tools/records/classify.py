@@ -14,7 +14,7 @@ from ..declaring import declare
 from ..tokenizing.tokens import Tokens
 from ..tokenizing.wrapping import wrap
 from .encoder import BadRecordError
-from .label_values import BAD_LABEL, Naming, as_list, number_of
+from .label_values import BAD_LABEL, Naming, as_list, name_of, number_of
 from .labelled import EncodedLabels, LabelledEncoder, Seen
 from .structured import text_at, value_at
 
@@ -85,6 +85,11 @@ class ClassifyEncoder(LabelledEncoder):
         )
         if not self.regression:
             seen |= _classes_in(stored.tolist(), indexes.tolist())
+        if ("multi", "") in seen:
+            for index in indexes[stored != ""].tolist():
+                seen.setdefault(("list", _as_one_hot(value_at(records[index], self.label))), index)
+                if ("list", "") in seen:
+                    break
         return self._result(documents, good, bad, seen, spelled[filled], {HALF_EMPTY: halves})
 
     def _read(self, record: dict[str, Any], naming: Naming) -> tuple[str, str, str]:
@@ -110,7 +115,9 @@ class ClassifyEncoder(LabelledEncoder):
 
 def _listed(items: Any, naming: Naming) -> str:
     names = list(map(naming, items))
-    if len(set(names)) < len(names) and set(map(str, items)) <= {"0", "1", "0.0", "1.0", "True", "False"}:
+    spelled = set(map(str, items))
+    is_flags = len(set(names)) < len(names) and spelled <= {"0", "1", "0.0", "1.0"}
+    if is_flags or (len(names) > 1 and spelled <= {"True", "False"}):
         advice = "List the classes that apply, by name or number"
         raise BadRecordError(BAD_LABEL, f"the label is a row of 0s and 1s. {advice}")
     if names and not any(names):
@@ -120,6 +127,12 @@ def _listed(items: Any, naming: Naming) -> str:
         finding = f"the names in its list of labels have more than {_LONGEST_LIST:,} characters"
         raise BadRecordError(BAD_LABEL, f"{finding}. Use shorter names")
     return text
+
+
+def _as_one_hot(value: Any) -> str:
+    """Spells [0, 1] as "01" and [1, 0] as "10". Only the other records can tell what such a list means."""
+    items = tuple(as_list(value) or ())
+    return {("0", "1"): "01", ("1", "0"): "10"}.get(tuple(map(name_of, items)), "") if len(items) == 2 else ""
 
 
 def _classes_in(labels: list[str], indexes: list[int]) -> dict[Seen, int]:

@@ -34,7 +34,7 @@ _SCIENTIFIC = re.compile(r"[-+]?\d(\.\d+)?[eE][-+]\d\d?", re.ASCII)
 _UNFIT = re.compile("[\0\n\ud800-\udfff]")
 # One item of a list as JSON, Python or numpy prints it. numpy puts no commas between them.
 _ITEM = re.compile(
-    r"""\s*("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[-+]?\d+\.?\d*|null|None|nan)\s*(?:,|(?<=\s)|\Z)\s*""",
+    r"""\s*("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[-+]?\d+\.?\d*|null|None|nan|True|False)\s*(?:,|(?<=\s)|\Z)\s*""",
     re.DOTALL,
 )
 

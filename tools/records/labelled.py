@@ -24,9 +24,10 @@ from .structured import WRONG_SHAPE
 
 NO_LABEL = "has no label"
 
-#: What some record showed. "name" comes with a class, and "order" with a `ClassLabel`'s, one a line. The rest
-#: are the shapes of a label, as `Labels.problem` names them, and come with "".
-Seen = tuple[Literal["name", "order", "single", "multi"], str]
+#: What some record showed. "name" comes with a class, and "order" with a `ClassLabel`'s, one a line. "single"
+#: and "multi" are the shapes of a label, and come with "". "list" comes with "01" or "10" for a list that may
+#: be a one-hot row, and with "" for any other.
+Seen = tuple[Literal["name", "order", "single", "multi", "list"], str]
 _Read = TypeVar("_Read")
 
 

@@ -1,6 +1,7 @@
 """Tagging: a list of words, with one tag for each."""
 
 import functools
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -25,6 +26,8 @@ WRONG_COUNT = "tags do not match words"
 NO_TOKENS = "words without tokens"
 #: What code for transformers writes for a word that is not to be learnt.
 _IGNORED = (-100, "-100")
+#: A list without quotes, as Spark prints it. It cannot show whether a comma is a word or parts two.
+_UNQUOTED_LIST = re.compile(r"\s*\[(?:\S+, )+\S+\]\s*")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,7 +123,14 @@ class TagEncoder(LabelledEncoder):
 def _items(value: Any) -> Sequence[Any] | None:
     """A list, or a text with white space between its items."""
     items = as_list(value)
-    return value.split() if items is None and isinstance(value, str) else items
+    if items is not None or not isinstance(value, str):
+        return items
+    if _UNQUOTED_LIST.fullmatch(value):
+        advice = 'Write it as JSON, as in ["a", "b"]'
+        raise BadRecordError(
+            WRONG_SHAPE, f"{value[:40]!r} is a list without quotes round its items. {advice}"
+        )
+    return value.split()
 
 
 def _numbered(lists: list[Sequence[str]]) -> tuple[list[str], Ints]:
