@@ -13,6 +13,7 @@ from ...shards.advice import option
 from ...shards.corpus import query_of
 from ...shards.scan import scan
 from ..layouts.base import PackedLayout
+from ..objectives import CausalLM, MaskedLM
 from ..objectives.base import Finding
 from ..objectives.flash import no_flash_warning
 from ..objectives.unlabelled import Unlabelled
@@ -24,6 +25,7 @@ from .packing import find_leaks
 _STRETCHES_SEARCHED = 8
 #: Embeddings are often padded to a round size, with up to about this many rows.
 _SPARE_ROWS = 2048
+_KINDS_OF_HEADS = {"SequenceClassification": "classify", "TokenClassification": "tag"}
 
 
 def check_model(pipeline: Pipeline, model: Any, added_keys: Collection[str] = ()) -> None:
@@ -188,6 +190,12 @@ class _Checks:
         head = "" if self._facts.model is None else type(self._facts.model).__name__
         if self._config:
             yield from self._objective.misfits(head, self._facts.whole_config, self._context)
+        kind = _KINDS_OF_HEADS.get(head.rpartition("For")[2])
+        if kind and isinstance(self._objective, CausalLM | MaskedLM):
+            finding = f"{head} predicts classes, and the labels of {self._objective.describe()} are tokens"
+            yield Finding(
+                False, f"{finding}. Build with {option('kind', kind)}, and leave out the objective."
+            )
 
 
 def _load_tokenizer(origin: str) -> Any:

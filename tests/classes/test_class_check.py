@@ -83,6 +83,13 @@ def test_a_checkpoint_without_a_head_gets_only_advice_on_its_size(streams):
     assert "num_labels=3" in verdict(streams["single"], tiny_config("bert", pad_token_id=0))[0]
 
 
+@pytest.mark.parametrize(("head", "kind"), [(HEAD, "classify"), ("TokenClassification", "tag")])
+def test_a_corpus_that_was_built_as_plain_text_is_told_its_kind(tmp_path, head, kind):
+    stream = TokenStream(make(with_labels("a"), tmp_path / "out", kind="text"), Pad(16, batch_size=1))
+    error, warning = verdict(stream, tiny_model("bert", head, pad_token_id=0))
+    assert not error and f'Build with kind="{kind}"' in warning
+
+
 def test_xlnet_needs_padding_on_the_left_and_a_third_token_type(streams):
     config = transformers.XLNetConfig(d_model=8, n_layer=1, n_head=2, d_inner=8, pad_token_id=0, num_labels=3)
     assert "reads a row at its last cell" in verdict(streams["single"], config)[0]
