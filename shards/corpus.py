@@ -13,6 +13,7 @@ from .arrays import Array, Ints, owner_of
 from .block import Blocks, parse_blocks
 from .block_cache import CacheDir, open_cache
 from .errors import DataError, UsageError
+from .lazy import cached_property
 from .manifest import read_manifest
 from .opening import open_store
 from .reader import ShardReader, decompress
@@ -86,12 +87,12 @@ class Corpus:
         self.url = reader.store.url
         self.tokenizer = reader.manifest.tokenizer
 
-    @functools.cached_property
+    @cached_property
     def fingerprint(self) -> str:
         """A hash of the documents, wherever they lie and whichever filters chose them."""
         return (self._query.choice or self._reader.manifest).fingerprint
 
-    @functools.cached_property
+    @cached_property
     def num_tokens(self) -> int:
         """The tokens of all documents."""
         return sum(self._query.tokens.tolist())

@@ -6,13 +6,14 @@ import itertools
 import posixpath
 import uuid
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, TypeVar
 
 import tenacity
 
 from . import retry
 from .errors import DataError, UsageError
+from .lazy import cached_property
 from .server import PastTheEndError, Server, signatures_of, wait_for
 from .store import MissingFileError, Range, Store
 from .urls import is_http

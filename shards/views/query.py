@@ -2,7 +2,6 @@
 
 import numbers
 from collections.abc import Iterable, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ import numpy as np
 from ..advice import option
 from ..arrays import Array, Ints
 from ..errors import UsageError
+from ..lazy import cached_property
 from ..reader import ShardReader
 from .choice import Choice, find_choice, make_choice, map_shards
 from .extras import arrow

@@ -4,7 +4,6 @@ import difflib
 import math
 import warnings
 from collections.abc import Iterable, Sequence
-from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -13,6 +12,7 @@ import numpy as np
 from ..arrays import Ints
 from ..errors import UsageError
 from ..index import ShardIndex
+from ..lazy import cached_property
 from ..manifest import Manifest, annotation_file, digest
 from ..reader import ShardReader
 from ..store import Store

@@ -4,6 +4,7 @@ import multiprocessing
 import pickle
 import subprocess
 import sys
+import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,6 +16,7 @@ from support.corpora import make_documents, varied_lengths, write_corpus
 from support.servers import KEY, SECRET, s3_endpoint, serve_folder
 from tokenfeed.shards import Corpus, DataError, UsageError
 from tokenfeed.shards.opening import open_store
+from tokenfeed.shards.reader import ShardReader
 from tokenfeed.shards.store import MissingFileError, Range
 
 DATA = bytes(number * 7 % 251 for number in range(5003))
@@ -124,6 +126,28 @@ def test_children_forked_while_the_parent_reads_disturb_nobody(bucket):
                 child.kill()
         assert list(meanwhile) == [DOCUMENTS] * 4
     assert as_lists(corpus) == DOCUMENTS
+
+
+def test_a_child_that_is_forked_while_a_thread_waits_for_an_index_reads_on(tmp_path, monkeypatch):
+    corpus, context = write_corpus(tmp_path, DOCUMENTS), multiprocessing.get_context("fork")
+    waits, may_go_on, index = threading.Event(), threading.Event(), ShardReader.index
+
+    def held_up(*given):
+        if not waits.is_set():
+            waits.set()
+            may_go_on.wait()
+        return index(*given)
+
+    monkeypatch.setattr(ShardReader, "index", held_up)
+    child = context.Process(target=lambda: sys.exit(as_lists(corpus) != DOCUMENTS))
+    with ThreadPoolExecutor(1) as pool:
+        meanwhile = pool.submit(as_lists, corpus)
+        waits.wait()
+        child.start()
+        may_go_on.set()
+    child.join(30)
+    child.kill()
+    assert (child.exitcode, meanwhile.result()) == (0, DOCUMENTS)
 
 
 def test_a_web_server_is_read_only(tmp_path, quick_retries):
