@@ -181,7 +181,7 @@ def test_damage_in_the_cache_is_fetched_again_once(web, tmp_path, damage):
 
 
 def test_damage_at_the_origin_is_named_and_not_kept_and_verify_sees_past_the_cache(tmp_path):
-    shard = reader_of(write_corpus(tmp_path / "corpus", DOCUMENTS)).manifest.shards[1].file
+    shard = reader_of(write_corpus(tmp_path / "corpus", DOCUMENTS)).manifest.shards[-1].file
     path = tmp_path / "corpus" / shard
     good = path.read_bytes()
     with serve_folder(tmp_path / "corpus") as upstream, Proxy(upstream) as proxy:

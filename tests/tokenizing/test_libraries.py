@@ -121,6 +121,11 @@ def test_a_processor_wraps_a_text_as_it_was_told_to(options, head):
     assert encoded.documents.prefix.tolist() == [len(head)]
 
 
+def test_a_processor_that_reverses_is_refused():
+    with pytest.raises(UsageError, match="Leave out reverse=True"):
+        resolve_tokenizer(processor(reverse=True))
+
+
 def test_text_that_spells_a_special_token_stays_text_unless_it_is_parsed():
     own, text = processor(), "a <mask> b<td></s>c"
     tokenizer = resolve_tokenizer(own)

@@ -75,6 +75,10 @@ def from_sentencepiece(source: Any, role_names: set[str]) -> Foreign:
 
     processor = SentencePieceProcessor()
     processor.LoadFromSerializedProto(model)  # The constructor would let an empty file pass.
+    if getattr(source, "_reverse", False):
+        raise UsageError(
+            "The SentencePieceProcessor reverses its ids, and a build does not. Leave out reverse=True."
+        )
     vocabulary = {piece.piece: id_ for id_, piece in enumerate(proto.pieces)}
     specials = [
         piece.piece
