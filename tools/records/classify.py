@@ -131,8 +131,8 @@ def _listed(items: Any, naming: Naming) -> str:
 
 def _as_one_hot(value: Any) -> str:
     """Spells [0, 1] as "01" and [1, 0] as "10". Only the other records can tell what such a list means."""
-    items = tuple(as_list(value) or ())
-    return {("0", "1"): "01", ("1", "0"): "10"}.get(tuple(map(name_of, items)), "") if len(items) == 2 else ""
+    names = list(map(name_of, as_list(value) or ()))
+    return "".join(names) if sorted(names) == ["0", "1"] else ""
 
 
 def _classes_in(labels: list[str], indexes: list[int]) -> dict[Seen, int]:

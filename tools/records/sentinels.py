@@ -35,9 +35,8 @@ def with_sentinels(
     own = next((each for each in _FAMILIES.values() if set(each) <= vocabulary.keys() | added.keys()), ())
     if not (names := names or own):
         usual = _FAMILIES["StarCoder"]
-        named = spelled(
-            python=f"fim_tokens={list(usual)}", command=" ".join(["--fim-tokens", *map(repr, usual)])
-        )
+        name = option("fim_tokens").strip("`")
+        named = spelled(python=f"{name}={list(usual)}", command=" ".join([name, *map(repr, usual)]))
         raise UsageError(
             f"The tokenizer {info.name} has no sentinels to fill in the middle with. Name those of the "
             f"prefix, suffix and middle, as in {named}. They are added to the tokenizer if it lacks them."
