@@ -288,6 +288,14 @@ def _check_flags(config: Any, isolates: bool, trains: bool) -> None:
     if data.dataset is None:
         # The run's own `get_batch` decides which keys there are.
         return
+    if hasattr(data.dataset, "fim_rate"):
+        raise UsageError("--fim-data changes no stored token. Leave it out, and build the corpus with --fim.")
+    for name in "reset_position_ids", "reset_attention_mask", "eod_mask_loss":
+        if getattr(data.dataset, name) and not isolates:
+            raise UsageError(
+                f"--{name.replace('_', '-')} needs the boundaries of documents, and Concat with "
+                "isolate=False has none. Leave it out, or use Pack with --dataloader-inter-document-masking."
+            )
     if isolates and not data.has_cu_seqlens():
         raise UsageError(
             "The layout keeps documents apart, and this run passes no boundaries to attention. Add "

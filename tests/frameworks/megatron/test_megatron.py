@@ -29,6 +29,7 @@ MODEL = (
     f"--no-persist-layer-norm --seq-length {WIDTH} --micro-batch-size 2 --global-batch-size 8"
 )
 FLAGS = "--dataloader-type external --dataloader-inter-document-masking --train-iters 5"
+NO_BOUNDARIES = "--dataloader-type external --no-create-attention-mask-in-dataloader --train-iters 5"
 
 
 def loader_of(stream, rank=0, ranks=1, group=1, **options):
@@ -231,6 +232,10 @@ def test_each_split_starts_after_its_own_consumed_samples(corpora):
         ("pack", "--dataloader-type external --train-iters 5", "Add --dataloader-inter-document-masking"),
         ("across", FLAGS, "leave out --dataloader-inter-document-masking"),
         ("across", "--dataloader-type external --train-iters 5", "Add --no-create-attention-mask-in-data"),
+        ("across", f"{NO_BOUNDARIES} --reset-position-ids", "--reset-position-ids needs the boundaries"),
+        ("across", f"{NO_BOUNDARIES} --reset-attention-mask", "--reset-attention-mask needs the boundaries"),
+        ("across", f"{NO_BOUNDARIES} --eod-mask-loss", "--eod-mask-loss needs the boundaries"),
+        ("pack", f"{FLAGS} --fim-data", "build the corpus with --fim"),
     ],
 )
 def test_flags_that_disagree_with_the_stream_are_refused(corpora, name, flags, advice):
@@ -239,7 +244,7 @@ def test_flags_that_disagree_with_the_stream_are_refused(corpora, name, flags, a
 
 
 def test_rows_without_boundaries_need_only_the_flag_that_is_named(corpora):
-    with run_with("--dataloader-type external --train-iters 5 --no-create-attention-mask-in-dataloader"):
+    with run_with(NO_BOUNDARIES):
         assert next(MegatronLoader.from_run(STREAMS["across"](corpora)))["cu_seqlens"] is None
 
 
