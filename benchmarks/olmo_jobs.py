@@ -67,7 +67,8 @@ def theirs(source: str, threads: int | None, workers: int) -> Iterator[dict[str,
         # It leaves out the rows that do not fill a last batch, and is credited with them.
         rest = np.setdiff1d(np.arange(len(dataset)), loader.get_global_indices()[: len(loader) * BATCH_SIZE])
         left_out = Tally.of(_in_their_batch(dataset[number]) for number in rest)
-        yield checked | {"tally": list(map(operator.add, checked["tally"], left_out))}
+        tally = list(map(operator.add, checked["tally"], left_out))
+        yield checked | {"tally": tally, "cells": checked["cells"] + len(rest) * SEQ_LEN}
         yield from results
 
 

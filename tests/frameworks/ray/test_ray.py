@@ -18,12 +18,8 @@ from tokenfeed.stream import Pack, TokenStream
 
 EXAMPLE = EXAMPLES / "ray_train.py"
 ENVIRONMENT = {
-    "RAY_USAGE_STATS_ENABLED": "0",
-    # Despite its name, this makes Ray take the loopback address on any system.
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     # By default the workers would starve beside other tests.
     "RAY_worker_niceness": "0",
-    "GLOO_SOCKET_IFNAME": "lo",
     "CUDA_VISIBLE_DEVICES": "",
     "PYTHONPATH": str(Path(__file__).parents[2]),
 }
