@@ -70,6 +70,7 @@ ADDED = [
     AddedToken("new york", normalized=False),
     AddedToken("ing", normalized=False, lstrip=True, rstrip=True),
 ]
+LOWER = normalizers.Lowercase()
 MAKERS = {
     "bert": lambda: changed("bert"),
     "t5": lambda: changed("t5"),
@@ -81,6 +82,7 @@ MAKERS = {
     "bert, other words": lambda: changed("bert", pre_tokenizer=pre_tokenizers.Whitespace()),
     "bert, added": lambda: changed("bert", [*ADDED, "covid-19", AddedToken("the", single_word=True)]),
     "t5, added": lambda: changed("t5", [*ADDED, AddedToken("a-e", lstrip=True)]),
+    "t5, lowercase": lambda: changed("t5", normalizer=lambda own: normalizers.Sequence([own, LOWER])),
     "t5, squeezing": lambda: squeezing(to=" "),
     "t5, stripping": lambda: squeezing(normalizers.Strip(left=False), to="▁"),
 }
@@ -127,12 +129,12 @@ def test_the_reference_sees_each_word_once_and_no_whole_text(family, monkeypatch
     cache, reference = cache_of(changed(family))
     seen, encode, divider = [], reference._encode, f" {cache._divider[0]}"
     monkeypatch.setattr(reference, "_encode", lambda texts: seen.extend(texts) or encode(texts))
-    cache(["one two(one) три\n", "two\tone"])
+    cache(["öne twö(öne) три\n", "twö\töne plain"])
     words = "".join(seen).replace(divider, "").split()
-    assert len(words) == len(set(words)) > 3
-    assert max(map(len, words)) <= 4
+    assert len(words) == len(set(words)) >= 3
+    assert "plain" not in words
     seen.clear()
-    cache(["три two(one)"])
+    cache(["три twö(öne)"])
     assert seen == []
 
 
@@ -150,7 +152,7 @@ def test_the_cache_is_bounded_and_keeps_no_text_without_spaces(monkeypatch):
 @pytest.mark.parametrize("name", ["bert", "t5"])
 def test_the_word_that_divides_new_words_may_be_one_of_them(name):
     cache, reference = cache_of(changed(name))
-    texts = [f"before {cache._divider[0]} after"]
+    texts = [f"beföre {cache._divider[0]}、 äfter"]
     assert rows(cache(texts)) == rows(reference(texts))
 
 
@@ -172,7 +174,7 @@ def test_an_interrupted_call_leaves_no_word_without_ids(monkeypatch):
     cache, reference = cache_of(changed("bert"))
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(reference, "_encode", lambda texts: 1 / 0)
-        cache(["some new words"])
+        cache(["söme new words"])
     assert rows(cache(["other new words"])) == rows(reference(["other new words"]))
 
 

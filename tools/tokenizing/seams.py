@@ -25,9 +25,11 @@ _BY_CHARACTER = {"BertNormalizer", "Lowercase", "NFD", "NFKD", "Nmt", "StripAcce
 # Normalizers that treat a character together with its accents.
 _BY_CLUSTER = {"NFC", "NFKC", "Precompiled"}
 _SPLIT_AT_SPACES = {"BertPreTokenizer", "Whitespace", "WhitespaceSplit"}
-_MARKER = "\u2581"
-_METASPACE = {"type": "Metaspace", "replacement": _MARKER, "prepend_scheme": "always", "split": True}
-_SQUEEZES = [{"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": to} for to in (" ", _MARKER)]
+#: What `Metaspace` makes of a space.
+MARKER = "\u2581"
+_METASPACE = {"type": "Metaspace", "replacement": MARKER, "prepend_scheme": "always", "split": True}
+_SQUEEZES = [{"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": to} for to in (" ", MARKER)]
+_ALPHANUMERIC = (string.ascii_letters + string.digits).encode()
 _VISIBLE = [chr(code) for code in range(0x21, 0x7F)]
 # The only letters of the first plane that Unicode joins to a space beside them.
 _JOINING_LETTERS = "\u0d4e\u0e33\u0eb3"
@@ -56,7 +58,7 @@ class Seams:
         kinds = {step["type"] for step in steps}
         spaces = [*SPACES.decode(), "\r\n"]
         parted = {self._normalize(f"x{space}x")[1:-1] for space in spaces}
-        if kinds - _BY_CHARACTER - _BY_CLUSTER or parted - ({*spaces, "  "} if drops else {" ", _MARKER}):
+        if kinds - _BY_CHARACTER - _BY_CLUSTER or parted - ({*spaces, "  "} if drops else {" ", MARKER}):
             raise NoSeamsError
         #: Whether some words fail `stands_alone`.
         self.has_exceptions = not drops or "Precompiled" in kinds
@@ -69,6 +71,12 @@ class Seams:
         normalized = [self._normalize(token["content"]) for token in added if token["normalized"]]
         if normalized and not (drops and all(token.split() == [token] for token in normalized)):
             raise NoSeamsError
+
+        forms = self._normalize(_ALPHANUMERIC.decode()).encode()
+        only_case = forms.lower() == _ALPHANUMERIC.lower() and not normalized
+        #: For `bytes.translate`: what the steps before the model do to a word of ASCII letters and digits,
+        #: apart from marking its space. None if they may change more than its case.
+        self.plain_forms = bytes.maketrans(_ALPHANUMERIC, forms) if only_case else None
 
         # Indexed by two bytes: whether there is a seam between them.
         pairs = np.zeros((256, 256), bool)
@@ -117,7 +125,7 @@ class Seams:
     def _ignores_spaces(self, word: str) -> bool:
         alone = self._normalize(word)
         same = self._normalize(f"0 {word} 0") == self._normalize("0 0").replace(" ", f" {alone} ")
-        return same and (self._drops or not alone.startswith(_MARKER))
+        return same and (self._drops or not alone.startswith(MARKER))
 
     def _round_punctuation(self, chinese: bool) -> Array:
         """BERT makes a word of each punctuation mark, and of each Chinese character."""

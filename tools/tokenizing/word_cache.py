@@ -6,9 +6,9 @@ import numpy as np
 
 from ...shards.arrays import Array, Ints, owner_of, starts_of
 from .reference import Reference
-from .seams import LONGEST_TEXT, SPACES, Seams
+from .seams import LONGEST_TEXT, MARKER, SPACES, Seams
 from .spelling import spells
-from .tokens import Tokens, interleave, pick, sizes_of
+from .tokens import Tokens, flatten, interleave, pick, sizes_of
 from .word_numbers import FLAG, SPARE_BYTES, WordNumbers
 
 WORD_CACHE = "word cache"
@@ -81,8 +81,27 @@ class WordCache:
         return Tokens(ids, np.diff(offsets[edges])), unsafe
 
     def _learn(self, words: list[bytes]) -> None:
+        plain = np.fromiter((word.removesuffix(FLAG).isalnum() for word in words), bool, len(words))
+        plain &= self._seams.plain_forms is not None
+        unsafe = np.zeros(len(words), bool)
+        others, unsafe[~plain] = self._by_reference(pick(words, ~plain))
+        ids, lengths = interleave(plain, self._by_model(pick(words, plain)), others)
+        self._starts.frombytes((lengths.cumsum() + len(self._ids)).tobytes())
+        self._ids.frombytes(ids.tobytes())
+        self._unsafe += unsafe.tobytes()
+
+    def _by_model(self, words: list[bytes]) -> Tokens:
+        """Words of ASCII letters and digits skip the steps before the model, which take most of the time."""
+        marker, forms = MARKER * self._seams.marks_spaces, self._seams.plain_forms
+        words = [word.translate(forms) for word in words]
+        texts = (word[:-1].decode() if word.endswith(FLAG) else marker + word.decode() for word in words)
+        tokenize = self._reference.tokenizer.model.tokenize
+        return flatten([[token.id for token in tokenize(text)] for text in texts])
+
+    def _by_reference(self, words: list[bytes]) -> tuple[Tokens, Array]:
+        """The words' ids, and (n,) which words are unsafe."""
         texts = [word.removesuffix(FLAG).decode() for word in words]
-        unsafe, skipped = bytearray(len(words)), np.zeros(len(words), np.int64)
+        unsafe, skipped = np.zeros(len(words), bool), np.zeros(len(words), np.int64)
         for at, word in enumerate(words if self._seams.has_exceptions or self._seams.marks_spaces else ()):
             if self._seams.has_exceptions and not self._seams.stands_alone(texts[at]):
                 texts[at], unsafe[at] = "0", True  # Its ids are never used, and it would disturb others.
@@ -90,14 +109,12 @@ class WordCache:
                 # A word that follows no space is encoded behind one character, whose ids are then dropped.
                 texts[at], skipped[at] = self._seams.leads[word[0]] + texts[at], self._lead_lengths[word[0]]
         ids, firsts, stops = self._encode(texts)
-        ids, offsets = _gather(ids, firsts + skipped, stops - firsts - skipped)
-        self._starts.frombytes((offsets[1:] + len(self._ids)).tobytes())
-        self._ids.frombytes(ids.tobytes())
-        self._unsafe += unsafe
+        lengths = stops - firsts - skipped
+        return Tokens(_gather(ids, firsts + skipped, lengths)[0], lengths), unsafe
 
     def _encode(self, words: list[str]) -> tuple[Array, Ints, Ints]:
         """Ids, and where those of each word start and stop among them."""
-        if self._divider:
+        if self._divider and words:
             # Each text costs the reference as much as a word does, so many words share one.
             divider, divider_id = self._divider
             groups = (words[at : at + _WORDS_A_TEXT] for at in range(0, len(words), _WORDS_A_TEXT))
@@ -117,7 +134,7 @@ def _rare_word(reference: Reference, added: list[str]) -> tuple[str, int] | None
     if any(" " in token for token in added):
         return None  # A word and the space beside it could spell that token.
     for id_ in reversed(range(tokenizer.get_vocab_size(with_added_tokens=False))):
-        word = (tokenizer.id_to_token(id_) or "").removeprefix("\u2581")
+        word = (tokenizer.id_to_token(id_) or "").removeprefix(MARKER)
         is_plain = word.isascii() and word.isalpha() and len(word) <= 4 and word not in added
         if is_plain and tokenizer.encode(word, add_special_tokens=False).ids == [id_]:
             return word, id_
