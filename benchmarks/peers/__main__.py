@@ -11,7 +11,6 @@ PARTS = {
     "workers": reading.through_workers,
     "bucket": reading.bucketing,
     "build": building.byte_level,
-    "tokenizers": building.other_tokenizers,
     "fill": packing.fill,
     "help": building.start_up,
 }

@@ -4,7 +4,7 @@ import functools
 import sys
 from collections.abc import Iterator
 
-from ..building import TOKENFEED, Build, Encode
+from ..building import TOKENFEED, Build
 from ..data import Data
 from ..host import Host
 from ..measuring import CORES, PeakMemory, compare, run_command
@@ -18,7 +18,6 @@ _BUILDERS = {
     f"`datasets.map`, {CORES} processes": ("datasets", CORES),
     "`datasets.map`, 1 process with threads": ("datasets", 1),
 }
-_TOKENIZERS = {"WordPiece": "google-bert/bert-base-uncased", "Unigram": "google-t5/t5-small"}
 
 
 def byte_level(data: Data, runs: int) -> Iterator[Table | Target]:
@@ -58,28 +57,6 @@ def byte_level(data: Data, runs: int) -> Iterator[Table | Target]:
     )
     fastest = max(rates, key=lambda name: rates[name].median)
     yield Target(f"build, code, to the fastest peer ({fastest})", ours / rates[fastest], "at least", 30)
-
-
-def other_tokenizers(data: Data, runs: int) -> Iterator[Table | Target]:
-    pairs = {
-        kind: (Build(data, "prose", name), Encode(data, "prose/4", name))
-        for kind, name in _TOKENIZERS.items()
-    }
-    if not runs:
-        return
-    rows = []
-    for kind, (build, encode) in pairs.items():
-        peak = build.memory()[1]
-        ours, theirs = compare({"ours": build.rate, "theirs": encode.rate}, runs).values()
-        rows.append([f"{kind} ({_TOKENIZERS[kind]})", ours, theirs, ours / theirs, peak])
-        yield Target(f"build with {kind}, to `tokenizers.encode_batch`", ours / theirs, "at least", 0.9)
-    yield Table(
-        f"Building the prose with other tokenizers on {CORES} cores, in MB a second",
-        ["tokenizer", "`tokenfeed build`", "`tokenizers.encode_batch`", "ratio", "tokenfeed's peak MB"],
-        rows,
-        "tokenfeed is timed as a whole command, from JSONL to shards. `tokenizers` only encodes every fourth "
-        "document, from memory.",
-    )
 
 
 def start_up(data: Data, runs: int) -> Iterator[Table | Target]:

@@ -15,6 +15,7 @@ _LACKS = "labels, positions, packing"
 #: The least ratios: to the memmap reader in process, and to the fastest peer through workers.
 _TO_MEMMAP = {"code": 1.5, "prose": 1.5, "lines": 1}
 _THROUGH_WORKERS = {"code": 6, "prose": 6, "lines": 4}
+_LONG = {"code": "code", "prose": "prose*5", "lines": "lines*5"}
 
 
 class Peer(NamedTuple):
@@ -24,6 +25,8 @@ class Peer(NamedTuple):
     fast: bool = False
     #: Whether it fills a shuffle buffer before its first batch. That is reading, so it stays on the clock.
     buffered: bool = False
+    #: Whether its workers read thousands of rows as they start, off the clock. It then needs a long epoch.
+    eager: bool = False
     #: Whether a target names it.
     rival: bool = True
 
@@ -36,6 +39,7 @@ PEERS = {
     "HF datasets, streaming": Peer("hf", buffered=True),
     "Mosaic Streaming": Peer("mosaic"),
     "OLMo-core": Peer("olmo", rival=False),
+    "Zephon": Peer("zephon_parquet", fast=True, eager=True),
 }
 
 
@@ -96,7 +100,9 @@ _NOTE = (
     "The peers read rows that were cut beforehand, across documents. Memory is the heap and shared memory of "
     "all of a reader's processes, imports included, without mapped files. LitData's zstd chunks and Mosaic's "
     "shards are unpacked to disk on first use: LitData is timed on that first pass, with its later ones "
-    f"shown as uncompressed, and Mosaic on later passes. {SLICE_NOTE}"
+    "shown as uncompressed, and Mosaic on later passes. Zephon's workers are its own, and the other peers' "
+    "are a `DataLoader`'s. Each of Zephon's fetches 1,024 rows as it starts, so they read the prose and the "
+    f"lines five times over in an epoch. {SLICE_NOTE}"
 )
 
 
@@ -117,6 +123,8 @@ def _entries(data: Data, writers: Track, text: str, workers: int) -> dict[str, E
 def _peer_entry(data: Data, writers: Track, peer: Peer, text: str, workers: int) -> Entry:
     slow = workers > 0 or not peer.fast
     read = slice_of(data, text) if slow else text
+    if workers and peer.eager and not data.quick:
+        read = _LONG[text]
     flat, module = data.flat(read), f"peers.jobs.{peer.module}"
 
     def write(out: Path) -> None:
@@ -125,7 +133,7 @@ def _peer_entry(data: Data, writers: Track, peer: Peer, text: str, workers: int)
     source = made(data.folder / "peers" / "-".join([peer.module, *peer.options.values()]) / flat.name, write)
     arguments = {"source": source, "workers": workers, **peer.options}
     expected = data.tally(read, row=BATCH_TOKENS)
-    return Entry(module, "read", arguments, expected, read != text, head_start=slow and not peer.buffered)
+    return Entry(module, "read", arguments, expected, "/" in read, head_start=slow and not peer.buffered)
 
 
 def _stored_bytes(entry: Entry) -> int:
