@@ -108,6 +108,16 @@ def command_memory(words: Sequence[object]) -> PeakMemory:
     return memory
 
 
+def watch_command(words: Sequence[object]) -> tuple[float, str, int]:
+    """`run_command`, and the peak bytes of the largest process, at which it looks only once a second."""
+    start = time.perf_counter()
+    process = _start(words)
+    with PeakMemory(process.pid, interval=1) as memory:
+        output = _finish(process)
+        taken = time.perf_counter() - start
+    return taken, output, memory.largest
+
+
 def _start(words: Sequence[object]) -> subprocess.Popen[str]:
     return subprocess.Popen(list(map(str, words)), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 

@@ -33,17 +33,21 @@ _FIGURES = {
 
 
 def remote(data: Data, runs: int) -> Iterator[Table | Target]:
-    source, expected = data.corpus("code").url, data.tally("code")
+    def command(text: str) -> list[str]:
+        return [sys.executable, "-m", __name__, data.corpus(text).url, json.dumps(data.tally(text))]
+
+    whole, quarter = command("code"), command("code/4") if _WEED.exists() else None
     if not runs:
         return
     runs = min(runs, _MOST_RUNS)
-    words = [sys.executable, "-m", __name__, source, json.dumps(expected)]
-    results = _run([*words, "light", str(runs)])
+    results = _run([*whole, "light", str(runs)])
     note = "Epochs of the code, with `Pack` and no workers. The server shares the reader's cores."
     yield _table("a server that takes little CPU", results, f"{note} The cached epochs asked for no shard.")
-    if _WEED.exists():
-        real = _run([sys.executable, "-m", "support.seaweed", _WEED, *words, "real", "1"])
-        yield _table("SeaweedFS behind a proxy", real, f"{note} So does the proxy. One run.")
+    if quarter:
+        real = _run([sys.executable, "-m", "support.seaweed", _WEED, *quarter, "real", "1"])
+        yield _table(
+            "SeaweedFS behind a proxy", real, f"{note} So does the proxy. One run, on a quarter of the code."
+        )
     gain = _samples(results[_OURS], "started") / _samples(results[_S3FS], "started")
     yield Target(f"S3 to one rank, once started, to {_S3FS}", gain, "at least", 5)
 

@@ -2,14 +2,14 @@
 
 import json
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from tokenfeed.shards import Corpus
 
 from .building import TOKENFEED
 from .data import Data
-from .measuring import CORES, command_memory, compare, run_command, seconds
+from .measuring import CORES, compare, run_command, seconds, watch_command
 from .report import Table, Target
 from .tally import require
 
@@ -21,8 +21,8 @@ _TOKENIZERS = {
 _TEXTS = {"mixed": 80, "languages": 20}
 _CHAT_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # This shares no factor with the four lengths that conversations have in turn.
-_CHAT_STEP = 5
-_MOST_RUNS = 3
+_CHAT_STEP = 9
+_MOST_RUNS = {"mixed": 2, "languages": 1, "chats": 3}
 _DOCUMENTS_A_CALL = 1000
 
 
@@ -32,26 +32,24 @@ class CheckedBuild:
     def __init__(self, data: Data, text: str, wanted: dict[int, list[int]], *flags: str) -> None:
         self._folder, self._input, self._wanted, self._flags = data.folder, data.text(text), wanted, flags
         self.megabytes = self._input.stat().st_size / 1e6
-        #: Known after a timed run.
-        self.engine = ""
+        #: Known after a run: the engine, and the peak MB of the largest process.
+        self.engine, self.peak = "", 0.0
+        # This puts the input in the page cache, and the tokenizer in tokenfeed's.
+        first = self._input.read_bytes().partition(b"\n")[0]
+        with tempfile.TemporaryDirectory(dir=self._folder) as folder:
+            (small := Path(folder, "first.jsonl")).write_bytes(first)
+            run_command([TOKENFEED, "build", small, "--out", Path(folder, "corpus"), *flags])
 
     def rate(self) -> float:
-        taken, output = self._run(run_command)
-        self.engine = json.loads(output)["engine"]
-        return self.megabytes / taken
-
-    def memory(self) -> float:
-        """Peak MB of the largest process. This also warms every cache."""
-        return self._run(command_memory).largest / 1e6
-
-    def _run(self, runner: Callable):
         with tempfile.TemporaryDirectory(dir=self._folder) as folder:
             out = Path(folder, "corpus")
-            result = runner([TOKENFEED, "build", self._input, "--out", out, *self._flags, "--json"])
+            command = [TOKENFEED, "build", self._input, "--out", out, *self._flags, "--json"]
+            taken, output, peak = watch_command(command)
             corpus = Corpus(out)
             wrong = [number for number, ids in self._wanted.items() if corpus[number].tolist() != ids]
         require("The documents whose ids are not Hugging Face's", wrong, [])
-        return result
+        self.engine, self.peak = json.loads(output)["engine"], max(self.peak, peak / 1e6)
+        return self.megabytes / taken
 
 
 def words(data: Data, runs: int) -> Iterator[Table | Target]:
@@ -60,7 +58,7 @@ def words(data: Data, runs: int) -> Iterator[Table | Target]:
     steps = {text: 2 if data.quick else step for text, step in _TEXTS.items()}
     samples = {text: f"{text}/{step}" for text, step in steps.items()}
     sizes = {text: data.text(sample).stat().st_size / 1e6 for text, sample in samples.items()}
-    runs, rows = min(runs, _MOST_RUNS), []
+    counts, rows = {text: min(runs, _MOST_RUNS[text]) for text in _TEXTS}, []
     for kind, name in _TOKENIZERS.items() if runs else ():
         tokenizer = AutoTokenizer.from_pretrained(name)
         encode = tokenizer.backend_tokenizer.encode_batch
@@ -78,10 +76,9 @@ def words(data: Data, runs: int) -> Iterator[Table | Target]:
             def reference(calls=calls, encode=encode, size=sizes[text]) -> float:
                 return size / seconds(lambda: [len(encode(call)) for call in calls])
 
-            peak = build.memory() if text == "mixed" else ""
-            ours, theirs = compare({"ours": build.rate, "theirs": reference}, runs).values()
+            ours, theirs = compare({"ours": build.rate, "theirs": reference}, counts[text]).values()
             rows.append(
-                [f"{kind} ({build.engine})", text, build.megabytes, ours, theirs, ours / theirs, peak]
+                [f"{kind} ({build.engine})", text, build.megabytes, ours, theirs, ours / theirs, build.peak]
             )
             if text == "mixed":
                 yield Target(
@@ -92,7 +89,8 @@ def words(data: Data, runs: int) -> Iterator[Table | Target]:
             f"Building with multilingual BERT and XLM-R on {CORES} cores, in MB a second",
             ["tokenizer", "text", "input MB", "`tokenfeed build`", "`encode_batch`", "ratio", "peak MB"],
             rows,
-            f"Of {runs} runs. tokenfeed is timed as a whole command, from JSONL to shards, and its word "
+            f"Runs: {counts['mixed']} of the mixed text, and {counts['languages']} of the languages. "
+            "tokenfeed is timed as a whole command, from JSONL to shards, and its word "
             f"cache starts empty. `tokenizers` only encodes, from memory, one document in {steps['mixed']} "
             f"of the mixed text and one in {steps['languages']} of the languages. "
             "Memory is of the largest process.",
@@ -116,14 +114,14 @@ def chat(data: Data, runs: int) -> Iterator[Table | Target]:
     def mapped(processes: int | None) -> datasets.Dataset:
         return records.map(tokenize, batched=True, num_proc=processes, remove_columns=["messages"])
 
-    wanted = {at * _CHAT_STEP: row["input_ids"] for at, row in enumerate(mapped(None)) if at % 7 == 0}
+    checked = enumerate(tokenize(records[::7])["input_ids"])
+    wanted = {7 * at * _CHAT_STEP: ids for at, ids in checked}
     build = CheckedBuild(data, "chats", wanted, "--tokenizer", _CHAT_TOKENIZER, "--kind", "chat")
-    size, runs = sample.stat().st_size / 1e6, min(runs, _MOST_RUNS)
+    size, runs = sample.stat().st_size / 1e6, min(runs, _MOST_RUNS["chats"])
     peers = {
         "`datasets.map`, 1 process with threads": lambda: size / seconds(lambda: mapped(None)),
         f"`datasets.map`, {CORES} processes": lambda: size / seconds(lambda: mapped(CORES)),
     }
-    build.memory()
     rates = compare({"ours": build.rate} | peers, runs)
     ours = rates.pop("ours")
     yield Table(
