@@ -65,7 +65,7 @@ class _Cache(FunctionCache):  # type: ignore[misc]
 @functools.cache
 def _shared_source() -> str:
     """A hash of the files whose loops other files' kernels contain. numba looks only at a kernel's own."""
-    files = (Path(__file__).with_name(name) for name in ("kernels.py", "randomness.py"))
+    files = (Path(__file__).with_name(name) for name in ("kernels.py", "randomness.py", "vectors.py"))
     return xxhash.xxh3_64_hexdigest(b"".join(file.read_bytes() for file in files))
 
 

@@ -120,6 +120,12 @@ def too_tight(segments: Segments, cutting: Cutting) -> Ints:
 
 def cut_pieces(segments: Segments, cutting: Cutting) -> Pieces:
     """The pieces that start in these segments. Check first that none of them is `too_tight`."""
+    if not cutting.second and segments.length.max(initial=0) <= cutting.width and not segments.offset.any():
+        # Each document is one piece, as in a corpus of short lines. The two then share their arrays.
+        count, none = len(segments.length), segments.offset
+        start = segments.prefix if cutting.wrap else none
+        whole = np.arange(count), start, segments.length, none, np.zeros(count, bool)
+        return Pieces(starts_of(segments.counts), *whole)
     rules = cutting.width or cutting.span, cutting.overlap, cutting.truncate, cutting.wrap
     firsts, starts = np.empty_like(segments.offset), np.zeros(len(segments.offset) + 1, np.int64)
     _number_pieces(segments[1:6], rules, firsts, starts)

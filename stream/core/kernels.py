@@ -6,11 +6,11 @@ from typing import Any, TypeVar, cast
 import numba
 import numpy as np
 
-from ...shards.arrays import Array, Ints, starts_of
+from ...shards.arrays import Array, Ints
 from .compiling import compile_cached
+from .vectors import VECTOR, copy_vector
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_VECTOR = 32
 
 
 def kernel(function: _Function) -> _Function:
@@ -29,18 +29,15 @@ def inlined(function: _Function) -> _Function:
 
 
 @inlined
-def rounded(count: int, room: int) -> int:
-    """`count` rounded up to whole vectors if there is room, as a remainder costs a mispredicted branch."""
-    whole = (count + _VECTOR - 1) & -_VECTOR
-    return whole if whole <= room else count
-
-
-@inlined
 def copy(source: Array, at: int, target: Array, to: int, count: int) -> None:
-    """Copy `count` values. Up to 31 more of `target` may be overwritten, so fill it from left to right."""
-    # Unsigned indices need no check for wrap-around, so the loop is vectorised.
-    for i in range(rounded(count, min(len(source) - at, len(target) - to))):
-        target[np.uint64(to + i)] = source[np.uint64(at + i)]
+    """Copy `count` values. Up to 7 more of `target` may be overwritten, so fill it from left to right."""
+    done, stop = 0, min(count, min(len(source) - at, len(target) - to) - VECTOR + 1)
+    while done < stop:
+        copy_vector(source, at + done, target, to + done)
+        done += VECTOR
+    # Only the end of an array leaves a remainder. Unsigned indices need no check for wrap-around.
+    for i in range(min(count - done, VECTOR - 1)):
+        target[np.uint64(to + done + i)] = source[np.uint64(at + done + i)]
 
 
 @inlined
@@ -65,15 +62,20 @@ def ranges(firsts: Ints, stops: Ints) -> Ints:
     return joined
 
 
-def sort_by(keys: Ints, order: Ints) -> Ints:
-    """`order`, a permutation, sorted stably by `keys[order]`, which are small and not negative."""
-    result = np.empty_like(order)
-    _deal_out(keys[order], order, starts_of(np.bincount(keys)), result)
+def longest_first(sizes: Ints, order: Ints) -> Ints:
+    """`order`, a permutation, sorted by falling size. Equal sizes keep their order."""
+    return deal_out(order, sizes[order], len(sizes) - np.bincount(sizes).cumsum())
+
+
+def deal_out(values: Ints, keys: Ints, starts: Ints) -> Ints:
+    """`values` in stable groups of equal keys. Each key's group begins at its entry of `starts`."""
+    result = np.empty_like(values)
+    _deal_out(values, keys, starts.copy(), result)
     return result
 
 
 @in_place
-def _deal_out(keys: Ints, values: Ints, starts: Ints, result: Ints) -> None:
+def _deal_out(values: Ints, keys: Ints, starts: Ints, result: Ints) -> None:
     for i in range(len(keys)):
         key = np.uint64(keys[i])
         result[np.uint64(starts[key])] = values[i]
@@ -96,8 +98,3 @@ def falling_sizes(sizes: Array) -> Ints:
             result[at] = size
             at += 1
     return result
-
-
-def longest_first(sizes: Ints, order: Ints) -> Ints:
-    """`order` sorted by falling size. Equal sizes keep their order."""
-    return sort_by(sizes.max() - sizes, order)

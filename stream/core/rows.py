@@ -59,7 +59,7 @@ class Rows:
             slices[0].epoch,
             slices[0].position,
             # numpy is slow to join structured arrays, since it looks for a common type field by field.
-            np.frombuffer(bytearray().join([each.pieces.tobytes() for each in slices]), PIECE),
+            np.frombuffer(bytearray().join([each.pieces.view(np.uint8).data for each in slices]), PIECE),
             np.concatenate([each.ids for each in slices]),
             join_columns([each.token_columns for each in slices]),
             join_columns([each.document_columns for each in slices]),

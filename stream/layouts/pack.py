@@ -9,10 +9,10 @@ import numpy as np
 
 from ...shards import UsageError
 from ...shards.advice import option
-from ...shards.arrays import Array, Ints
+from ...shards.arrays import Array, Ints, starts_of
 from ..core.context import Packing
 from ..core.cutting import Cutting
-from ..core.kernels import falling_sizes, kernel, longest_first, sort_by
+from ..core.kernels import deal_out, falling_sizes, in_place, kernel
 from .base import Arrangement, Overflow, PackedLayout
 from .shuffler import Shuffler
 
@@ -78,19 +78,22 @@ class Pack(PackedLayout):
 
     def arrange(self, sizes: Ints, first_item: int, shuffler: Shuffler) -> Arrangement:
         mixed = shuffler.pieces(len(sizes))
-        falling = longest_first(sizes, mixed)
-        rows = np.empty_like(sizes)
-        rows[falling], opened, tokens = self._fit(sizes[falling])
-        leads = falling[opened]
+        # From here on pieces are in mixed order, so that no step has to jump about in a long array.
+        sizes = sizes[mixed]
+        counts = np.bincount(sizes)
+        row_of, opened, tokens = self._fit(np.arange(len(counts))[::-1].repeat(counts[::-1]))
+        rows, leads, pieces = np.empty_like(mixed), np.empty_like(opened), np.zeros_like(opened)
+        _find_rows(sizes, len(sizes) - counts.cumsum(), row_of, opened, rows, leads, pieces)
+        leads = mixed[leads]
         # Unshuffled, rows follow the corpus order of their longest pieces.
         natural = leads.argsort()
         order = natural[shuffler.items(tokens[natural], leads[natural])]
-        new_row = np.empty_like(natural)
-        new_row[order] = np.arange(len(order))
-        rows = new_row[rows]
+        pieces, starts = pieces[order], np.empty_like(order)
+        starts[order] = starts_of(pieces)[:-1]
         batch, row = np.divmod(first_item + np.arange(len(order)), self.batch_size)
-        pieces = np.bincount(rows)
-        return Arrangement(sort_by(rows, mixed), batch.repeat(pieces), row.repeat(pieces), len(order))
+        return Arrangement(
+            deal_out(mixed, rows, starts), batch.repeat(pieces), row.repeat(pieces), len(order)
+        )
 
     def _fit(self, falling: Ints) -> tuple[Ints, Ints, Ints]:
         """For pieces of falling sizes: each one's row, and for each row its first piece and its tokens."""
@@ -102,6 +105,24 @@ class Pack(PackedLayout):
         elif self.align == 1:
             return row_of, opened, width - room
         return row_of, opened, np.bincount(row_of, falling).astype(np.int64)
+
+
+@in_place
+def _find_rows(
+    sizes: Ints, ranks: Ints, row_of: Ints, opened: Ints, rows: Ints, leads: Ints, pieces: Ints
+) -> None:
+    """Fill in each piece's row, and each row's longest piece and number of pieces.
+
+    `row_of` and `opened` count pieces by falling size. In that order, `ranks` has the first of each size.
+    """
+    for i in range(len(sizes)):
+        size = np.uint64(sizes[i])
+        rank = ranks[size]
+        rows[i] = row = np.uint64(row_of[np.uint64(rank)])
+        ranks[size] += 1
+        pieces[row] += 1
+        if opened[row] == rank:
+            leads[row] = i
 
 
 @kernel

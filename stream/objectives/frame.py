@@ -8,8 +8,9 @@ import torch
 from ...shards.arrays import Array, Ints, owner_of
 from ...shards.corpus import reader_of
 from ..core.batch import Batch, Constant, new_batch
-from ..core.kernels import copy, fill, in_place, inlined, rounded
+from ..core.kernels import copy, fill, in_place, inlined
 from ..core.rows import Rows, own_stretches
+from ..core.vectors import VECTOR, count_vector
 from .base import Context
 from .text_bytes import TextBytes
 
@@ -144,6 +145,10 @@ def _number(pieces: Array, cells: Ints, first: int, grid: Ints) -> None:
             stop = (at // width + 1) * width
             if i < len(pieces):
                 stop = min(stop, cells[i])
-        for k in range(rounded(stop - at, len(flat) - at)):
-            flat[np.uint64(at + k)] = first + k
+        done = at
+        while done < stop and done + VECTOR <= len(flat):
+            count_vector(flat, done, first + done - at)
+            done += VECTOR
+        for cell in range(done, min(stop, done + VECTOR - 1)):
+            flat[np.uint64(cell)] = first + cell - at
         at = stop

@@ -78,17 +78,26 @@ def place_pieces(
             "verify`, and delete any stored plans."
         )
     numbers = arranged.piece
-    start = pieces.start[numbers] if arranged.skip is None else pieces.start[numbers] + arranged.skip
-    size = pieces.size[numbers] if arranged.size is None else arranged.size
+    segment, start, size = taken = np.empty((3, len(numbers)), np.int64)
+    _take((pieces.segment, pieces.start, pieces.size), numbers, taken)
+    if arranged.skip is not None and arranged.size is not None:
+        start, size = start + arranged.skip, arranged.size
     empty = np.zeros(0, np.int64)
     low, high = (empty if ends is None else ends[numbers] for ends in (pieces.low, pieces.high))
-    placed = Placed(pieces.segment[numbers], start, size, arranged.batch, arranged.row, low, high)
+    placed = Placed(segment, start, size, arranged.batch, arranged.row, low, high)
     if not recipe.layout.run:
         return placed, numbers
     moved, batch = balance(order, ordinal, placed.batch, attention_costs(recipe, placed, segments))
     return Placed(*(each[moved] if len(each) else each for each in placed))._replace(batch=batch), numbers[
         moved
     ]
+
+
+@in_place
+def _take(fields: tuple[Ints, Ints, Ints], numbers: Ints, taken: Ints) -> None:
+    for i in range(len(numbers)):
+        at = np.uint64(numbers[i])
+        taken[0, i], taken[1, i], taken[2, i] = fields[0][at], fields[1][at], fields[2][at]
 
 
 def attention_costs(recipe: Recipe, placed: Placed, segments: Segments) -> Ints:
@@ -120,8 +129,8 @@ def _describe(
     segment, start, size, _, row, lows, highs = placed
     document, lengths, prefix, suffix = documents
     for number in range(len(pieces)):
-        piece, i = pieces[number], chosen[number]
-        own = segment[i]
+        piece, i = pieces[number], np.uint64(chosen[number])
+        own = np.uint64(segment[i])
         # These reads are scattered, so those that are not needed are left out.
         length, head, tail = lengths[own], prefix[own] if wrap else 0, suffix[own] if wrap else 0
         low, high = (lows[i], highs[i]) if len(lows) else (0, length)

@@ -116,4 +116,5 @@ def _identities(corpus: Corpus, roots: list[str], shard: int) -> Ints:
     """For each document of a shard, a number that is the same in every copy of that document."""
     lineage = Lineage(reader_of(corpus))
     root, numbers = lineage.of_shard(shard)
-    return np.add(np.array([roots.index(each) << 44 for each in lineage.roots])[root], numbers)
+    found: Ints = np.array([roots.index(each) << 44 for each in lineage.roots])[root] + numbers
+    return found

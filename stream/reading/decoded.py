@@ -11,10 +11,13 @@ from ...shards.documents import join_columns
 from ...shards.reader import decompress
 from ..core.cutting import Segments
 from ..core.kernels import copy, in_place, ranges
+from ..core.vectors import prefetch
 from ..planning.plan import Selection
 from ..planning.recipe import Recipe
 
 _BLOCKS_AT_ONCE = 64
+#: Shuffled documents lie far apart, so each is asked of the memory this many documents before it is copied.
+_PREFETCH_AHEAD = 16
 
 
 class _Parsed(NamedTuple):
@@ -109,7 +112,8 @@ class Decoded:
     def _home(self, segment: Ints) -> Ints:
         """For these segments, the block that has their document's first token."""
         blocks = self._blocks[owner_of(self._first_segments, segment)]
-        return np.subtract(blocks, self.segments.offset[segment] // self._sources.block_tokens)
+        home: Ints = blocks - self.segments.offset[segment] // self._sources.block_tokens
+        return home
 
     def _leaving(self, segment: Ints, at: Ints, size: Ints) -> Ints:
         """The numbers of the stretches that reach out of their segments."""
@@ -161,6 +165,7 @@ def _first_tokens(blocks: Blocks) -> Ints:
 def _copy_located(values: Array, out: Array, found: Ints, size: Ints) -> None:
     to = 0
     for i in range(len(found)):
+        prefetch(values, found[min(i + _PREFETCH_AHEAD, len(found) - 1)])
         if found[i] >= 0:
             copy(values, found[i], out, to, size[i])
         to += size[i]

@@ -62,8 +62,8 @@ def _load(schedule: Schedule, first_position: int) -> Generator[_Loaded, None, N
         return kept.get(visit.ordinal) or read_ahead(order, visit.ordinal, pool)
 
     queue: deque[tuple[Visit, Callable[[], Buffer]]] = deque()
-    # Local reads happen on this thread, so the first batch does not wait for those of later ones.
-    wanted = schedule.ahead + 1 if remote else 1
+    # Local reads happen on this thread, so the first batch waits for only one buffer besides its own.
+    wanted = schedule.ahead + 1 if remote else 2
     try:
         while True:
             queue.extend((each, request(each)) for each in itertools.islice(upcoming, wanted - len(queue)))

@@ -1,12 +1,14 @@
 """Each compiled loop against a plain version that reads like its definition."""
 
+import itertools
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tokenfeed.stream.core.cutting import Cutting, Segments, cut_pieces
-from tokenfeed.stream.core.kernels import falling_sizes, longest_first, ranges
+from tokenfeed.stream.core.kernels import copy, falling_sizes, in_place, longest_first, ranges
 from tokenfeed.stream.core.randomness import derive_key, draw, permutation, permuted
 from tokenfeed.stream.layouts.pack import best_fit, spread_fit
 from tokenfeed.stream.planning.balancing import fused_sizes
@@ -56,6 +58,34 @@ def test_counting_sorts_equal_sorted(sizes):
     order = list(range(len(sizes)))[::-1]
     assert falling_sizes(np.array(sizes, np.int32)).tolist() == sorted(sizes, reverse=True)
     assert longest_first(np.array(sizes), np.array(order)).tolist() == sorted(order, key=lambda i: -sizes[i])
+
+
+@in_place
+def copy_stretch(source, at, target, to, count):
+    copy(source, at, target, to, count)
+
+
+@pytest.mark.parametrize(("narrow", "wide"), [("u1", "u1"), ("u2", "u2"), ("u2", "i8"), ("u4", "i8")])
+def test_a_copy_is_right_up_to_both_ends_and_never_writes_outside_its_array(narrow, wide):
+    source = np.iinfo(narrow).max - np.arange(27, dtype=narrow)
+    for at, to, count in itertools.product(range(0, 28, 3), range(28), range(28)):
+        if max(at, to) + count <= 27:
+            memory = np.zeros(27 + 16, wide)
+            copy_stretch(source, at, memory[8:-8], to, count)
+            assert memory[: 8 + to + count].tolist() == [0] * (8 + to) + source[at : at + count].tolist()
+            assert not memory[min(8 + to + count + 7, 8 + 27) :].any()
+
+
+@given(SIZES, st.integers(0, 2), st.booleans(), st.booleans())
+def test_documents_that_fit_are_cut_alike_with_and_without_a_long_one(sizes, prefix, wrap, truncate):
+    def cut(lengths):
+        length, none = np.array(lengths) + prefix, np.zeros(len(lengths), np.int64)
+        segments = Segments(np.array([len(lengths)]), none, length, length, none + prefix, none, none)
+        return [
+            each[: len(sizes)].tolist() for each in cut_pieces(segments, Cutting(22, 3, truncate, wrap))[1:6]
+        ]
+
+    assert cut(sizes) == cut([*sizes, 50])
 
 
 def test_ranges_are_joined():
