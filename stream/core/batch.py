@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ...shards import UsageError
 from ...shards.arrays import Array, Ints
+from ...shards.lazy import cached_property
 from .context import ContextOrder, Packing, pieces_within, split_cells
 from .kernels import ranges
 from .randomness import Use, derive_key
@@ -88,7 +89,7 @@ class Batch(dict[str, Any]):
     if not TYPE_CHECKING:
         num_labels, epoch, position, _find_pieces, _count_bytes, _seed = (_Attribute() for _ in range(6))
 
-    @functools.cached_property
+    @cached_property
     def pieces(self) -> np.recarray[Any, Any]:
         """One record a piece: tokens `offset` to `offset + length` of `document` lie in `row` from `column`.
 

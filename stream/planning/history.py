@@ -1,13 +1,14 @@
 """`History`: what a run has delivered before a position, as a chain with a link for each fork or epoch."""
 
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 
 from ...shards import Corpus
 from ...shards.arrays import Array, Ints
 from ...shards.corpus import reader_of
+from ...shards.lazy import cached_property
 from .plan import consumed_tokens
 from .plan_cache import CachedArrays, plan_key
 from .progress import Progress

@@ -5,12 +5,12 @@ a lane, which are open. Only the open ones are arranged, to see which of their p
 """
 
 from collections.abc import Iterator
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from ...shards.arrays import Array, Ints, owner_of, starts_of
+from ...shards.lazy import cached_property
 from ..core.cutting import Pieces, Segments, owned_offsets
 from .arranging import cut_selection, place_pieces
 from .coverage import Coverage

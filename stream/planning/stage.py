@@ -1,12 +1,12 @@
 """A stage: one plan with its lanes. An epoch over corpora is one stage, and a mixture has one or more."""
 
 import copy
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from ...shards.arrays import Array, Ints, owner_of, starts_of
+from ...shards.lazy import cached_property
 from ..core.randomness import Use, derive_key, permutation
 from ..core.rows import PIECE
 from .lanes import Lanes, deal_in_order, default_lanes

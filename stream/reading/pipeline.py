@@ -4,13 +4,14 @@ import dataclasses
 import itertools
 import multiprocessing.context
 from collections.abc import Generator, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 from ...shards import Corpus, UsageError
 from ...shards.advice import option
 from ...shards.block_cache import CacheDir
 from ...shards.corpus import save_view
+from ...shards.lazy import cached_property
 from ..core.batch import Batch
 from ..core.cutting import Cutting
 from ..core.rows import Rows
