@@ -25,9 +25,9 @@ _FLAT = 1.25
 class Build:
     """`tokenfeed build` of one text. Each run must give the tokens of the corpus that `Data` keeps."""
 
-    def __init__(self, data: Data, text: str, tokenizer: str = GPT2) -> None:
-        self._data, self._tokenizer = data, tokenizer
-        self._input, self._tokens = data.text(text), data.corpus(text, tokenizer).num_tokens
+    def __init__(self, data: Data, text: str) -> None:
+        self._data = data
+        self._input, self._tokens = data.text(text), data.corpus(text).num_tokens
         self.megabytes = self._input.stat().st_size / 1e6
         #: Known after a timed run.
         self.engine = ""
@@ -51,15 +51,15 @@ class Build:
     def _command(self) -> Iterator[list[object]]:
         with tempfile.TemporaryDirectory(dir=self._data.folder) as folder:
             out = Path(folder, "corpus")
-            yield [TOKENFEED, "build", self._input, "--out", out, "--tokenizer", self._tokenizer, "--json"]
+            yield [TOKENFEED, "build", self._input, "--out", out, "--tokenizer", GPT2, "--json"]
             require("The tokens of a build", Corpus(out).num_tokens, self._tokens)
 
 
 class Encode:
     """`tokenizers` alone, on all cores, with the texts in memory and nothing written."""
 
-    def __init__(self, data: Data, text: str, tokenizer: str = GPT2) -> None:
-        corpus = data.corpus(text, tokenizer)
+    def __init__(self, data: Data, text: str) -> None:
+        corpus = data.corpus(text)
         self._texts, self._tokenizer = data.documents(text), corpus.load_tokenizer()
         self._tokenizer.encode_special_tokens = True
         adds_terminator = self._tokenizer.num_special_tokens_to_add(False) > 0

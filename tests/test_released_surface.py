@@ -77,7 +77,7 @@ def test_a_released_distributed_checkpoint_resumes(release, name):
 def test_released_pickles_load(release):
     old = pickle.loads(relocate((release / "objects.pickle").read_bytes(), "/corpora", CORPORA))
     new = make_objects()
-    for name in ("settings", "summary", "explained"):
+    for name in old.keys() & {"settings", "later settings", "summary", "explained"}:
         assert old[name] == new[name]
     assert describe_corpus(old["corpus"]) == EXPECTED["few-documents"]
     assert plains(old["batches"]) == plains(new["batches"])

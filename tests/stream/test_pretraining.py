@@ -34,7 +34,7 @@ def test_shifted_batches_equal_plain_python_with_short_batches_and_fillers(data,
 
 @pytest.mark.parametrize("layout", [Pack(512, batch_size=3, align=8), Concat(512, batch_size=3)])
 def test_shifted_batches_equal_plain_python_in_the_middle_of_a_production_corpus(production, layout):
-    stream = TokenStream(production / "long", layout)
+    stream = TokenStream(production / "long", layout, objective=CausalLM())
     assert_shifted_as_in_plain_python(stream.batch_at(len(stream) // 2), True)
 
 

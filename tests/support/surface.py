@@ -19,7 +19,22 @@ import torch.distributed.checkpoint as dcp
 
 from support.released import FIXTURES, STREAMS
 from tokenfeed.shards import Corpus
-from tokenfeed.stream import Bucket, CausalLM, Concat, ExtractiveQA, MaskedLM, Mix, Pack, Pad, TokenStream
+from tokenfeed.stream import (
+    Bucket,
+    CausalLM,
+    Classification,
+    Concat,
+    ExtractiveQA,
+    MaskedLM,
+    Mix,
+    Pack,
+    Pad,
+    Preference,
+    Seq2Seq,
+    SpanCorruption,
+    TokenClassification,
+    TokenStream,
+)
 from tokenfeed.tools.cli import COMMANDS, main
 
 MODULES = ["shards", "stream", "stream.adapters", "tools"]
@@ -90,6 +105,15 @@ def make_objects():
     filler = list(TokenStream(few, Pad(128, batch_size=8), objective=MaskedLM(), dp_rank=6, dp_world_size=7))
     return {
         "settings": settings,
+        "later settings": [
+            Pack(16, batch_size=2, overflow="drop", align=4, max_pieces=3, balance=8),
+            Concat(16, batch_size=2, balance=8),
+            Classification(),
+            TokenClassification(),
+            Seq2Seq(max_target_len=8),
+            SpanCorruption(),
+            Preference(),
+        ],
         "corpus": Corpus(few),
         "streams": streams,
         "loader": loader,

@@ -137,7 +137,10 @@ def _make(what: str, kinds: Mapping[str, Any], old: Any, given: dict[str, Any], 
     kind, new = kinds[name], {option: given[option] for option in options if option in given}
     for option in sorted(new.keys() - fields_of(kind)):
         takes = ", ".join(map(_flag, fields_of(kind))) or "no flags"
-        raise UsageError(f"The {what} {name} has no {_flag(option)}. It takes {takes}.")
+        others = " or ".join(other for other in kinds if option in fields_of(kinds[other]))
+        raise UsageError(
+            f"The {what} {name} has no {_flag(option)}. It takes {takes}. That flag needs --{what} {others}."
+        )
     settings = settings_for(kind, old) if old else {}
     if new.keys() & {"batch_size", "max_tokens"}:
         settings = {key: value for key, value in settings.items() if key not in ("batch_size", "max_tokens")}
