@@ -80,3 +80,16 @@ def _prefetch_code(_: Any, values: Any, at: Any) -> Any:
 @_compiled_as(_prefetch_code)
 def prefetch(values: Array, at: int) -> None:
     """Start to bring a value into the CPU's cache. That changes nothing, so any index is safe."""
+
+
+def _lowest_code(_: Any, bits: Any) -> Any:
+    def write(context: Any, builder: Any, _: Any, given: Any) -> Any:
+        return builder.cttz(given[0], ir.IntType(1)(0))
+
+    return numba.int64(numba.int64), write
+
+
+@_compiled_as(_lowest_code)
+def lowest_bit(bits: int) -> int:
+    """The number of the lowest bit that is set."""
+    return (int(bits) & -int(bits)).bit_length() - 1

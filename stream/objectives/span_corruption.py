@@ -16,9 +16,10 @@ from ...shards.advice import option
 from ...shards.arrays import Array, Ints
 from ...shards.manifest import LOSS_MASK, Column
 from ..core.batch import Batch
-from ..core.kernels import copy, kernel
+from ..core.kernels import copy, in_place, inlined, kernel
 from ..core.randomness import Use, derive_key, draw
 from ..core.rows import PIECE, Rows
+from ..core.vectors import lowest_bit
 from ..layouts import Pad
 from ..layouts.base import PaddedLayout
 from .base import IGNORE, Context, Finding, Objective, Widen
@@ -209,7 +210,7 @@ def _corrupt(
     inputs, targets = np.empty(len(ids), np.uint32), np.empty(len(ids) + len(whole_rows), np.uint32)
     target_sizes, placed = np.empty(len(whole_rows), np.int64), np.empty((2, len(pieces)), np.int64)
     ordinary, spans = np.empty(width, np.int64), np.empty((width, 2), np.int64)
-    marks = np.zeros((2, width + 1), np.bool_)
+    marks = np.zeros((2, width // 64 + 1), np.int64)
     batch_key = draw(draw(key, epoch), position)
     # How far `ids`, `inputs` and `targets` have come, and how far they had at the start of this row.
     token = shown = hidden = row_token = row_shown = row_hidden = used = 0
@@ -248,7 +249,7 @@ def _corrupt(
     return inputs[:shown], targets[:hidden], target_sizes, placed
 
 
-@kernel
+@in_place
 def _list_ordinary(ids: Array, mask: Array, special: Array, first: int, stop: int, ordinary: Ints) -> int:
     """Write which of the tokens `first` to `stop` a span may have, and return how many they are."""
     # Unsigned indices need no check for wrap-around.
@@ -259,12 +260,12 @@ def _list_ordinary(ids: Array, mask: Array, special: Array, first: int, stop: in
     return found
 
 
-@kernel
+@in_place
 def _choose_spans(ordinary: Ints, noise: int, key: int, marks: Array, spans: Ints) -> None:
     """Write where each span starts and stops. Together they have `noise` of the tokens listed in `ordinary`.
 
-    Every way to place them with a kept token between any two is equally likely. `marks` is scratch space,
-    and is all false before and after.
+    Every way to place them with a kept token between any two is equally likely. `marks` is scratch space
+    for two sets of bits, and is all zero before and after.
     """
     count = len(spans)
     if not count:
@@ -273,14 +274,10 @@ def _choose_spans(ordinary: Ints, noise: int, key: int, marks: Array, spans: Int
     gaps, ends = marks[0], marks[1]
     _mark_some(gaps, len(ordinary) - noise + 1, count, draw(key, 0))
     _mark_some(ends, noise - 1, count - 1, draw(key, 1))
-    ends[noise - 1] = True
+    ends[(noise - 1) >> 6] |= 1 << (noise - 1 & 63)
     kept = drawn = taken = 0
     for span in range(count):
-        while not gaps[np.uint64(kept)]:
-            kept += 1
-        while not ends[drawn]:
-            drawn += 1
-        gaps[kept] = ends[drawn] = False
+        kept, drawn = _take_mark(gaps, kept), _take_mark(ends, drawn)
         # A span stops at a token that must stay, and leaves the rest of its length to the next span.
         at, length = kept + taken, drawn + 1 - taken
         while ordinary[at + length - 1] - ordinary[at] >= length:
@@ -289,15 +286,27 @@ def _choose_spans(ordinary: Ints, noise: int, key: int, marks: Array, spans: Int
         taken += length
 
 
-@kernel
+@in_place
 def _mark_some(marks: Array, size: int, count: int, key: int) -> None:
-    """Mark `count` of the first `size` entries at random, with one draw for each (Floyd's algorithm)."""
+    """Mark `count` of the first `size` bits at random, with one draw for each (Floyd's algorithm)."""
     for last in range(size - count, size):
         pick = draw(key, last) % (last + 1)
-        marks[last if marks[pick] else pick] = True
+        pick = last if marks[pick >> 6] >> (pick & 63) & 1 else pick
+        marks[pick >> 6] |= 1 << (pick & 63)
 
 
-@kernel
+@inlined
+def _take_mark(marks: Array, first: int) -> int:
+    """Clear the lowest marked bit, which is not below `first`, and return its number."""
+    word = first >> 6
+    while not marks[word]:
+        word += 1
+    bits = marks[word]
+    marks[word] = bits & bits - 1
+    return 64 * word + lowest_bit(bits)
+
+
+@in_place
 def _spread_targets(targets: Array, sizes: Ints, labels: Ints) -> None:
     labels[:] = IGNORE
     at = 0
