@@ -210,7 +210,7 @@ def _corrupt(
     inputs, targets = np.empty(len(ids), np.uint32), np.empty(len(ids) + len(whole_rows), np.uint32)
     target_sizes, placed = np.empty(len(whole_rows), np.int64), np.empty((2, len(pieces)), np.int64)
     ordinary, spans = np.empty(width, np.int64), np.empty((width, 2), np.int64)
-    marks = np.zeros((2, width // 64 + 1), np.int64)
+    marks = np.zeros((2, width // 32 + 1), np.int64)
     batch_key = draw(draw(key, epoch), position)
     # How far `ids`, `inputs` and `targets` have come, and how far they had at the start of this row.
     token = shown = hidden = row_token = row_shown = row_hidden = used = 0
@@ -265,7 +265,7 @@ def _choose_spans(ordinary: Ints, noise: int, key: int, marks: Array, spans: Int
     """Write where each span starts and stops. Together they have `noise` of the tokens listed in `ordinary`.
 
     Every way to place them with a kept token between any two is equally likely. `marks` is scratch space
-    for two sets of bits, and is all zero before and after.
+    for two sets of bits, 32 to an entry, and is all zero before and after.
     """
     count = len(spans)
     if not count:
@@ -274,7 +274,7 @@ def _choose_spans(ordinary: Ints, noise: int, key: int, marks: Array, spans: Int
     gaps, ends = marks[0], marks[1]
     _mark_some(gaps, len(ordinary) - noise + 1, count, draw(key, 0))
     _mark_some(ends, noise - 1, count - 1, draw(key, 1))
-    ends[(noise - 1) >> 6] |= 1 << (noise - 1 & 63)
+    ends[(noise - 1) >> 5] |= 1 << (noise - 1 & 31)
     kept = drawn = taken = 0
     for span in range(count):
         kept, drawn = _take_mark(gaps, kept), _take_mark(ends, drawn)
@@ -291,19 +291,19 @@ def _mark_some(marks: Array, size: int, count: int, key: int) -> None:
     """Mark `count` of the first `size` bits at random, with one draw for each (Floyd's algorithm)."""
     for last in range(size - count, size):
         pick = draw(key, last) % (last + 1)
-        pick = last if marks[pick >> 6] >> (pick & 63) & 1 else pick
-        marks[pick >> 6] |= 1 << (pick & 63)
+        pick = last if marks[pick >> 5] >> (pick & 31) & 1 else pick
+        marks[pick >> 5] |= 1 << (pick & 31)
 
 
 @inlined
 def _take_mark(marks: Array, first: int) -> int:
     """Clear the lowest marked bit, which is not below `first`, and return its number."""
-    word = first >> 6
+    word = first >> 5
     while not marks[word]:
         word += 1
     bits = marks[word]
     marks[word] = bits & bits - 1
-    return 64 * word + lowest_bit(bits)
+    return 32 * word + lowest_bit(bits)
 
 
 @in_place
