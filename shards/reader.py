@@ -5,7 +5,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor, Future
+from concurrent.futures import Executor
 from typing import Any, NamedTuple
 
 import zstandard
@@ -31,8 +31,43 @@ class Member(NamedTuple):
     data: bytes
 
 
-def decompress(members: Sequence[Member]) -> list[bytes]:
+def decompress(members: Sequence[Member]) -> Sequence[Payload]:
     """Each block's payload, once it has proved to be intact and the block that was asked for."""
+    return _in_one_call(members, functools.partial)()
+
+
+def decompress_ahead(members: Sequence[Member], pool: Executor) -> Callable[[], Sequence[Payload]]:
+    """Start `decompress` on a thread, and return a function that waits for it."""
+    return _in_one_call(members, lambda *call: pool.submit(*call).result)
+
+
+def _in_one_call(members: Sequence[Member], start: Callable[..., Any]) -> Callable[[], Sequence[Payload]]:
+    """`start` takes a function with its argument, and gives a function that returns the result.
+
+    With one call a block, passing the GIL between threads costs more than they save. Whatever goes wrong is
+    left to `_one_by_one`, which names the block.
+    """
+    plainly = functools.partial(_one_by_one, members)
+    if not members or "multi_decompress_to_buffer" not in zstandard.backend_features:
+        return plainly
+    try:
+        frames = [unwrap_member(shard.id, number, data) for _, shard, number, data in members]
+    except ValueError:
+        return plainly
+    result = start(zstandard.ZstdDecompressor().multi_decompress_to_buffer, frames)
+
+    def wait() -> Sequence[Payload]:
+        try:
+            payloads = [memoryview(segment) for segment in result()]
+        except (*FRAME_ERRORS, ValueError):
+            return plainly()
+        labels = [label(member.shard.id, member.number) for member in members]
+        return payloads if [bytes(each[:LABEL_SIZE]) for each in payloads] == labels else plainly()
+
+    return wait
+
+
+def _one_by_one(members: Sequence[Member]) -> list[bytes]:
     zstd = zstandard.ZstdDecompressor()
     payloads = []
     for store, shard, number, data in members:
@@ -46,32 +81,6 @@ def decompress(members: Sequence[Member]) -> list[bytes]:
             raise store.damaged(shard.file, f"block {number} belongs somewhere else")
         payloads.append(payload)
     return payloads
-
-
-def decompress_ahead(members: Sequence[Member], pool: Executor) -> Callable[[], Sequence[Payload]]:
-    """Start `decompress` on a thread, and return a function that waits for it.
-
-    The thread makes one call for all blocks. With one call a block, passing the GIL back and forth costs
-    more than the thread saves. Whatever goes wrong is left to `decompress`, which names the block.
-    """
-    plainly = functools.partial(decompress, members)
-    if "multi_decompress_to_buffer" not in zstandard.backend_features:
-        return plainly
-    try:
-        frames: Any = [unwrap_member(shard.id, number, data) for _, shard, number, data in members]
-    except ValueError:
-        return plainly
-    future: Future[Any] = pool.submit(zstandard.ZstdDecompressor().multi_decompress_to_buffer, frames)
-
-    def wait() -> Sequence[Payload]:
-        try:
-            payloads = [memoryview(segment) for segment in future.result()]
-        except (*FRAME_ERRORS, ValueError):
-            return plainly()
-        labels = [label(member.shard.id, member.number) for member in members]
-        return payloads if [bytes(each[:LABEL_SIZE]) for each in payloads] == labels else plainly()
-
-    return wait
 
 
 class ShardReader:

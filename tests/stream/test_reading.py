@@ -15,7 +15,7 @@ from support.batches import plains
 from support.corpora import make_documents, repeat_shards, varied_lengths, write_corpus
 from tokenfeed.shards import DataError
 from tokenfeed.shards.corpus import reader_of
-from tokenfeed.shards.reader import decompress, decompress_ahead
+from tokenfeed.shards.reader import _one_by_one, decompress, decompress_ahead
 from tokenfeed.shards.store import LocalStore
 from tokenfeed.stream import Concat, Pack, Pad, TokenStream
 from tokenfeed.stream.core.sources import Sources
@@ -118,7 +118,8 @@ def test_decompressing_ahead_treats_every_flipped_bit_as_decompressing_does(corp
             data = bytearray(member.data)
             data[bit // 8] ^= 1 << bit % 8
             members = [*before, member._replace(data=bytes(data))]
-            expected = outcome(partial(decompress, members))
+            expected = outcome(partial(_one_by_one, members))
+            assert outcome(partial(decompress, members)) == expected
             assert outcome(decompress_ahead(members, pool)) == expected
             outcomes.add(str(expected))
     assert any("block 2 does not decompress" in each for each in outcomes)
