@@ -9,6 +9,7 @@ import numpy as np
 
 from ...shards import UsageError
 from ...shards.arrays import Ints
+from ..core.memory import keep_freed_memory
 from ..core.randomness import Use, derive_key
 from ..core.sources import Sources
 from ..layouts import Layout
@@ -97,6 +98,7 @@ class Staging(NamedTuple):
             levels = {source: mixture_levels(self.past.histogram(corpora[source])) for source in used}
             remains = Remains(recipe.sources, levels, partial(_seen, self.past, recipe.sources))
             recipe, key = recipe._replace(remains=remains), plan_key(key, self.past.key)
+        keep_freed_memory()
         stages: list[Stage] = []
         measured = MeasuredSources(recipe, deal)
         for number, (shares, tokens) in enumerate(blends):

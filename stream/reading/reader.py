@@ -1,15 +1,13 @@
 """Reading evenly spaced positions of a stage, by following a schedule of visits to its buffers."""
 
-import functools
 import itertools
 import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
-
 from ...shards.manifest import LOSS_MASK
+from ..core.memory import keep_freed_memory
 from ..core.rows import NO_TARGET, Rows
 from ..planning import visits
 from ..planning.stage import Order
@@ -22,7 +20,7 @@ _Loaded = tuple[Visit, Iterator[Rows]]
 
 def read_stage(order: Order, positions: range, first_position: int) -> Generator[Rows, None, None]:
     """The batches at `positions`, counted from the stage's start. `first_position` is that start."""
-    _keep_freed_memory()
+    keep_freed_memory()
     for schedule in visits.schedules(order, positions):
         if schedule.short_of_memory:
             warnings.warn(
@@ -37,16 +35,6 @@ def read_stage(order: Order, positions: range, first_position: int) -> Generator
             yield from map(next, itertools.islice(followers, len(schedule.positions)))
         finally:
             loads.close()
-
-
-@functools.cache
-def _keep_freed_memory() -> None:
-    """Allocate and free 16 MB once, which makes glibc keep a buffer's pages for the next buffer.
-
-    glibc keeps freed memory up to twice the largest allocation that it has freed, if that was under 32 MB.
-    Otherwise it gives the pages back to the system, and each buffer pays for faulting them in again.
-    """
-    np.empty(16 << 20, np.uint8)
 
 
 def _load(schedule: Schedule, first_position: int) -> Generator[_Loaded, None, None]:
