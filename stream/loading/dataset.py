@@ -27,6 +27,7 @@ from ..reports.stretches import warn_of_cut_stretches
 from ..reports.summary import SourceSummary, Summary, summarize
 from .config import make_stream, read_config
 from .feed import FedDataset, Feed
+from .first_release import first_release_feed
 from .forking import At, fork_pipeline, locate
 from .iterator import StreamIterator
 from .loader import Loader
@@ -459,31 +460,11 @@ class TokenStream(FedDataset):
         return vars(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state if "_feed" in state else {"_feed": _first_release_feed(state)})
+        vars(self).update(state if "_feed" in state else {"_feed": first_release_feed(state)})
 
     def __repr__(self) -> str:
         urls = ", ".join(repr(corpus.url) for corpus in self._feed.pipeline.corpora)
         return f"<TokenStream of {urls}: {self.layout.describe()}>"
-
-
-def _first_release_feed(state: dict[str, Any]) -> Feed:
-    """The settings in a stream that the first release pickled. Its inner objects load as `Retired`."""
-    sequence, context, given = state["_sequence"], state["_context"], state["_ranks"].given
-    # Only the lanes that were used are known. Where stages differ in them, they were the default.
-    lanes = {stage.lanes.arguments[0] for stage in sequence.stages}
-    pipeline = Pipeline(
-        corpora=context.sources.corpora,
-        members=() if sequence.blends else tuple(range(len(context.sources.corpora))),
-        blends=tuple(sequence.blends),
-        layout=context.layout,
-        objective=state["_objective"],
-        seed=context.seed,
-        shuffle=state["_shuffle"],
-        drop_last=sequence.drop_last,
-        lanes=lanes.pop() if len(lanes) == 1 else None,
-        plan_version=1,
-    )
-    return Feed(pipeline, Ranks(*given.arguments if given else (None, None)), state["_epoch"].arguments[0])
 
 
 def _checked(settings: dict[str, Any], shuffle: bool) -> dict[str, Any]:
