@@ -1,6 +1,6 @@
 """Streaming a corpus as ready batches."""
 
-from . import adapters, released_pickles  # noqa: F401
+from . import adapters  # noqa: F401
 from .core.batch import Batch
 from .inference.answers import best_answers
 from .inference.results import in_input_order

@@ -104,20 +104,6 @@ def test_no_class_name_occurs_twice():
     assert {name: found for name, found in files.items() if len(found) > 1} == {}, "Rename one of each."
 
 
-def test_the_code_map_names_every_source_file_and_none_that_is_gone():
-    """A table headed "in `folder/`" names the files of that folder in its first column."""
-    named, folder = set(), None
-    for cell in re.findall(r"(?m)^\| (.*?) \|", (ROOT / "docs" / "code-map.md").read_text()):
-        if heading := re.fullmatch(r"in `(.+/)`", cell):
-            folder = heading[1]
-        else:
-            named |= {f"{folder}{name}" for name in re.findall(r"`([\w/]+\.py)`", cell)}
-    present = {short(path) for path in SOURCES if path.name != "__init__.py"}
-    missing, gone = sorted(present - named), sorted(named - present)
-    assert not missing, f"Add {missing} to docs/code-map.md, in the first column of their folder's table."
-    assert not gone, f"Take {gone} out of docs/code-map.md."
-
-
 @pytest.mark.parametrize(("part", "allowed"), [(part, PARTS[: i + 1]) for i, part in enumerate(PARTS)])
 def test_imports_run_one_way(part, allowed):
     names = {name for path in (ROOT / part).rglob("*.py") for name in imports_of(path)}

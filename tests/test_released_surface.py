@@ -1,14 +1,12 @@
-"""A program written against a release keeps working, and so do its pickles and checkpoints."""
+"""A program written against a release keeps working, and so do its checkpoints."""
 
 import json
-import pickle
 
 import pytest
 import torch.distributed.checkpoint as dcp
 
-from support.batches import plains
-from support.released import FIXTURES, STREAMS, describe_corpus, describe_rest
-from support.surface import CORPORA, describe_flags, describe_names, make_objects, relocate
+from support.released import FIXTURES, STREAMS, describe_rest
+from support.surface import CORPORA, describe_flags, describe_names
 from tokenfeed.tools import build
 
 RELEASES = sorted(path.parent for path in FIXTURES.glob("*/surface.json"))
@@ -71,26 +69,3 @@ def test_a_released_distributed_checkpoint_resumes(release, name):
     loader = STREAMS[name](CORPORA).loader()
     dcp.load({"loader": loader}, checkpoint_id=release / f"checkpoint-{name}")
     assert json.loads(json.dumps(describe_rest(loader))) == EXPECTED["states"][name]["rest"]
-
-
-@each_release
-def test_released_pickles_load(release):
-    old = pickle.loads(relocate((release / "objects.pickle").read_bytes(), "/corpora", CORPORA))
-    new = make_objects()
-    for name in old.keys() & {"settings", "later settings", "summary", "explained"}:
-        assert old[name] == new[name]
-    assert describe_corpus(old["corpus"]) == EXPECTED["few-documents"]
-    assert plains(old["batches"]) == plains(new["batches"])
-    assert [type(each["labels"]) for each in old["batches"]] == [
-        type(each["labels"]) for each in new["batches"]
-    ]
-
-    assert (old["loader"].epoch, old["loader"].position, old["streams"]["pack"].epoch) == (2, 100, 1)
-    assert "fork" not in old or plains(old["fork"]) == plains(new["fork"])
-    assert plains(old["loader"]) == plains(new["loader"])
-    for name, stream in old["streams"].items():
-        saved, loader = EXPECTED["states"][name], stream.loader()
-        # A pickled stream keeps the plan version that it was made with.
-        assert loader.state_dict()["version"] == (1 if release.name == "release-1" else 2)
-        loader.load_state_dict(saved["state"])
-        assert json.loads(json.dumps(describe_rest(loader))) == saved["rest"]

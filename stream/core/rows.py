@@ -121,10 +121,6 @@ def own_stretches(pieces: Array) -> tuple[Ints, Ints, Ints]:
     Every piece may repeat its document's opening and closing tokens. The opening ones belong to the first
     piece only, and the closing ones to the last.
     """
-    if "repeated" in (pieces.dtype.names or ()):
-        repeated = np.minimum(pieces["repeated"], pieces["prefix"])
-    else:
-        # A batch that the first release pickled.
-        repeated = np.where(pieces["start"] == pieces["prefix"], 0, pieces["prefix"])
+    repeated = np.minimum(pieces["repeated"], pieces["prefix"])
     closing = np.where(pieces["following"] == AT_END, 0, pieces["suffix"])
     return repeated, pieces["start"] - pieces["prefix"] + repeated, pieces["size"] - repeated - closing

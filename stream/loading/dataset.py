@@ -27,7 +27,6 @@ from ..reports.stretches import warn_of_cut_stretches
 from ..reports.summary import SourceSummary, Summary, summarize
 from .config import make_stream, read_config
 from .feed import FedDataset, Feed
-from .first_release import first_release_feed
 from .forking import At, fork_pipeline, locate
 from .iterator import StreamIterator
 from .loader import Loader
@@ -458,9 +457,6 @@ class TokenStream(FedDataset):
         if multiprocessing.context.get_spawning_popen() and in_group():
             self._feed.rank()
         return vars(self)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state if "_feed" in state else {"_feed": first_release_feed(state)})
 
     def __repr__(self) -> str:
         urls = ", ".join(repr(corpus.url) for corpus in self._feed.pipeline.corpora)

@@ -104,12 +104,6 @@ class Loader(DataLoader[Batch]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, generator=torch.Generator())
-        if "_cursor" not in state:
-            # Pickled by the first release.
-            self._feed, self._adapter = feed_of(self.dataset), state["_prepared"]
-            load = Move.LOAD_CONFIRMED if state["_told"] else Move.LOAD
-            move = load if state["_loaded"] else Move.SEEK if state["_pending"] else None
-            self._cursor = Cursor(self._feed.pipeline, state["_epoch"], state["_position"], move)
         self._link()
 
     def __len__(self) -> int:
