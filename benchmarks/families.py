@@ -10,8 +10,8 @@ import warnings
 import transformers
 from transformers.models.auto import modeling_auto
 
-from tokenfeed.stream.reports.isolation import Trial
-from tokenfeed.stream.reports.models import ModelFacts
+from tokenfeed.stream.models.facts import ModelFacts
+from tokenfeed.stream.models.isolation import Trial
 
 _ROTARY = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
 #: Settings of the text model that checkpoints have, and that the default config lacks.

@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[1]
 #: Each may import those before it.
 PARTS = ["shards", "stream", "tools"]
 #: The folders of stream/. Each may import those before it.
-LAYERS = "core layouts objectives planning reading reports loading inference adapters".split()  # noqa: SIM905
+LAYERS = "core layouts objectives planning reading models reports loading inference adapters".split()  # noqa: SIM905
 SOURCES = sorted(path for part in PARTS for path in (ROOT / part).rglob("*.py"))
 #: Names with an underscore that Python documents as public.
 DOCUMENTED = {"_replace", "_asdict", "_make", "_fields", "_exit", "_getframe"}

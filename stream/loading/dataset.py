@@ -15,6 +15,7 @@ from ...shards.tokenizer import TokenizerInfo
 from ..core.batch import Batch
 from ..core.settings import flag, whole_number
 from ..layouts import Concat, Layout
+from ..models.guard import Guard
 from ..objectives import CausalLM, Objective, SpanCorruption
 from ..objectives.defaults import default_objective
 from ..planning.opening import Source, open_sources
@@ -64,6 +65,7 @@ class TokenStream(FedDataset):
         cache_dir: A local folder that keeps what is downloaded from a URL. Processes may share it.
         cache_limit: The most that it holds, in bytes or as "1.5TB". The default is "100GB".
         plan_version: 1 repeats a run of the first release from its start. A loaded state brings its own.
+        check_model: Whether `check` runs on each transformers model that is given one of the first batches.
 
     Raises:
         UsageError: If the settings cannot work together, or with these corpora.
@@ -93,6 +95,7 @@ class TokenStream(FedDataset):
         cache_dir: Location | None = None,
         cache_limit: int | str | None = None,
         plan_version: int = PLAN_VERSION,
+        check_model: bool = True,
     ) -> None:
         shuffle = flag("shuffle", shuffle)
         settings = _checked({"layout": layout, "objective": objective, "seed": seed, "lanes": lanes}, shuffle)
@@ -116,6 +119,7 @@ class TokenStream(FedDataset):
         pipeline.prepare()
         warn_of_cut_stretches(pipeline)
         self._feed = Feed(pipeline, ranks)
+        self._feed.guard = Guard(flag("check_model", check_model))
 
     @classmethod
     def from_config(cls, path: Location, **overrides: Any) -> "TokenStream":
@@ -385,7 +389,7 @@ class TokenStream(FedDataset):
 
     def _derive(self, pipeline: Pipeline, epoch: int, maps: tuple[BatchFunction, ...]) -> "TokenStream":
         stream, feed = copy.copy(self), Feed(pipeline, copy.copy(self._feed.ranks), epoch)
-        feed.maps = maps
+        feed.maps, feed.guard = maps, Guard(self._feed.guard.enabled)
         vars(stream)["_feed"] = feed
         return stream
 
@@ -447,9 +451,7 @@ class TokenStream(FedDataset):
             Traceback (most recent call last):
             UsageError: ...
         """
-        from ..reports.check import check_model
-
-        check_model(self._feed.pipeline, model)
+        self._feed.check(model)
 
     def __getstate__(self) -> dict[str, Any]:
         guard(self)

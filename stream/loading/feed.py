@@ -1,12 +1,14 @@
 """`Feed`: the insides of a stream, which its loaders and adapters use and its users do not see."""
 
 import weakref
+from collections.abc import Collection
 from functools import partial
 from typing import Any, Protocol
 
 from torch.utils.data import IterableDataset, get_worker_info
 
 from ..core.batch import Batch
+from ..models.guard import Guard
 from ..objectives.base import Widen
 from ..reading.pipeline import Pipeline
 from ..reports.summary import report_plan
@@ -24,6 +26,8 @@ class Feed:
 
     #: The functions of `TokenStream.map`. They are no part of the pipeline, which is pickled for workers.
     maps: tuple[BatchFunction, ...] = ()
+    #: Checks the models that get the first batches. Every batch must come from `widener`, which tells it.
+    guard = Guard(enabled=False)
 
     def __init__(self, pipeline: Pipeline, ranks: Ranks, epoch: int = 0) -> None:
         self.pipeline, self.ranks, self.epoch = pipeline, ranks, SharedEpoch(epoch)
@@ -40,7 +44,14 @@ class Feed:
 
     def widener(self, pipeline: Pipeline) -> Widen:
         """Makes the stream's batches from the rows of `pipeline`, which may have another plan version."""
+        return self.guard.widener(pipeline, self._unguarded(pipeline))
+
+    def _unguarded(self, pipeline: Pipeline) -> Widen:
         return partial(widen_mapped, pipeline, self.maps) if self.maps else pipeline.widen
+
+    def check(self, model: Any, added_keys: Collection[str] = ()) -> None:
+        """Raise if the batches do not fit a model. `added_keys` are those that a trainer adds to each."""
+        self.guard.check(self.pipeline, self._unguarded(self.pipeline), model, added_keys)
 
     def set_epoch(self, epoch: int) -> None:
         epoch = self.pipeline.check_epoch(epoch)

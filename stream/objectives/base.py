@@ -18,8 +18,8 @@ from ..core.settings import Settings
 from ..core.sides import Sides
 from ..core.sources import Sources
 from ..layouts import Bucket, Layout
-from ..layouts.base import PackedLayout, PaddedLayout
-from .flash import with_flash_keys, with_flash_warning
+from ..layouts.base import PaddedLayout
+from .flash import with_flash_keys
 
 _MOST_SEQUENCES = 1 << 20
 
@@ -149,7 +149,7 @@ class Objective(Settings, ABC):
         return iter(())
 
     def bind(self, context: Context) -> Widen:
-        """`widener`, with flash attention's keys added, or with a warning where they may be missing."""
+        """`widener`, with flash attention's keys added if they were asked for."""
         widen, layout = self.widener(context), context.layout
         for reader in (context.sources.readers[source] for source in context.used):
             if (own := TWO_SIDED.get(reader.manifest.kind)) and not self.cutting(layout).second:
@@ -162,11 +162,7 @@ class Objective(Settings, ABC):
                 f"{option('flash_keys')} needs Pack or Concat. With Bucket and Pad, models use the "
                 "attention mask."
             )
-        if self.flash_keys:
-            return partial(with_flash_keys, widen, self.flash_pad_to)
-        if isinstance(layout, PackedLayout) and layout.isolates and layout.batch_size > 1:
-            return partial(with_flash_warning, widen, self.flash_cure)
-        return widen
+        return partial(with_flash_keys, widen, self.flash_pad_to) if self.flash_keys else widen
 
     @abstractmethod
     def widener(self, context: Context) -> Widen:

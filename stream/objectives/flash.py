@@ -4,11 +4,7 @@ Without them, transformers finds documents in `position_ids` only if the batch h
 lets each row's documents attend to each other, and raises nothing.
 """
 
-import contextlib
-import sys
-import warnings
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,8 +13,6 @@ import torch
 from ...shards.arrays import Ints
 from ..core.batch import Batch, Constant
 from ..core.rows import Rows
-
-_warns = ContextVar("warns", default=True)
 
 
 def flash_keys(positions: Ints, pad_to: int | None = None) -> dict[str, Any]:
@@ -40,26 +34,3 @@ def with_flash_keys(widen: Callable[[Rows], Batch], pad_to: int | None, rows: Ro
     batch = widen(rows)
     batch.update(flash_keys(batch["position_ids"].numpy(), pad_to))
     return batch
-
-
-def with_flash_warning(widen: Callable[[Rows], Batch], cure: str, rows: Rows) -> Batch:
-    """A stream cannot see the model. It can see that transformers has loaded a flash kernel for one."""
-    module = sys.modules.get("transformers.modeling_flash_attention_utils")
-    # transformers 4 keeps only the kernel, and not its name.
-    if module and vars(module).get("_loaded_implementation", vars(module).get("_flash_fn")) and _warns.get():
-        warnings.warn(
-            "A model in this process uses flash attention. If these batches are for it, the documents of a "
-            f"row attend to each other, since the batches have several rows and no flash keys. {cure}",
-            stacklevel=1,
-        )
-    return widen(rows)
-
-
-@contextlib.contextmanager
-def no_flash_warning() -> Iterator[None]:
-    """For code that has the model, and adds the keys or checks for them itself."""
-    before = _warns.set(False)
-    try:
-        yield
-    finally:
-        _warns.reset(before)

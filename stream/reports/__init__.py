@@ -1,1 +1,1 @@
-"""What a stream delivers, where a batch came from, and whether it fits a model."""
+"""What a stream delivers, and where a batch came from."""

@@ -27,8 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from ...shards import DataError
     from ...stream.loading.feed import pipeline_of
-    from ...stream.reports.check import find_problems
-    from ...stream.reports.models import inspect_model
+    from ...stream.models.check import find_problems
+    from ...stream.models.facts import inspect_model
     from ..terminal import printable
 
     facts = inspect_model(arguments.model)

@@ -14,11 +14,9 @@ from transformers.trainer_utils import PredictionOutput
 from ....shards import UsageError
 from ...core.batch import Batch
 from ...loading.dataset import TokenStream
-from ...loading.feed import FedDataset, pipeline_of
+from ...loading.feed import FedDataset, feed_of, pipeline_of
 from ...loading.loader import Loader
 from ...objectives.base import IGNORE
-from ...objectives.flash import no_flash_warning
-from ...reports.check import check_model
 from ..checks import check_ranks, check_split_rows, refuse_ulysses
 from .evaluation import Evaluation, has_labels
 from .outputs import StreamPrediction
@@ -145,7 +143,7 @@ class TokenStreamMixin(PrivateOverrides, TrlOverrides):
         gets_labels = self.label_smoother is None and not self.compute_loss_func
         self._supply = Supply(model, self.args.torch_compile, gets_labels)
         if self.check_streams and self._supply.facts.config and stream not in self._checked:
-            check_model(pipeline_of(stream), model, self._supply.keys)
+            feed_of(stream).check(model, self._supply.keys)
         self._checked.add(stream)
 
     def _has_stock_loss(self) -> bool:
@@ -176,8 +174,7 @@ class TokenStreamMixin(PrivateOverrides, TrlOverrides):
     def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
         if self._loader is not None:
             self._fetched = self.state.global_step, self._loader.state_dict()
-        with no_flash_warning():
-            return super().get_batch_samples(epoch_iterator, *args, **kwargs)
+        return super().get_batch_samples(epoch_iterator, *args, **kwargs)
 
     def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if self._source_log and isinstance(inputs, Batch):
@@ -254,8 +251,7 @@ class TokenStreamMixin(PrivateOverrides, TrlOverrides):
         usual = {name: getattr(self, name) for name in ("prediction_step", "gather_function", "_evaluating")}
         self.__dict__.update(prediction_step=evaluation.step, gather_function=lambda x: x, _evaluating=True)
         try:
-            with no_flash_warning():
-                timings = super().evaluation_loop(*arguments).metrics
+            timings = super().evaluation_loop(*arguments).metrics
         finally:
             self.__dict__.update(usual)
         output = evaluation.finish(metric_key_prefix)

@@ -8,8 +8,8 @@ from ...shards.advice import option
 from ..layouts.base import PackedLayout
 from ..objectives import Objective
 from ..objectives.base import Finding
+from .facts import ModelFacts
 from .isolation import Trial
-from .models import ModelFacts
 
 #: Attention implementations that get a mask from transformers, as the miniature's does. "" is the default.
 _MASKED = ("", "eager", "sdpa", "flex_attention")

@@ -11,8 +11,8 @@ import torch
 import transformers
 
 from ..objectives.flash import flash_keys
+from .facts import ModelFacts, base_model_class, build_model, read_tables, takes
 from .miniature import miniatures
-from .models import ModelFacts, base_model_class, build_model, read_tables, takes
 
 #: The two documents of a trial row. The first ends inside a chunk, whatever a layer's chunk size.
 _FIRST, _SECOND = 7, 9

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import transformers
 
-from .models import build_model
+from .facts import build_model
 
 _MOST_PARAMETERS = 60_000_000
 _HEADS, _NARROW = 2, 32

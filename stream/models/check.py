@@ -15,10 +15,9 @@ from ...shards.scan import scan
 from ..layouts.base import PackedLayout
 from ..objectives import CausalLM, MaskedLM
 from ..objectives.base import Finding
-from ..objectives.flash import no_flash_warning
 from ..objectives.unlabelled import Unlabelled
 from ..reading.pipeline import Pipeline
-from .models import ModelFacts, inspect_model
+from .facts import ModelFacts, inspect_model
 from .packing import find_leaks
 
 #: How much of each corpus is searched for a special token: about 16 million tokens.
@@ -76,8 +75,7 @@ class _Checks:
         self._tokenizer, self._masks = self._sources.tokenizer, self._objective.masks
         self._used = pipeline.members or {source for shares, _ in pipeline.blends for source in shares}
         # Until a fork, every batch has the same keys, so the first one serves.
-        with no_flash_warning():
-            self._keys = {*pipeline.widen(pipeline.rows_at(*pipeline.start)), *added_keys}
+        self._keys = {*pipeline.widen(pipeline.rows_at(*pipeline.start)), *added_keys}
 
     def findings(self) -> list[Finding]:
         checks = (self.vocabulary, self.ids, self.positions, self.padding, self.isolation, self.labels)
