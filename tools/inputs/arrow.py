@@ -96,3 +96,16 @@ def _one_row(batch: Any, reading: Reading) -> Any:
         return _picked(batch, reading)[0]
     except UnicodeDecodeError:
         return Problem("invalid bytes", "its text is not valid UTF-8")
+
+
+def whole_table(data: bytes, found: str | None) -> Any:
+    import pyarrow as pa
+    import pyarrow.parquet
+
+    try:
+        if found == "parquet":
+            return pa.parquet.ParquetFile(pa.BufferReader(data), page_checksum_verification=True).read()
+        open_ipc = pa.ipc.open_file if data.startswith(ARROW_FILE_MAGIC) else pa.ipc.open_stream
+        return open_ipc(data).read_all()
+    except (pa.ArrowException, OSError) as error:
+        raise UnreadableError(f"is not readable ({str(error).strip()}). Copy it again") from None

@@ -1,9 +1,13 @@
 """What every format yields: chunks that are cheap to cut and to send, and are parsed where they are used."""
 
+import json
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
 
 from ...shards.advice import option
 from .reading import Reading
@@ -11,12 +15,19 @@ from .reading import Reading
 EMPTY = "empty"
 
 
-class Problem(NamedTuple):
-    """Stands in the place of a record that gives no value. One that is not `bad` never stops a build."""
+@dataclass(order=True, unsafe_hash=True)
+class BadRecordError(Exception):
+    """Why one record cannot be stored. It is raised, or stands in the record's place in a list.
+
+    One that is not `bad`, such as a title above a table, is only counted and never stops a build.
+    """
 
     reason: str
     message: str
     bad: bool = True
+
+
+Problem = BadRecordError
 
 
 class Several(list[Any]):
@@ -53,6 +64,13 @@ class Records:
     rejected: list[Rejected] = field(default_factory=list)
     empty: int = 0
 
+    def hashes(self) -> np.typing.NDArray[np.uint64]:
+        """A hash of each value. It does not depend on the input's format, compression or line ends."""
+        try:
+            return np.fromiter(map(xxhash.xxh3_64_intdigest, map(str.encode, self.values)), np.uint64)
+        except (TypeError, UnicodeEncodeError):
+            return np.fromiter(map(xxhash.xxh3_64_intdigest, map(_as_bytes, self.values)), np.uint64)
+
     @staticmethod
     def sort(values: Sequence[Any], lines: Sequence[int]) -> "Records":
         """From values among which some are a `Problem`."""
@@ -75,6 +93,14 @@ class Records:
             else:
                 rejected.append(Rejected(line, value))
         return Records(kept, kept_lines, rejected, empty)
+
+
+def _as_bytes(value: Any) -> bytes:
+    def plain(other: Any) -> Any:
+        return other.tolist() if hasattr(other, "tolist") else str(other)
+
+    text = value if isinstance(value, str) else json.dumps(value, default=plain, skipkeys=True)
+    return text.encode("utf-8", "surrogatepass")
 
 
 @dataclass(frozen=True, slots=True)

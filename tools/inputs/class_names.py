@@ -17,6 +17,12 @@ class ClassNames:
     names: tuple[str, ...]
 
 
+def class_names(record: Any, path: str) -> tuple[str, ...] | None:
+    """The names that the record's table gives to the numbers at this path, if it gives any."""
+    found = record.get(CLASS_NAMES)
+    return found.names if found else None
+
+
 def class_names_in(schema: Any, reading: Reading) -> dict[str, ClassNames]:
     """What to add to each record of an Arrow schema, in whose metadata `datasets` describes its columns."""
     if reading.label is None:

@@ -132,7 +132,7 @@ class _Blocks:
 
     def too_large(self, line: int, finding: str = "") -> RejectedError:
         problem = too_large(self._reading)
-        problem = problem._replace(message=problem.message.replace(". ", f". {finding}", 1))
+        problem = dataclasses.replace(problem, message=problem.message.replace(". ", f". {finding}", 1))
         return RejectedError(line, problem, skippable=self.limit < _FOLLOW_BYTES)
 
 

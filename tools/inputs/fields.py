@@ -31,7 +31,7 @@ def pick(record: Any, reading: Reading) -> Any:
 def value_at(record: Mapping[Any, Any], path: str) -> Any:
     """The value at a nested path, or under a key that has dots in it. None if there is neither."""
     value = _follow(record, path.split("."), path) if "." in path else _ABSENT
-    return record.get(path) if value is _ABSENT else value
+    return record.get(path) if value is _ABSENT or value is None else value
 
 
 def with_kept(content: Any, values: Sequence[Any]) -> Any:

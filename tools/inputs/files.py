@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import IO, Any
 
+from ...shards import DataError
 from ...shards.urls import is_http
 from .chunks import Chunk, UnreadableError
 from .compression import decompressed, is_compressed, named_compressed
@@ -86,6 +87,18 @@ class File:
         """The name of its format, for which it reads its start."""
         with self._open() as file:
             return identify(decompressed(stream_of(self._reads(file, HEAD_BYTES))), self.label, reading)[0]
+
+    def table(self, reading: Reading) -> Any:
+        """A Parquet or Arrow file as a pyarrow table with all its columns. None for any other format."""
+        from .arrow import whole_table
+
+        try:
+            found = self.format(reading) if self.rereadable else None
+            return (
+                whole_table(self.start(self.stored_bytes), found) if found in ("parquet", "arrow") else None
+            )
+        except UnreadableError as error:
+            raise DataError(f"{self.label} {error}.") from None
 
     def start(self, size: int) -> bytes:
         """Its first `size` bytes."""

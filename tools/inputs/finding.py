@@ -13,7 +13,7 @@ from ...shards.advice import option
 from ...shards.manifest import MANIFEST
 from ...shards.urls import is_url, without_credentials
 from .arguments import locations_or_objects
-from .chunks import UnreadableError
+from .chunks import Records, RejectedError, UnreadableError
 from .files import STDIN, File, stamp_of
 from .folders import folder_data, matched_data, prose_beside_records, some_of, without_notes
 from .objects import Objects
@@ -191,3 +191,14 @@ def _shorten_names(files: Sequence[File]) -> None:
             file.name = file.name[len(root) :].lstrip("/")
     for file in files:
         file.name = os.fsencode(file.name).decode(errors="backslashreplace")
+
+
+def read_records(source: Source, reading: Reading) -> Iterator[Records]:
+    """All the records of one input, parsed in this process. Raises a `DataError` if it cannot be read."""
+    try:
+        yield from (chunk.parse(reading) for chunk in source.chunks(reading))
+    except UnreadableError as error:
+        raise DataError(f"{source.label} {error}.") from None
+    except RejectedError as error:
+        line, problem = error.rejected
+        raise DataError(f"{source.label}{f' line {line:,}' * bool(line)}: {problem.message}.") from None

@@ -1,6 +1,7 @@
 """Finding the header of a CSV or TSV file, and with it the delimiter."""
 
 import csv
+import dataclasses
 import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -195,7 +196,7 @@ def _refusal(header: Row, top: Sequence[str], reading: Reading, rival: Row | Non
         message += f". If line {rival.start + 1} is the header, pass {option('header_line', rival.start + 1)}"
     elif len(header.cells) == 1 and not reading.delimiter:
         message += f". If that is several columns, name what parts them with {option('delimiter')}"
-    return RejectedError(header.start + 1, problem._replace(message=message), skippable=False)
+    return RejectedError(header.start + 1, dataclasses.replace(problem, message=message), skippable=False)
 
 
 def columns_of(header: Row, reading: Reading) -> dict[str, int]:

@@ -209,4 +209,4 @@ def _labelled(found: dict[str, bytes | None], own: str, label: str, reading: Rea
 
 
 def _about(name: str, problem: Problem) -> Problem:
-    return problem._replace(message=f"{name}: {problem.message}")
+    return dataclasses.replace(problem, message=f"{name}: {problem.message}")
