@@ -9,7 +9,6 @@ and a hash for each block. A writer appends the block, and then fills in its ent
 
 import contextlib
 import os
-import re
 import struct
 import time
 import warnings
@@ -24,6 +23,7 @@ from .advice import option
 from .cache_space import Space, space_of
 from .errors import UsageError
 from .manifest import Shard, digest
+from .sizes import parse_size
 from .store import Location
 from .urls import is_url
 
@@ -31,7 +31,6 @@ DEFAULT_LIMIT = "100GB"
 #: The folder inside `cache_dir`. Files with another layout would need another name.
 _FOLDER = "tokenfeed-blocks-1"
 _ENTRY = struct.Struct("<QQ")
-_SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([KMGTP])(i?))?B?", re.IGNORECASE)
 _LEAST_LIMIT = 10**5
 
 
@@ -58,10 +57,7 @@ def open_cache(cache_dir: Location | None, cache_limit: int | str | None) -> Cac
 
 
 def _bytes(limit: int | str) -> int:
-    size = 0
-    if found := _SIZE.fullmatch(str(limit).strip()):
-        number, unit, binary = found.groups()
-        size = int(float(number) * (1024 if binary else 1000) ** " KMGTP".index((unit or " ").upper()))
+    size = parse_size(limit) or 0
     if size < _LEAST_LIMIT:
         raise UsageError(
             f"{option('cache_limit')} must be a size of at least 100KB, in bytes or with a unit, and not "
