@@ -22,3 +22,11 @@ def test_a_released_run_has_the_same_batches_under_its_plan_version(production, 
     epoch, end = run["end"]
     assert describe_end(stream, epoch) == end
     assert [describe_rest(stream, state) for state, _ in run["states"]] == [rest for _, rest in run["states"]]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("run", RUNS[::20])
+def test_a_released_state_brings_its_plan_versions_to_a_stream_that_names_none(production, run):
+    state, rest = run["states"][-1]
+    start = {name: value for name, value in run["start"].items() if name != "plan_version"}
+    assert describe_rest(make_run(production, run | {"start": start}, **run["rank"]), state) == rest

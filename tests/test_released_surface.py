@@ -12,6 +12,8 @@ from tokenfeed.tools import build
 RELEASES = sorted(path.parent for path in FIXTURES.glob("*/surface.json"))
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
 EXPECTED = json.loads((CORPORA / "expected.json").read_text())
+#: Arguments whose default has changed on purpose. CHANGELOG.md has the upgrade step for each.
+NEW_DEFAULTS = {"plan_version"}
 
 
 def surface(release):
@@ -20,9 +22,9 @@ def surface(release):
 
 def takes_the_same_calls(old, new):
     """New arguments need defaults, and may not move an argument that can be given by position."""
-    required = {name for name, _, default in old if default is None}
     # An argument that had to be given may gain a default.
-    new = [[name, kind, None if name in required else default] for name, kind, default in new]
+    free = {name: default for name, _, default in old if default is None or name in NEW_DEFAULTS}
+    new = [[name, kind, free.get(name, default)] for name, kind, default in new]
     by_position = [each for each in old if each[1].startswith("POSITIONAL")]
     added = [each for each in new if each not in old]
     return (

@@ -30,11 +30,8 @@ class Cutting(NamedTuple):
     sides: Sides = ""
     #: The most tokens in a second side that has a row of its own. `width` then limits only the first side.
     second: int = 0
-
-    @property
-    def key(self) -> tuple[int | str, ...]:
-        """The values that enter a stored plan's name. Later fields do so only where they are used."""
-        return self if any(self[5:]) else self[:5] if self.span else self[:4]
+    #: After a fork, how many tokens before a stretch that is left come again with it, as its context.
+    context: int = 0
 
     def side_widths(self, size: Array, first: Array) -> SideWidths:
         """What pieces of two sides need, from their sizes and those of their first sides."""
@@ -104,7 +101,8 @@ def owned_offsets(pieces: Pieces, numbers: Ints, segments: Segments, cutting: Cu
     head, tail = segments.prefix[segment] * cutting.wrap, segments.suffix[segment] * cutting.wrap
     low = 0 if pieces.low is None else pieces.low[numbers]
     high = length if pieces.high is None else pieces.high[numbers]
-    is_first = start == np.minimum(np.maximum(low, head), length - tail)
+    begin = np.minimum(np.maximum(low, head), length - tail)
+    is_first = start == np.maximum(begin - cutting.context, head)
     stop = start + size - head - tail
     is_last = cutting.truncate | (stop >= np.minimum(high, length - tail))
     return np.where(is_first, low, start + cutting.overlap), np.where(is_last, high, stop)

@@ -21,11 +21,11 @@ from ..objectives.defaults import default_objective
 from ..planning.opening import Source, open_sources
 from ..planning.plan import PLAN_VERSION, check_version
 from ..reading.pipeline import Pipeline
-from ..reports.consumption import find_consumed, find_unseen
+from ..reports.consumption import find_consumed, find_unseen, summarize_epoch
 from ..reports.explain import ExplainedPiece, explain_batch
 from ..reports.finding import find_positions
 from ..reports.stretches import warn_of_cut_stretches
-from ..reports.summary import SourceSummary, Summary, summarize
+from ..reports.summary import SourceSummary, Summary
 from .config import make_stream, read_config
 from .feed import FedDataset, Feed
 from .forking import At, fork_pipeline, locate
@@ -35,6 +35,7 @@ from .mapping import BatchFunction
 from .ranks import Ranks, in_group
 from .seam import guard
 
+_MOST_LANES = 1_000_000
 # A sentinel: "is" tells the default apart from a CausalLM() that the caller passed.
 _DEFAULT_OBJECTIVE = CausalLM()
 # Another, for a fork that is given no objective, since None is one.
@@ -60,11 +61,11 @@ class TokenStream(FedDataset):
             environment. Give it under tensor or pipeline parallelism.
         dp_world_size: The number of data-parallel ranks. Give it with `dp_rank`.
         lanes: The stretches of an epoch from which batches come in turn. With more than 128 readers (ranks
-            times workers), give the readers of the largest cluster that the run will use.
+            times workers), give the readers of the largest cluster that the run will use, up to a million.
         storage_options: fsspec's options for a corpus in a bucket.
         cache_dir: A local folder that keeps what is downloaded from a URL. Processes may share it.
         cache_limit: The most that it holds, in bytes or as "1.5TB". The default is "100GB".
-        plan_version: 1 repeats a run of the first release from its start. A loaded state brings its own.
+        plan_version: 1 or 2 repeats an earlier release's run from its start. A loaded state brings its own.
         check_model: Whether `check` runs on each transformers model that is given one of the first batches.
 
     Raises:
@@ -226,7 +227,7 @@ class TokenStream(FedDataset):
             True
         """
         epoch = self._feed.epoch_in_use
-        return summarize(self._feed.pipeline.sequence(epoch), epoch, self._feed.rank().world_size)
+        return summarize_epoch(self._feed.pipeline, epoch, self._feed.rank().world_size)
 
     def batch_at(self, position: int, *, epoch: int | None = None) -> Batch:
         """One batch, with no loop. It is whole, also where an epoch's last steps split it among ranks.
@@ -284,7 +285,7 @@ class TokenStream(FedDataset):
 
         Args:
             documents: Their numbers in the stored corpus, as `batch.pieces.document` gives them.
-            source: The corpus's or view's number, as in `batch.pieces.source`.
+            source: A number as in `batch.pieces.source`. All of the stream's views of that corpus count.
             epoch: By default, the one that `batch_at` answers for.
 
         Returns:
@@ -303,7 +304,7 @@ class TokenStream(FedDataset):
         """
         pipeline = self._feed.pipeline
         epoch = pipeline.check_epoch(self._feed.epoch_in_use if epoch is None else epoch)
-        return find_positions(pipeline.sequence(epoch), epoch, documents, source)
+        return find_positions(pipeline, epoch, documents, source)
 
     def fork(
         self,
@@ -474,6 +475,11 @@ def _checked(settings: dict[str, Any], shuffle: bool) -> dict[str, Any]:
         raise UsageError(f"objective must be None or an objective, such as CausalLM(), not {objective!r}.")
     seed = whole_number("seed", settings["seed"], least=0)
     lanes = None if lanes is None else whole_number("lanes", lanes)
+    if (lanes or 0) > _MOST_LANES:
+        raise UsageError(
+            f"{option('lanes', lanes)} is more than the limit of {_MOST_LANES:,}. Give the number of ranks "
+            "times the number of workers."
+        )
     if not shuffle and lanes not in (None, 1):
         off, many = option("shuffle", False), option("lanes")
         raise UsageError(f"{off} keeps the corpus order, which takes one lane. Leave out {many}.")

@@ -12,12 +12,24 @@ from ..reading.pipeline import Fork, Pipeline
 
 #: Planning follows the chain of forks by recursion, which Python limits.
 MOST_FORKS = 128
+#: What a run has seen is counted for each token, and the counts have a fixed number of bits.
+_LAST_EPOCH = 1_000_000
 #: A loader state, or a position.
 At = Mapping[str, Any] | int
 
 
 def locate(pipeline: Pipeline, at: At, epoch: int | None) -> tuple[Pipeline, int, int]:
     """The pipeline, in the plan version that a state names, and the epoch and position of `at`."""
+    pipeline, epoch, position = _locate(pipeline, at, epoch)
+    if epoch > _LAST_EPOCH:
+        raise UsageError(
+            f"What a run has seen is followed only up to epoch {_LAST_EPOCH:,}, and this is epoch {epoch:,}. "
+            "Give an earlier epoch, or start a new stream."
+        )
+    return pipeline, epoch, position
+
+
+def _locate(pipeline: Pipeline, at: At, epoch: int | None) -> tuple[Pipeline, int, int]:
     if isinstance(at, Mapping):
         pipeline, own_epoch, position = pipeline.read_state(at)
         if epoch not in (None, own_epoch):
@@ -51,4 +63,4 @@ def fork_pipeline(
         if (members, blends) != (parent.members, parent.blends) or blends:
             changes = changes | {"corpora": corpora, "members": members, "blends": blends}
     fork = Fork(parent, epoch, position, keeps_source="corpora" not in changes)
-    return dataclasses.replace(parent, **changes, fork=fork)
+    return dataclasses.replace(parent, **changes, fork=fork, loaded_version=None)

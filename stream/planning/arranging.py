@@ -111,7 +111,7 @@ def describe_pieces(placed: Placed, chosen: Ints, segments: Segments, cutting: C
     """The `PIECE` records of the chosen pieces."""
     pieces = np.empty(len(chosen), PIECE)
     documents = segments.document, segments.length, segments.prefix, segments.suffix
-    _describe(pieces, chosen, tuple(placed), documents, cutting.wrap, cutting.overlap)
+    _describe(pieces, chosen, tuple(placed), documents, cutting.wrap, cutting.overlap, cutting.context)
     if cutting.sides:
         pieces["following"] = AT_END
     return pieces
@@ -125,6 +125,7 @@ def _describe(
     documents: tuple[Ints, ...],
     wrap: bool,
     overlap: int,
+    context: int,
 ) -> None:
     segment, start, size, _, row, lows, highs = placed
     document, lengths, prefix, suffix = documents
@@ -137,5 +138,6 @@ def _describe(
         piece["document"], piece["start"] = document[own], start[i]
         piece["row"], piece["size"], piece["prefix"], piece["suffix"] = row[i], size[i], head, tail
         piece["following"] = NO_TARGET if min(start[i] + size[i] - head, high) < length else AT_END
-        is_first = start[i] == min(max(low, head), length - tail)
-        piece["repeated"] = min(low, head) if is_first else head + overlap
+        begin = min(max(low, head), length - tail)
+        is_first = start[i] == max(begin - context, head)
+        piece["repeated"] = min(low, head) + begin - start[i] if is_first else head + overlap

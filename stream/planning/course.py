@@ -47,7 +47,7 @@ class Course(NamedTuple):
         stages = []
         for stage in self.sequence.stages:
             own = stage.recipe
-            if own.cutting._replace(wrap=recipe.cutting.wrap, span=0) != recipe.cutting:
+            if own.cutting._replace(wrap=recipe.cutting.wrap, span=0, context=0) != recipe.cutting:
                 return None
             # Wrapping changes only a document that is cut, and what a fork has left of one.
             if own.cutting.wrap != recipe.cutting.wrap and (own.remains or stage.plan.totals[:, CUT].any()):

@@ -9,8 +9,9 @@ from ...shards import Corpus
 from ...shards.arrays import Array, Ints
 from ...shards.corpus import reader_of
 from ...shards.lazy import cached_property
+from .keys import hash_of, past_key
 from .plan import consumed_tokens
-from .plan_cache import CachedArrays, plan_key
+from .plan_cache import CachedArrays
 from .progress import Progress
 from .runs import Runs
 from .seen import ONCE, Seen, roots_of
@@ -41,8 +42,8 @@ class History:
         self._recipe = sequence.recipe
         #: Each stage that was entered, and its positions that were delivered.
         self._entered = [(stage, len(own)) for stage, _, own in sequence.by_stage(range(position))]
-        facts = [[stage.order_key, delivered] for stage, delivered in self._entered]
-        self.key: str = plan_key(before and before.key, epoch, times, facts)
+        entered = [(stage.order_key, delivered) for stage, delivered in self._entered]
+        self.key: str = past_key(before.key if before else None, epoch, times, entered)
         self._kept: dict[str, CachedArrays] = {}
         self._seen: dict[str, Seen] = {}
 
@@ -113,7 +114,7 @@ class History:
             blocks = self._recipe.sources.block_starts[-1]
             blocks += reader_of(corpus).block_starts[-1] if corpus else 0
             cached = self._lasting and blocks >= _WORTH_CACHING
-            self._kept[name] = CachedArrays(plan_key(self.key, name), self._recipe.store, make, cached)
+            self._kept[name] = CachedArrays(hash_of(self.key, name), self._recipe.store, make, cached)
         return self._kept[name]
 
     def save(self) -> list[str]:

@@ -13,6 +13,8 @@ from ..core.settings import Settings
 
 #: A stage of a mixture: the share of each source in it, by its number, and the token budget.
 Blend = tuple[dict[int, Fraction], int | None]
+#: A plan has a row for every few million tokens, so a larger budget would fill the memory.
+MOST_TOKENS = 10**14
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Mix(Settings):
         weights: A weight for each source, which is a path, a URL, a `Corpus` or another `Mix`, whose weights
             then multiply by its own. They need not add up to 1. A source that is too small for its share
             repeats, in passes.
-        tokens: The budget. Without it, the mixture ends when its first source runs out.
+        tokens: The budget, up to 100 trillion. Without it, the mixture ends when its first source runs out.
 
     Raises:
         UsageError: A weight is no number of at least 0, all are 0, or an inner `Mix` has `tokens`.
@@ -58,6 +60,10 @@ class Mix(Settings):
         if isinstance(self.tokens, float) and self.tokens.is_integer():
             object.__setattr__(self, "tokens", int(self.tokens))
         self._check_number("tokens", optional=True)
+        if (self.tokens or 0) > MOST_TOKENS:
+            raise UsageError(
+                f"A Mix can have at most {MOST_TOKENS:,} tokens, not {self.tokens:,}. Lower them."
+            )
 
     def __hash__(self) -> int:
         return hash((frozenset(self.weights.items()), self.tokens))

@@ -19,9 +19,8 @@ from .idle import IdleBlocks, idle_arrays, idle_bits
 from .recipe import Recipe
 
 #: Names the function from corpus and settings to batches. It rises with any change to an order, and every
-#: earlier version can still be asked for. In version 2, Concat keeps a document together and a mixture
-#: repeats in passes.
-PLAN_VERSION = 2
+#: earlier version can still be asked for. docs/upgrading.md says how they differ.
+PLAN_VERSION = 3
 
 #: The columns of `Plan.totals`.
 TOKENS, PIECES, CUT, EXTRA = range(4)

@@ -6,25 +6,18 @@ A cache that is missing, damaged or read-only costs time and nothing else.
 import contextlib
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
-import msgspec
 import numpy as np
 
 from ...shards import DataError
 from ...shards.arrays import Array, dump_arrays
 from ...shards.cache import find_arrays, user_cache
-from ...shards.manifest import digest
 from ...shards.store import Store
 from .plan import Plan
 
 Arrays = dict[str, Array]
 #: A plan of fewer buffers is made about as quickly as it is loaded.
 _WORTH_CACHING = 64
-
-
-def plan_key(*facts: Any) -> str:
-    return digest(msgspec.json.encode(facts))
 
 
 class CachedArrays:

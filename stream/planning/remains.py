@@ -7,7 +7,7 @@ passes that have the same tokens are a level.
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,10 @@ from ..core.cutting import Cutting, Pieces, Segments
 from ..core.kernels import kernel
 from ..core.sources import Sources
 from .runs import Runs, token_keys
-from .seen import Seen, least_value, times_in_epoch, times_in_run
+from .seen import least_value, times_in_epoch, times_in_run
+
+if TYPE_CHECKING:
+    from .history import History
 
 #: A reader keeps the stretches of the shards that it has met, up to this many.
 _STRETCHES_KEPT = 1 << 21
@@ -67,11 +70,9 @@ def left_in_pass(levels: Sequence[Level], size_of: Callable[[int], int], used: i
 class Remains:
     """Cuts documents into pieces that hold only the tokens which a level wants."""
 
-    def __init__(
-        self, sources: Sources, levels: Mapping[int, Sequence[Level]], seen: Callable[[int], Seen]
-    ) -> None:
-        """`levels` and `seen` go by a source's number."""
-        self._sources, self.levels, self._seen = sources, levels, seen
+    def __init__(self, sources: Sources, levels: Mapping[int, Sequence[Level]], past: "History") -> None:
+        """`levels` goes by a source's number. `past` is what the run has delivered."""
+        self._sources, self.levels, self.past = sources, levels, past
         self._kept: dict[tuple[int, int], tuple[Ints, Ints]] = {}
         self._kept_size = 0
 
@@ -90,11 +91,11 @@ class Remains:
         owner, low, high = self.stretches(segments, level)
         if cutting.sides:
             return self._whole_records(segments, cutting, owner, high - low)
-        *own, shift = _as_documents(owner, low, high, segments[1:], cutting.wrap)
+        *own, shift = _as_documents(owner, low, high, segments[1:], cutting.wrap, cutting.context)
         stretches = Segments(np.diff(owner.searchsorted(starts_of(segments.counts))), *own)
         pieces = self._sources.cut(stretches, cutting)
         stretch, extra = pieces.segment, pieces.extra
-        if cutting.wrap and not cutting.truncate:
+        if (cutting.wrap or cutting.context) and not cutting.truncate:
             is_first = pieces.start == stretches.prefix[stretch]
             extra = extra + (stretches.length - high + low)[stretch] * is_first
         start = pieces.start + shift[stretch]
@@ -132,7 +133,7 @@ class Remains:
         if found is None:
             source, own = self._sources.locate(shard)
             values = self._level(source, level).values
-            runs = self._seen(source).runs(own) if values else Runs.constant(0)
+            runs = self.past.seen(self._sources.corpora[source]).runs(own) if values else Runs.constant(0)
             values = values or range(1)
             found = runs.stretches((values.start <= runs.values) & (runs.values < values.stop))
             if self._kept_size > _STRETCHES_KEPT:
@@ -163,17 +164,22 @@ def _meet(
 
 
 @kernel
-def _as_documents(owner: Ints, low: Ints, high: Ints, segments: tuple[Ints, ...], wrap: bool) -> Ints:
+def _as_documents(
+    owner: Ints, low: Ints, high: Ints, segments: tuple[Ints, ...], wrap: bool, context: int
+) -> Ints:
     """The fields of `Segments` after `counts`, were each stretch a document, and what its offsets then lack.
 
-    With wrapping, a stretch gives only the body, and borrows its document's prefix and suffix.
+    With wrapping, a stretch gives only the body, and borrows its document's prefix and suffix. It also
+    borrows up to `context` tokens of the body before it.
     """
     offset, stop, length, prefix, suffix, document = segments
     found = np.empty((7, len(owner)), np.int64)
     for i, own in enumerate(owner):
         head, tail = prefix[own] * wrap, suffix[own] * wrap
         begin = min(max(low[i], head), length[own] - tail)
-        shift, size = begin - head, head + max(min(high[i], length[own] - tail) - begin, 0) + tail
+        end = max(min(high[i], length[own] - tail), begin)
+        shift = max(begin - context - head, 0)
+        size = end - shift + tail
         found[0, i] = 0 if offset[own] <= low[i] else offset[own] - shift
         found[1, i], found[2, i] = min(stop[own] - shift, size), size
         found[3, i], found[4, i], found[5, i], found[6, i] = head, tail, document[own], shift

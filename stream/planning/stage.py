@@ -9,6 +9,7 @@ from ...shards.arrays import Array, Ints, owner_of, starts_of
 from ...shards.lazy import cached_property
 from ..core.randomness import Use, derive_key, permutation
 from ..core.rows import PIECE
+from .keys import order_key
 from .lanes import Lanes, deal_in_order, default_lanes
 from .plan import PIECES, TOKENS, Buffers, Plan, Selection
 from .plan_cache import CachedArrays, save_plan
@@ -49,7 +50,7 @@ class Stage:
         self.lanes = Lanes(lanes, full, dealt)
         #: The full batches and the short one.
         self.batches = full + bool(rest)
-        self._dealt_key = f"{key} {seed} {lanes} {in_order}"
+        self._in_order = in_order
         #: The positions before this stage, since the epoch began or forked. Balanced runs count them too.
         self.first = 0
 
@@ -62,7 +63,8 @@ class Stage:
     @property
     def order_key(self) -> str:
         """All that decides which pieces each position has, but for the epoch."""
-        return f"{self._dealt_key} {self.first}" if self.recipe.layout.run else self._dealt_key
+        first = self.first if self.recipe.layout.run else None
+        return order_key(self.key, self.seed, self.lanes.number, self._in_order, first)
 
     def positions_of(self, batches: Ints) -> Ints:
         """Where these batches, numbered in buffer order, are dealt."""

@@ -10,23 +10,26 @@ import numpy as np
 from ...shards import UsageError
 from ...shards.arrays import Ints
 from ..core.memory import keep_freed_memory
-from ..core.randomness import Use, derive_key
 from ..core.sources import Sources
 from ..layouts import Layout
+from . import keys
 from .history import History
 from .measured import MeasuredSources
 from .mix import Blend
 from .mixture import MixtureBuffers, begins_a_pass, deal_sources, mixture_buffer_tokens, plan_stage
+from .overlaps import Overlaps
 from .plan import PIECES, CorpusBuffers, buffer_tokens, deal_corpora, plan_corpora
-from .plan_cache import find_plan, plan_key, stored_plan
+from .plan_cache import find_plan, stored_plan
 from .recipe import Recipe
 from .remains import Remains, epoch_levels, mixture_levels
-from .seen import Seen
+from .sequence import GlobalSequence
 from .stage import Dealing, Stage
 
 #: A piece's size must fit in 32 bits.
 _LONGEST_SPAN = 1 << 30
 _MANY_DOCUMENTS = 1 << 20
+#: A run's past is followed by recursion, which Python limits.
+_MOST_CARRY_OVERS = 64
 
 
 class Staging(NamedTuple):
@@ -37,6 +40,9 @@ class Staging(NamedTuple):
     seed: int | None
     lanes: int | None
     version: int
+    overlaps: Overlaps
+    #: The epoch in which these stages begin.
+    epoch: int
     #: After a fork, what the run has delivered before it.
     past: History | None = None
 
@@ -52,9 +58,10 @@ class Staging(NamedTuple):
         stages = []
         for number, row in enumerate(itertools.zip_longest(*levels)):
             own = {source: [level] for source, level in zip(members, row, strict=True) if level}
-            remains = Remains(recipe.sources, own, partial(_seen, self.past, recipe.sources))
-            key = plan_key(self._corpora_key(recipe, members), self.past.key, number)
-            stages.append(self._corpora_stage(recipe._replace(remains=remains), remains.shard_tokens(0), key))
+            remains = Remains(recipe.sources, own, self.past)
+            rest = self._taking(recipe, remains)
+            key = keys.rest_of_epoch_key(self._corpora_key(rest, members), self.past.key, number)
+            stages.append(self._corpora_stage(rest, remains.shard_tokens(0), key))
         return stages
 
     def _epoch_stage(self, recipe: Recipe, members: Sequence[int]) -> Stage:
@@ -77,10 +84,8 @@ class Staging(NamedTuple):
         return Stage(recipe, buffers, plan, named or key, totals, Dealing(self.seed, self.lanes))
 
     def _corpora_key(self, recipe: Recipe, members: Sequence[int]) -> str:
-        prints: list[object] = [recipe.sources.corpora[source].fingerprint for source in members]
-        if list(members) != list(range(len(recipe.sources.corpora))):
-            prints += [members, len(recipe.sources.corpora)]
-        return plan_key(self._settings_key(recipe), prints)
+        prints = [corpus.fingerprint for corpus in recipe.sources.corpora]
+        return keys.corpora_key(keys.settings_key(recipe.layout, recipe.cutting, self.seed), prints, members)
 
     def of_mixture(self, blends: Sequence[Blend], first_may_vanish: bool = False) -> list[Stage]:
         """A stage for each blend.
@@ -88,37 +93,71 @@ class Staging(NamedTuple):
         After a fork, the first blend can be the rest of a stage, and too small for one piece.
         `first_may_vanish` then leaves it out, where any other empty stage is an error.
         """
+        stages: list[Stage] = []
+        past = self.past
+        for first, stop in itertools.pairwise([*self._carry_overs(blends), len(blends)]):
+            planned = self._replace(past=past)._consecutive(blends[first:stop])
+            for number, stage in enumerate(planned, first):
+                if not stage.items and (number or not first_may_vanish):
+                    finding = f"Stage {number + 1} of the mixture is too small for one piece"
+                    raise UsageError(f"{finding}. Raise its tokens.")
+            stages += (planned := [stage for stage in planned if stage.items])
+            if planned and stop < len(blends):
+                # What drop_last leaves out of a stage counts as seen, as it does between any two stages.
+                whole = GlobalSequence.of(planned, blends[first:stop], drop_last=False)
+                past = History(past, whole, self.epoch, len(whole))
+        return stages
+
+    def _carry_overs(self, blends: Sequence[Blend]) -> list[int]:
+        """The first stage, and those that are planned like a fork, from what the run has seen before them.
+
+        Usually a stage goes on in each source where the one before stopped. That is not enough if one of its
+        sources has documents that came through another, as when a run anneals on the best of its corpus.
+        """
+        firsts, earlier = [0], set[int]()
+        for number, (shares, _) in enumerate(blends):
+            if self.version >= 3 and self.overlaps.between(shares, earlier):
+                firsts.append(number)
+                earlier = set()
+            earlier |= shares.keys()
+        if len(firsts) > _MOST_CARRY_OVERS + 1:
+            raise UsageError(
+                f"{len(firsts) - 1:,} stages of this mixture have documents that an earlier stage had "
+                f"through another source, and at most {_MOST_CARRY_OVERS} can. Use fewer stages, or sources "
+                "with no document in common."
+            )
+        return firsts
+
+    def _consecutive(self, blends: Sequence[Blend]) -> list[Stage]:
+        """Stages of a mixture, each of which goes on in each source where the one before stopped."""
         recipe = self._keeping_documents(mixture_buffer_tokens)
         deal, corpora = deal_sources(recipe.sources, self.seed), recipe.sources.corpora
-        key = self._settings_key(recipe)
         # However short a stage is, planning it reads a region of each source's indexes.
         worth_caching = len(blends) > 1 or recipe.sources.document_starts[-1] >= _MANY_DOCUMENTS
         if self.past:
             used = sorted({source for shares, _ in blends for source in shares})
             levels = {source: mixture_levels(self.past.histogram(corpora[source])) for source in used}
-            remains = Remains(recipe.sources, levels, partial(_seen, self.past, recipe.sources))
-            recipe, key = recipe._replace(remains=remains), plan_key(key, self.past.key)
+            recipe = self._taking(recipe, Remains(recipe.sources, levels, self.past))
+        past, prints = self.past.key if self.past else None, [corpus.fingerprint for corpus in corpora]
+        key = keys.mixture_key(keys.settings_key(recipe.layout, recipe.cutting, self.seed), past)
         keep_freed_memory()
         stages: list[Stage] = []
         measured = MeasuredSources(recipe, deal)
-        for number, (shares, tokens) in enumerate(blends):
-            # Each key covers the stages before, and nothing of those after.
-            facts = [[source, corpora[source].fingerprint, str(share)] for source, share in shares.items()]
-            key = plan_key(key, facts, tokens)
-            before = [stage.plan for stage in stages]
-            make = partial(plan_stage, measured, (shares, tokens), before)
+        for number, blend in enumerate(blends):
+            key = keys.stage_key(key, prints, *blend)
+            before = [stage.plan for stage in stages if stage.items]
+            make = partial(plan_stage, measured, blend, before)
             plan, totals = find_plan(key, recipe.store, make, always_cache=worth_caching)
-            if not plan.counts.any():
-                if first_may_vanish and not number:
-                    continue
-                finding = f"Stage {number + 1} of the mixture is too small for one piece"
-                raise UsageError(f"{finding}. Raise its tokens.")
-            forked = [Use.FORK, int(self.past.key, 16)] if self.past else []
-            seed = None if self.seed is None else derive_key(self.seed, number, *forked)
+            seed = None if self.seed is None else keys.stage_seed(self.seed, number, past)
             repeats = begins_a_pass(recipe, plan, before)
             dealing = Dealing(seed, self.lanes, in_order=repeats and self.version > 1, repeats=repeats)
             stages.append(Stage(recipe, MixtureBuffers(recipe, deal, plan), plan, key, totals, dealing))
         return stages
+
+    def _taking(self, recipe: Recipe, remains: Remains) -> Recipe:
+        """The recipe that takes only what a run has left. Each stretch of a document keeps its overlap."""
+        context = recipe.cutting.overlap if self.version >= 3 else 0
+        return recipe._replace(remains=remains, cutting=recipe.cutting._replace(context=context))
 
     def _keeping_documents(self, tokens_of: Callable[[Sources, Layout], int]) -> Recipe:
         """The recipe in which Concat keeps up to a buffer's tokens of a document together."""
@@ -127,11 +166,3 @@ class Staging(NamedTuple):
             return recipe
         span = min(tokens_of(recipe.sources, recipe.layout), _LONGEST_SPAN)
         return recipe._replace(cutting=recipe.cutting._replace(span=span))
-
-    def _settings_key(self, recipe: Recipe) -> str:
-        # The 1 was the plan version. It stays 1, so that later versions find the plans that it stored.
-        return plan_key(1, recipe.layout.describe(), recipe.cutting.key, str(self.seed))
-
-
-def _seen(past: History, sources: Sources, source: int) -> Seen:
-    return past.seen(sources.corpora[source])

@@ -1,22 +1,24 @@
 """The loader state: an epoch and a position, and enough to know that they mean the same batches."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ...shards import Corpus, UsageError
-from ...shards.manifest import digest
 from ..core.settings import whole_number
 from .course import Course
+from .keys import stage_mark, union_fingerprint
 from .plan import PLAN_VERSION
 from .skips import SKIPPED, Skips
 
 #: torch.distributed.checkpoint loads into a fresh state's keys, so a new key would break old checkpoints.
 _KEYS = "version epoch position corpus layout objective seed shuffle lanes stages_entered stage_marks"
-#: After a fork, the value of "corpus". "version" is then the newest, so this has the one that the run began
-#: with.
-_FORKED = re.compile(r"fork of version (\d+) at epoch (\d+), position (\d+): \w+ \w+")
-_MARK_LENGTH = 8
+#: After a fork, the value of "corpus". "version" is then the plan version of the latest fork. This text has
+#: the version that the run began with, and then those of its first forks if they are older than the latest.
+_FORKED = re.compile(
+    r"fork of version (?P<versions>[1-9](?:, [2-9])*) at epoch (?P<epoch>\d+), position (?P<position>\d+): "
+    r"\w+ \w+"
+)
 #: A mark is a hash of a mixture's stage and all before it. The last few are enough, and keep the state small.
 _MARKS_KEPT = 24
 #: Skips follow the marks in the same value, and take most of their room.
@@ -25,8 +27,11 @@ _MARKS_BESIDE_SKIPS = 2
 _NO_DATA = ("flash_keys=", "flash_pad_to=")
 
 
-def version_of(state: Any) -> int:
-    """The plan version that a state's run began with. Raises unless this release can read the state."""
+def versions_of(state: Any, forks: int) -> list[int]:
+    """The plan versions of the start of a state's run, and of the `forks` forks that it has passed.
+
+    Raises unless this release can read the state.
+    """
     version = state.get("version") if isinstance(state, Mapping) else None
     if isinstance(version, int) and version > PLAN_VERSION:
         raise UsageError(
@@ -36,7 +41,9 @@ def version_of(state: Any) -> int:
     if version not in range(1, PLAN_VERSION + 1) or not state.keys() >= set(_KEYS.split()):
         raise UsageError("This is not a tokenfeed loader state. Pass what loader.state_dict() returned.")
     forked = _FORKED.fullmatch(str(state["corpus"]))
-    return int(forked[1] if forked else state["version"])
+    named = [int(each) for each in forked["versions"].split(",")] if forked else [int(state["version"])]
+    # There were no forks in version 1.
+    return (named + [max(int(state["version"]), 2)] * forks)[: forks + 1]
 
 
 def point_of(state: Mapping[str, Any]) -> tuple[int, int]:
@@ -69,16 +76,19 @@ class StateSettings(NamedTuple):
 class States:
     """Writes and checks the states of one course. A state is flat, and always has the same keys."""
 
-    def __init__(self, course: Course, settings: StateSettings, version: int, fork: Forked | None) -> None:
+    def __init__(
+        self, course: Course, settings: StateSettings, versions: Sequence[int], fork: Forked | None
+    ) -> None:
+        """`versions` has the plan version of the run's start, and that of each fork up to this course."""
         self._sequence = sequence = course.sequence
-        self._origin, self._version, self._fork = course.origin, PLAN_VERSION if fork else version, fork
+        self._origin, self._version, self._fork = course.origin, versions[-1], fork
         self._urls = [corpus.url for corpus in settings.corpora]
-        prints = [corpus.fingerprint for corpus in settings.corpora]
-        union = prints[0] if len(prints) == 1 else digest(" ".join(prints).encode())
+        union = union_fingerprint([corpus.fingerprint for corpus in settings.corpora])
         corpus = "mixture" if sequence.mixed else union
         if fork:
             where = f"epoch {fork.epoch}, position {fork.position}"
-            corpus = f"fork of version {version} at {where}: {fork.past[:16]} {corpus}"
+            named = [versions[0], *(each for each in versions[1:] if each < self._version)]
+            corpus = f"fork of version {', '.join(map(str, named))} at {where}: {fork.past[:16]} {corpus}"
         self._fixed = {
             "corpus": corpus,
             "layout": sequence.recipe.layout.describe(),
@@ -89,8 +99,7 @@ class States:
         }
         self._marks = [""]
         for stage, start in zip(sequence.stages, sequence.starts, strict=False) if sequence.mixed else ():
-            facts = f"{self._marks[-1]} {stage.key} {stage.lanes.number} {start}"
-            self._marks.append(digest(facts.encode())[:_MARK_LENGTH])
+            self._marks.append(stage_mark(self._marks[-1], stage.key, stage.lanes.number, start))
 
     def write(self, epoch: int, position: int, skips: Skips) -> dict[str, Any]:
         sequence = self._sequence
@@ -130,9 +139,9 @@ class States:
         theirs, ours = _FORKED.fullmatch(saved), self._fork
         if theirs and (not ours or saved.rpartition(" ")[0] != str(self._fixed["corpus"]).rpartition(" ")[0]):
             raise UsageError(
-                f"This loader state was saved after a fork at position {int(theirs[3]):,} of epoch "
-                f"{theirs[2]}, and this stream has no such fork, or other data before it. Make the stream "
-                "with the run's own forks."
+                f"This loader state was saved after a fork at position {int(theirs['position']):,} of epoch "
+                f"{theirs['epoch']}, and this stream has no such fork, or other data before it. Make the "
+                "stream with the run's own forks."
             )
         if ours and not theirs:
             raise UsageError(

@@ -26,12 +26,12 @@ from ..planning.course import Course
 from ..planning.dropping import Dropping, fitting
 from ..planning.history import History
 from ..planning.mix import Blend
-from ..planning.plan import PLAN_VERSION
+from ..planning.overlaps import Overlaps
 from ..planning.recipe import Recipe
 from ..planning.sequence import GlobalSequence
 from ..planning.skips import Skips
 from ..planning.staging import Staging
-from ..planning.state import Forked, States, StateSettings, point_of, version_of
+from ..planning.state import Forked, States, StateSettings, point_of, versions_of
 from ..planning.steps import Steps
 from .batches import read_positions, read_steps
 
@@ -54,8 +54,9 @@ class Pipeline:
     shuffle: bool
     drop_last: bool
     lanes: int | None
-    #: The version that the run began with. What follows a fork has the newest.
+    #: The version that was asked for, and the one that a loaded state has set in its place for these fields.
     plan_version: int
+    loaded_version: int | None = None
     storage_options: Mapping[str, Any] | None = None
     cache: CacheDir | None = None
     #: Where the other fields take over from another pipeline.
@@ -74,9 +75,25 @@ class Pipeline:
         return [*self.fork.parent.earlier, self.fork.parent] if self.fork else []
 
     @cached_property
+    def version(self) -> int:
+        """The plan version of this pipeline's own batches. A fork's is never older than its parent's."""
+        if self.loaded_version:
+            return self.loaded_version
+        return max(self.plan_version, self.fork.parent.version, 2) if self.fork else self.plan_version
+
+    @cached_property
+    def overlaps(self) -> Overlaps:
+        return Overlaps(self.corpora)
+
+    @cached_property
+    def _distinct(self) -> Sequence[Corpus]:
+        """The corpora, where a document that several members of a list have is left to the first of them."""
+        return self.overlaps.each_once(self.members) if self.version >= 3 else self.corpora
+
+    @cached_property
     def sources(self) -> Sources:
         """The corpora, without any documents that are dropped for their length."""
-        return Sources([fitting(corpus, self.cutting) for corpus in self.corpora])
+        return Sources([fitting(corpus, self.cutting) for corpus in self._distinct])
 
     @cached_property
     def cutting(self) -> Cutting:
@@ -115,10 +132,11 @@ class Pipeline:
         cutting, columns = self.cutting, objective.columns(self.context)
         recipe = Recipe(self.sources, self.layout, cutting, columns, objective.lookahead)
         if cutting.drop:
-            dropping = Dropping({self.corpora[source]: self.sources.corpora[source] for source in self._used})
+            used = [source for source in self._used if len(self._distinct[source])]
+            dropping = Dropping({self._distinct[source]: self.sources.corpora[source] for source in used})
             dropping.require_documents(cutting, of_each=bool(self.blends))
             recipe = recipe._replace(dropping=dropping)
-        return Staging(recipe, seed, self.lanes, PLAN_VERSION if self.fork else self.plan_version)
+        return Staging(recipe, seed, self.lanes, self.version, self.overlaps, self.start[0])
 
     @cached_property
     def _whole(self) -> GlobalSequence:
@@ -136,7 +154,7 @@ class Pipeline:
         same_order = (self.layout, self.seed, self.lanes) == (parent.layout, parent.seed, parent.lanes)
         # Balanced runs count from the fork, so the order stays only if one of them begins there.
         if keeps_source and same_order and not parent.into_run(epoch, position):
-            corrected = self.plan_version == 1 and not parent.fork and earlier.differs_by_version()
+            corrected = parent.version == 1 and earlier.differs_by_version()
             course = None if corrected else earlier.for_objective(self._staging.recipe)
         if course is None:
             blends = earlier.rest_of_mixture(position, past) if keeps_source else self.blends
@@ -223,7 +241,9 @@ class Pipeline:
         stages = self._forked.course.sequence.stages if self.fork else []
         stages = stages if self.fork and self.blends else [*stages, *self._whole.stages]
         names += [name for corpus in (*self.corpora, *self.sources.corpora) for name in save_view(corpus)]
-        names += [name for stage in stages for name in stage.save()]
+        names += [name for stage in stages for name in stage.save()] + self.overlaps.save()
+        pasts = dict.fromkeys(stage.recipe.remains.past for stage in stages if stage.recipe.remains)
+        names += [name for past in pasts for name in past.save()]
         return list(dict.fromkeys(names))
 
     def steps(self, epoch: int, start: int, ranks: int) -> Steps:
@@ -273,16 +293,20 @@ class Pipeline:
     def read_state(self, state: Any) -> tuple["Pipeline", int, int]:
         """The pipeline that goes on from a state, and the state's epoch and position.
 
-        That pipeline is this one, unless the state's run began under another plan version.
+        That pipeline is this one, unless the state's run had other plan versions. Its start and the forks
+        that it has passed keep theirs. The forks that lie ahead take the version that was asked for.
         """
-        if (version := version_of(state)) != self.plan_version:
-            return self.under_version(version).read_state(state)
-        return self, *self.states_at(*point_of(state)).read(state)
-
-    def under_version(self, version: int) -> "Pipeline":
-        """This pipeline and its parents, as if the run had begun under that plan version."""
-        fork = self.fork and self.fork._replace(parent=self.fork.parent.under_version(version))
-        return dataclasses.replace(self, plan_version=version, fork=fork)
+        chain = [*self.earlier, self]
+        versions = versions_of(state, len(self.earlier))
+        point, pipeline = point_of(state), None
+        for each, saved in zip(chain, versions, strict=True):
+            fork = each.fork._replace(parent=pipeline) if each.fork and pipeline else None
+            passed = not fork or each.start < point
+            changed = dataclasses.replace(each, loaded_version=saved if passed else None, fork=fork)
+            # A pipeline that stays the same keeps the plan that it has made.
+            pipeline = each if (changed.version, fork) == (each.version, each.fork) else changed
+        assert pipeline
+        return pipeline, *pipeline.states_at(*point).read(state)
 
     def states_at(self, epoch: int, position: int) -> States:
         """What writes and checks the states at a position.
@@ -295,7 +319,7 @@ class Pipeline:
         course = self._forked.course if self.fork and epoch == self.fork.epoch else Course(self._whole, epoch)
         corpora = [self.corpora[number] for number in self.members]
         settings = StateSettings(corpora, self._objective.describe(), self.seed, self.shuffle)
-        return States(course, settings, self.plan_version, forked)
+        return States(course, settings, [each.version for each in (*self.earlier, self)], forked)
 
 
 class Fork(NamedTuple):

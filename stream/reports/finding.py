@@ -11,30 +11,33 @@ from ..core.rows import own_stretches
 from ..core.settings import whole_number
 from ..core.sources import Sources
 from ..planning.arranging import arrange_buffer, describe_pieces
-from ..planning.sequence import GlobalSequence
 from ..planning.stage import Order
+from ..reading.pipeline import Pipeline
 
 _FOUND = np.dtype([(name, np.int64) for name in ("document", "offset", "length", "position")])
 
 
 def find_positions(
-    sequence: GlobalSequence, epoch: int, documents: Iterable[int], source: int
+    pipeline: Pipeline, epoch: int, documents: Iterable[int], source: int
 ) -> np.recarray[Any, Any]:
-    """One record for each piece of a source's documents, in order of position."""
-    sources = sequence.recipe.sources
-    wanted = _numbers(sources, documents, source)
+    """One record for each piece of some documents of a source's corpus, through whichever view it comes."""
+    sequence, sources = pipeline.sequence(epoch), pipeline.sources
+    numbers = _numbers(sources, documents, source)
+    views = [at for at, each in enumerate(sources.corpora) if each.url == sources.corpora[source].url]
+    wanted = np.add.outer(sources.first_documents[views], numbers).ravel()
     blocks, found = _blocks_of(sources, wanted), [np.zeros(0, _FOUND)]
     for stage, first, own in sequence.by_stage(range(len(sequence))):
         for records in _search(Order(stage, epoch), blocks, wanted):
             records = records[(own.start <= records["position"]) & (records["position"] < own.stop)]
             records["position"] += first
-            records["document"] -= sources.first_documents[source]
+            owners = owner_of(sources.first_documents, records["document"])
+            records["document"] -= sources.first_documents[owners]
             found.append(records)
     return np.sort(np.concatenate(found), order=["position", "document", "offset"]).view(np.recarray)
 
 
 def _numbers(sources: Sources, documents: Iterable[int], source: int) -> Ints:
-    """The documents' numbers through all sources."""
+    """The documents' numbers in rising order. Raises if the source's corpus does not store one."""
     if whole_number("source", source, least=0) >= len(sources.corpora):
         last = len(sources.corpora) - 1
         raise UsageError(f"There is no source {source}: the stream has sources 0 to {last}.")
@@ -45,7 +48,7 @@ def _numbers(sources: Sources, documents: Iterable[int], source: int) -> Ints:
     if numbers and numbers[-1] >= stop - first:
         url = sources.corpora[source].url
         raise UsageError(f"There is no document {numbers[-1]:,}: {url} stores {stop - first:,}.")
-    return np.array([first + number for number in numbers], np.int64)
+    return np.array(numbers, np.int64)
 
 
 def _blocks_of(sources: Sources, documents: Ints) -> Ints:

@@ -125,7 +125,10 @@ def ways_to_cut(draw):
 
 def check_chain(corpora, data):
     lanes = st.sampled_from([None, 1, 3, 5])
-    order = {"plan_version": data.draw(st.sampled_from([1, 2])), "shuffle": data.draw(st.integers(0, 7)) > 0}
+    order = {
+        "plan_version": data.draw(st.sampled_from([1, 2, 3])),
+        "shuffle": data.draw(st.integers(0, 7)) > 0,
+    }
     order |= {"lanes": data.draw(lanes)} if order["shuffle"] else {}
     stream = TokenStream(data.draw(sources(corpora)), **data.draw(ways_to_cut()), **order)
     counts, epoch, position = Counts(corpora), 0, 0
@@ -200,7 +203,7 @@ def large(tmp_path_factory):
     }
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 3])
 def test_a_chain_at_production_size(large, version):
     web, code = large.values()
     counts, none = Counts(large), dict.fromkeys(large, 0)
@@ -344,7 +347,7 @@ def test_consumed_counts_each_source_without_reading_a_token(corpora, monkeypatc
     assert found[1].passes == expected[1] / tiny.num_tokens
 
 
-def test_a_version_1_run_forks_into_version_2(corpus, documents):
+def test_a_version_1_run_forks_into_the_newest(corpus, documents):
     loader = TokenStream(corpus, Concat(16, batch_size=9), plan_version=1).loader()
     batches = list(loader.steps(100))
     forked = TokenStream(corpus, Concat(16, batch_size=9)).fork(loader.state_dict()).loader()
@@ -353,7 +356,7 @@ def test_a_version_1_run_forks_into_version_2(corpus, documents):
     # Whoever knows only the position gets the run's version from its state.
     resumed = TokenStream(corpus, Concat(16, batch_size=9)).fork(100).loader()
     resumed.load_state_dict(forked.state_dict())
-    assert resumed.state_dict()["version"] == 2
+    assert resumed.state_dict()["version"] == 3
     assert rejoin(batches + list(resumed)) == documents
 
 

@@ -52,8 +52,8 @@ def test_a_version_1_state_switches_the_stream_and_its_workers(corpus):
 
 
 def test_an_unknown_plan_version_is_refused(corpus):
-    with pytest.raises(UsageError, match="no plan version 3"):
-        TokenStream(corpus, Pack(16, batch_size=2), plan_version=3)
+    with pytest.raises(UsageError, match="no plan version 4"):
+        TokenStream(corpus, Pack(16, batch_size=2), plan_version=4)
 
 
 def cuts(stream):

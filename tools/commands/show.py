@@ -113,7 +113,7 @@ def _open_run(arguments: argparse.Namespace) -> tuple["TokenStream", "Skips"]:
     from ...shards import UsageError
     from ...stream.loading.feed import pipeline_of
     from ...stream.planning.skips import Skips
-    from ...stream.planning.state import skips_of, version_of
+    from ...stream.planning.state import skips_of
 
     if arguments.state is None:
         return open_stream(arguments), Skips()
@@ -124,9 +124,8 @@ def _open_run(arguments: argparse.Namespace) -> tuple["TokenStream", "Skips"]:
             f"{arguments.state} cannot be read as JSON ({error}). Give --state a file with "
             "json.dumps(loader.state_dict()), such as loader_state.json in a Trainer's checkpoint."
         ) from None
-    stream = open_stream(argparse.Namespace(**vars(arguments) | {"plan_version": version_of(state)}))
-    pipeline_of(stream).read_state(state)
-    return stream, skips_of(state)
+    stream = open_stream(arguments)
+    return stream._derive(pipeline_of(stream).read_state(state)[0], 0, ()), skips_of(state)
 
 
 def _print_batches(

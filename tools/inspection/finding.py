@@ -15,19 +15,12 @@ def find_pieces(
 ) -> dict[str, Any]:
     """Each piece of the documents, with its optimizer step counted from the start of `epoch`."""
     pipeline = pipeline_of(stream)
-    sequence, numbers = pipeline.sequence(pipeline.check_epoch(epoch)), [source]
-    if pipeline.fork:
-        # A fork to another view of a corpus gives the same documents another source number.
-        url = pipeline.corpora[source].url
-        numbers = [number for number, each in enumerate(sequence.recipe.sources.corpora) if each.url == url]
-    found = [
-        dict(zip(records.dtype.names or (), record, strict=True))
-        for records in (stream.positions_of(documents, number, epoch=epoch) for number in numbers)
-        for record in records.tolist()
-    ]
+    sequence = pipeline.sequence(pipeline.check_epoch(epoch))
+    records = stream.positions_of(documents, source, epoch=epoch)
+    found = [dict(zip(records.dtype.names or (), record, strict=True)) for record in records.tolist()]
     steps = sequence.steps(0, ranks)
     pieces = []
-    for piece in sorted(found, key=lambda piece: piece["position"]):
+    for piece in found:
         step, rank = divmod(piece["position"], ranks)
         if step >= steps.even:
             # In the last two steps ranks split batches between them. `drop_last` leaves those batches out.

@@ -1,0 +1,104 @@
+"""Which sources of a stream have documents in common, as two views of one corpus often do.
+
+A stored copy of a view counts too, since it records where each of its documents came from.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from functools import partial
+
+import numpy as np
+
+from ...shards import Corpus
+from ...shards.arrays import Array, Ints
+from ...shards.corpus import query_of, reader_of, view_of
+from ...shards.views.lineage import Lineage
+from .keys import hash_of
+from .plan_cache import CachedArrays
+from .seen import roots_of
+
+#: Documents are counted in pages of this many, so that memory is taken only where a source has some.
+_PAGE = 1 << 22
+#: With fewer documents than this, counting them is about as quick as loading the result.
+_WORTH_CACHING = 1 << 20
+
+
+class Overlaps:
+    """Answers for the sources of one stream, which go by their index in `corpora`."""
+
+    def __init__(self, corpora: Sequence[Corpus]) -> None:
+        self._corpora = corpora
+        self._found: dict[str, CachedArrays] = {}
+
+    def between(self, asked: Collection[int], others: Collection[int]) -> list[int]:
+        """The sources `asked` that have a document which another source, among `others`, has too."""
+        roots = {source: roots_of(self._corpora[source]) for source in sorted({*asked, *others})}
+        users = Counter(root for each in roots.values() for root in each)
+        related = [source for source, each in roots.items() if any(users[root] > 1 for root in each)]
+        asked, others = ([source for source in related if source in given] for given in (asked, others))
+        if not (asked and others):
+            return []
+        key = hash_of("overlaps", [self._corpora[source].fingerprint for source in related], asked, others)
+        if key not in self._found:
+            cached = sum(len(self._corpora[source]) for source in related) >= _WORTH_CACHING
+            store = reader_of(self._corpora[0]).store
+            self._found[key] = CachedArrays(key, store, partial(self._find, asked, others), cached)
+        return [source for source, has in zip(asked, self._found[key].arrays()["has"], strict=True) if has]
+
+    def _find(self, asked: Collection[int], others: Collection[int]) -> dict[str, Array]:
+        counts = _DocumentCounts()
+        for source in others:
+            counts.add(self._corpora[source])
+        # A source that is among the others has counted each of its own documents once.
+        return {"has": np.array([counts.most(self._corpora[at]) > (at in others) for at in asked], np.uint8)}
+
+    def each_once(self, members: Sequence[int]) -> list[Corpus]:
+        """All sources, with each of the `members` narrowed to the documents that no earlier member has."""
+        corpora, counts = list(self._corpora), _DocumentCounts()
+        for source in self.between(members, members):
+            corpora[source] = view_of(corpora[source], partial(counts.lacks, corpora[source]))
+            counts.add(corpora[source])
+        return corpora
+
+    def save(self) -> list[str]:
+        """Store the answers that took long with the first corpus. Returns the files' names."""
+        return [found.save() for found in self._found.values() if found.cached]
+
+
+class _DocumentCounts:
+    """For each document, whether none, one or several of the added corpora have it. It takes a byte each."""
+
+    def __init__(self) -> None:
+        self._pages: dict[tuple[str, int], Array] = defaultdict(partial(np.zeros, _PAGE, np.uint8))
+
+    def add(self, corpus: Corpus) -> None:
+        for shard in query_of(corpus).shards():
+            for page, cells, _ in self._cells(corpus, shard):
+                page[cells] = np.minimum(page[cells] + 1, 2)
+
+    def most(self, corpus: Corpus) -> int:
+        """The highest count of any of a corpus's documents."""
+        shards = query_of(corpus).shards()
+        return max(
+            (int(page[cells].max()) for shard in shards for page, cells, _ in self._cells(corpus, shard)),
+            default=0,
+        )
+
+    def lacks(self, corpus: Corpus, shard: int) -> Array:
+        """For each document that a shard stores, whether the view has it and no added corpus does."""
+        mask = np.zeros(reader_of(corpus).manifest.shards[shard].documents, bool)
+        for page, cells, documents in self._cells(corpus, shard):
+            mask[documents] = page[cells] == 0
+        return mask
+
+    def _cells(self, corpus: Corpus, shard: int) -> Iterator[tuple[Array, Ints, Ints]]:
+        """Where a shard's chosen documents are counted: a page, cells of it, and their numbers in the shard.
+
+        A document is counted under its number in the corpus that it was first built into.
+        """
+        lineage, chosen = Lineage(reader_of(corpus)), np.flatnonzero(query_of(corpus).mask(shard))
+        roots, numbers = (values[chosen] for values in lineage.of_shard(shard))
+        for root in np.flatnonzero(np.bincount(roots)).tolist():
+            for page in np.flatnonzero(np.bincount(numbers[roots == root] // _PAGE)).tolist():
+                here = (roots == root) & (numbers // _PAGE == page)
+                yield self._pages[lineage.roots[root], page], numbers[here] % _PAGE, chosen[here]
