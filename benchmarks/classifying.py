@@ -70,7 +70,7 @@ def streaming(data: Data, runs: int) -> Iterator[Table | Target]:
     collate = DataCollatorWithPadding(tokenizer, pad_to_multiple_of=8)
     loaders = {
         "tokenfeed's `Bucket` with `Classification`": TokenStream(
-            corpus, Bucket(MAX_LEN, batch_size=BATCH_SIZE)
+            corpus, Bucket(MAX_LEN, batch_size=BATCH_SIZE, overflow="truncate")
         ).loader(),
         "`datasets`, `group_by_length`, `DataCollatorWithPadding`": DataLoader(
             dataset, BATCH_SIZE, sampler=sampler, collate_fn=collate

@@ -31,7 +31,9 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         corpus = build(args.data, folder, tokenizer=tokenizer, kind="chat")
-        stream = TokenStream(corpus, Pack(args.seq_len, batch_size=2), objective=CausalLM())
+        # A conversation that is longer than a row is left out, and the stream logs how many are.
+        layout = Pack(args.seq_len, batch_size=2, overflow="drop")
+        stream = TokenStream(corpus, layout, objective=CausalLM())
         print(f"{len(corpus)} conversations, {stream.summary().documents_cut} of them longer than a row")
         loader = stream.loader()
         model.train()

@@ -42,11 +42,16 @@ def main() -> None:
         else:
             train, valid = train.split(0.1)
         # Sorting by length saves work in evaluation too.
-        scored = TokenStream(valid, Bucket(args.max_len, batch_size=args.batch_size), shuffle=False)
+        scored = TokenStream(valid, make_layout(Bucket, args), shuffle=False)
         if args.compare:
             compare_batching(args, train, scored)
         else:
             with_trainer(args, train, scored, folder)
+
+
+def make_layout(kind, args, **options):
+    # A record that is longer than a row keeps its start, and the stream logs how many do.
+    return kind(args.max_len, batch_size=args.batch_size, overflow="truncate", **options)
 
 
 def new_model(args, train):
@@ -65,7 +70,7 @@ def with_trainer(args, train, scored, folder) -> None:
     trainer = TokenStreamTrainer(
         new_model(args, train),
         TrainingArguments(f"{folder}/run", report_to="none", **settings),
-        train_dataset=TokenStream(train, Bucket(args.max_len, batch_size=args.batch_size)),
+        train_dataset=TokenStream(train, make_layout(Bucket, args)),
         compute_metrics=accuracy,
     )
     trainer.train()
@@ -78,9 +83,9 @@ def with_trainer(args, train, scored, folder) -> None:
 def compare_batching(args, train, scored) -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     layouts = {
-        "fixed": Pad(args.max_len, batch_size=args.batch_size, pad_to_multiple_of=args.max_len),
-        "unsorted": Pad(args.max_len, batch_size=args.batch_size),
-        "bucketed": Bucket(args.max_len, batch_size=args.batch_size),
+        "fixed": make_layout(Pad, args, pad_to_multiple_of=args.max_len),
+        "unsorted": make_layout(Pad, args),
+        "bucketed": make_layout(Bucket, args),
     }
     cells, seconds, accuracy = {}, {}, {}
     for name, layout in layouts.items():

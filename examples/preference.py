@@ -58,7 +58,7 @@ def main() -> None:
 
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-    layout = Bucket(args.max_len, max_tokens=args.max_tokens)
+    layout = Bucket(args.max_len, max_tokens=args.max_tokens, overflow="drop")
 
     with tempfile.TemporaryDirectory() as folder:
         corpus = build(args.data, f"{folder}/corpus", tokenizer=tokenizer, kind="preference")

@@ -28,7 +28,7 @@ def main() -> None:
 
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     model = AutoModelForSeq2SeqLM.from_pretrained(args.model)
-    layout = Bucket(args.max_len, max_tokens=args.max_tokens)
+    layout = Bucket(args.max_len, max_tokens=args.max_tokens, overflow="truncate")
     objective = Seq2Seq(max_target_len=args.max_target_len)
 
     with tempfile.TemporaryDirectory() as folder:

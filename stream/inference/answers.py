@@ -91,7 +91,8 @@ def best_answers(
         windows.setdefault(key, []).append(window)
 
     answers, truncates = [], context.layout.cutting(True).truncate
-    for source, corpus in enumerate(context.sources.corpora):
+    for source in context.used:
+        corpus = context.sources.corpora[source]
         # A batch numbers its documents as the stored corpus does, and a view numbers its own from 0.
         for number, document in enumerate(corpus.documents.tolist()):
             columns = corpus.columns(number)

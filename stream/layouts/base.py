@@ -5,6 +5,7 @@ for most layouts, a token for `Concat`, and a whole batch for `Bucket(max_tokens
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar, Literal, NamedTuple, get_args
 
@@ -46,6 +47,7 @@ class Layout(Settings, ABC):
 
     #: Whether a row can hold several pieces.
     packed: ClassVar[bool]
+    _implied: ClassVar[Mapping[str, object]] = {"overflow": "split", "overlap": 0, "padding_side": "right"}
 
     @property
     @abstractmethod
@@ -153,23 +155,23 @@ class PaddedLayout(Layout):
     packed: ClassVar[bool] = False
     max_len: int
     _: KW_ONLY
-    overflow: Overflow = "split"
-    overlap: int = 0
-    padding_side: Literal["right", "left"] = "right"
+    overflow: Overflow | None = None
+    overlap: int | None = None
+    padding_side: Literal["right", "left"] | None = None
     pad_to_multiple_of: int = _DEFAULT_MULTIPLE
 
     def __post_init__(self) -> None:
         self._check_number("max_len")
-        self._check_number("overlap", least=0)
+        self._check_number("overlap", least=0, optional=True)
         self._check_number("pad_to_multiple_of")
-        self._check_choice("overflow", get_args(Overflow))
-        self._check_choice("padding_side", ("right", "left"))
-        if self.overlap >= self.max_len:
+        self._check_choice("overflow", get_args(Overflow), optional=True)
+        self._check_choice("padding_side", ("right", "left"), optional=True)
+        if (self.overlap or 0) >= self.max_len:
             raise UsageError(
                 f"{option('overlap', self.overlap)} is as large as the room in a row of "
                 f"{option('max_len', self.max_len)} or larger, so pieces would never advance. Lower overlap."
             )
-        if self.overlap and self.overflow != "split":
+        if self.overlap and self.overflow not in (None, "split"):
             overflow = option("overflow", self.overflow)
             raise UsageError(f"overlap lies between pieces, and {overflow} keeps only one. Drop either.")
 
@@ -188,7 +190,7 @@ class PaddedLayout(Layout):
 
     def cutting(self, wrap: bool) -> Cutting:
         return Cutting(
-            self.max_len, self.overlap, self.overflow == "truncate", wrap, drop=self.overflow == "drop"
+            self.max_len, self.overlap or 0, self.overflow == "truncate", wrap, drop=self.overflow == "drop"
         )
 
     @property

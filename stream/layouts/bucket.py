@@ -23,10 +23,11 @@ class Bucket(PaddedLayout):
         batch_size: A fixed number of rows in one rank's batch. Give this or `max_tokens`.
         max_tokens: A batch has as many rows as fit in this many tokens, padding included. Targets and
             both sides of a preference count.
-        overflow: "split" (the default) cuts a longer document into pieces; "truncate" keeps its start;
-            "drop" leaves it out. A labelled record is never split.
-        overlap: The tokens that a later piece repeats from the one before, unlabelled (default: 0).
-        padding_side: "right" (the default) or "left".
+        overflow: "split" cuts a longer document into pieces; "truncate" keeps its start; "drop" leaves it
+            out. With no `overflow` or `overlap`, plain text is split, and a stream that would cut or drop
+            anything else is refused. A labelled record is never split.
+        overlap: The tokens that a later piece repeats from the one before, unlabelled (default: none).
+        padding_side: "right" or "left" (default: left for a corpus of generation prompts, and else right).
         pad_to_multiple_of: Rounds a batch's width up (default: 8). `max_len` gives all batches one shape.
 
     Raises:

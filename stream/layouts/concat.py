@@ -1,6 +1,7 @@
 """`Concat`: documents end to end, cut into rows."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -20,6 +21,8 @@ class Concat(PackedLayout):
     Args:
         seq_len: The tokens in a row.
         batch_size: The rows in one rank's batch. Every batch has the shape `(batch_size, seq_len)`.
+        overflow: "split" lets rows end inside a chat or a stretch that is filled in the middle. Without it,
+            a stream of those is refused. Plain text needs no such choice.
         isolate: Whether the documents of a row are kept apart (default: yes). If not, they attend across, as
             GPT-2 was trained: positions run through the row, and every real token is a label.
         balance: Give each run of so many positions about the same attention cost, so that ranks do not wait
@@ -35,10 +38,16 @@ class Concat(PackedLayout):
         1024
     """
 
+    overflow: Literal["split"] | None = None
     isolate: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.overflow not in (None, "split"):
+            raise UsageError(
+                f"Concat cuts wherever a row ends, so it takes only {option('overflow', 'split')}, not "
+                f"{self.overflow!r}. To truncate or drop long documents, use Pack."
+            )
         self._check_flag("isolate")
         if self.balance and not self.isolate:
             raise UsageError(

@@ -24,8 +24,9 @@ class Pack(PackedLayout):
     Args:
         seq_len: The tokens in a row. Only a document longer than this is cut.
         batch_size: The rows in one rank's batch. Every batch has the shape `(batch_size, seq_len)`.
-        overflow: "split" (the default) cuts a longer document into pieces; "truncate" keeps its start;
-            "drop" leaves it out.
+        overflow: "split" cuts a longer document into pieces; "truncate" keeps its start; "drop" leaves it
+            out. With none, plain text is split, and a stream that would cut a chat or a stretch that is
+            filled in the middle is refused.
         align: Start each piece at a multiple of this, which must divide the row. The padding in between is
             no label. `Batch.context_shard` needs twice the size of its group.
         max_pieces: The most pieces in a row (default: no limit).
@@ -42,13 +43,13 @@ class Pack(PackedLayout):
         torch.Size([4, 256])
     """
 
-    overflow: Overflow = "split"
+    overflow: Overflow | None = None
     align: int = 1
     max_pieces: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check_choice("overflow", ("split", "truncate", "drop"))
+        self._check_choice("overflow", ("split", "truncate", "drop"), optional=True)
         self._check_number("align")
         self._check_number("max_pieces", optional=True)
         if rest := self.seq_len % self.align:

@@ -24,7 +24,7 @@ from ..reading.pipeline import Pipeline
 from ..reports.consumption import find_consumed, find_unseen, summarize_epoch
 from ..reports.explain import ExplainedPiece, explain_batch
 from ..reports.finding import find_positions
-from ..reports.stretches import warn_of_cut_stretches
+from ..reports.overflow import refuse_overflow
 from ..reports.summary import SourceSummary, Summary
 from .config import make_stream, read_config
 from .feed import FedDataset, Feed
@@ -69,7 +69,8 @@ class TokenStream(FedDataset):
         check_model: Whether `check` runs on each transformers model that is given one of the first batches.
 
     Raises:
-        UsageError: If the settings cannot work together, or with these corpora.
+        UsageError: If the settings cannot work together, or with these corpora. That includes a layout with
+            no `overflow` or `overlap` that would drop tokens, or cut a chat, a question or a middle.
         DataError: If a corpus is damaged or cannot be reached.
 
     Example:
@@ -117,8 +118,7 @@ class TokenStream(FedDataset):
             cache=cache,
             **settings,
         )
-        pipeline.prepare()
-        warn_of_cut_stretches(pipeline)
+        self._admit(pipeline)
         self._feed = Feed(pipeline, ranks)
         self._feed.guard = Guard(flag("check_model", check_model))
 
@@ -356,8 +356,7 @@ class TokenStream(FedDataset):
         settings = {name: getattr(earlier, name) for name in ("layout", "objective", "seed", "lanes")}
         pipeline = fork_pipeline(earlier, epoch, position, source, _checked(settings | given, parent.shuffle))
         _check_objective(pipeline.objective, pipeline.layout, pipeline.corpora[0].tokenizer)
-        pipeline.prepare()
-        warn_of_cut_stretches(pipeline)
+        self._admit(pipeline)
         return self._derive(pipeline, 0, self._feed.maps)
 
     def map(self, function: BatchFunction) -> "TokenStream":
@@ -387,6 +386,13 @@ class TokenStream(FedDataset):
         if not callable(function):
             raise UsageError(f"stream.map takes a function of one batch, not {function!r}.")
         return self._derive(self._feed.pipeline, self.epoch, (*self._feed.maps, function))
+
+    def _admit(self, pipeline: Pipeline) -> None:
+        """Plan a new stream or fork, or raise. `tokenfeed plan` overrides this, to report any overflow."""
+        # An objective that cannot work at all has better advice. Planning comes last, since it can be slow.
+        _ = pipeline.widen
+        refuse_overflow(pipeline)
+        pipeline.prepare()
 
     def _derive(self, pipeline: Pipeline, epoch: int, maps: tuple[BatchFunction, ...]) -> "TokenStream":
         stream, feed = copy.copy(self), Feed(pipeline, copy.copy(self._feed.ranks), epoch)

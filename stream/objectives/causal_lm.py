@@ -10,8 +10,10 @@ import numpy as np
 import torch
 
 from ...shards import UsageError
+from ...shards.advice import option
 from ...shards.arrays import Array, Ints
 from ...shards.manifest import LOSS_MASK, Column
+from ...shards.records import holds_prompts
 from ..core.batch import Batch, Constant
 from ..core.kernels import copy, fill, in_place
 from ..core.rows import Rows
@@ -72,7 +74,14 @@ class CausalLM(Objective):
             )
         elif head.endswith("ForMaskedLM"):
             yield Finding(
-                False, f"{head} sees the tokens that CausalLM labels, and learns to copy. Use MaskedLM()."
+                True, f"{head} sees the tokens that CausalLM labels, and learns to copy. Use MaskedLM()."
+            )
+        if all(holds_prompts(context.sources.readers[source].manifest) for source in context.used):
+            yield Finding(
+                True,
+                "The corpus holds prompts, which have no labels. To generate, pass "
+                f"{option('objective', None)}. To train, build it from whole conversations, without "
+                f"{option('add_generation_prompt', True)}.",
             )
 
     def widener(self, context: Context) -> Widen:

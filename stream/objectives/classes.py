@@ -13,8 +13,6 @@ from ...shards.manifest import Labels
 from .base import IGNORE, Context, Finding
 
 _OTHER_HEADS = ("ForCausalLM", "ForMaskedLM", "LMHeadModel", "ForQuestionAnswering", "ForMultipleChoice")
-#: Their tokenizers give the CLS token a token type of its own.
-_THREE_TYPES = ("xlnet", "funnel")
 _HEADS = ("ForSequenceClassification", "ForTokenClassification")
 
 
@@ -75,11 +73,6 @@ def head_misfits(wanted: str, head: str, config: Any, labels: Labels) -> Iterato
             True, f"{head} has another head than these labels need. Load it with AutoModel{wanted}."
         )
         return
-    if config.model_type in _THREE_TYPES:
-        finding = (
-            f"{config.model_type} expects the token type 2 on its CLS token, and batches have only 0 and 1"
-        )
-        yield Finding(False, f"{finding}. Set it in a function for stream.map.")
     if not labels.names and labels.problem != "regression":
         return
     names, theirs = labels.names, [str(name) for _, name in sorted((config.id2label or {}).items())]

@@ -35,7 +35,8 @@ class Classification(Objective):
 
     `labels` has each row's index in `corpus.label_names` as int64, or its number for regression as float32.
     For lists of labels it has a float32 0 or 1 for each class. A row without a label has -100 or NaN, and
-    adds nothing to a model's loss. A long record is truncated, as the tokenizer's `longest_first` does.
+    adds nothing to a model's loss. A record that is too long is refused, unless the layout has an `overflow`:
+    "truncate" cuts it as the tokenizer's `longest_first` does.
 
     Args:
         first_position: Add `position_ids` that start here. Rows that are padded on the left have them anyway.

@@ -13,6 +13,7 @@ from ...shards.advice import option
 from ...shards.arrays import Ints
 from ...shards.columns import ANSWER_START, ANSWER_STOP
 from ...shards.manifest import Column
+from ...shards.records import holds_questions
 from ..core.batch import Batch
 from ..core.rows import AT_END, Rows
 from ..layouts.base import PaddedLayout
@@ -85,10 +86,10 @@ class ExtractiveQA(Objective):
 
 
 def require_qa(context: Context) -> None:
-    for corpus, stores in zip(context.sources.corpora, context.stores(ANSWER_START), strict=True):
-        if not stores:
+    for reader in (context.sources.readers[source] for source in context.used):
+        if not holds_questions(reader.manifest):
             raise UsageError(
-                f"{corpus.url} holds no questions and answers. Build it with {option('kind', 'qa')}."
+                f"{reader.store.url} holds no questions and answers. Build it with {option('kind', 'qa')}."
             )
 
 
@@ -99,7 +100,7 @@ def _answer_columns(rows: Rows, layout: PaddedLayout) -> Ints:
     window_stop = pieces["start"] + pieces["size"] - pieces["prefix"] - pieces["suffix"]
     # A record with no answer stores 0 as the answer's start, which lies before every window.
     ahead, beyond = start >= pieces["start"], stop > window_stop
-    missed_by_the_next = (layout.overflow == "truncate") | (start < window_stop - layout.overlap)
+    missed_by_the_next = (layout.overflow == "truncate") | (start < window_stop - (layout.overlap or 0))
     if (ahead & beyond & missed_by_the_next & (pieces["following"] != AT_END)).any():
         warnings.warn(
             'Some answers are whole in no window, so their questions are taught "no answer". Use '

@@ -72,8 +72,8 @@ class MaskedLM(Objective):
         return (LOSS_MASK,) if any(context.stores(LOSS_MASK)) else ()
 
     def misfits(self, head: str, config: Any, context: Context) -> Iterator[Finding]:
-        if head.endswith("ForCausalLM"):
-            yield Finding(False, f"{head} predicts the next token, not a masked one. Use CausalLM().")
+        if head.endswith(("ForCausalLM", "GPT2LMHeadModel", "BertLMHeadModel")):
+            yield Finding(True, f"{head} predicts the next token, not a masked one. Use CausalLM().")
 
     def widener(self, context: Context) -> Widen:
         return _Masker(self, context)

@@ -27,8 +27,8 @@ class Preference(Objective):
     """For a corpus built with `--kind preference`, and its default. Each pair has two rows of one batch.
 
     The first half of the rows are the chosen ones, and the second half the rejected in the same order.
-    `labels` are unshifted, and cover the replies. `batch_size` and `batch.num_labels` count pairs. A pair
-    with a side longer than `max_len` is dropped, and counted in `stream.summary()`.
+    `labels` are unshifted, and cover the replies. `batch_size` and `batch.num_labels` count pairs. A side
+    longer than `max_len` is refused. With `overflow="drop"` its pair is left out, and counted.
 
     Args:
         first_position: Add `position_ids` that start here. Rows that are padded on the left have them anyway.
@@ -55,8 +55,8 @@ class Preference(Objective):
     def cutting(self, layout: Layout) -> Cutting:
         if getattr(layout, "overflow", None) == "truncate":
             raise UsageError(
-                "Two replies cannot be compared once they are cut off, so Preference drops a pair that is "
-                f"too long. Leave out {option('overflow')}."
+                "Two replies cannot be compared once they are cut off, so Preference cannot truncate. "
+                f"Make the rows longer, or leave long pairs out with {option('overflow', 'drop')}."
             )
         return self.whole_records(layout, "rows", layout.width)
 

@@ -35,7 +35,7 @@ class Seq2Seq(Objective):
     """For a corpus built with `--kind seq2seq`, and its default. Each row is an input, with its target.
 
     The target is in `labels`, and the layout's `max_len` limits the input. A side that is too long is
-    truncated, and keeps its special tokens. With `overflow="drop"` such a record is left out instead.
+    refused. `overflow="truncate"` cuts it short but for its special tokens. "drop" leaves the record out.
 
     Args:
         max_target_len: The most tokens in a target (default: the layout's `max_len`).

@@ -14,6 +14,7 @@ from ...shards.advice import option
 from ...shards.arrays import Array
 from ...shards.corpus import choice_of, reader_of, view_by
 from ...shards.reader import ShardReader
+from ...shards.records import row_lengths
 from ...shards.views.table import ShardTable
 from ..core.cutting import Cutting
 from .runs import Runs
@@ -31,9 +32,8 @@ class _Fits:
         return ["fits", self.width, self.second]
 
     def passes(self, table: ShardTable) -> Array:
-        length = table.index.length.astype(np.int64)
-        first = table.index.prefix.astype(np.int64) if self.second else length
-        fits: Array = (first <= self.width) & (length - first <= self.second)
+        first, second = row_lengths(table.index, bool(self.second))
+        fits: Array = (first <= self.width) & (second <= self.second)
         return fits
 
 

@@ -1,5 +1,6 @@
 """`Pipeline`: the function from an epoch and a position to a batch."""
 
+import contextlib
 import dataclasses
 import itertools
 import multiprocessing.context
@@ -12,12 +13,14 @@ from ...shards.advice import option
 from ...shards.block_cache import CacheDir
 from ...shards.corpus import save_view
 from ...shards.lazy import cached_property
+from ...shards.records import holds_prompts
 from ..core.batch import Batch
 from ..core.cutting import Cutting
 from ..core.rows import Rows
 from ..core.settings import whole_number
 from ..core.sources import Sources
 from ..layouts import Layout
+from ..layouts.base import PaddedLayout
 from ..objectives import Objective
 from ..objectives.base import Context, Widen
 from ..objectives.defaults import default_objective
@@ -57,6 +60,8 @@ class Pipeline:
     #: The version that was asked for, and the one that a loaded state has set in its place for these fields.
     plan_version: int
     loaded_version: int | None = None
+    #: Whether a loaded state has shown that the run's keys spell out an `overflow` that others leave out.
+    keys_spell_overflow: bool = False
     storage_options: Mapping[str, Any] | None = None
     cache: CacheDir | None = None
     #: Where the other fields take over from another pipeline.
@@ -100,6 +105,20 @@ class Pipeline:
         return self._objective.cutting(self.layout)
 
     @cached_property
+    def _spells_old_default(self) -> bool:
+        """Whether `overflow` names what tokenfeed 0.2 did with a long labelled record when it had none."""
+        old_default = "drop" if self.cutting.sides == "rows" else "truncate"
+        return bool(self.cutting.sides) and getattr(self.layout, "overflow", None) == old_default
+
+    @cached_property
+    def _keyed_layout(self) -> Layout:
+        """The layout as keys and states describe it. Spelling an old default changes neither."""
+        if self._spells_old_default and not self.keys_spell_overflow:
+            assert isinstance(self.layout, PaddedLayout)
+            return dataclasses.replace(self.layout, overflow=None)
+        return self.layout
+
+    @cached_property
     def _objective(self) -> Objective:
         if self.objective:
             return self.objective
@@ -114,7 +133,15 @@ class Pipeline:
     def context(self) -> Context:
         given = self._objective.first_position
         first_position = self.sources.tokenizer.first_position if given is None else given
-        return Context(self.sources, self.layout, self.seed, first_position, self._used)
+        layout, manifests = self.layout, (self.sources.readers[source].manifest for source in self._used)
+        if (
+            isinstance(layout, PaddedLayout)
+            and not layout.padding_side
+            and any(map(holds_prompts, manifests))
+        ):
+            # A model generates after a row's last cell, so no padding may lie there.
+            layout = dataclasses.replace(layout, padding_side="left")
+        return Context(self.sources, layout, self.seed, first_position, self._used)
 
     @cached_property
     def widen(self) -> Widen:
@@ -130,7 +157,7 @@ class Pipeline:
     def _staging(self) -> Staging:
         objective, seed = self._objective, self.seed if self.shuffle else None
         cutting, columns = self.cutting, objective.columns(self.context)
-        recipe = Recipe(self.sources, self.layout, cutting, columns, objective.lookahead)
+        recipe = Recipe(self.sources, self._keyed_layout, cutting, columns, objective.lookahead)
         if cutting.drop:
             used = [source for source in self._used if len(self._distinct[source])]
             dropping = Dropping({self._distinct[source]: self.sources.corpora[source] for source in used})
@@ -151,7 +178,8 @@ class Pipeline:
         parent, epoch, position, keeps_source = self.fork
         earlier = parent.course(epoch)
         past, course = earlier.history(position), None
-        same_order = (self.layout, self.seed, self.lanes) == (parent.layout, parent.seed, parent.lanes)
+        same_layout = self._keyed_layout.describe() == parent._keyed_layout.describe()
+        same_order = same_layout and (self.seed, self.lanes) == (parent.seed, parent.lanes)
         # Balanced runs count from the fork, so the order stays only if one of them begins there.
         if keeps_source and same_order and not parent.into_run(epoch, position):
             corrected = parent.version == 1 and earlier.differs_by_version()
@@ -296,15 +324,31 @@ class Pipeline:
         That pipeline is this one, unless the state's run had other plan versions. Its start and the forks
         that it has passed keep theirs. The forks that lie ahead take the version that was asked for.
         """
+        try:
+            return self._read_state(state, keys_spell_overflow=False)
+        except UsageError:
+            # A run of tokenfeed 0.2 that gave the old default of its own accord has it in its keys.
+            if any(each._spells_old_default for each in (*self.earlier, self)):
+                with contextlib.suppress(UsageError):
+                    return self._read_state(state, keys_spell_overflow=True)
+            raise
+
+    def _read_state(self, state: Any, keys_spell_overflow: bool) -> tuple["Pipeline", int, int]:
         chain = [*self.earlier, self]
         versions = versions_of(state, len(self.earlier))
         point, pipeline = point_of(state), None
         for each, saved in zip(chain, versions, strict=True):
             fork = each.fork._replace(parent=pipeline) if each.fork and pipeline else None
             passed = not fork or each.start < point
-            changed = dataclasses.replace(each, loaded_version=saved if passed else None, fork=fork)
+            changed = dataclasses.replace(
+                each,
+                loaded_version=saved if passed else None,
+                keys_spell_overflow=keys_spell_overflow,
+                fork=fork,
+            )
             # A pipeline that stays the same keeps the plan that it has made.
-            pipeline = each if (changed.version, fork) == (each.version, each.fork) else changed
+            same = (changed.version, fork) == (each.version, each.fork)
+            pipeline = each if same and keys_spell_overflow == each.keys_spell_overflow else changed
         assert pipeline
         return pipeline, *pipeline.states_at(*point).read(state)
 

@@ -4,7 +4,6 @@ A run is described by plain JSON, which is stored beside its states and the hash
 pins do not depend on the random choices below, which only `python -m support.chains FOLDER COUNT` makes.
 """
 
-import dataclasses
 import itertools
 import json
 import random
@@ -47,9 +46,7 @@ def make_setting(call):
     if call is None:
         return None
     name, arguments, keywords = call
-    kind = getattr(tokenfeed.stream, name)
-    known = {field.name for field in dataclasses.fields(kind)}
-    return kind(*arguments, **{key: value for key, value in keywords.items() if key in known})
+    return getattr(tokenfeed.stream, name)(*arguments, **keywords)
 
 
 def make_arguments(folder, settings):

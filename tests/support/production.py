@@ -91,6 +91,8 @@ def _stages(at):
 
 
 _CAUSAL = {"objective": CausalLM()}
+#: The streams with chats need this choice, which was the default when they were pinned.
+_SPLIT = {"overflow": "split"}
 #: Name -> (the source, or a function from the corpora's folder to it; the layout; other arguments).
 STREAMS = {
     "pack": ("long", Pack(2048, batch_size=8), _CAUSAL),
@@ -99,7 +101,7 @@ STREAMS = {
     "pack-shifted": ("long", Pack(4096, batch_size=4), {"objective": CausalLM(shift=True), "lanes": 4}),
     "pack-flash": ("short", Pack(2048, batch_size=8), {"objective": CausalLM(flash_keys=True), "lanes": 2}),
     "pack-masked": ("long", Pack(512, batch_size=32), {"objective": MaskedLM(), "lanes": 5}),
-    "pack-chat": ("chat", Pack(4096, batch_size=3), {**_CAUSAL, "lanes": 2}),
+    "pack-chat": ("chat", Pack(4096, batch_size=3, **_SPLIT), {**_CAUSAL, "lanes": 2}),
     "concat": ("long", Concat(2048, batch_size=8), _CAUSAL),
     "concat-long-rows": ("long", Concat(131_072, batch_size=1), _CAUSAL),
     "concat-shifted": (
@@ -114,15 +116,23 @@ STREAMS = {
     "bucket-qa": ("qa", Bucket(384, batch_size=48, overlap=64), {"objective": ExtractiveQA(), "lanes": 3}),
     "pad": ("long", Pad(512, batch_size=32, padding_side="left"), {**_CAUSAL, "lanes": 3}),
     "pad-no-labels": ("long", Pad(256, batch_size=64, overflow="truncate"), {"objective": None}),
-    "union": (lambda at: [at / "short", at / "long", at / "chat"], Pack(2048, batch_size=8), _CAUSAL),
+    "union": (
+        lambda at: [at / "short", at / "long", at / "chat"],
+        Pack(2048, batch_size=8, **_SPLIT),
+        _CAUSAL,
+    ),
     "mixture": (
         lambda at: Mix({at / "long": 0.75, at / "short": 0.25}, tokens=16_000_000),
         Pack(2048, batch_size=8),
         {**_CAUSAL, "lanes": 3},
     ),
-    "stages": (_stages, Pack(2048, batch_size=8), {**_CAUSAL, "lanes": 2}),
-    "stages-concat": (_stages, Concat(4096, batch_size=4), {**_CAUSAL, "lanes": 3}),
-    "stages-bucket": (_stages, Bucket(1024, max_tokens=16_384), {"objective": MaskedLM(), "lanes": 2}),
+    "stages": (_stages, Pack(2048, batch_size=8, **_SPLIT), {**_CAUSAL, "lanes": 2}),
+    "stages-concat": (_stages, Concat(4096, batch_size=4, **_SPLIT), {**_CAUSAL, "lanes": 3}),
+    "stages-bucket": (
+        _stages,
+        Bucket(1024, max_tokens=16_384, **_SPLIT),
+        {"objective": MaskedLM(), "lanes": 2},
+    ),
 }
 
 

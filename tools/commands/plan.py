@@ -36,14 +36,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from ...shards import UsageError
     from ...shards.store import whole_file
-    from ...stream import Pack, TokenStream
+    from ...stream import Pack
     from ...stream.loading.config import make_stream
     from ...stream.loading.feed import pipeline_of
     from ...stream.reports.summary import warn_of_rereading
     from ...stream.reports.waiting import warn_of_split_runs
     from ..inspection.batches import refuse_huge_batches
     from ..inspection.idle import describe_idle
-    from ..inspection.planning import compare_layouts, describe_plan, plan_lines
+    from ..inspection.planning import PlannedStream, compare_layouts, describe_plan, plan_lines
     from ..inspection.printing import print_lines
     from ..terminal import printable
 
@@ -58,7 +58,7 @@ def run(arguments: argparse.Namespace) -> None:
     ranks, workers = arguments.dp_world_size, arguments.num_workers
     usual = Pack(2048, batch_size=8) if arguments.compare and not has_layout_flags(arguments) else None
     settings = stream_arguments(arguments, usual) | {"dp_rank": 0, "dp_world_size": ranks}
-    stream = make_stream(TokenStream, settings)
+    stream = make_stream(PlannedStream, settings)
     if arguments.html:
         refuse_huge_batches(stream)
     # These give the warnings that training would.

@@ -147,7 +147,7 @@ def _print_batches(
     print_lines([*titles, legend] if objectives else titles)
     several = len(pipeline.corpora) > 1
     for own, batch in zip(in_force, batches, strict=True):
-        pads_left, has_labels = own.layout.pads_left, own.objective is not None
+        pads_left, has_labels = own.context.layout.pads_left, own.objective is not None
         print_lines(batch_lines(batch, pads_left=pads_left, has_labels=has_labels, several_corpora=several))
 
 

@@ -7,17 +7,20 @@ from typing import Any
 import msgspec
 
 from ...shards import Corpus, UsageError
+from ...shards.columns import TWO_SIDED
 from ...shards.corpus import choice_of, reader_of, whole_of
 from ...shards.labels import describe_labels
 from ...shards.manifest import Labels
+from ...shards.records import fim_span_of, needs_whole_rows
 from .columns import column_lines, describe_columns
-from .lengths import measure_lengths
+from .lengths import Census, measure_lengths
 from .printing import counted, percent, size, table
 
 _PERCENTILES = (1, 10, 25, 50, 75, 90, 99)
 _MOST_INPUTS = 20
 _MOST_CLASSES = 100
 _BAR_CELLS = 18
+_USUAL_ROWS = [1 << power for power in range(7, 18)]
 # Every manifest lists these options, with these values if the build was not given them.
 _DEFAULTS = {"field": "text", "unit": "line", "eos": True, "min_tokens": 0}
 
@@ -56,6 +59,24 @@ def describe_corpus(corpus: Corpus) -> dict[str, Any]:
             "percentiles": {str(number): lengths.percentile(number) for number in _PERCENTILES},
             "histogram": [each._asdict() for each in lengths.histogram()],
         },
+        "overflow": _describe_overflow(corpus, lengths),
+    }
+
+
+def _describe_overflow(corpus: Corpus, lengths: Census) -> dict[str, Any] | None:
+    """For documents that a stream does not split by default: the rows that they need."""
+    manifest = reader_of(corpus).manifest
+    span = fim_span_of(manifest)
+    if not span and not needs_whole_rows(manifest):
+        return None
+    if manifest.kind in TWO_SIDED:
+        lengths = measure_lengths(corpus, two_sided=True)
+    longest = int(lengths.values[-1])
+    shorter = [row for row in _USUAL_ROWS if row < longest and (not span or row % span)]
+    return {
+        "row_length": longest,
+        "fim_span": span or None,
+        "documents": {str(row): round(lengths.documents[lengths.values > row].sum()) for row in shorter},
     }
 
 
@@ -92,7 +113,9 @@ def corpus_lines(facts: dict[str, Any]) -> Iterator[str]:
     yield from table([row for row in rows if row[1]], "<<")
     yield from ("", *column_lines(facts["annotations"])) if facts["annotations"] else ()
     yield from _class_lines(facts["labels"]["names"] if facts["labels"] else [])
-    yield from ("", *_length_lines(facts["lengths"], facts["shards"]), "", "Records")
+    yield from ("", *_length_lines(facts["lengths"], facts["shards"]))
+    yield from _overflow_lines(facts["overflow"], facts["lengths"]["exact"]) if facts["overflow"] else ()
+    yield from ("", "Records")
     counts = [
         ("read", records["read"]),
         ("stored", records["stored"]),
@@ -134,6 +157,16 @@ def _length_lines(lengths: dict[str, Any], shards: int) -> Iterator[str]:
         for fraction in (each["documents"], each["tokens"]):
             rows[-1] += [percent(fraction), _bar(fraction / tallest)]
     yield from ("", *table(rows, ">><><"))
+
+
+def _overflow_lines(overflow: dict[str, Any], exact: bool) -> Iterator[str]:
+    multiple = f", or of any multiple of {overflow['fim_span']:,}," if overflow["fim_span"] else ""
+    yield from ("", "Overflow" + ", estimated from the same shards" * (not exact))
+    longest = overflow["row_length"]
+    yield f"  Rows of {longest:,} tokens{multiple} hold everything. For others, give the layout an overflow."
+    if overflow["documents"]:
+        rows = [(f"{int(row):,}", f"{count:,}") for row, count in overflow["documents"].items()]
+        yield from table([("row", "documents that do not fit"), *rows], ">>")
 
 
 def _bar(fraction: float) -> str:

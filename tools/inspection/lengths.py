@@ -7,6 +7,7 @@ import numpy as np
 from ...shards import Corpus
 from ...shards.arrays import Array, Ints, join_fields
 from ...shards.corpus import query_of
+from ...shards.records import row_lengths
 from ...shards.views.choice import map_shards
 
 MOST_SHARDS = 128
@@ -44,7 +45,8 @@ class Census(NamedTuple):
         return bins[powers[0] :]
 
 
-def measure_lengths(corpus: Corpus, most_shards: int = MOST_SHARDS) -> Census:
+def measure_lengths(corpus: Corpus, most_shards: int = MOST_SHARDS, two_sided: bool = False) -> Census:
+    """With `two_sided`, each record counts with the length of its longer side."""
     query = query_of(corpus)
     shards = np.array(query.shards())
     exact = len(shards) <= most_shards
@@ -56,7 +58,9 @@ def measure_lengths(corpus: Corpus, most_shards: int = MOST_SHARDS) -> Census:
         chosen, weights = _sample(chances / 2, most_shards)
 
     def count(shard: int) -> tuple[Array, Array]:
-        return np.unique(query.reader.index(shard).length[query.mask(shard)], return_counts=True)
+        index = query.reader.index(shard)
+        lengths = row_lengths(index, two_sided).max(axis=0) if two_sided else index.length
+        return np.unique(lengths[query.mask(shard)], return_counts=True)
 
     found = zip(map_shards(query.reader, count, shards[chosen].tolist()), weights, strict=True)
     return _gather([(values, counts * weight) for (values, counts), weight in found], len(chosen), exact)

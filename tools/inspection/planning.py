@@ -11,8 +11,10 @@ from ...stream.layouts import LAYOUTS, Layout
 from ...stream.layouts.base import PaddedLayout
 from ...stream.loading.feed import pipeline_of
 from ...stream.planning.sequence import GlobalSequence
+from ...stream.reading.pipeline import Pipeline
 from ...stream.reports.consumption import find_consumed
 from ...stream.reports.costs import estimate_costs
+from ...stream.reports.overflow import find_overflow
 from ...stream.reports.summary import summarize
 from .idle import idle_lines
 from .printing import counted, percent, size, table
@@ -35,6 +37,13 @@ _FIGURES: dict[str, tuple[str, Callable[[Any], str]]] = {
 }
 
 
+class PlannedStream(TokenStream):
+    """A stream that is only reported on. Its overflow is part of the report, and so is not refused."""
+
+    def _admit(self, pipeline: Pipeline) -> None:
+        pipeline.prepare()
+
+
 def describe_plan(stream: TokenStream, ranks: int, workers: int) -> dict[str, Any]:
     """The figures of epoch 0. With forks, `sources` and `run` reach to the end of the last fork's epoch."""
     pipeline = pipeline_of(stream)
@@ -49,6 +58,7 @@ def describe_plan(stream: TokenStream, ranks: int, workers: int) -> dict[str, An
         "layout": pipeline.in_force(0, 0).layout.describe(),
         **dataclasses.asdict(summary),
         **costs._asdict(),
+        "overflow": [found._asdict() for found in map(find_overflow, pipeline.chain()) if found],
         "stages": [] if pipeline.fork else _stages(sequence, ranks),
         "run": describe_run(pipeline, ranks) if pipeline.fork else [],
     }
@@ -75,7 +85,7 @@ def compare_layouts(
                 plans[name] = own
             else:
                 other: dict[str, Any] = arguments | {"layout": _like(kind, arguments["layout"])}
-                plans[name] = describe_plan(TokenStream(**other), ranks, workers)
+                plans[name] = describe_plan(PlannedStream(**other), ranks, workers)
         except UsageError as error:
             plans[name] = {"refused": str(error)}
     return plans
@@ -109,9 +119,17 @@ def _has(plan: dict[str, Any], key: str) -> bool:
 
 
 def comparison_notes(plans: dict[str, Any]) -> list[str]:
-    return [
-        plan.get("layout") or f"{name} does not work here: {plan['refused']}" for name, plan in plans.items()
-    ]
+    notes = []
+    for name, plan in plans.items():
+        if "refused" in plan:
+            notes.append(f"{name} does not work here: {plan['refused']}")
+        else:
+            notes += overflow_notes(plan) or [plan["layout"]]
+    return notes
+
+
+def overflow_notes(plan: dict[str, Any]) -> list[str]:
+    return [f"TokenStream would refuse this. {found['message']}" for found in plan["overflow"]]
 
 
 def plan_lines(report: dict[str, Any]) -> Iterator[str]:
@@ -128,6 +146,9 @@ def plan_lines(report: dict[str, Any]) -> Iterator[str]:
         *table([["share", "tokens", "passes", "source"], *source_rows(report)], ">>><"),
         *run_lines(report["run"]),
     )
+    # A comparison has noted the overflow of each layout, but it leaves out the forks.
+    for note in overflow_notes(report) if report["run"] or not plans else ():
+        yield from ("", note)
     if len(report["stages"]) > 1:
         rows = [
             [f"{value:,}" for value in (number, stage["step"], stage["position"], stage["batches"])]

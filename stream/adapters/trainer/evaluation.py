@@ -30,7 +30,7 @@ class Evaluation:
     def __init__(self, trainer: Any, loader: Loader, predicting: bool, stock_loss: bool) -> None:
         self._trainer, self._args, self._stock_loss = trainer, trainer.args, stock_loss
         feed = feed_of(loader.dataset)
-        self._rank, self._pads_left = feed.rank().number, feed.pipeline.layout.pads_left
+        self._rank, self._pads_left = feed.rank().number, feed.pipeline.context.layout.pads_left
         self._pipeline = feed.pipeline
         self._predict: Callable[..., Any] = trainer.prediction_step
         self._steps_left = len(loader)

@@ -1,0 +1,42 @@
+"""What a corpus's documents need of a row: which of them lose their meaning when they are cut, and where."""
+
+import numpy as np
+
+from .arrays import Ints
+from .columns import ANSWER_START, TWO_SIDED
+from .index import ShardIndex
+from .manifest import LOSS_MASK, Manifest
+from .tokenizer import FIM_SPAN
+
+
+def holds_prompts(manifest: Manifest) -> bool:
+    """Whether each document ends where a model is to go on generating."""
+    return bool(manifest.provenance.options.get("add_generation_prompt"))
+
+
+def holds_questions(manifest: Manifest) -> bool:
+    return ANSWER_START in manifest.columns
+
+
+def holds_replies(manifest: Manifest) -> bool:
+    """Whether documents have a prompt that their labelled tokens depend on, as chats do."""
+    return LOSS_MASK in manifest.columns
+
+
+def fim_span_of(manifest: Manifest) -> int:
+    """The tokens in each stretch that is filled in the middle, or 0 for a corpus that has none."""
+    options = manifest.provenance.options
+    return int(options.get("fim_span", FIM_SPAN)) if options.get("fim") else 0
+
+
+def needs_whole_rows(manifest: Manifest) -> bool:
+    """Whether a document must fit in a row under the objective of its kind. Plain text may be split."""
+    is_labelled = manifest.kind in ("classify", *TWO_SIDED)
+    return is_labelled or holds_questions(manifest) or holds_replies(manifest)
+
+
+def row_lengths(index: ShardIndex, two_sided: bool) -> Ints:
+    """(2, documents) the tokens that each document needs in its row, and in that of its second side."""
+    length = index.length.astype(np.int64)
+    first = index.prefix.astype(np.int64) if two_sided else length
+    return np.stack([first, length - first])
