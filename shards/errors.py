@@ -1,5 +1,7 @@
 """The exceptions that tokenfeed raises."""
 
+from .urls import hide_credentials
+
 
 class TokenfeedError(Exception):
     """The base of every error that tokenfeed raises on purpose.
@@ -9,6 +11,10 @@ class TokenfeedError(Exception):
         >>> issubclass(DataError, TokenfeedError) and issubclass(UsageError, TokenfeedError)
         True
     """
+
+    def __init__(self, *args: object) -> None:
+        # Any message may quote an argument, and any argument may be a URL with a password or a signature.
+        super().__init__(*(hide_credentials(each) if isinstance(each, str) else each for each in args))
 
 
 class DataError(TokenfeedError):

@@ -16,6 +16,11 @@ _CONTAINER = re.compile(r"(?:abfss?|wasbs?|az)://[^/:@]*@", re.IGNORECASE)
 _QUERY = re.compile(r"\?[^=]*=.*", re.DOTALL)
 _HTTP_QUERY = re.compile(r"[?#].*", re.DOTALL)
 _NEXT_IN_CHAIN = re.compile(r"::(?=[a-z][\w+.-]*:[:/])", re.IGNORECASE)
+# A URL in a sentence ends before a space, the punctuation that closes it, or the next URL of a list. It may
+# have only one slash after its protocol, since `pathlib.Path` removes the other.
+_URL_IN_TEXT = re.compile(
+    r"""[a-z][\w+.-]{1,20}:/(?:(?!,\W?\w{2,20}:/)\S)*(?<![.,:;)\]}'"`])""", re.IGNORECASE
+)
 _SECRET_OPTION = re.compile("key|secret|token|pass|auth|credential|header|cookie|param|connection", re.I)
 
 
@@ -37,6 +42,17 @@ def is_http(url: str) -> bool:
 def without_credentials(url: str) -> str:
     """A URL without its login and its query, which may be a signature. A local path comes back as it is."""
     return "::".join(_split(link)[0] for link in _NEXT_IN_CHAIN.split(url)) if is_url(url) else url
+
+
+def hide_credentials(text: str) -> str:
+    """A message or a repr, with each URL in it shown without its login and its query."""
+
+    def shown(found: re.Match[str]) -> str:
+        url = re.sub(r"(?<=\w):/(?!/)", "://", found[0])
+        safe = without_credentials(url)
+        return found[0] if safe == url else safe
+
+    return _URL_IN_TEXT.sub(shown, text)
 
 
 def _split(url: str) -> tuple[str, list[str]]:
@@ -63,7 +79,7 @@ def scrub(text: str, url: str, storage_options: Mapping[str, Any]) -> str:
     in_url = [hidden for link in _NEXT_IN_CHAIN.split(url) for hidden in _split(link)[1]]
     pieces = [piece for hidden in in_url for piece in re.split("[:&=]", hidden)]
     secrets = {*in_url, *pieces, *map(unquote, pieces), *_secret_values(storage_options, secret=False)}
-    text = re.sub(r"\w+://[^\s'\"]+", lambda found: without_credentials(found[0]), text)
+    text = hide_credentials(text)
     for secret in sorted(secrets, key=len, reverse=True):
         # Short pieces of a query, such as "1" or "sv", are no secrets and would match all over the text.
         if len(secret) > 3:

@@ -8,7 +8,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, TextIO, cast
+from typing import Any, NoReturn, TextIO, cast
 
 from .terminal import printable
 
@@ -56,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(words: list[str]) -> int:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="tokenfeed", description="Tokenize text once, then stream exact batches.", allow_abbrev=False
     )
     parser.add_argument("--version", action="store_true", help="print the version")
@@ -102,7 +102,21 @@ def _run(arguments: argparse.Namespace) -> int:
 def _tell(text: str) -> None:
     if sys.stderr is not None:
         with contextlib.suppress(OSError):
-            print(printable(text, keep="\n"), file=sys.stderr)
+            print(_safe(text), file=sys.stderr)
+
+
+def _safe(message: str) -> str:
+    """A message with no credentials in it, and nothing that a terminal would act on."""
+    from ..shards.urls import hide_credentials
+
+    return printable(hide_credentials(message), keep="\n")
+
+
+class _Parser(argparse.ArgumentParser):
+    """argparse quotes the arguments that it refuses, and one of those may be a URL with a password."""
+
+    def error(self, message: str) -> NoReturn:
+        super().error(_safe(message))
 
 
 class _Stdout:

@@ -8,7 +8,7 @@ from fractions import Fraction
 from typing import Any
 
 from ...shards import UsageError
-from ...shards.urls import without_credentials
+from ...shards.urls import hide_credentials, without_credentials
 from ..core.settings import Settings
 
 #: A stage of a mixture: the share of each source in it, by its number, and the token budget.
@@ -64,6 +64,9 @@ class Mix(Settings):
             raise UsageError(
                 f"A Mix can have at most {MOST_TOKENS:,} tokens, not {self.tokens:,}. Lower them."
             )
+
+    def __repr__(self) -> str:
+        return hide_credentials(f"Mix(weights={self.weights!r}, tokens={self.tokens!r})")
 
     def __hash__(self) -> int:
         return hash((frozenset(self.weights.items()), self.tokens))
