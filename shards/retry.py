@@ -90,6 +90,15 @@ def refusal_behind(error: BaseException) -> Refusal | None:
     return None
 
 
+def found_no_credentials(error: BaseException) -> bool:
+    """Whether an S3 client has no credentials.
+
+    botocore gives a machine's role service one second to answer. It takes a slower reply to mean that there
+    is no role, and that client never asks again.
+    """
+    return "NoCredentialsError" in _class_names(error)
+
+
 def may_pass(error: BaseException) -> bool:
     """Whether the same request could well succeed in a moment."""
     if refusal := refusal_behind(error):

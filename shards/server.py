@@ -27,10 +27,13 @@ IN_FLIGHT = 64
 S3_IN_FLIGHT = 256
 #: A server that sends nothing for this long is asked again. A transfer that moves has no time limit.
 SILENCE_SECONDS = 20
-#: A new S3 client is costly, so the requests that meet an expired token within this time share one.
+#: The same for S3.
+S3_SILENCE_SECONDS = 60
+#: A new S3 client is costly, so the requests that need new credentials within this time share one.
 RENEWAL_SECONDS = 5
 _THREADS = 16
 _S3 = ("s3", "s3a")
+_GCS = ("gs", "gcs")
 _SIGNATURES = "tokenfeed_signatures"
 _EXTRAS = {"s3": "s3", "s3a": "s3", "http": "http", "https": "http"}
 
@@ -101,10 +104,16 @@ class Server:
             # In a chain such as `zip://a::https://b`, each later link has its options under its protocol.
             for later in set(protocols(self._given)) - {self._protocol}:
                 options[later] = _with_defaults(later, options.get(later, {}))
-            fs, path = fsspec.core.url_to_fs(self._given, **options)
+            url = self._given
+            if not set(_GCS).isdisjoint(protocols(url)):
+                from .gcs import without_grpc
+
+                url, options = without_grpc(url, options)
+            fs, path = fsspec.core.url_to_fs(url, **options)
         except ImportError as error:
             extra = _EXTRAS.get(self._protocol)
             step = f"Run `pip install 'tokenfeed[{extra}]'`" if extra else self._describe(error)
+            step = "Run `pip install gcsfs`" if error.name == "gcsfs" else step
             raise UsageError(f"{self.url} needs a package that is not installed. {step}.") from None
         if self._protocol in _S3:
             from .signed import RangeSession, Signatures
@@ -164,7 +173,8 @@ class Server:
         error = _error_of(state)
         refusal = retry.refusal_behind(error)
         self._reached |= refusal is not None or isinstance(error, FileNotFoundError)
-        if refusal and refusal.expired and time.monotonic() >= _process().next_renewal:
+        needs_credentials = (refusal and refusal.expired) or retry.found_no_credentials(error)
+        if needs_credentials and time.monotonic() >= _process().next_renewal:
             # The next `open` then makes a new client, which looks the credentials up again.
             _process().next_renewal = time.monotonic() + RENEWAL_SECONDS
             fsspec.get_filesystem_class("s3").clear_instance_cache()
@@ -172,7 +182,9 @@ class Server:
     def _gives_up(self, state: tenacity.RetryCallState) -> bool:
         error = _error_of(state)
         tries = retry.TRIES if self._reached else retry.TRIES_WHILE_UNREACHED
-        return state.attempt_number >= tries or isinstance(error, TokenfeedError) or not retry.may_pass(error)
+        # A store that has answered had credentials, so their lookup has most likely just been slow.
+        passing = retry.may_pass(error) or (self._reached and retry.found_no_credentials(error))
+        return state.attempt_number >= tries or isinstance(error, TokenfeedError) or not passing
 
     def _checked(self, result: _T, url: str, action: str) -> _T:
         if isinstance(result, tenacity.RetryCallState):
@@ -230,17 +242,18 @@ def _with_defaults(protocol: str, options: Mapping[str, Any]) -> dict[str, Any]:
 
         config = {
             "max_pool_connections": S3_IN_FLIGHT,
+            "read_timeout": S3_SILENCE_SECONDS,
             "retries": {"total_max_attempts": 1},
             "http_session_cls": RangeSession,
         }
         # With more concurrency, s3fs asks for a file's size before each whole read.
         return {"max_concurrency": 1, **given, "config_kwargs": config | (given.get("config_kwargs") or {})}
-    if protocol not in ("http", "https", "gs", "gcs"):
+    if protocol not in ("http", "https", *_GCS):
         return given
     import aiohttp
 
     timeout = aiohttp.ClientTimeout(sock_connect=SILENCE_SECONDS, sock_read=SILENCE_SECONDS)
-    if protocol in ("gs", "gcs"):
+    if protocol in _GCS:
         return {"requests_timeout": (given.get("session_kwargs") or {}).get("timeout", timeout), **given}
     client = {"timeout": timeout, "trust_env": True} | (given.get("client_kwargs") or {})
     # A range counts the bytes of the file, so the server must not compress it again.

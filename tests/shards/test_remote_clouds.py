@@ -9,6 +9,7 @@ import time
 import uuid
 from types import SimpleNamespace
 
+import fsspec
 import pytest
 from werkzeug import Response
 
@@ -20,6 +21,7 @@ from tokenfeed.shards.download import open_remote
 from tokenfeed.shards.listing import list_remote, remote_stamp
 from tokenfeed.shards.opening import open_store
 from tokenfeed.shards.store import DeniedError, MissingFileError, Range
+from tokenfeed.stream import Pack, TokenStream
 
 pytestmark = pytest.mark.usefixtures("quick_retries")
 
@@ -93,6 +95,45 @@ def test_a_token_that_stays_expired_is_named_and_costs_few_new_clients(s3, monke
     assert len(made) == 2
 
 
+@pytest.fixture
+def role(s3, monkeypatch):
+    """Credentials come from a stand-in for a machine's role. Its next `slow` lookups find nothing."""
+    import s3fs
+    from aiobotocore.credentials import AioCredentialResolver, AioCredentials
+
+    async def look_up(_):
+        role.slow -= 1
+        return None if role.slow >= 0 else AioCredentials(KEY, SECRET)
+
+    role = SimpleNamespace(slow=0, new_process=s3fs.S3FileSystem.clear_instance_cache)
+    monkeypatch.setattr(AioCredentialResolver, "load_credentials", look_up)
+    role.new_process()
+    return role
+
+
+def test_a_slow_lookup_of_the_role_is_repeated_once_the_store_has_been_reached(s3, role):
+    assert s3.store.read("shard.tar") == DATA
+    role.new_process()
+    role.slow = 3
+    assert s3.store.read_ranges(WANTED) == [DATA[100:1100]]
+    assert role.slow < 0
+
+
+def test_missing_credentials_are_named_at_once_and_looked_up_again_by_the_next_call(s3, role):
+    role.slow = 100
+    with pytest.raises(DeniedError, match=r"Unable to locate credentials\. Check the credentials"):
+        s3.store.read("shard.tar")
+    assert role.slow == 99
+    role.slow = 0
+    assert s3.store.read("shard.tar") == DATA
+
+
+@pytest.mark.parametrize(("given", "seconds"), [({}, 60), ({"read_timeout": 300}, 300)])
+def test_s3_waits_as_long_as_documented(s3, bucket, given, seconds):
+    fs, _ = server.Server(bucket, s3.options | {"config_kwargs": given}).open()
+    assert fs.s3.meta.config.read_timeout == seconds
+
+
 def send(folder, name, request):
     if not (folder / name).is_file():
         return Response(status=404, headers={"X-Error-Code": "EntryNotFound"})
@@ -109,12 +150,17 @@ def folder(tmp_path):
 
 @pytest.fixture
 def google(folder, monkeypatch):
-    # Without these, gcsfs may ask the machine's metadata service, and Google's gRPC service about the bucket.
+    # Without this, gcsfs may ask the machine's metadata service.
     monkeypatch.setenv("GCSFS_NO_TELEMETRY", "1")
-    monkeypatch.setenv("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
+    monkeypatch.delenv("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", raising=False)
     import gcsfs
 
-    assert gcsfs.GCSFileSystem is gcsfs.core.GCSFileSystem, "gcsfs was imported without the settings above"
+    def refuse(*_, **__):
+        raise AssertionError("gcsfs's default class was opened. It uses gRPC, which aborts forked workers.")
+
+    # The class that users get stays the default. Opening it fails the test, before it can call Google.
+    assert fsspec.get_filesystem_class("gs") is gcsfs.GCSFileSystem is not gcsfs.core.GCSFileSystem
+    monkeypatch.setattr(gcsfs.GCSFileSystem, "__init__", refuse)
 
     def answer(request):
         return send(folder, request.path.partition("/o/corpus/")[2], request)
@@ -128,6 +174,19 @@ def test_a_corpus_is_read_from_google(google):
     corpus = Corpus("gs://bucket/corpus", storage_options=google.options)
     corpus.verify()
     assert [ids.tolist() for ids in corpus] == DOCUMENTS
+
+
+def test_forked_workers_read_from_google_after_their_parent_has(google):
+    stream = TokenStream("gs://bucket/corpus", Pack(32, batch_size=1), storage_options=google.options)
+    expected = [batch["input_ids"].tolist() for batch in stream]
+    assert len(expected) == len(stream) > 2
+    loader = stream.loader(num_workers=2, multiprocessing_context="fork", timeout=60)
+    assert [batch["input_ids"].tolist() for batch in loader] == expected
+
+
+def test_google_is_read_without_grpc_inside_a_chain_too(google):
+    fs, path = server.Server("dir://corpus::gcs://bucket", {"gcs": google.options}).open()
+    assert fs.cat_file(f"{path}/shard.tar", 100, 1100) == DATA[100:1100]
 
 
 def test_googles_refusals_fail_at_once(google):
