@@ -1,19 +1,25 @@
 """`Store`, the interface to a corpus's files, and `LocalStore`, which keeps them in a folder."""
 
+import functools
 import itertools
 import operator
 import os
+import re
+import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from .errors import DataError
+from .errors import DataError, UsageError
 
 Location = str | os.PathLike[str]
 _RESTORE = "Restore it from a copy, or rebuild the corpus."
+_PARTIAL_NAME = re.compile(r".+\.[0-9a-f]{32}\.partial")
+#: A temporary file that nobody has written to for this long was left by a process that was killed.
+_ABANDONED_SECONDS = 3600
 
 
 class Range(NamedTuple):
@@ -93,22 +99,51 @@ class Store(ABC):
 
 @contextmanager
 def whole_file(target: Path) -> Iterator[BinaryIO]:
-    """Write to a temporary file, which is renamed to `target` if the `with` block ends without an error."""
+    """Write to a temporary file, which becomes `target` if the `with` block ends without an error.
+
+    Where the file system allows it, the file has no name until it is complete, so a process that is killed
+    leaves nothing behind. Elsewhere it is named *.partial, and a later writer to the folder deletes it.
+    """
+    if re.match(r"[a-z][\w+.-]+:/", str(target)):
+        raise UsageError(f"{target} is a URL. Write to a local path, then copy the file.")
     partial = target.with_name(f"{target.name}.{uuid.uuid4().hex}.partial")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
+        _delete_abandoned_files(target.parent)
         try:
-            with partial.open("wb") as file:
+            unnamed = _open_unnamed_file(target.parent)
+            with unnamed or partial.open("wb") as file:
                 yield file
                 file.flush()
                 # Without this, a power cut could leave the final name on an empty file.
                 os.fsync(file.fileno())
+                if unnamed:
+                    # A link cannot replace a file, so it takes the temporary name first. Python follows
+                    # the symbolic link in /proc only if it is given a descriptor, which is otherwise unused.
+                    os.link(f"/proc/self/fd/{file.fileno()}", partial, src_dir_fd=file.fileno())
             partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
         advice = "Fix that, then run the same command again."
         raise DataError(f"{target} cannot be written: {error.strerror}. {advice}") from None
+
+
+def _open_unnamed_file(folder: Path) -> BinaryIO | None:
+    """A new file on the folder's disk that has no name yet. None where there are none, as on NFS or macOS."""
+    if hasattr(os, "O_TMPFILE") and os.path.isdir("/proc/self/fd"):
+        with suppress(OSError):
+            return open(os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb")
+    return None
+
+
+@functools.cache
+def _delete_abandoned_files(folder: Path) -> None:
+    """It runs once for each folder in a process, since a folder of shards can be slow to list."""
+    for path in folder.glob("*.partial"):
+        with suppress(OSError):
+            if _PARTIAL_NAME.fullmatch(path.name) and time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
+                path.unlink()
 
 
 class LocalStore(Store):
