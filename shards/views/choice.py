@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,13 +18,18 @@ from ..manifest import digest
 from ..reader import ShardReader
 from ..store import Store
 from .bitmaps import Bitmap, Bitmaps
-from .steps import Step
+from .steps import Among, Step
 from .table import ShardTable
+from .where import Where
 
 # The choice of a corpus with fewer blocks is made about as quickly as it is loaded.
 _WORTH_CACHING = 2048
 _REMOTE_THREADS = 16
 _LOCAL_THREADS = 4
+# Parsing a filter of more characters than this, such as a list of ids, can take longer than running it on a
+# shard. It is run on groups of shards with about this many documents.
+_LONG_FILTER = 1000
+_GROUP_DOCUMENTS = 1 << 21
 
 _T = TypeVar("_T")
 
@@ -87,6 +93,12 @@ def find_choice(reader: ShardReader, steps: Sequence[Step]) -> Choice | None:
 def make_choice(reader: ShardReader, steps: Sequence[Step], begun: Choice | None) -> Choice:
     """Apply the steps to every shard. `begun` is what the first few of them choose, if that is known."""
     remaining = steps[len(begun.steps) :] if begun else steps
+    remaining = [
+        _run_on_groups(reader, step)
+        if isinstance(step, Where) and len(step.expression) > _LONG_FILTER
+        else step
+        for step in remaining
+    ]
 
     def choose(number: int) -> tuple[Bitmap, int]:
         table = ShardTable(reader, number)
@@ -102,6 +114,16 @@ def make_choice(reader: ShardReader, steps: Sequence[Step], begun: Choice | None
         with contextlib.suppress(DataError):
             choice.save(user_cache())
     return choice
+
+
+def _run_on_groups(reader: ShardReader, where: Where) -> Among:
+    """The documents that pass a filter, worked out with one query for many shards."""
+    starts = reader.document_starts
+    bitmaps: list[Bitmap] = []
+    for _, group in itertools.groupby(range(len(starts) - 1), lambda at: starts[at] // _GROUP_DOCUMENTS):
+        rows = map_shards(reader, lambda number: where.rows_of(ShardTable(reader, number)), group)
+        bitmaps += map(Bitmap.of, where.passes_together(reader, rows))
+    return Among(Bitmaps.of(np.diff(starts), bitmaps))
 
 
 def _narrowed(table: ShardTable, steps: Sequence[Step], mask: Array | None = None) -> Array:

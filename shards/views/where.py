@@ -1,11 +1,11 @@
-"""A filter in SQL, checked once and then run by DuckDB on one shard at a time."""
+"""A filter in SQL, checked once and then run by DuckDB on the rows of each shard."""
 
 import contextlib
 import functools
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ from ..advice import option
 from ..arrays import Array
 from ..errors import UsageError
 from ..reader import ShardReader
-from .extras import duckdb
+from .extras import arrow, duckdb
 from .table import ShardTable, column_types, columns_digest, empty_table, unknown_column
 
 # DuckDB marks functions such as random() as volatile. These also depend on the clock, the machine or the
@@ -26,6 +26,20 @@ _AMBIENT = re.compile(
 )
 # What looks beyond one document's values would see only one shard.
 _BEYOND_ONE_ROW = ("SUBQUERY", "WINDOW", "STAR", "POSITIONAL_REFERENCE")
+# DuckDB reads these names as calls of its own macros where there is no such column, so `user <> 'bot'` would
+# be true of every document. `_database` replaces them with macros that such a call does not fit.
+_USER_MACROS = ("user", "session_user")
+_USER_MACRO_CALLED = re.compile(r'(\w+)"?\(missing_column\)')
+#: How deep brackets and CASEs may nest. DuckDB has a limit too, but can take minutes to find it.
+_DEEPEST = 100
+_NESTING = re.compile(
+    r"""'[^']*'|"[^"]*"|--.*|(?P<opens>[(\[{]|\bcase\b)|(?P<closes>[)\]}]|\bend\b)""", re.IGNORECASE
+)
+_TOO_DEEP = (
+    f"is nested too deeply: the limit is {_DEEPEST} levels of brackets, or a few hundred operators on one "
+    "value. Write alternatives as a list, as in id IN (3, 7, 12)."
+)
+_SHOWN_CHARACTERS = 200
 
 
 @dataclass(frozen=True)
@@ -39,33 +53,50 @@ class Where:
 
     def check(self, reader: ShardReader) -> None:
         """Raise a `UsageError` unless this is a condition that gives every rank the same documents."""
+        self._check_depth()
         types = column_types(reader.manifest)
+        columns = {name.lower() for name in types}
         with self._refusing_errors(reader), _cursor() as cursor:
-            tree = cursor.execute("SELECT json_serialize_sql(?)", [f"SELECT {self._parsed()}"]).fetchone()[0]
+            parsed = self._parsed()
+            tree = cursor.execute("SELECT json_serialize_sql(?)", [f"SELECT {parsed}"]).fetchone()[0]
             for node in _nodes(json.loads(tree)):
-                self._check_node(node, {name.lower() for name in types})
+                self._check_node(node, columns)
             rows = cursor.from_arrow(empty_table(reader.manifest, self._columns(reader)))
-            kind = str(rows.select(self._parsed()).types[0])
+            kind = str(rows.select(parsed).types[0])
             if kind != "BOOLEAN":
                 raise self._refusal(f"gives {kind}, not true or false. Compare it, as in quality > 0.5.")
-            rows.filter(self._parsed())  # This refuses an aggregate, such as avg().
+            rows.filter(parsed)  # This refuses an aggregate, such as avg().
 
     def passes(self, table: ShardTable) -> Array:
-        rows = table.read(self._columns(table.reader))
-        with self._refusing_errors(table.reader), _cursor() as cursor:
-            (verdicts,) = cursor.from_arrow(rows).select(self._parsed()).fetchnumpy().values()
-        mask: Array = np.ma.filled(verdicts, False)
-        return mask
+        return self.passes_together(table.reader, [self.rows_of(table)])[0]
+
+    def rows_of(self, table: ShardTable) -> Any:
+        """The columns that the expression needs, as an Arrow table."""
+        return table.read(self._columns(table.reader))
+
+    def passes_together(self, reader: ShardReader, rows: Sequence[Any]) -> list[Array]:
+        """A mask for each of several shards, from their `rows_of`. The expression is parsed only once."""
+        with self._refusing_errors(reader), _cursor() as cursor:
+            joined = cursor.from_arrow(arrow().concat_tables(rows))
+            (verdicts,) = joined.select(self._parsed()).fetchnumpy().values()
+        return np.split(np.ma.filled(verdicts, False), np.cumsum([len(each) for each in rows])[:-1])
 
     def _columns(self, reader: ShardReader) -> list[str]:
         """The columns whose names occur. This needs no parser, so a stored view is found without DuckDB."""
         text = self.expression.lower().replace('""', '"')
-        names = column_types(reader.manifest)
+        names = [name for name in column_types(reader.manifest) if name == "document" or name.lower() in text]
         patterns = {name: rf"(?<!\w){re.escape(name.lower())}(?!\w)" for name in names}
         return [name for name, pattern in patterns.items() if name == "document" or re.search(pattern, text)]
 
     def _parsed(self) -> Any:
         return duckdb().SQLExpression(self.expression)
+
+    def _check_depth(self) -> None:
+        depth = 0
+        for token in _NESTING.finditer(self.expression):
+            depth += (token.lastgroup == "opens") - (token.lastgroup == "closes")
+            if depth > _DEEPEST:
+                raise self._refusal(_TOO_DEEP)
 
     def _check_node(self, node: dict[str, Any], columns: set[str]) -> None:
         if node["class"] in _BEYOND_ONE_ROW:
@@ -85,21 +116,30 @@ class Where:
             )
 
     def _refusal(self, finding: str) -> UsageError:
-        return UsageError(f"{option('where', self.expression)} {finding}")
+        return UsageError(f"{option('where', _shortened(self.expression))} {finding}")
 
     @contextlib.contextmanager
     def _refusing_errors(self, reader: ShardReader) -> Iterator[None]:
         failure = duckdb().Error
         try:
             yield
+        except RecursionError:
+            raise self._refusal(_TOO_DEEP) from None
         except failure as error:
             types, finding = column_types(reader.manifest), str(error).partition("\n")[0].rstrip(".!")
-            if missing := re.search(r'Referenced (?:column|table) "(.*?)" (was )?not found', finding):
+            if "expression depth" in finding:
+                raise self._refusal(_TOO_DEEP) from None
+            missing = re.search(r'Referenced (?:column|table) "(.*?)" (was )?not found', finding)
+            if missing := missing or _USER_MACRO_CALLED.search(str(error)):
                 unknown = unknown_column(reader.store.url, missing[1], list(types))
                 quoted = f'"{missing[1]}"' in self.expression
                 raise UsageError(f"{unknown}{' In SQL, text goes in single quotes.' * quoted}") from None
             columns = ", ".join(f"{name} ({kind})" for name, kind in types.items())
-            raise self._refusal(f"cannot be run: {finding}. The columns are {columns}.") from None
+            raise self._refusal(f"cannot be run: {_shortened(finding)}. The columns are {columns}.") from None
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}..."
 
 
 def _nodes(tree: Any) -> Iterator[dict[str, Any]]:
@@ -122,6 +162,8 @@ def _database(process: int) -> Any:
     database = duckdb().connect(config={"threads": 1, **dict.fromkeys(closed, False)})
     database.execute("SET GLOBAL TimeZone = 'UTC'")
     database.execute("SET GLOBAL Calendar = 'gregorian'")
+    for name in _USER_MACROS:
+        database.execute(f'CREATE MACRO "{name}"(missing_column) AS NULL')
     return database
 
 
