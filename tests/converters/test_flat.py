@@ -64,7 +64,7 @@ def test_splitting_equals_its_definition(tmp_path, ids):
         expected[-1].append(id_)
         if id_ == 0:
             expected.append([])
-    file = flat.FlatFile(npy(tmp_path / "a.npy", ids), None, 0, 1000)
+    file = flat.FlatFile(npy(tmp_path / "a.npy", ids), None, 0, 1000, False)
     found = [
         part for tokens in file.documents() for part in np.split(tokens.ids, np.cumsum(tokens.lengths)[:-1])
     ]
@@ -86,11 +86,15 @@ def test_files_keep_their_order_and_their_last_tokens(tmp_path, imported):
     assert provenance.counts.noted == {"no EOS at the end of a file": 2}
 
 
-def test_eos_id_moves_the_boundaries(tmp_path, imported):
+def test_a_file_without_the_eos_is_refused_and_both_cures_work(tmp_path, imported):
     path = npy(tmp_path / "a.npy", [1, 9, 2, 3, 9])
-    with pytest.warns(UserWarning, match=r"no EOS \(id 0\), so it becomes one document"):
-        assert imported(path)[0] == [[1, 9, 2, 3, 9]]
-    assert imported(path, eos_id=9, overwrite=True)[0] == [[1, 9], [2, 3, 9]]
+    with pytest.raises(
+        DataError, match=r"no EOS \(id 0\) in its 5 .*`eos_id` \(its last id is 9\).*allow_no_eos"
+    ):
+        imported([npy(tmp_path / "good.npy", [1, 0]), path])
+    assert not (tmp_path / "corpus/manifest.json").exists()
+    assert imported(path, eos_id=9)[0] == [[1, 9], [2, 3, 9]]
+    assert imported(path, allow_no_eos=True, overwrite=True)[0] == [[1, 9, 2, 3, 9]]
 
 
 def test_a_huge_file_without_eos_is_refused_before_it_fills_memory(tmp_path, imported, monkeypatch):

@@ -9,6 +9,7 @@ import pytest
 from support.corpora import make_documents, varied_lengths, write_corpus
 from tokenfeed.shards import Corpus, DataError, UsageError
 from tokenfeed.shards.corpus import reader_of
+from tokenfeed.tools.cli import main
 from tokenfeed.tools.converters import export_megatron, import_tokens
 from tokenfeed.tools.converters.megatron import IndexWriter
 
@@ -179,10 +180,13 @@ def test_export_replaces_files_only_when_told_and_only_with_whole_ones(tmp_path)
     assert (tmp_path / "out/web.bin").stat().st_size == 2 * Corpus(tmp_path / "new").num_tokens
 
 
-def test_export_says_what_it_leaves_out(tmp_path):
+def test_an_export_loses_a_mask_only_when_asked_to(tmp_path):
     corpus = write_corpus(tmp_path / "corpus", [[1, 0]], token_columns={"loss_mask": [np.uint8([0, 1])]})
-    with pytest.warns(UserWarning, match="left out: loss_mask"):
+    with pytest.raises(UsageError, match=r"has loss_mask, .* ids_only=True"):
         export_megatron(corpus, tmp_path / "web")
+    assert not list(tmp_path.glob("web*"))
+    assert main(["export", corpus.url, "--out", str(tmp_path / "web"), "--ids-only"]) == 0
+    assert np.fromfile(tmp_path / "web.bin", np.uint16).tolist() == [1, 0]
 
 
 @pytest.mark.parametrize(("out", "message"), [("folder/", "not a folder"), ("memory://web", "is a URL")])

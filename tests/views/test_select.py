@@ -113,8 +113,7 @@ def test_a_view_goes_to_datasets_and_megatron(corpus, tmp_path, monkeypatch):
     view = corpus.select(fraction=0.3)
     expected = [DOCUMENTS[number] for number in view.documents]
     assert list(view.to_hf_dataset()["input_ids"]) == expected
-    with pytest.warns(UserWarning, match="loss_mask"):
-        prefix = export_megatron(view, tmp_path / "out")
+    prefix = export_megatron(view, tmp_path / "out", ids_only=True)
     again = import_tokens(prefix, tmp_path / "again", tokenizer="openai-community/gpt2")
     assert [ids.tolist() for ids in again] == expected
 

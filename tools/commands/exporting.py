@@ -10,6 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("corpus", metavar="CORPUS", help="a folder or URL")
     add("--out", required=True, metavar="PREFIX", help="write PREFIX.bin and PREFIX.idx")
+    add("--ids-only", action="store_true", help="export even if a loss mask or labels are lost")
     add("--overwrite", action="store_true", help="replace those files, once the new ones are complete")
     add("--json", action="store_true", help="print the summary as JSON")
     add_view_arguments(parser)
@@ -20,7 +21,9 @@ def run(arguments: argparse.Namespace) -> None:
     from ..terminal import printable
 
     corpus = open_view(arguments.corpus, arguments)
-    prefix = export_megatron(corpus, arguments.out, overwrite=arguments.overwrite)
+    prefix = export_megatron(
+        corpus, arguments.out, ids_only=arguments.ids_only, overwrite=arguments.overwrite
+    )
     if arguments.json:
         print(json.dumps({"out": str(prefix), "documents": len(corpus), "tokens": corpus.num_tokens}))
     else:

@@ -12,6 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dtype", help="the type of the ids in files that do not state it; nanoGPT writes uint16")
     meaning = "split flat files after this id (default: the tokenizer's EOS)"
     add("--eos-id", type=int, metavar="ID", help=meaning)
+    add("--allow-no-eos", action="store_true", help="store a flat file that has no EOS as one document")
     add("--overwrite", action="store_true", help="replace an existing corpus, once the new one is complete")
     add("--json", action="store_true", help="print the summary as JSON")
 
@@ -23,7 +24,8 @@ def run(arguments: argparse.Namespace) -> None:
     from ..converters import import_tokens
     from ..inspection.printing import print_lines, table
 
-    options = {name: getattr(arguments, name) for name in ("tokenizer", "dtype", "eos_id", "overwrite")}
+    names = "tokenizer", "dtype", "eos_id", "allow_no_eos", "overwrite"
+    options = {name: getattr(arguments, name) for name in names}
     corpus = import_tokens(arguments.inputs, arguments.out, **options)
     counts = reader_of(corpus).manifest.provenance.counts
     if arguments.json:

@@ -1,7 +1,6 @@
 """Writing a corpus in Megatron's format."""
 
 import os
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -22,16 +21,19 @@ def export_megatron(
     corpus: Corpus | Location,
     out: Location,
     *,
+    ids_only: bool = False,
     overwrite: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Path:
     """Write a corpus as Megatron's .bin and .idx files, with one sequence for each document, in order.
 
-    The files appear only once they are whole. They hold ids alone, so a warning names any columns left out.
+    The files appear only once they are whole.
 
     Args:
         corpus: A `Corpus` or a view, or a corpus's folder or URL.
         out: A local path, to which ".bin" and ".idx" are added.
+        ids_only: Whether to export a corpus that has a loss mask, labels or other columns for training.
+            Megatron's files hold only ids, so a model that is trained on them learns every token.
         overwrite: Whether to replace those files if they exist.
         storage_options: For fsspec, if `corpus` is a URL.
 
@@ -40,7 +42,8 @@ def export_megatron(
 
     Raises:
         DataError: The corpus is missing or damaged, or the files cannot be written.
-        UsageError: `out` is a URL or a folder, or one of the files exists and `overwrite` is not set.
+        UsageError: `out` is a URL or a folder, one of the files exists and `overwrite` is not set, or
+            columns would be lost and `ids_only` is not set.
 
     Example:
         >>> from tokenfeed.tools import export_megatron
@@ -59,9 +62,13 @@ def export_megatron(
         corpus = Corpus(corpus, storage_options=storage_options)
     if not len(corpus):
         raise UsageError(f"No document of {corpus.url} is chosen, so there is nothing to export.")
-    if names := ", ".join(column.name for column in reader_of(corpus).manifest.columns):
-        finding = f"Megatron's files hold only ids, so these columns are left out: {names}."
-        warnings.warn(finding, stacklevel=2)
+    names = ", ".join(column.name for column in reader_of(corpus).manifest.columns)
+    if names and not ids_only:
+        raise UsageError(
+            f"{corpus.url} has {names}, and Megatron's files hold only ids, so training on them would treat "
+            "every token as plain text to learn. Train from the corpus itself with a TokenStream, or pass "
+            f"{option('ids_only', True)} if that is what you want."
+        )
 
     dtype = id_type(corpus.tokenizer.size)
     with (

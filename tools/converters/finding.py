@@ -53,7 +53,9 @@ def _matches(location: str) -> list[Path]:
     return files
 
 
-def open_token_file(path: Path, dtype: str | None, eos_id: int | None, vocabulary: int) -> TokenFile:
+def open_token_file(
+    path: Path, dtype: str | None, eos_id: int | None, vocabulary: int, allow_no_eos: bool
+) -> TokenFile:
     index = path.with_suffix(".idx")
     file: TokenFile
     if path.suffix == ".bin" and os.path.lexists(index):
@@ -61,7 +63,7 @@ def open_token_file(path: Path, dtype: str | None, eos_id: int | None, vocabular
     elif eos_id is None:
         raise UsageError(f"{path} is split at each EOS, and the tokenizer has none. Pass {option('eos_id')}.")
     else:
-        file = FlatFile(path, dtype, eos_id, vocabulary)
+        file = FlatFile(path, dtype, eos_id, vocabulary, allow_no_eos)
     if dtype not in (None, file.dtype.name):
         finding = f"{path} says that its ids are {file.dtype.name}, not {dtype}"
         raise UsageError(f"{finding}. Leave out {option('dtype')}.")

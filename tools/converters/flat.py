@@ -2,7 +2,6 @@
 
 import struct
 import tokenize
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -29,8 +28,10 @@ _FEWEST_PROBED_IDS = 32
 class FlatFile(TokenFile):
     """A file of ids end to end. Its first bytes tell its format, since some tools name bare ids .npy."""
 
-    def __init__(self, path: Path, dtype: str | None, eos_id: int, vocabulary: int) -> None:
-        self._eos_id = eos_id
+    def __init__(
+        self, path: Path, dtype: str | None, eos_id: int, vocabulary: int, allow_no_eos: bool
+    ) -> None:
+        self._eos_id, self._vocabulary, self._allow_no_eos = eos_id, vocabulary, allow_no_eos
         with path.open("rb") as file:
             head = file.read(12)
         if head.startswith(np.lib.format.MAGIC_PREFIX):
@@ -79,15 +80,17 @@ class FlatFile(TokenFile):
                 )
             else:
                 begun.append(ids)
+        # Ids outside the vocabulary point to a wrong `dtype` or tokenizer, and the import refuses them as that.
+        no_eos = self.count and not done and all(ids.max() < self._vocabulary for ids in begun)
+        if no_eos and not self._allow_no_eos:
+            raise DataError(
+                f"{self.path} has no EOS (id {self._eos_id}) in its {self.count:,} tokens, so it would be "
+                f"one document. Pass the id that ends its documents as {option('eos_id')} (its last id is "
+                f"{begun[-1][-1]}), or {option('allow_no_eos', True)} if it really is one."
+            )
         if done < self.count:
             self.noted["no EOS at the end of a file"] += 1
             yield Tokens(np.concatenate(begun), np.array([self.count - done]))
-            if not done:
-                warnings.warn(
-                    f"{self.path} has no EOS (id {self._eos_id}), so it becomes one document. If another id "
-                    f"ends its documents, pass that as {option('eos_id')}.",
-                    stacklevel=2,
-                )
 
 
 def _npy_header(path: Path) -> tuple[np.dtype[Any], int, int]:

@@ -39,6 +39,7 @@ def import_tokens(
     tokenizer: Any,
     dtype: DTypeLike | None = None,
     eos_id: int | None = None,
+    allow_no_eos: bool = False,
     overwrite: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Corpus:
@@ -50,6 +51,8 @@ def import_tokens(
         tokenizer: The tokenizer that made the ids, given as to `build`.
         dtype: The type of the ids, for files that do not state it. nanoGPT writes uint16.
         eos_id: A flat file is split into documents after each of these. The default is the tokenizer's EOS.
+        allow_no_eos: Whether to store a flat file that has no EOS at all, as one document. By default it is
+            refused, since the usual cause is that another id ends its documents.
         overwrite: Whether to replace a corpus at `out`, once the new one is complete.
         storage_options: For fsspec, if `out` is a URL.
 
@@ -57,7 +60,7 @@ def import_tokens(
         The corpus. If `out` holds these very documents already, nothing is written.
 
     Raises:
-        DataError: A file is missing or cut, or holds an id that the tokenizer lacks.
+        DataError: A file is missing or cut, has no EOS, or holds an id that the tokenizer lacks.
         UsageError: `dtype` or `eos_id` is needed or cannot work, or `out` holds another corpus.
 
     Example:
@@ -74,7 +77,7 @@ def import_tokens(
     resolved = resolve_tokenizer(tokenizer)
     eos_id = _checked_eos_id(eos_id, resolved.info)
     with _reading():
-        files = [open_token_file(path, type_name, eos_id, resolved.info.size) for path in paths]
+        files = [open_token_file(path, type_name, eos_id, resolved.info.size, allow_no_eos) for path in paths]
     if not any(file.count for file in files):
         raise DataError(f"There are no tokens in {paths[0]} or any other input. Check the inputs.")
 
