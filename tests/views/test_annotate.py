@@ -23,6 +23,7 @@ from tokenfeed.shards.store import LocalStore
 from tokenfeed.shards.views import bitmaps
 from tokenfeed.tools import annotate, build
 from tokenfeed.tools.annotating.repeats import longest_runs
+from tokenfeed.tools.cli import main
 
 COUNT = 60
 IDS = [f"{at:03}" for at in range(COUNT)]
@@ -139,6 +140,48 @@ def test_bad_values_are_refused_and_change_nothing(corpus, values, options, erro
     with pytest.raises(error, match=message):
         annotate(corpus, values, **options)
     assert snapshot(corpus.url) == before
+
+
+@pytest.mark.filterwarnings("ignore:Keys that", "ignore:Documents that")
+def test_keys_that_match_only_by_chance_are_refused_unless_allowed(corpus):
+    values = {"id": [*IDS[:2], *map(str, range(2, COUNT))], "x": range(COUNT)}
+    with pytest.raises(DataError, match=r"58 of the values' 60 keys .*'2'.*'002'.*allow_unmatched=True"):
+        annotate(corpus, values, on="id")
+    assert "x" not in Corpus(corpus.url).table().column_names
+    assert column(annotate(corpus, values, on="id", allow_unmatched=True), "x") == [0, 1, *[None] * 58]
+    # Values for a few documents, and those of a larger corpus, need no option.
+    assert column(annotate(corpus, {"id": IDS[:1], "few": [7]}, on="id"), "few") == [7, *[None] * 59]
+    larger = {"id": [f"{at:03}" for at in range(999)], "many": range(999)}
+    assert column(annotate(corpus, larger, on="id"), "many") == list(range(COUNT))
+
+
+def test_the_encoding_that_an_error_advises_can_be_given(corpus, tmp_path, capsys):
+    text = "id,city\n" + "".join(f"{id_},Köln\n" for id_ in IDS)
+    words = ["annotate", corpus.url, str(save(tmp_path / "a.csv", text.encode("latin-1"))), "--on", "id"]
+    assert main(words) == 1
+    assert "--encoding" in capsys.readouterr().err
+    assert main([*words, "--encoding", "latin-1"]) == 0
+    assert column(Corpus(corpus.url), "city") == ["Köln"] * COUNT
+
+
+def overtaken(corpus, name, first):
+    """Records of the column `name`. While they are read, another call adds the columns `first`."""
+    annotate(corpus.url, first)
+    yield from ({name: at} for at in range(COUNT))
+
+
+@pytest.mark.parametrize(("name", "message"), [("score", "already has a column"), ("Score", "Two columns")])
+def test_of_two_calls_at_once_the_later_does_not_replace_the_earliers_column(corpus, name, message):
+    with pytest.raises(UsageError, match=message):
+        annotate(corpus, overtaken(corpus, name, {"score": SCORES}))
+    table = Corpus(corpus.url).table()
+    assert (table.column_names[4:], table["score"].to_pylist()) == (["id", "score"], SCORES)
+
+
+@pytest.mark.parametrize("first", [{"score": SCORES}, {"rank": list(range(COUNT))}], ids=["other", "same"])
+def test_two_calls_at_once_that_do_not_clash_both_succeed(corpus, first):
+    table = annotate(corpus, overtaken(corpus, "rank", first)).table()
+    assert table.select(table.column_names[5:]).to_pydict() == first | {"rank": list(range(COUNT))}
 
 
 def test_a_bad_line_is_named(corpus, tmp_path):

@@ -20,11 +20,23 @@ from ...shards.views.table import BUILT_IN, ShardTable, conform, write_annotatio
 from ..building.column_types import check_names
 from ..building.destination import Destination
 from ..building.progress import show_progress
-from ..inputs.kept import NamedPath, joined, named_paths
+from ..declaring import declared
+from ..inputs import EVERY_KEY, NamedPath, Reading, joined, named_paths
 from .matching import Matches, match
 from .values import Given, Values
 
 REPEATS = "repeats"
+_ABOUT_TABLES = (
+    "format",
+    "encoding",
+    "delimiter",
+    "quoting",
+    "header_line",
+    "column_names",
+    "max_record_bytes",
+)
+#: The options of `build` that `annotate` takes too, since an error about a file of values may advise them.
+READING_OPTIONS = {name: each for name, each in declared(Reading).items() if name in _ABOUT_TABLES}
 
 
 class Annotated(NamedTuple):
@@ -41,8 +53,10 @@ def annotate(
     on: str | Sequence[str] | None = None,
     columns: str | Sequence[str] | None = None,
     repeats: bool = False,
+    allow_unmatched: bool = False,
     overwrite: bool = False,
     storage_options: Mapping[str, Any] | None = None,
+    **reading: Any,
 ) -> Corpus:
     """Add columns to a corpus, for `select` to filter by. They appear all at once, or not at all.
 
@@ -58,14 +72,18 @@ def annotate(
         columns: Those of the values to store, each as `PATH` or `NAME=PATH`. The default is all but the key.
         repeats: Whether to add the column `repeats`: the tokens in a document's longest run of one pattern
             of 1 to 13 tokens. This reads every token.
+        allow_unmatched: Whether to go on if most keys match no document and most documents get no row. By
+            default that is refused, since the usual cause is a key that is spelled another way.
         overwrite: Whether to replace a column that exists and has other values.
         storage_options: For fsspec, if `corpus` or `values` is a URL.
+        **reading: How files of values are read: `format`, `encoding`, `delimiter` and the other options of
+            `build` for tables.
 
     Returns:
         The corpus or view, with the new columns. A `Corpus` that was opened before does not see them.
 
     Raises:
-        DataError: The values cannot be read, have a key twice, or match no document.
+        DataError: The values cannot be read, have a key twice, or match too few documents.
         UsageError: A column is unknown or exists already, or there is not one row for each document.
 
     Example:
@@ -75,7 +93,8 @@ def annotate(
         >>> corpus.select("loss > 1").documents.tolist()
         [0]
     """
-    return run_annotate(corpus, values, on, columns, repeats, overwrite, storage_options).corpus
+    options = on, columns, repeats, allow_unmatched, overwrite, storage_options, reading
+    return run_annotate(corpus, values, *options).corpus
 
 
 def run_annotate(
@@ -84,8 +103,10 @@ def run_annotate(
     on: str | Sequence[str] | None,
     columns: str | Sequence[str] | None,
     repeats: bool,
+    allow_unmatched: bool,
     overwrite: bool,
     storage_options: Mapping[str, Any] | None,
+    reading: Mapping[str, Any],
 ) -> Annotated:
     pa = arrow()
     corpus = (
@@ -95,13 +116,14 @@ def run_annotate(
     key, wanted = (named_paths(joined(each or (), name)) for name, each in (("on", on), ("columns", columns)))
     if values is None and (key or wanted or not repeats):
         raise UsageError(f"There are no values to add. Give some, or {option('repeats', True)} alone.")
+    file_reading = _reading_from(reading)
     found: dict[str, Values] = {}
     rows, matches = None, Matches()
     if values is not None:
-        found, rows, matches = _matched(corpus, Given(values, storage_options), key, wanted)
+        given = Given(values, storage_options, file_reading)
+        found, rows, matches = _matched(corpus, given, key, wanted, allow_unmatched)
     types = {name: each.type for name, each in found.items()} | ({REPEATS: "int64"} if repeats else {})
-    old = [each.name for each in reader.manifest.annotations]
-    check_names([*found, *[REPEATS] * repeats], [name for name in old if name not in types])
+    check_names([*found, *[REPEATS] * repeats])
 
     def table_of(number: int) -> Any:
         mask, own = query.mask(number), np.arange(*query.starts[number : number + 2])
@@ -113,16 +135,22 @@ def run_annotate(
             arrays[REPEATS] = _spread(repeats_of(ShardTable(reader, number), mask), mask)
         return pa.table(arrays)
 
-    if not overwrite and (taken := [name for name in types if name in old]):
-        _require_same(reader, taken, table_of)
-        if len(taken) == len(types):
-            return Annotated(corpus, types, matches)
-    _store(reader, types, table_of)
+    if _is_needed(reader, types, table_of, overwrite):
+        _store(reader, types, table_of, overwrite)
     return Annotated(reopened(corpus), types, matches)
 
 
+def _reading_from(given: Mapping[str, Any]) -> Reading:
+    if unknown := given.keys() - READING_OPTIONS.keys():
+        raise UsageError(
+            f"annotate has no option {min(unknown)}. For files it has {', '.join(READING_OPTIONS)}."
+        )
+    checked = {name: READING_OPTIONS[name].check(name, value) for name, value in given.items()}
+    return Reading(keys=(EVERY_KEY,), **checked)
+
+
 def _matched(
-    corpus: Corpus, given: Given, key: Sequence[NamedPath], wanted: Sequence[NamedPath]
+    corpus: Corpus, given: Given, key: Sequence[NamedPath], wanted: Sequence[NamedPath], allow_unmatched: bool
 ) -> tuple[dict[str, Values], Ints | None, Matches]:
     """The columns to add, and each document's row in them. Without a key, the rows are in order."""
     if not wanted:
@@ -145,7 +173,7 @@ def _matched(
             expected = f"the key has {rows:,}" if key else f"the corpus has {rows:,} documents"
             advice = "Give each row a value" if key else f"Give one for each, or a key with {option('on')}"
             raise UsageError(f"{name} has {len(each.array):,} values, and {expected}. {advice}.")
-    return (found, *match(corpus, given, key)) if key else (found, None, Matches())
+    return (found, *match(corpus, given, key, allow_unmatched)) if key else (found, None, Matches())
 
 
 def _spread(numbers: Ints, mask: Array) -> Any:
@@ -155,8 +183,18 @@ def _spread(numbers: Ints, mask: Array) -> Any:
     return arrow().array(spread, mask=spread < 0)
 
 
-def _require_same(reader: ShardReader, names: Sequence[str], table_of: Callable[[int], Any]) -> None:
-    """A script that is run again gives a corpus the values that it has, and needs no `overwrite`."""
+def _is_needed(
+    reader: ShardReader, types: dict[str, str], table_of: Callable[[int], Any], overwrite: bool
+) -> bool:
+    """Raise if the new columns clash with the corpus's. Returns False if it has them all already.
+
+    A script that is run again gives a corpus the values that it has, and needs no `overwrite`.
+    """
+    old = [each.name for each in reader.manifest.annotations]
+    check_names(list(types), [name for name in old if name not in types])
+    names = [name for name in types if name in old]
+    if overwrite or not names:
+        return True
 
     def compare(number: int) -> None:
         stored, new = ShardTable(reader, number).read(names), table_of(number)
@@ -168,9 +206,12 @@ def _require_same(reader: ShardReader, names: Sequence[str], table_of: Callable[
                 )
 
     map_shards(reader, compare, range(len(reader.manifest.shards)))
+    return len(names) < len(types)
 
 
-def _store(reader: ShardReader, types: dict[str, str], table_of: Callable[[int], Any]) -> None:
+def _store(
+    reader: ShardReader, types: dict[str, str], table_of: Callable[[int], Any], overwrite: bool
+) -> None:
     """Write a file for each shard, then the manifest. Replaced files stay, since running jobs read them."""
     store, shards = reader.store, reader.manifest.shards
     total = sum(each.size for each in shards)
@@ -182,11 +223,18 @@ def _store(reader: ShardReader, types: dict[str, str], table_of: Callable[[int],
             return file_hash
 
         files = map_shards(reader, write, range(len(shards)))
-        # A bucket has no locks, so another call may have added its own columns in the meantime.
-        latest = read_manifest(store)
-        if latest.fingerprint != reader.manifest.fingerprint:
-            raise DataError(f"{store.url} was changed by a build, so nothing was added. Annotate it again.")
-        write_manifest(store, _with_columns(latest, types, files))
+        # Other calls may have added columns since this one checked its names, so it checks them again, until
+        # the manifest that it has checked is the one that it is about to replace.
+        checked = reader.manifest
+        while (latest := read_manifest(store)) != checked:
+            if latest.fingerprint != checked.fingerprint:
+                raise DataError(
+                    f"{store.url} was changed by a build, so nothing was added. Annotate it again."
+                )
+            if not _is_needed(ShardReader(store, latest, reader.cache), types, table_of, overwrite):
+                return
+            checked = latest
+        write_manifest(store, _with_columns(checked, types, files))
 
 
 def _with_columns(manifest: Manifest, types: dict[str, str], files: Sequence[str]) -> Manifest:

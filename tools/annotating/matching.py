@@ -10,7 +10,7 @@ from ...shards import Corpus, DataError, UsageError
 from ...shards.advice import option
 from ...shards.arrays import Ints
 from ...shards.views.extras import arrow
-from ..inputs.kept import NamedPath
+from ..inputs import NamedPath
 from .values import Given
 
 _SHOWN = 3
@@ -26,7 +26,9 @@ class Matches(NamedTuple):
     keys_shared: int = 0
 
 
-def match(corpus: Corpus, given: Given, key: Sequence[NamedPath]) -> tuple[Ints, Matches]:
+def match(
+    corpus: Corpus, given: Given, key: Sequence[NamedPath], allow_unmatched: bool
+) -> tuple[Ints, Matches]:
     """Each document's row, or -1. It warns of every key that does not match exactly one document."""
     pa, names = arrow(), ", ".join(each.name for each in key)
     ours = _as_text(corpus.table([each.name for each in key]).columns)
@@ -45,6 +47,15 @@ def match(corpus: Corpus, given: Given, key: Sequence[NamedPath]) -> tuple[Ints,
             f"has {_some(ours)}. Check {option('on')}."
         )
     without, unmatched, shared = np.flatnonzero(rows < 0), np.flatnonzero(uses == 0), np.flatnonzero(uses > 1)
+    # Values for a few documents are fine, and so are those of a larger corpus. Both at once suggest that the
+    # two sides spell the key differently, and that the matches are by chance.
+    if 2 * len(unmatched) > len(theirs) and 2 * len(without) > len(ours) and not allow_unmatched:
+        raise DataError(
+            f"{len(unmatched):,} of the values' {len(theirs):,} keys match no document ({names} "
+            f"{_some(theirs, unmatched)}), and {len(without):,} of the {len(ours):,} documents would get no "
+            f"value ({names} {_some(ours, without)}). Check {option('on')} and how each side "
+            f"spells the key, or pass {option('allow_unmatched', True)} if so few are meant to match."
+        )
     for keys, found, finding in [
         (theirs, unmatched, "Keys that match no document"),
         (theirs, shared, "Keys that match several documents, which all get the values"),

@@ -12,9 +12,6 @@ from ..inputs.arrow import ARROW_FILE_MAGIC
 from ..inputs.fields import kept_value, value_at
 from ..inputs.kept import Cell, NamedPath, plain
 from ..inputs.objects import table_name
-from ..inputs.reading import EVERY_KEY
-
-_READING = Reading(keys=(EVERY_KEY,))
 
 
 class Values(NamedTuple):
@@ -27,7 +24,8 @@ class Values(NamedTuple):
 class Given:
     """A table of values: columns in memory, or the records of files."""
 
-    def __init__(self, given: Any, storage_options: Mapping[str, Any] | None) -> None:
+    def __init__(self, given: Any, storage_options: Mapping[str, Any] | None, reading: Reading) -> None:
+        self._reading = reading
         #: Arrow arrays or lists, by name. Records are kept as they are, since paths may lead into them.
         self._columns: dict[str, Any] = {}
         self._records: list[Mapping[str, Any]] = []
@@ -44,7 +42,7 @@ class Given:
         elif hasattr(given, "__array__"):
             raise UsageError("The values have no name. Pass a dict, as in {'loss': values}.")
         else:
-            self._read(find_sources(given, _READING, storage_options, []))
+            self._read(find_sources(given, self._reading, storage_options, []))
         self.names = list(self._columns or dict.fromkeys(itertools.chain.from_iterable(self._records)))
 
     def _add_table(self, table: Any) -> None:
@@ -58,11 +56,13 @@ class Given:
         pa, tables, self._sources = arrow(), [], sources
         for number, source in enumerate(sources):
             try:
-                found = source.format(_READING) if isinstance(source, File) and source.rereadable else None
+                found = (
+                    source.format(self._reading) if isinstance(source, File) and source.rereadable else None
+                )
                 if isinstance(source, File) and found in ("parquet", "arrow"):
                     tables.append(_arrow_file(source.start(source.stored_bytes), found))
                     continue
-                for line, record in _records(source):
+                for line, record in _records(source, self._reading):
                     cells = found in ("csv", "tsv")
                     self._records.append({k: Cell(v) or None for k, v in record.items()} if cells else record)
                     self._origins.append((number, line))
@@ -108,9 +108,9 @@ class Given:
         return Values(_in_one_piece(array), type_of(settle(wanted, sightings, self._where)))
 
 
-def _records(source: Source) -> Iterator[tuple[int, Any]]:
-    for chunk in source.chunks(_READING):
-        records = chunk.parse(_READING)
+def _records(source: Source, reading: Reading) -> Iterator[tuple[int, Any]]:
+    for chunk in source.chunks(reading):
+        records = chunk.parse(reading)
         for line, problem in records.rejected:
             if problem.bad:
                 raise RejectedError(line, problem)

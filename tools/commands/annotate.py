@@ -4,6 +4,9 @@ import argparse
 import json
 from typing import Any
 
+from ..annotating.annotate import READING_OPTIONS, run_annotate
+from .build import add_options
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -13,18 +16,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--on", **many, help="match rows with documents by this column (default: by position)")
     add("--columns", **many, help="those of the files to store (default: all but the key)")
     add("--repeats", action="store_true", help="add the longest run of a pattern of 1 to 13 tokens")
+    meaning = "go on even if most keys match no document and most documents get no value"
+    add("--allow-unmatched", action="store_true", help=meaning)
     add("--overwrite", action="store_true", help="replace columns that exist")
     add("--json", action="store_true", help="print the summary as JSON")
+    add_options(parser, "reading the files", READING_OPTIONS)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from ..annotating.annotate import run_annotate
     from ..inputs import Locations
     from ..inspection.printing import counted, print_lines
 
     values = Locations(arguments.values) or None
-    options = arguments.on, arguments.columns, arguments.repeats, arguments.overwrite
-    corpus, types, matches = run_annotate(arguments.corpus, values, *options, None)
+    names = "on", "columns", "repeats", "allow_unmatched", "overwrite"
+    options = {name: getattr(arguments, name) for name in names}
+    options["reading"] = {name: value for name, value in vars(arguments).items() if name in READING_OPTIONS}
+    corpus, types, matches = run_annotate(arguments.corpus, values, **options, storage_options=None)
     if arguments.json:
         facts = {"url": corpus.url, "documents": len(corpus), "columns": types, **matches._asdict()}
         print(json.dumps(facts))

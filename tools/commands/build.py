@@ -4,6 +4,7 @@ import argparse
 import json
 import sys
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 from ..building.options import GROUPS, OPTIONS, Options
@@ -28,12 +29,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the summary as JSON")
 
     for title, options in GROUPS.items():
-        # An option that is not given stays out of the namespace, so that its default is in one place.
-        group = parser.add_argument_group(title, argument_default=argparse.SUPPRESS)
-        for name, option in options.items():
-            if option.help:
-                flag = ("--no-" if option.default is True else "--") + name.replace("_", "-")
-                group.add_argument(flag, dest=name, help=option.help, **_value_of(option))
+        add_options(parser, title, options)
+
+
+def add_options(parser: argparse.ArgumentParser, title: str, options: Mapping[str, Option]) -> None:
+    """Add a group of flags, one for each declared option that has help."""
+    # An option that is not given stays out of the namespace, so that its default is in one place.
+    group = parser.add_argument_group(title, argument_default=argparse.SUPPRESS)
+    for name, option in options.items():
+        if option.help:
+            flag = ("--no-" if option.default is True else "--") + name.replace("_", "-")
+            group.add_argument(flag, dest=name, help=option.help, **_value_of(option))
 
 
 def _value_of(option: Option) -> dict[str, Any]:
