@@ -80,7 +80,7 @@ class FlatFile(TokenFile):
                 )
             else:
                 begun.append(ids)
-        # Ids outside the vocabulary point to a wrong `dtype` or tokenizer, and the import refuses them as that.
+        # Ids outside the vocabulary point to a wrong `dtype` or tokenizer, which has an error of its own.
         no_eos = self.count and not done and all(ids.max() < self._vocabulary for ids in begun)
         if no_eos and not self._allow_no_eos:
             raise DataError(
