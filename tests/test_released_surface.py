@@ -13,7 +13,7 @@ RELEASES = sorted(path.parent for path in FIXTURES.glob("*/surface.json"))
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
 EXPECTED = json.loads((CORPORA / "expected.json").read_text())
 #: Arguments whose default has changed on purpose. CHANGELOG.md has the upgrade step for each.
-NEW_DEFAULTS = {"plan_version", "overflow", "overlap", "padding_side"}
+NEW_DEFAULTS = {"seed", "plan_version", "overflow", "overlap", "padding_side"}
 
 
 def surface(release):

@@ -1,16 +1,19 @@
 """accelerate: loaders that an `Accelerator` uses, and a refusal of the ways in which it would lose data.
 
-Three of accelerate's private names are used, all here: `_is_accelerate_prepared` on a loader, and
-`_add_dataloader` and `_remove_dataloader` of `GradientState`. Importing this file does not import accelerate.
+Five of accelerate's private names are used, all here: `_is_accelerate_prepared` on a loader, `_dataloaders`
+and `_custom_objects` of `Accelerator`, and `_add_dataloader` and `_remove_dataloader` of `GradientState`.
+Importing this file does not import accelerate.
 """
 
+import functools
+from pathlib import Path
 from typing import Any
 
 from ...shards import UsageError
 from ..core.batch import Batch
 from ..loading.cursor import Cursor, Move
 from ..loading.feed import FedDataset, feed_of
-from ..loading.loader import Loader, adapter_of, attach
+from ..loading.loader import Loader, adapter_of, attach, cursor_of
 from ..loading.seam import STREAM_GUARDS, Adapter, answer
 from .callers import callers
 from .checks import check_ranks, check_split_rows, refuse_ulysses, require_names, rows_in_a_batch
@@ -46,7 +49,7 @@ def prepare(accelerator: Any, loader: Loader, *, device_placement: bool | None =
     """
     if not isinstance(loader, Loader):
         raise UsageError(f"Write prepare(accelerator, stream.loader()). This is a {type(loader).__name__}.")
-    attach(loader, Prepared(loader.dataset, accelerator, device_placement, saves_state=True))
+    attach(loader, Prepared(loader.dataset, accelerator, device_placement))
     accelerator.register_for_checkpointing(loader)
     return loader
 
@@ -57,7 +60,7 @@ class Prepared(Adapter):
     #: No row is repeated to even out the ranks, so `gather_for_metrics` has none to cut off.
     remainder = 0
 
-    def __init__(self, stream: FedDataset, accelerator: Any, placement: bool | None, saves_state: bool):
+    def __init__(self, stream: FedDataset, accelerator: Any, placement: bool | None):
         require_names("accelerate", accelerator.gradient_state, "_add_dataloader", "_remove_dataloader")
         _check_parallelism(stream, accelerator)
         if (deepspeed := accelerator.deepspeed_plugin) and deepspeed.is_auto(_MICRO_BATCH):
@@ -66,11 +69,11 @@ class Prepared(Adapter):
         moves = accelerator.device_placement if placement is None else placement
         self._device = accelerator.device if moves else None
         self._non_blocking: bool = accelerator.non_blocking
-        self.saves_state, self.end_of_dataloader = saves_state, False
+        self.end_of_dataloader = False
 
     def before_rewind(self, cursor: Cursor, ranks: int) -> None:
         # `load_state` also restores the loaders of evaluations that had finished. They must start again.
-        if self.saves_state and cursor.move is Move.LOAD and not cursor.remaining(ranks):
+        if cursor.move is Move.LOAD and not cursor.remaining(ranks):
             cursor.move = None
 
     def begin_loop(self) -> None:
@@ -109,10 +112,25 @@ def _check_parallelism(stream: FedDataset, accelerator: Any) -> None:
 def _is_prepared(loader: Loader) -> bool:
     """`accelerator.prepare(loader)` asks this, and on a yes leaves the loader as it is."""
     if caller := next(callers("accelerate.accelerator"), None):
-        placement = caller.arguments.get("device_placement")
-        saves_state = caller.owner.use_stateful_dataloader
-        attach(loader, Prepared(loader.dataset, caller.owner, placement, saves_state))
+        accelerator = caller.owner
+        attach(loader, Prepared(loader.dataset, accelerator, caller.arguments.get("device_placement")))
+        require_names("accelerate", accelerator, "_dataloaders", "_custom_objects")
+        accelerator.register_load_state_pre_hook(functools.partial(_require_state, accelerator, loader))
     return isinstance(adapter_of(loader), Prepared)
+
+
+def _require_state(accelerator: Any, loader: Loader, models: Any, folder: str) -> None:
+    """`load_state` passes over a prepared loader whose file is missing, and would leave it at position 0."""
+    prepared, cursor = accelerator._dataloaders, cursor_of(loader)
+    if loader not in prepared or loader in accelerator._custom_objects or not cursor.pipeline.shuffle:
+        return
+    number = prepared.index(loader)
+    name = f"dl_state_dict_{number}.bin" if number else "dl_state_dict.bin"
+    if not Path(folder, name).exists():
+        cursor.lost = (
+            f"{folder} has no {name}, so the loader's place in the data is unknown. After load_state, call "
+            "loader.load_state_dict(state), or loader.set_epoch(epoch) and then loader.seek(position)."
+        )
 
 
 def _refuse_wrapping(stream: FedDataset) -> None:
@@ -121,8 +139,7 @@ def _refuse_wrapping(stream: FedDataset) -> None:
         if type(caller.owner).__name__ == "SkipDataLoader":
             raise UsageError(
                 "skip_first_batches makes a new loader, which knows neither the epoch nor the device. Leave "
-                "it out, and call accelerator.register_for_checkpointing(loader) before save_state and "
-                "load_state."
+                "it out: accelerator.load_state puts a prepared loader at its next batch."
             )
         # A dataset of the user's may wrap a whole stream, and leave the sharding to accelerate.
         if getattr(caller.owner, "dataset", None) is stream or feed_of(stream).rank().world_size > 1:
@@ -136,5 +153,5 @@ def _refuse_wrapping(stream: FedDataset) -> None:
 
 answer(Loader, "_is_accelerate_prepared", _is_prepared)
 # `accelerator.save_state` saves the prepared loaders for which this is true.
-answer(Loader, "use_stateful_dataloader", lambda loader: getattr(adapter_of(loader), "saves_state", False))
+answer(Loader, "use_stateful_dataloader", lambda loader: isinstance(adapter_of(loader), Prepared))
 STREAM_GUARDS.append(_refuse_wrapping)

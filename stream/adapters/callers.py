@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 class Caller(NamedTuple):
     owner: Any
     arguments: dict[str, Any]
+    method: str
 
 
 def callers(*packages: str) -> Iterator[Caller]:
@@ -20,4 +21,4 @@ def callers(*packages: str) -> Iterator[Caller]:
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         if f"{frame.f_globals.get('__name__')}.".startswith(prefixes) and "self" in frame.f_locals:
-            yield Caller(frame.f_locals["self"], frame.f_locals)
+            yield Caller(frame.f_locals["self"], frame.f_locals, frame.f_code.co_name)

@@ -7,8 +7,9 @@ from lightning.pytorch import LightningDataModule
 
 from ...shards import UsageError
 from ..loading.dataset import TokenStream
+from ..loading.feed import feed_of
 from ..loading.loader import Loader, attach
-from .lightning import Traced, set_trainers_epoch
+from .lightning import Traced, read_checkpoint, set_trainers_epoch
 
 
 class TokenStreamDataModule(LightningDataModule):
@@ -47,11 +48,15 @@ class TokenStreamDataModule(LightningDataModule):
             if not isinstance(stream, TokenStream | None):
                 raise UsageError(f"{name} must be a TokenStream, not a {type(stream).__name__}.")
             if stream is not None:
-                setattr(self, f"{name}_dataloader", functools.partial(self._open, stream, **options))
+                setattr(self, f"{name}_dataloader", functools.partial(self._open, name, stream, **options))
 
-    def _open(self, stream: TokenStream, **options: Any) -> Loader:
+    def _open(self, use: str, stream: TokenStream, **options: Any) -> Loader:
         loader = stream.loader(**options)
         attach(loader, _OfTrainer(self.trainer) if self.trainer else Traced())
+        if use != "train":
+            loader.set_epoch(feed_of(stream).chosen_epoch)
+        elif self.trainer:
+            read_checkpoint(loader, self.trainer)
         return loader
 
 

@@ -4,15 +4,16 @@ Lightning has no public way to correct those counts after a resume, so this file
 insides of its fit loop. Importing this file does not import Lightning.
 """
 
+import operator
 from types import SimpleNamespace
 from typing import Any
 
 from ...shards import UsageError
 from ..core.batch import Batch, trace
 from ..loading.cursor import Move
-from ..loading.feed import feed_of
+from ..loading.feed import FedDataset, feed_of
 from ..loading.loader import Loader, adapter_of, attach, cursor_of
-from ..loading.seam import EPOCH_HOOKS, Adapter, answer
+from ..loading.seam import EPOCH_HOOKS, LENGTH_HOOKS, STREAM_GUARDS, Adapter, answer
 from ..reading.pipeline import Pipeline
 from .callers import callers
 from .checks import check_ranks, require_names, rows_in_a_batch
@@ -24,6 +25,8 @@ _FIT_LOOP_NAMES = """
     epoch_loop.batch_progress.is_last_batch epoch_loop.batch_progress.current.increment_by
     _combined_loader.limits _data_fetcher.length max_batches trainer.val_check_batch
 """
+_CHECKPOINT = "_checkpoint_connector._loaded_checkpoint"
+_LOOPS = "lightning.pytorch.loops", "pytorch_lightning.loops"
 
 
 class Traced(Adapter):
@@ -41,7 +44,7 @@ def set_trainers_epoch(loader: Loader, trainer: Any, epoch: int) -> None:
         check_ranks(stream, sharding["num_replicas"] if sharding else 1, "Lightning's strategy")
     if not trainer.training:
         # Each validation gets the same batches and masks, so that its losses compare.
-        loader.set_epoch(feed_of(stream).epoch.value)
+        loader.set_epoch(feed_of(stream).chosen_epoch)
         return
     require_names(type(loop).__module__.partition(".")[0], loop, *_FIT_LOOP_NAMES.split())
     if len(loop._combined_loader.flattened) > 1:
@@ -53,6 +56,8 @@ def set_trainers_epoch(loader: Loader, trainer: Any, epoch: int) -> None:
     # After an early stop Lightning counts the epoch as done, and then does not load the loader's state.
     states, loop._combined_loader_states_to_load = loop._combined_loader_states_to_load, []
     cursor = cursor_of(loader)
+    if states:
+        _take_settings(loader, states[0])
     if not inside and cursor.pipeline.fork and (states or cursor.loaded):
         saved = cursor.pipeline.read_state(states[0] if states else loader.state_dict())
         inside = _fork_goes_on(*saved)
@@ -66,6 +71,25 @@ def set_trainers_epoch(loader: Loader, trainer: Any, epoch: int) -> None:
         _resume_inside(loader, loop, epoch)
     else:
         _resume_between(loader, loop, epoch)
+
+
+def read_checkpoint(loader: Loader, trainer: Any) -> None:
+    """Give a training loader the seed and plan version of the checkpoint, since its length depends on them.
+
+    Lightning asks for the length before it loads the state, and `estimated_stepping_batches` asks even
+    before the fit loop has been restored.
+    """
+    require_names(type(trainer.fit_loop).__module__.partition(".")[0], trainer, _CHECKPOINT)
+    saved = (
+        operator.attrgetter(_CHECKPOINT)(trainer).get("loops", {}).get("fit_loop", {}).get("state_dict", {})
+    )
+    states = saved.get("combined_loader") or trainer.fit_loop._combined_loader_states_to_load
+    if len(states) == 1:
+        _take_settings(loader, states[0])
+
+
+def _take_settings(loader: Loader, state: Any) -> None:
+    cursor_of(loader).pipeline = feed_of(loader.dataset).load(state)[0]
 
 
 def _fork_goes_on(pipeline: Pipeline, epoch: int, position: int) -> bool:
@@ -128,10 +152,45 @@ def _count_batches(loop: Any, done: int) -> None:
 
 def _set_callers_epoch(loader: Loader, epoch: int) -> bool:
     """Serves `trainer.fit(module, loader)`, in which nobody tells the loader of the trainer."""
-    if caller := next(callers("lightning.pytorch.loops", "pytorch_lightning.loops"), None):
+    if caller := next(callers(*_LOOPS), None):
         attach(loader, adapter_of(loader) or Traced())
         set_trainers_epoch(loader, caller.owner.trainer, epoch)
     return caller is not None
+
+
+def _before_length(loader: Loader) -> None:
+    """Lightning measures each loader when it sets up a loop, also one for which it will set no epoch."""
+    caller = next(callers(*_LOOPS), None)
+    if not (caller and caller.method == "setup_data"):
+        return
+    loop = caller.owner
+    if loop is loop.trainer.fit_loop:
+        if _is_among(loader, loop):
+            read_checkpoint(loader, loop.trainer)
+    elif _is_among(loader, loop) and not _is_among(loader, loop.trainer.fit_loop):
+        loader.set_epoch(feed_of(loader.dataset).chosen_epoch)
+
+
+def _loaders_of(loop: Any) -> list[Any]:
+    return list(getattr(loop._combined_loader, "flattened", ()))
+
+
+def _is_among(loader: Loader, loop: Any) -> bool:
+    return any(each is loader for each in _loaders_of(loop))
+
+
+def _refuse_resuming_without_state(stream: FedDataset) -> None:
+    """Lightning saves nothing of a bare stream or a plain `DataLoader`, so a resume would start it again."""
+    caller = next(callers(*_LOOPS), None)
+    if not (caller and caller.owner.trainer.ckpt_path):
+        return
+    for each in _loaders_of(caller.owner.trainer.fit_loop):
+        if getattr(each, "dataset", each) is stream and not hasattr(each, "load_state_dict"):
+            raise UsageError(
+                "Lightning saves no state of a bare stream or a plain DataLoader, so this resume would train "
+                "on the first batches again. Give fit stream.loader() or a TokenStreamDataModule, whose "
+                "checkpoints hold the place in the data."
+            )
 
 
 def _set_fabrics_epoch(loader: Loader, loops_before: int) -> bool:
@@ -140,6 +199,9 @@ def _set_fabrics_epoch(loader: Loader, loops_before: int) -> bool:
     if not (caller and hasattr(caller.owner, "dataset")):
         return False
     cursor = cursor_of(loader)
+    if cursor.look and cursor.look.position:
+        # A look at one batch must not use up the rest of an epoch that was loaded.
+        cursor.go_to(*cursor.look)
     if cursor.move is Move.LOAD and not (loader.remaining or cursor.pipeline.is_last(cursor.epoch)):
         loader.set_epoch(cursor.epoch + 1)
     elif loops_before and cursor.followed and not cursor.move:
@@ -158,4 +220,6 @@ def _batch_sampler(loader: Loader) -> Any:
 
 
 EPOCH_HOOKS.extend([_set_fabrics_epoch, _set_callers_epoch])
+LENGTH_HOOKS.append(_before_length)
+STREAM_GUARDS.append(_refuse_resuming_without_state)
 answer(Loader, "batch_sampler", _batch_sampler)

@@ -1,15 +1,15 @@
-"""`Cursor`: a loader's epoch and position, and the rules by which they move. It reads no data."""
+"""`Cursor`: the epoch and position of a loop's next batch, and the rules by which they move."""
 
 import dataclasses
 import enum
-import warnings
+from typing import NamedTuple
 
 from ...shards import UsageError
 from ..core.settings import whole_number
 from ..planning.skips import Skip, Skips
 from ..planning.steps import Steps
 from ..reading.pipeline import Pipeline
-from .replays import RESTARTED
+from .progress import Place, Reached
 
 
 class Move(enum.Enum):
@@ -31,26 +31,63 @@ class Leg:
     taken: int = 0
 
 
+class Start(NamedTuple):
+    """Where a loop began, and what had moved the cursor there."""
+
+    epoch: int
+    position: int
+    move: Move | None
+
+
 @dataclasses.dataclass(eq=False)
 class Cursor:
-    """The epoch and position of a loader's next batch.
+    """The place of the next batch, for a loader or for one loop over a bare stream.
 
     A cursor follows the batches of one `leg`, until a `move` takes it elsewhere. A running loop then jumps
-    to the cursor, and a new loop starts there. With no move, a new loop starts the epoch again.
+    to the cursor, and a new loop starts there. With no move, `begin` says where a new loop starts.
     """
 
     pipeline: Pipeline
     epoch: int
     position: int = 0
     move: Move | None = None
-    #: The leg of the running loop, and the leg that was followed last, which outlives its loop.
+    #: The steps that the running loop reads.
     leg: Leg | None = None
+    #: The steps that the latest loop read. They are kept after it ends.
     followed: Leg | None = None
-    #: The epoch in which a loop has looked at the first batch and stopped.
-    peeked_in: int | None = None
     skips: Skips = Skips()  # noqa: RUF009
     #: Whether the latest move was a skip. `move` is then that of a seek.
     skipped: bool = False
+    #: What the stream's earlier loops had done when this cursor was made. Any move or batch ends its effect.
+    inherited: Reached | None = None
+    #: Whether any loop has had a batch, counting the stream's loops before this cursor was made.
+    has_looped: bool = False
+    #: Where the first loop ever began, as long as it has asked for only one batch.
+    look: Start | None = None
+    #: The number of loops that have begun. Only the latest may go on.
+    loops: int = 0
+    #: Why no loop may begin until a state is loaded or a position is sought.
+    lost: str = ""
+
+    @staticmethod
+    def at(pipeline: Pipeline, place: Place) -> "Cursor":
+        """A cursor that goes on from a stream's place."""
+        cursor = Cursor(pipeline, place.epoch, place.position)
+        cursor.inherited, cursor.has_looped = place.reached, place.has_looped
+        if place.reached is Reached.ENDED:
+            cursor.epoch, cursor.position = cursor._after_epoch(place.epoch, place.position)
+        return cursor
+
+    @property
+    def place(self) -> Place:
+        """What the stream records once this cursor has followed a batch."""
+        assert self.followed
+        epoch, steps = self.followed.epoch, self.followed.steps
+        if self.look:
+            return Place(self.look.epoch, self.look.position, Reached.LOOKED)
+        if self.followed.taken < steps.count:
+            return Place(epoch, self.position, Reached.INSIDE)
+        return Place(epoch, steps.position(steps.count), Reached.ENDED)
 
     @property
     def loaded(self) -> bool:
@@ -61,9 +98,15 @@ class Cursor:
 
     def go_to(self, epoch: int, position: int, move: Move | None) -> None:
         self.epoch, self.position, self.move, self.leg, self.skipped = epoch, position, move, None, False
+        self.inherited = self.look = None
+        if move in (Move.LOAD, Move.SEEK):
+            self.lost = ""
 
     def set_epoch(self, epoch: int) -> None:
         epoch = self.pipeline.check_epoch(epoch)
+        if self.look and self.look.epoch == epoch:
+            # A look at one batch must not use up a position that was loaded.
+            self.go_to(*self.look)
         if self.skipped and epoch < self.epoch:
             raise UsageError(
                 f"The loader has skipped to epoch {self.epoch}, so set_epoch({epoch}) would go back to data "
@@ -110,32 +153,57 @@ class Cursor:
         self.go_to(*self._after(Leg(epoch, steps, left)), self.move if self.loaded else Move.SEEK)
         self.skips, self.skipped = self.skips.add(skip), True
 
-    def rewind(self, ranks: int) -> None:
-        """Go to where a new loop over an epoch starts."""
-        if self.move or not self.position:
-            return
-        if not self.remaining(ranks):
-            if self.pipeline.shuffle:
-                # Only a last epoch leaves a shuffling cursor at its end, so this raises.
-                self.pipeline.check_epoch(self.epoch + 1)
-        elif not self._meant_to_restart():
-            warnings.warn(RESTARTED, stacklevel=5)
-        self.position = 0
+    def begin(self, ranks: int, counted: bool) -> None:
+        """Go to where a new loop starts, or raise. A `counted` loop is one of `Loader.steps`."""
+        if self.lost:
+            raise UsageError(self.lost)
+        if self.look:
+            self.go_to(*self.look)
+        elif self.move:
+            pass
+        elif self.pipeline.shuffle:
+            self._require_known_place(ranks, counted)
+        elif not counted:
+            self.position = 0
+        self.loops, self.leg = self.loops + 1, None
 
-    def _meant_to_restart(self) -> bool:
-        """A partial evaluation is meant to start again, and so is a loop after one look at a first batch."""
-        if not self.followed or self.followed.steps.start or self.pipeline.is_last(self.epoch):
-            return False
-        first_look, self.peeked_in = self.followed.taken == 1 and self.peeked_in != self.epoch, self.epoch
-        return first_look or not self.pipeline.shuffle
+    def _require_known_place(self, ranks: int, counted: bool) -> None:
+        """Raise unless every rank is sure to go on from this place, with batches that it has not had."""
+        if self.inherited is Reached.READ_AHEAD:
+            raise UsageError(
+                f"An earlier loop over a plain DataLoader stopped inside epoch {self.epoch}. Its workers "
+                "read ahead, so the stream cannot know which batches were used. Call stream.set_epoch(epoch) "
+                "to start an epoch, or use stream.loader(), which goes on at the next batch."
+            )
+        if self.position and not counted and not self.remaining(ranks):
+            # Only a last epoch leaves a shuffling cursor at its end, so this raises.
+            self.pipeline.check_epoch(self.epoch + 1)
+        if ranks == 1:
+            return
+        cause = f"and one of {ranks:,} ranks cannot know whether the others ran that loop too."
+        if self.inherited is Reached.ENDED:
+            raise UsageError(
+                f"This stream has been looped over before, {cause} Call stream.set_epoch(epoch) on every "
+                "rank before each loop, or keep one stream.loader(), which counts its own epochs."
+            )
+        if self.inherited is Reached.INSIDE or (self.position and not self.inherited and not counted):
+            raise UsageError(
+                f"An earlier loop stopped inside epoch {self.epoch}, {cause} To start an epoch, call "
+                "set_epoch(epoch) on every rank. To go on at the next batch, keep one stream.loader() and "
+                "loop over loader.steps(n)."
+            )
 
     def follow(self, leg: Leg) -> None:
         """Stand after the steps that were taken of `leg`."""
         self.epoch, self.position = self._after(leg)
-        self.move, self.followed, self.skipped = None, leg, False
+        self.move, self.followed, self.skipped, self.inherited = None, leg, False, None
 
     def _after(self, leg: Leg) -> tuple[int, int]:
+        position = leg.steps.position(leg.taken)
+        return (
+            (leg.epoch, position) if leg.taken < leg.steps.count else self._after_epoch(leg.epoch, position)
+        )
+
+    def _after_epoch(self, epoch: int, end: int) -> tuple[int, int]:
         """A shuffled epoch's end is the next one's start."""
-        if leg.taken == leg.steps.count and self.pipeline.shuffle and not self.pipeline.is_last(leg.epoch):
-            return leg.epoch + 1, 0
-        return leg.epoch, leg.steps.position(leg.taken)
+        return (epoch + 1, 0) if self.pipeline.shuffle and not self.pipeline.is_last(epoch) else (epoch, end)

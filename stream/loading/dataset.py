@@ -29,8 +29,8 @@ from ..reports.summary import SourceSummary, Summary
 from .config import make_stream, read_config
 from .feed import FedDataset, Feed
 from .forking import At, fork_pipeline, locate
-from .iterator import StreamIterator
 from .loader import Loader
+from .loop import StreamLoop
 from .mapping import BatchFunction
 from .ranks import Ranks, in_group
 from .seam import guard
@@ -49,12 +49,17 @@ class TokenStream(FedDataset):
     `shuffle`, the epoch and `lanes`. Ranks and workers only divide it among them. `len` is this rank's exact
     number of batches, and is the same on all ranks.
 
+    A shuffled stream gives no batch again unless `set_epoch`, `seek` or a loaded state tells it to. In one
+    process, each loop or new loader goes on where the last loop ended. On several ranks, call `set_epoch`
+    before each loop, or keep one `loader()`. With `shuffle=False`, each loop starts again.
+
     Args:
         source: A corpus or its path or URL, a list of those, a `Mix`, or a list of `Mix`es to run in turn.
         layout: How documents become rows and batches: `Pack`, `Concat`, `Bucket` or `Pad`.
         objective: How rows become inputs and labels. None gives no labels. The default is `CausalLM()`, or
             the objective of the corpus's kind, such as `Classification()` for `kind="classify"`.
-        seed: Decides the order, and an objective's random masks.
+        seed: Decides the order, and an objective's random masks. With none, the stream takes the seed of
+            a state that it loads or forks at, or the one that a `Trainer` was given, or else 0.
         shuffle: Whether each epoch has a new random order.
         drop_last: Whether to leave out the short batch, and the last batches that do not go round all ranks.
         dp_rank: This process's data-parallel rank. The default is from `torch.distributed`, torch_xla or the
@@ -87,7 +92,7 @@ class TokenStream(FedDataset):
         layout: Layout,
         *,
         objective: Objective | None = _DEFAULT_OBJECTIVE,
-        seed: int = 0,
+        seed: int | None = None,
         shuffle: bool = True,
         drop_last: bool = False,
         dp_rank: int | None = None,
@@ -99,7 +104,7 @@ class TokenStream(FedDataset):
         plan_version: int = PLAN_VERSION,
         check_model: bool = True,
     ) -> None:
-        shuffle = flag("shuffle", shuffle)
+        shuffle, unseeded, seed = flag("shuffle", shuffle), seed is None, 0 if seed is None else seed
         settings = _checked({"layout": layout, "objective": objective, "seed": seed, "lanes": lanes}, shuffle)
         ranks = Ranks(dp_rank, dp_world_size)
         cache = open_cache(cache_dir, cache_limit)
@@ -120,6 +125,7 @@ class TokenStream(FedDataset):
         )
         self._admit(pipeline)
         self._feed = Feed(pipeline, ranks)
+        self._feed.unseeded = int(unseeded)
         self._feed.guard = Guard(flag("check_model", check_model))
 
     @classmethod
@@ -163,8 +169,8 @@ class TokenStream(FedDataset):
 
     @property
     def epoch(self) -> int:
-        """The epoch of a loop over the stream itself, or of a new loader. Only `set_epoch` changes it."""
-        return self._feed.epoch.value
+        """The epoch of the latest loop or `set_epoch`. After a whole pass, it moves when the next begins."""
+        return self._feed.epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next loop, over this stream or over its loaders.
@@ -188,9 +194,9 @@ class TokenStream(FedDataset):
     def __len__(self) -> int:
         return self._feed.pipeline.steps(self.epoch, 0, self._feed.rank().world_size).count
 
-    def __iter__(self) -> StreamIterator:
+    def __iter__(self) -> StreamLoop:
         guard(self)
-        return StreamIterator(self._feed)
+        return StreamLoop(self._feed)
 
     def loader(self, num_workers: int = 0, **options: Any) -> Loader:
         """A `DataLoader` of this stream that can resume, and moves batches from workers in compact form.
@@ -201,7 +207,7 @@ class TokenStream(FedDataset):
                 `multiprocessing_context`, `worker_init_fn` and `timeout`.
 
         Returns:
-            A `Loader` at the start of the stream's `epoch`.
+            A `Loader` that starts where the stream's next loop would, and from there counts by itself.
 
         Raises:
             UsageError: For any other option, such as `batch_size` or `shuffle`.
@@ -345,7 +351,7 @@ class TokenStream(FedDataset):
             >>> int(sum(batch.pieces.length.sum() for batch in stream)) == Corpus("corpus/").num_tokens
             True
         """
-        parent, epoch, position = locate(self._feed.pipeline, at, epoch)
+        parent, epoch, position = locate(self._feed.pipeline_for(at), at, epoch)
         if isinstance(at, Mapping) and position == len(parent.sequence(epoch)) and not parent.is_last(epoch):
             # An unshuffled loader stays at the end of its epoch, where a shuffled one stands in the next.
             epoch, position = epoch + 1, 0
@@ -357,7 +363,10 @@ class TokenStream(FedDataset):
         pipeline = fork_pipeline(earlier, epoch, position, source, _checked(settings | given, parent.shuffle))
         _check_objective(pipeline.objective, pipeline.layout, pipeline.corpora[0].tokenizer)
         self._admit(pipeline)
-        return self._derive(pipeline, 0, self._feed.maps)
+        # A state settles the seed. Otherwise a fork with no seed shares that of the settings before it.
+        kept = len(pipeline.earlier)
+        unseeded = kept + (seed is None) if self._feed.unseeded >= kept else self._feed.unseeded
+        return self._derive(pipeline, 0, self._feed.maps, 0 if isinstance(at, Mapping) else unseeded)
 
     def map(self, function: BatchFunction) -> "TokenStream":
         """A stream whose batches have passed through a function. It has this one's `len` and states.
@@ -385,7 +394,9 @@ class TokenStream(FedDataset):
         """
         if not callable(function):
             raise UsageError(f"stream.map takes a function of one batch, not {function!r}.")
-        return self._derive(self._feed.pipeline, self.epoch, (*self._feed.maps, function))
+        return self._derive(
+            self._feed.pipeline, self.epoch, (*self._feed.maps, function), self._feed.unseeded
+        )
 
     def _admit(self, pipeline: Pipeline) -> None:
         """Plan a new stream or fork, or raise. `tokenfeed plan` overrides this, to report any overflow."""
@@ -394,9 +405,12 @@ class TokenStream(FedDataset):
         refuse_overflow(pipeline)
         pipeline.prepare()
 
-    def _derive(self, pipeline: Pipeline, epoch: int, maps: tuple[BatchFunction, ...]) -> "TokenStream":
+    def _derive(
+        self, pipeline: Pipeline, epoch: int, maps: tuple[BatchFunction, ...], unseeded: int = 0
+    ) -> "TokenStream":
         stream, feed = copy.copy(self), Feed(pipeline, copy.copy(self._feed.ranks), epoch)
         feed.maps, feed.guard = maps, Guard(self._feed.guard.enabled)
+        feed.unseeded = unseeded
         vars(stream)["_feed"] = feed
         return stream
 
@@ -418,7 +432,7 @@ class TokenStream(FedDataset):
             >>> TokenStream("corpus/", Concat(64, batch_size=2)).consumed(10)[0].tokens
             1280
         """
-        return find_consumed(*locate(self._feed.pipeline, at, epoch))
+        return find_consumed(*locate(self._feed.pipeline_for(at), at, epoch))
 
     def unseen(self, at: At, *, epoch: int | None = None) -> tuple[Corpus, ...]:
         """The documents of which the run has had no token before `at`. It reads no tokens.
@@ -439,7 +453,7 @@ class TokenStream(FedDataset):
             >>> len(rest)
             260
         """
-        return find_unseen(*locate(self._feed.pipeline, at, epoch))
+        return find_unseen(*locate(self._feed.pipeline_for(at), at, epoch))
 
     def check(self, model: Any) -> None:
         """Find out before training whether these batches work with a model.

@@ -1,10 +1,9 @@
 """`Loader`: a `DataLoader` that knows its epoch and position, and so can resume."""
 
-import contextlib
 import dataclasses
 import warnings
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -12,15 +11,17 @@ from torch.utils.data import DataLoader, default_convert
 
 from ...shards import UsageError
 from ..core.batch import Batch
+from ..core.rows import Rows
 from ..core.settings import whole_number
 from ..planning.state import skips_of
 from ..reports.consumption import find_consumed
-from ..reports.summary import SourceSummary, warn_of_rereading
-from ..reports.waiting import warn_inside_run, warn_of_split_runs
+from ..reports.summary import SourceSummary
+from ..reports.waiting import warn_inside_run
 from .cursor import Cursor, Leg, Move
 from .feed import FedDataset, feed_of
 from .loop import Loop
-from .seam import Adapter
+from .ranks import Rank
+from .seam import LENGTH_HOOKS, Adapter
 from .workers import Workers
 
 _WORKER_OPTIONS = (
@@ -51,9 +52,10 @@ _REFUSED = {
 class Loader(DataLoader[Batch]):
     """What `TokenStream.loader` returns: a `DataLoader` of ready batches that can resume.
 
-    Its `epoch` and `position` count what the loop has received, whatever workers have read ahead. A new loop
-    starts the epoch from its beginning, except for the first loop after `load_state_dict`, `seek` or
-    `skip`. A shuffling loader that has yielded an epoch's last batch stands at the start of the next.
+    Its `epoch` and `position` count what the loop has received, whatever workers have read ahead. A shuffling
+    loader goes on where its last loop ended: with the next epoch after a whole pass, and otherwise with the
+    next batch. On several ranks, a loop after one that stopped early needs `set_epoch` or `steps`. With
+    `shuffle=False`, each loop starts the epoch again. A first loop that takes only one batch does not count.
 
     Args:
         dataset: The `TokenStream`.
@@ -89,7 +91,7 @@ class Loader(DataLoader[Batch]):
         self._worker_options = {name: value for name, value in options.items() if name in _WORKER_OPTIONS}
         self._workers: Workers | None = None
         self._feed = feed_of(dataset)
-        self._cursor = Cursor(self._feed.pipeline, self._feed.epoch.value)
+        self._cursor = self._feed.new_cursor()
         self._adapter: Adapter | None = None
         self._link()
 
@@ -107,10 +109,12 @@ class Loader(DataLoader[Batch]):
         self._link()
 
     def __len__(self) -> int:
+        for hook in LENGTH_HOOKS:
+            hook(self)
         return self._cursor.pipeline.steps(self.epoch, 0, self._feed.rank().world_size).count
 
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
-        return Loop(self._cursor, self._connect, self._read)
+        return _LoaderLoop(self)
 
     @property
     def epoch(self) -> int:
@@ -144,7 +148,7 @@ class Loader(DataLoader[Batch]):
             3
         """
         self._cursor.set_epoch(epoch)
-        self._feed.epoch_in_use = self.epoch
+        self._feed.use(self._cursor.pipeline, self.epoch)
 
     def seek(self, position: int) -> None:
         """Go to a position of this epoch. Inside a loop, that is the epoch of the latest batch.
@@ -163,7 +167,7 @@ class Loader(DataLoader[Batch]):
             [40, 41]
         """
         self._cursor.seek(position)
-        self._feed.epoch_in_use = self.epoch
+        self._feed.use(self._cursor.pipeline, self.epoch)
         warn_inside_run(self._cursor.pipeline, self.epoch, self.position)
 
     def skip(self, steps: int) -> None:
@@ -186,7 +190,7 @@ class Loader(DataLoader[Batch]):
             40
         """
         self._cursor.skip(steps, self._feed.rank().world_size)
-        self._feed.epoch_in_use = self.epoch
+        self._feed.use(self._cursor.pipeline, self.epoch)
         warn_inside_run(self._cursor.pipeline, self.epoch, self.position)
 
     def consumed(self) -> tuple[SourceSummary, ...]:
@@ -237,12 +241,10 @@ class Loader(DataLoader[Batch]):
             >>> next(iter(second)).position
             3
         """
-        epoch, position = self._feed.load(state)
-        self._cursor.skips = skips_of(state)
+        pipeline, epoch, position = self._feed.load(state)
+        self._cursor.pipeline, self._cursor.skips = pipeline, skips_of(state)
         self._cursor.go_to(epoch, position, Move.LOAD)
-        if self._cursor.pipeline is not self._feed.pipeline:
-            self._cursor.pipeline, self._workers = self._feed.pipeline, None
-        warn_inside_run(self._cursor.pipeline, epoch, position)
+        warn_inside_run(pipeline, epoch, position)
 
     def steps(self, count: int) -> Iterator[Batch]:
         """The next batches from the current position, across the ends of epochs.
@@ -268,37 +270,32 @@ class Loader(DataLoader[Batch]):
                 f"A mixture is one epoch, and this one has {self.remaining:,} steps left, not {count:,}. "
                 "Raise its tokens or add a stage."
             )
-        return Loop(self._cursor, self._connect, self._read, count)
+        return _LoaderLoop(self, count)
 
-    def _connect(self) -> tuple[int, Adapter | None]:
-        return self._feed.rank().world_size, self._adapter
 
-    def _read(self, leg: Leg) -> Iterator[Batch]:
-        pipeline, rank, epoch = self._cursor.pipeline, self._feed.rank(), leg.epoch
-        if rank.number == 0:
-            warn_of_rereading(
-                pipeline.sequence(epoch), rank.world_size * max(self.num_workers, 1), leg.steps.start
-            )
-            warn_of_split_runs(pipeline, epoch, leg.steps.start, rank.world_size)
-        if self.num_workers:
-            self._workers = self._workers or Workers(pipeline, self.num_workers, self._worker_options)
-            found = self._workers.read(epoch, leg.steps.start, rank)
-        else:
-            found = pipeline.read_steps(epoch, leg.steps, rank.number, range(leg.steps.count))
-        feed, widen, pin = self._feed, self._feed.widener(pipeline), self._can_pin()
-        with contextlib.closing(found):
-            for rows in found:
-                feed.epoch_in_use = epoch
-                yield widen(rows).pin_memory() if pin else widen(rows)
+class _LoaderLoop(Loop):
+    """A loop that has a loader's adapter, workers and pinned memory."""
 
-    def _can_pin(self) -> bool:
-        if self.pin_memory and not torch.accelerator.is_available():
+    def __init__(self, loader: Loader, count: int | None = None) -> None:
+        super().__init__(feed_of(loader.dataset), cursor_of(loader), count)
+        self._loader, self._readers = loader, max(loader.num_workers, 1)
+
+    def _find_adapter(self) -> Adapter | None:
+        return adapter_of(self._loader)
+
+    def _read_rows(self, leg: Leg, rank: Rank) -> Generator[Rows, None, None]:
+        if self._loader.num_workers:
+            return workers_of(self._loader).read(leg.epoch, leg.steps.start, rank)
+        return super()._read_rows(leg, rank)
+
+    def _pins(self) -> bool:
+        if self._loader.pin_memory and not torch.accelerator.is_available():
             warnings.warn(
                 "pin_memory is set, but there is no accelerator, so nothing is pinned.", stacklevel=2
             )
             return False
         # Apple's GPUs share the host's memory, and refuse to pin it.
-        return self.pin_memory and not torch.backends.mps.is_available()
+        return self._loader.pin_memory and not torch.backends.mps.is_available()
 
 
 class _EpochSampler:
@@ -315,6 +312,14 @@ class _EpochSampler:
 # Functions and not members, because every member of a loader without an underscore is public.
 def cursor_of(loader: Loader) -> Cursor:
     return loader._cursor
+
+
+def workers_of(loader: Loader) -> Workers:
+    """The loader's workers. A loaded state with another seed or plan version needs new ones."""
+    pipeline = loader._cursor.pipeline
+    if loader._workers is None or loader._workers.pipeline is not pipeline:
+        loader._workers = Workers(pipeline, loader.num_workers, loader._worker_options)
+    return loader._workers
 
 
 def adapter_of(loader: Loader) -> Adapter | None:

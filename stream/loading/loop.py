@@ -1,55 +1,74 @@
-"""`Loop`: the iterator of a loader, which reads where the cursor says and moves it with each batch."""
+"""`Loop`: the iterator of a loader or a stream. It reads where a cursor says, and moves that cursor."""
 
+import contextlib
 import math
-import warnings
-from collections.abc import Callable, Iterator
-from typing import NoReturn
+from collections.abc import Callable, Generator, Iterator, Mapping
+from typing import Any, NoReturn
 
+from torch.utils.data import get_worker_info
+
+from ...shards import UsageError
 from ..core.batch import Batch
-from .cursor import Cursor, Leg, Move
-from .replays import OVERTAKEN, may_be_cycled, warn_if_cycled
+from ..core.rows import Rows
+from ..planning.state import skips_of
+from ..reports.summary import warn_of_rereading
+from ..reports.waiting import warn_of_split_runs
+from .cursor import Cursor, Leg, Move, Start
+from .feed import Feed
+from .progress import Place, Reached
+from .ranks import Rank
 from .seam import Adapter
 
 _NO_BATCHES: Iterator[Batch] = iter(())
+_REPLACED = (
+    "A newer loop over the same loader or stream has replaced this one, so its batches would come twice. "
+    "Take all batches from one iterator, as in `batches = iter(loader)`. To look at a batch inside a loop, "
+    "use stream.batch_at(position)."
+)
 
 
 class Loop(Iterator[Batch]):
     """The rest of an epoch or, with a `count`, so many batches across the ends of epochs.
 
-    `connect` gives the number of ranks and the loader's adapter. It is called at the first `next`, since
-    trainers call `iter` before they set the epoch. This is no generator, because a generator that has raised
-    is finished, and that would pass for the end of an epoch. Here the next `next` tries the batch again.
+    It begins at the first `next`, since trainers call `iter` before they set the epoch. This is no generator,
+    because a generator that has raised is finished, and that would pass for the end of an epoch. Here the
+    next `next` tries the batch again.
     """
 
-    def __init__(
-        self,
-        cursor: Cursor,
-        connect: Callable[[], tuple[int, Adapter | None]],
-        read: Callable[[Leg], Iterator[Batch]],
-        count: int | None = None,
-    ) -> None:
-        self._cursor, self._connect, self._read = cursor, connect, read
+    #: The processes that read for this rank.
+    _readers = 1
+    #: A worker of a plain `DataLoader` takes only every so many steps.
+    _stride = 1
+
+    def __init__(self, feed: Feed, cursor: Cursor, count: int | None = None) -> None:
+        self._feed, self._cursor = feed, cursor
         self._counted, self._left = count is not None, math.inf if count is None else count
         # `Loader.steps` has checked the count against a last epoch, so only a seek can end such a loop early.
         self._may_end_early = cursor.pipeline.is_last(cursor.epoch)
-        self._may_be_cycled = cursor.pipeline.shuffle and may_be_cycled()
         self._adapter: Adapter | None = None
         self._leg: Leg | None = None
         #: The batches of `_leg`, and how many more of them to deliver.
-        self._batches, self._due, self._ranks = _NO_BATCHES, 0, 0
+        self._batches, self._due = _NO_BATCHES, 0
+        #: Once the loop has begun, the number of ranks, and the loop's number among those of the cursor.
+        self._ranks = self._number = 0
 
     def __next__(self) -> Batch:
         leg = self._leg
         if not (leg and self._due and self._cursor.leg is leg):
             leg = self._start_leg()
+        cursor = self._cursor
         # Nothing is due while the batch is made, so that the `next` after an error starts a new leg.
         due, self._due = self._due - 1, 0
         batch = next(self._batches)
         if self._adapter:
             batch = self._adapter.deliver(batch, not due and (self._left == 1 or self._ends_with(leg.epoch)))
+        is_look = not (cursor.has_looped or self._counted)
+        cursor.look = Start(cursor.epoch, cursor.position, cursor.move) if is_look else None
         # The cursor moves before the batch is handed over, since a trainer may never ask for another.
-        leg.taken, self._left, self._due = leg.taken + 1, self._left - 1, due
-        self._cursor.follow(leg)
+        leg.taken, self._left, self._due = leg.taken + self._stride, self._left - 1, due
+        cursor.has_looped = True
+        cursor.follow(leg)
+        self._record()
         return batch
 
     def close(self) -> None:
@@ -64,18 +83,23 @@ class Loop(Iterator[Batch]):
 
     def _start_leg(self) -> Leg:
         """Start to read at the first batch, after a move or an error, or in the next epoch. Or stop."""
-        cursor, old, self._batches, self._due = self._cursor, self._leg, _NO_BATCHES, 0
+        old, self._batches, self._due = self._leg, _NO_BATCHES, 0
         if not self._left:
             self._stop()
         if not self._ranks:
             self._begin()
+        cursor = self._cursor
+        if cursor.loops != self._number:
+            raise UsageError(_REPLACED)
+        if cursor.look:
+            # The loop has asked for a second batch, so it was a real pass, even over an epoch of one batch.
+            cursor.look = None
+            self._record()
         epoch, position = cursor.epoch, cursor.position
         if old and not self._counted and cursor.skipped and epoch > old.epoch:
             # A loop over one epoch ends with it, and the next loop starts where the skip has led.
             self._stop()
         if old and old.taken < old.steps.count:
-            if cursor.leg not in (None, old):
-                warnings.warn(OVERTAKEN, stacklevel=3)
             if not cursor.move:
                 epoch, position = old.epoch, old.steps.position(old.taken)
         elif old and not self._counted and (cursor.move in (None, Move.SET_EPOCH) or epoch > old.epoch):
@@ -84,25 +108,43 @@ class Loop(Iterator[Batch]):
         if not leg.steps.count:
             cursor.leg = None
             cursor.follow(leg)
+            self._record()
             if self._ends_with(epoch):
                 self._stop()
             epoch = cursor.pipeline.check_epoch(epoch + 1)
             leg = Leg(epoch, cursor.pipeline.steps(epoch, 0, self._ranks))
         self._leg = cursor.leg = leg
-        self._batches, self._due = self._read(leg), int(min(leg.steps.count, self._left))
+        self._batches, self._due = self._read(leg), int(min(-(-leg.steps.count // self._stride), self._left))
         return leg
 
     def _begin(self) -> None:
-        ranks, adapter = self._connect()
-        if self._may_be_cycled:
-            warn_if_cycled(self)
-        if not self._counted:
-            if adapter:
-                adapter.before_rewind(self._cursor, ranks)
-            self._cursor.rewind(ranks)
+        ranks, adapter = self._feed.rank().world_size, self._find_adapter()
+        if adapter and not self._counted:
+            adapter.before_rewind(self._cursor, ranks)
+        self._cursor.begin(ranks, self._counted)
         if adapter:
             adapter.begin_loop()
-        self._ranks, self._adapter = ranks, adapter
+        self._ranks, self._number, self._adapter = ranks, self._cursor.loops, adapter
+
+    def _read(self, leg: Leg) -> Iterator[Batch]:
+        pipeline, rank, worker = self._cursor.pipeline, self._feed.rank(), get_worker_info()
+        if rank.number == 0 and not (worker and worker.id):
+            warn_of_rereading(pipeline.sequence(leg.epoch), rank.world_size * self._readers, leg.steps.start)
+            warn_of_split_runs(pipeline, leg.epoch, leg.steps.start, rank.world_size)
+        return _collated(self._read_rows(leg, rank), self._feed.widener(pipeline), self._pins())
+
+    def _read_rows(self, leg: Leg, rank: Rank) -> Generator[Rows, None, None]:
+        wanted = range(0, leg.steps.count, self._stride)
+        return self._cursor.pipeline.read_steps(leg.epoch, leg.steps, rank.number, wanted)
+
+    def _record(self) -> None:
+        self._feed.record(self._cursor)
+
+    def _find_adapter(self) -> Adapter | None:
+        return None
+
+    def _pins(self) -> bool:
+        return False
 
     def _ends_with(self, epoch: int) -> bool:
         return not self._counted or (self._may_end_early and self._cursor.pipeline.is_last(epoch))
@@ -110,3 +152,114 @@ class Loop(Iterator[Batch]):
     def _stop(self) -> NoReturn:
         self.close()
         raise StopIteration
+
+
+def _collated(
+    found: Generator[Rows, None, None], widen: Callable[[Rows], Batch], pin: bool
+) -> Iterator[Batch]:
+    # This is no method, since a generator that held its loop would keep an abandoned loop's workers alive.
+    with contextlib.closing(found):
+        for rows in found:
+            yield widen(rows).pin_memory() if pin else widen(rows)
+
+
+class StreamLoop(Loop):
+    """A loop over a stream itself: directly, in a plain `DataLoader`, or in torchdata's stateful one.
+
+    It has a cursor of its own, which starts at the stream's place. In a worker it takes that worker's steps.
+    """
+
+    def __init__(self, feed: Feed) -> None:
+        super().__init__(feed, feed.new_cursor())
+        worker = get_worker_info()
+        self._worker, self._stride = (worker.id, worker.num_workers) if worker else (0, 1)
+        self._readers, self._in_worker = self._stride, worker is not None
+        #: In a worker, the stream's place when the loop was made. Elsewhere it is read at the first batch.
+        self._found = feed.progress.begin_in_worker(self._worker, self._stride) if worker else None
+        if self._found:
+            self._cursor = feed.new_cursor(self._found)
+        #: The steps at the start of the loop that belong to other workers.
+        self._offset = self._worker
+        #: Whether the loop goes on in an epoch that `set_epoch` chose after a state of an earlier one.
+        self._passed_state = False
+        feed.rank()
+
+    def _begin(self) -> None:
+        feed = self._feed
+        if not (self._found or self._cursor.move):
+            self._cursor = feed.new_cursor()
+        super()._begin()
+        cursor = self._cursor
+        if self._in_worker:
+            cursor.has_looped = True
+            self._leave(cursor.epoch, cursor.position, ended=False)
+        cursor.position = self._first_position()
+        if earlier := feed.bare_cursor:
+            earlier.loops, earlier.leg = 0, None
+        feed.bare_cursor = cursor
+
+    def _first_position(self) -> int:
+        cursor, ranks = self._cursor, self._feed.rank().world_size
+        return cursor.pipeline.steps(cursor.epoch, cursor.position, ranks).position(self._offset)
+
+    def _record(self) -> None:
+        if not self._in_worker:
+            return super()._record()
+        place = self._cursor.place
+        self._feed.use(self._cursor.pipeline, place.epoch)
+        if place.reached is Reached.ENDED:
+            self._leave(place.epoch, place.position, ended=True)
+
+    def _leave(self, epoch: int, position: int, ended: bool) -> None:
+        """Record that the epoch is over, or else that this worker has begun to read ahead."""
+        if not self._cursor.pipeline.shuffle:
+            return
+        if ended:
+            place = Place(epoch, position, Reached.ENDED)
+        elif self._passed_state:
+            # torchdata starts workers on the state of a finished loop, drops what they have read, and
+            # starts others. Those must still find the epoch that was chosen.
+            place = Place(epoch, 0, Reached.CHOSEN)
+        else:
+            place = Place(epoch, 0, Reached.READ_AHEAD)
+        self._feed.progress.write_from_loop(self._worker, place)
+
+    def state_dict(self) -> dict[str, Any]:
+        """A loader state, at the step that this worker makes next."""
+        cursor = self._cursor
+        if cursor.followed:
+            epoch, position = cursor.followed.epoch, cursor.followed.steps.position(cursor.followed.taken)
+        else:
+            epoch, position = cursor.epoch, cursor.position if self._ranks else self._first_position()
+        state = cursor.pipeline.write_state(epoch, position, cursor.skips)
+        return state | {"dp_world_size": self._feed.rank().world_size}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        feed, ranks = self._feed, self._feed.rank().world_size
+        if self._stride > 1 and state.get("dp_world_size") != ranks:
+            raise UsageError(
+                f"This state was saved by workers of {state.get('dp_world_size')} ranks, and there are now "
+                f"{ranks}. Only the state of stream.loader() resumes on another cluster size."
+            )
+        found, before = self._found or feed.progress.read(), feed.pipeline
+        pipeline, epoch, position = feed.load(state)
+        if self._in_worker and not self._worker and pipeline is not before:
+            feed.progress.share_state(state)
+        self._cursor = cursor = Cursor(pipeline, epoch, position, Move.LOAD, skips=skips_of(state))
+        cursor.has_looped = True
+        self._leg, self._batches, self._due, self._left = None, _NO_BATCHES, 0, math.inf
+        self._ranks = self._offset = 0
+        # torchdata hands over its state only when the loop starts, which is after the user's `set_epoch`.
+        if found.is_chosen and found.epoch < epoch:
+            cursor.lost = (
+                f"The loaded state is in epoch {epoch}, so set_epoch({found.epoch}) would train on data "
+                f"again. Save the epoch with the state, and go on with set_epoch({epoch})."
+            )
+        elif found.is_chosen and found.epoch > epoch:
+            cursor.set_epoch(found.epoch)
+            # It first asks the worker that follows the one that made the saved epoch's last batch.
+            self._offset = (self._worker - pipeline.steps(epoch, 0, ranks).count) % self._stride
+            self._passed_state = True
+        elif not cursor.remaining(ranks):
+            # If the saved loop had finished, torchdata drops this one at once and starts the next.
+            self._leave(epoch, position, ended=True)

@@ -12,6 +12,14 @@ from ...shards import UsageError
 from ..core.settings import whole_number
 
 log = logging.getLogger("tokenfeed")
+#: For srun and each kind of mpirun, the variables with its number of tasks and with the number of this one.
+#: SLURM_NTASKS would not do: it counts the tasks of the whole job, also in a script that runs only once.
+_LAUNCHERS = {
+    "OMPI_COMM_WORLD_SIZE": "OMPI_COMM_WORLD_RANK",
+    "MV2_COMM_WORLD_SIZE": "MV2_COMM_WORLD_RANK",
+    "PMI_SIZE": "PMI_RANK",
+    "SLURM_STEP_NUM_TASKS": "SLURM_PROCID",
+}
 
 
 class Rank(NamedTuple):
@@ -64,6 +72,7 @@ def _detect() -> tuple[Rank, str]:
         return Rank(xla.global_ordinal(), xla.world_size()), "torch_xla"
     rank, world_size = (os.environ.get(name, "").strip() for name in ("RANK", "WORLD_SIZE"))
     if not world_size and rank in ("", "0"):
+        _refuse_unranked_tasks()
         return Rank(0, 1), "no sign of other ranks"
     if not world_size or (not rank and world_size != "1"):
         found, absent = ("WORLD_SIZE", "RANK") if world_size else ("RANK", "WORLD_SIZE")
@@ -73,6 +82,18 @@ def _detect() -> tuple[Rank, str]:
         )
     number, size = (int(text) if text.isdecimal() else text for text in (rank or "0", world_size))
     return _checked(number, size, "RANK", "WORLD_SIZE"), "RANK and WORLD_SIZE"
+
+
+def _refuse_unranked_tasks() -> None:
+    for size, rank in _LAUNCHERS.items():
+        tasks = os.environ.get(size, "").strip()
+        if tasks.isdecimal() and int(tasks) > 1:
+            raise UsageError(
+                f"This process is one of {tasks} tasks ({size}) and has no rank from torch, so every task "
+                "would get all the data. Start the process group before the first len() or loop, or set "
+                f"RANK=${rank} and WORLD_SIZE=${size} in each task. If the tasks are separate runs, pass "
+                "dp_rank=0 and dp_world_size=1."
+            )
 
 
 def _checked(number: object, world_size: object, name: str, world_name: str) -> Rank:

@@ -15,6 +15,8 @@ from .feed import FedDataset
 STREAM_GUARDS: list[Callable[[FedDataset], None]] = []
 #: Each is offered a loader and the epoch of `loader.sampler.set_epoch`, and says whether it dealt with them.
 EPOCH_HOOKS: list[Callable[[Any, int], bool]] = []
+#: Each is called with a loader before it gives its length, which depends on the state that it will load.
+LENGTH_HOOKS: list[Callable[[Any], None]] = []
 
 
 class Adapter:

@@ -104,7 +104,7 @@ class Workers:
     """Worker w of N makes steps w, w + N, and so on."""
 
     def __init__(self, pipeline: Pipeline, count: int, options: dict[str, Any]) -> None:
-        self._pipeline, self._count, sequence = pipeline, count, pipeline.sequence(0)
+        self.pipeline, self._count, sequence = pipeline, count, pipeline.sequence(0)
         tokens = sequence.total(TOKENS)
         self._batches = max(1, min(_MESSAGE_BATCHES, _MESSAGE_TOKENS * len(sequence) // tokens))
         self._tasks = _Tasks()
@@ -121,7 +121,7 @@ class Workers:
 
     def read(self, epoch: int, start: int, rank: Rank) -> Generator[Rows, None, None]:
         """A rank's batches from a position to the end of the epoch. One read at a time."""
-        steps = self._pipeline.steps(epoch, start, rank.world_size).count
+        steps = self.pipeline.steps(epoch, start, rank.world_size).count
         workers, batches = self._count, self._batches
         rounds = range(0, steps, workers * batches)
         self._tasks.make = lambda: (

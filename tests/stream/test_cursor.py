@@ -1,17 +1,16 @@
 """The cursor and its loops against a plain model, with no corpus."""
 
 import dataclasses
+from types import SimpleNamespace
 
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tokenfeed.shards import UsageError
 from tokenfeed.stream.loading.cursor import Cursor, Move
 from tokenfeed.stream.loading.loop import Loop
+from tokenfeed.stream.loading.ranks import Rank
 from tokenfeed.stream.planning.steps import Steps
-
-pytestmark = pytest.mark.filterwarnings("ignore:This loop")
 
 
 @dataclasses.dataclass
@@ -46,7 +45,7 @@ class Epochs:
 
 class Real:
     def __init__(self, epochs):
-        self.epochs, self.cursor, self.loop = epochs, Cursor(epochs, 0), None
+        self.epochs, self.cursor, self.loop = epochs, Cursor(epochs, 0, has_looped=True), None
         self.set_epoch, self.seek = self.cursor.set_epoch, self.cursor.seek
 
     def where(self):
@@ -56,7 +55,9 @@ class Real:
         self.cursor.go_to(epoch, position, Move.LOAD)
 
     def open(self, count):
-        self.loop = Loop(self.cursor, lambda: (self.epochs.ranks, None), self.epochs.read, count)
+        feed = SimpleNamespace(rank=lambda: Rank(0, self.epochs.ranks), record=lambda cursor: None)
+        self.loop = Loop(feed, self.cursor, count)
+        self.loop._read = self.epochs.read
 
     def next(self):
         return next(self.loop)
@@ -117,7 +118,10 @@ class Model:
         if whole and not self.begun and not self.moved:
             if self.epochs.shuffle and self.position == self.end(self.epoch):
                 raise UsageError("no such epoch")
-            self.position = 0
+            if not self.epochs.shuffle:
+                self.position = 0
+            elif self.position and self.epochs.ranks > 1:
+                raise UsageError("stopped early")
         self.begun = True
         went_back = self.moved and not self.by_set_epoch and self.epoch <= (self.finished or 0)
         if whole and self.finished is not None and not went_back:

@@ -1,17 +1,16 @@
-"""The ways in which people loop over a loader or a stream. Each is right, or warns."""
+"""The ways in which people loop over a loader or a stream. None repeats batches unless it is told to."""
 
-import contextlib
 import itertools
 
 import pytest
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
+from torchdata.stateful_dataloader import StatefulDataLoader
 
-from support.batches import plains
-from tokenfeed.shards import DataError
-from tokenfeed.stream import Mix, Pack, TokenStream
+from support.batches import plain
+from tokenfeed.shards import DataError, UsageError
+from tokenfeed.stream import Concat, Mix, Pack, TokenStream
 from tokenfeed.stream.reading.pipeline import Pipeline
 
-pytestmark = pytest.mark.filterwarnings("error:This loop", "error:itertools.cycle")
 PACK = Pack(64, batch_size=128)
 
 
@@ -23,6 +22,11 @@ def stream(corpus):
 @pytest.fixture
 def mixture(corpus):
     return TokenStream(Mix({corpus: 1}, tokens=60_000), PACK)
+
+
+def plains(batches):
+    """Unlike the shared helper, this runs a bare stream's own next loop."""
+    return [plain(batch) for batch in batches]
 
 
 def where(batches):
@@ -51,6 +55,7 @@ def fail_at(monkeypatch, position, error, times):
 )
 def test_next_after_an_error_tries_the_batch_again(stream, monkeypatch, error, workers, counted):
     expected = plains(stream)
+    stream.set_epoch(0)
     fail_at(monkeypatch, 2, error("damaged"), times=2)
     loader = stream.loader(workers, persistent_workers=True)
     batches, seen, errors = loader.steps(len(loader)) if counted else iter(loader), [], 0
@@ -85,9 +90,9 @@ def test_a_loaded_position_outlives_an_error_at_its_first_batch(stream, monkeypa
 def test_an_interrupt_does_not_pass_for_the_end_of_a_bare_loop(stream, monkeypatch):
     fail_at(monkeypatch, 0, KeyboardInterrupt(), times=1)
     batches = iter(stream)
-    for _ in range(2):
-        with pytest.raises(KeyboardInterrupt):
-            next(batches)
+    with pytest.raises(KeyboardInterrupt):
+        next(batches)
+    assert where(batches) == whole(stream, 0)
 
 
 def test_batch_at_and_summary_answer_for_the_epoch_of_the_latest_batch(corpus):
@@ -99,8 +104,7 @@ def test_batch_at_and_summary_answer_for_the_epoch_of_the_latest_batch(corpus):
     first = other.summary()
     other.set_epoch(1)
     assert stream.summary() == other.summary() != first
-    assert (stream.epoch, next(iter(stream.loader())).epoch, next(iter(stream)).epoch) == (0, 0, 0)
-    assert stream.batch_at(0).epoch == 0
+    assert (stream.epoch, next(iter(stream)).epoch, stream.epoch, stream.batch_at(0).epoch) == (1, 2, 2, 2)
 
 
 def test_explain_answers_for_an_epoch_that_a_loader_was_given(example_folder):
@@ -145,47 +149,154 @@ def test_steps_end_with_a_mixture_that_a_seek_has_shortened(mixture, passed_over
     assert seen == [0, 1, *range(target, len(loader))]
 
 
-@pytest.mark.parametrize("own", [True, False], ids=["loader", "bare"])
-@pytest.mark.parametrize(("source", "taken"), [("mixture", 1), ("mixture", 3), ("stream", 3)])
-def test_a_loop_after_a_break_starts_again_and_warns(request, source, taken, own):
-    stream = request.getfixturevalue(source)
-    batches = stream.loader() if own else stream
-    list(itertools.islice(batches, taken))
-    with pytest.warns(UserWarning, match="epoch again") as caught:
-        assert where(batches) == whole(stream, 0)
-    assert caught[0].filename == __file__
+def plain_loader(stream, workers=0, **options):
+    return DataLoader(stream, batch_size=None, num_workers=workers, **options)
 
 
-@pytest.mark.parametrize("own", [True, False], ids=["loader", "bare"])
-def test_one_look_is_free_and_a_new_iterator_for_each_step_warns(stream, own):
-    batches = stream.loader() if own else stream
-    next(iter(batches)), next(iter(batches))
-    with pytest.warns(UserWarning, match="epoch again"):
-        next(iter(batches))
+def ways_to_loop(stream):
+    """For each way, a function that gives what the next loop runs over."""
+    loader, persistent = stream.loader(), plain_loader(stream, 2, persistent_workers=True)
+    return {
+        "loader": lambda: loader,
+        "new loader": stream.loader,
+        "bare": lambda: stream,
+        "DataLoader": lambda: plain_loader(stream),
+        "workers": lambda: plain_loader(stream, 2),
+        "persistent": lambda: persistent,
+    }
+
+
+IN_PROCESS = ["loader", "new loader", "bare", "DataLoader"]
+ALL_WAYS = [*IN_PROCESS, "workers", "persistent"]
+
+
+@pytest.fixture
+def rank(corpus):
+    return TokenStream(corpus, Pack(64, batch_size=32), dp_rank=0, dp_world_size=2)
+
+
+@pytest.mark.parametrize("way", ALL_WAYS)
+def test_a_loop_after_a_whole_pass_has_the_next_epoch(corpus, stream, way):
+    batches, expected = ways_to_loop(stream)[way], TokenStream(corpus, PACK)
+    for epoch in range(3):
+        expected.set_epoch(epoch)
+        assert plains(batches()) == plains(expected)
+        assert (stream.epoch, stream.batch_at(0).epoch) == (epoch, epoch)
+
+
+def test_ways_to_loop_go_on_from_each_other(stream):
+    ways = ways_to_loop(stream)
+    seen = where(itertools.islice(stream, 2))
+    for way in ("workers", "new loader", "persistent", "workers", "persistent", "bare"):
+        seen += where(ways[way]())
+    assert seen + where(plain_loader(stream, 3)) == whole(stream, *range(7))
+
+
+@pytest.mark.parametrize("way", IN_PROCESS)
+def test_a_loop_after_an_early_stop_goes_on_at_the_next_batch(corpus, way):
+    stream = TokenStream(corpus, Pack(64, batch_size=16))
+    batches = ways_to_loop(stream)[way]
+    seen = [batch for _ in range(4) for batch in itertools.islice(batches(), 5)]
+    assert where([*seen, *batches()]) == whole(stream, 0)
+
+
+@pytest.mark.parametrize("way", IN_PROCESS)
+def test_only_the_first_look_at_one_batch_starts_again(stream, way):
+    batches = ways_to_loop(stream)[way]
+    assert [next(iter(batches())).position for _ in range(4)] == [0, 0, 1, 2]
+
+
+@pytest.mark.parametrize("way", IN_PROCESS)
+def test_one_of_several_ranks_may_look_at_a_batch_first(rank, way):
+    batches = ways_to_loop(rank)[way]
+    first = plains([next(iter(batches()))])
+    epoch = plains(batches())
+    assert (epoch[:1], len(epoch)) == (first, len(rank))
 
 
 @pytest.mark.parametrize("shuffle", [True, False])
-def test_a_look_that_uses_up_a_loaded_position_warns(corpus, shuffle):
+@pytest.mark.parametrize("then", ["loop", "set_epoch", "steps"])
+def test_a_look_does_not_use_up_a_loaded_position(corpus, shuffle, then):
     loader = TokenStream(corpus, PACK, shuffle=shuffle).loader()
     loader.load_state_dict(loader.state_dict() | {"position": 2})
     next(iter(loader))
-    with pytest.warns(UserWarning, match="epoch again"):
-        next(iter(loader))
+    if then == "set_epoch":
+        loader.set_epoch(0)
+    assert where(loader.steps(len(loader) - 2) if then == "steps" else loader) == whole(loader, 0)[2:]
 
 
-def test_a_restart_that_is_meant_does_not_warn(corpus, mixture):
-    evaluation, loader = TokenStream(corpus, PACK, shuffle=False).loader(), mixture.loader()
-    for _ in range(3):
-        loader.seek(0)
-        for each in (evaluation, loader):
-            assert where(itertools.islice(each, 2)) == [(0, 0), (0, 1)]
+def test_a_pass_over_an_epoch_of_one_batch_is_no_look(corpus):
+    stream = TokenStream(corpus, Concat(64, batch_size=4096))
+    assert [where(stream) for _ in range(2)] == [[(0, 0)], [(1, 0)]]
 
 
-@pytest.mark.parametrize("own", [True, False], ids=["loader", "bare"])
-def test_cycle_warns(stream, own):
-    batches = itertools.cycle(stream.loader() if own else stream)
-    with pytest.warns(UserWarning, match=r"itertools.cycle keeps every batch.*steps\(n\)"):
-        next(batches)
+@pytest.mark.parametrize("way", ALL_WAYS)
+def test_an_unshuffled_stream_starts_again(corpus, way):
+    stream = TokenStream(corpus, PACK, shuffle=False, dp_rank=0, dp_world_size=2)
+    batches = ways_to_loop(stream)[way]
+    first = where(batches())
+    assert where(itertools.islice(batches(), 2)) == first[:2] == [(0, 0), (0, 2)]
+    assert where(batches()) == first
+
+
+@pytest.mark.parametrize("way", ALL_WAYS)
+def test_on_several_ranks_only_one_loader_counts_epochs(rank, way):
+    batches = ways_to_loop(rank)[way]
+    list(batches())
+    if way != "loader":
+        with pytest.raises(UsageError, match=r"stream\.set_epoch\(epoch\)"):
+            list(batches())
+        rank.set_epoch(1)
+    assert [batch.epoch for batch in batches()] == [1] * len(rank)
+
+
+@pytest.mark.parametrize("way", IN_PROCESS)
+def test_on_several_ranks_a_loop_after_an_early_stop_is_refused(rank, way):
+    batches = ways_to_loop(rank)[way]
+    list(itertools.islice(batches(), 2))
+    with pytest.raises(UsageError, match=r"set_epoch\(epoch\).*loader\.steps\(n\)"):
+        list(batches())
+    if way == "loader":
+        assert where(batches().steps(2)) == [(0, 4), (0, 6)]
+    rank.set_epoch(0)
+    assert len(list(batches())) == len(rank)
+
+
+@pytest.mark.parametrize("way", ["workers", "persistent"])
+def test_a_loop_after_a_part_of_a_pass_through_plain_workers_is_refused(corpus, way):
+    stream = TokenStream(corpus, Pack(64, batch_size=16))
+    batches = ways_to_loop(stream)[way]
+    list(itertools.islice(batches(), 3))
+    for again in (batches(), stream, stream.loader()):
+        with pytest.raises(UsageError, match=r"workers read ahead.*stream\.set_epoch"):
+            list(again)
+    stream.set_epoch(1)
+    assert where(batches()) == whole(stream, 1)
+
+
+def test_a_dataset_that_loops_over_the_stream_in_workers_gets_each_epoch_once(stream):
+    class Thrice(IterableDataset):
+        def __iter__(self):
+            for _ in range(3):
+                yield from stream
+
+    assert sorted(where(plain_loader(Thrice(), 4))) == whole(stream, 0, 1, 2)
+
+
+@pytest.mark.parametrize("way", ["loader", "new loader", "bare"])
+def test_a_mixture_has_no_second_pass_unless_it_is_told_to(mixture, way):
+    batches = ways_to_loop(mixture)[way]
+    assert where([*itertools.islice(batches(), 3), *batches()]) == whole(mixture, 0)
+    with pytest.raises(UsageError, match="A mixture is one epoch"):
+        list(batches())
+    mixture.set_epoch(0)
+    assert where(batches()) == whole(mixture, 0)
+
+
+def test_a_fork_and_a_map_have_had_no_loops(rank):
+    list(rank)
+    for derived in (rank.map(lambda batch: None), rank.fork(4, seed=1)):
+        assert where(itertools.islice(derived, 2)) == [(0, 0), (0, 2)]
 
 
 def test_a_cycle_of_ones_own_has_new_epochs(stream):
@@ -208,29 +319,93 @@ def test_a_new_iterator_after_stop_iteration_has_the_next_epoch(stream):
     assert where(seen) == whole(stream, 0, 1)
 
 
-def test_zip_is_right_with_equal_lengths_and_warns_of_the_longer(corpus, stream):
-    first, second = stream.loader(), TokenStream(corpus, PACK, seed=1).loader()
-    for epoch in range(2):
-        assert [where(each) for each in zip(*zip(first, second), strict=True)] == [whole(stream, epoch)] * 2  # noqa: B905
-    longer = TokenStream(corpus, Pack(64, batch_size=32)).loader()
-    list(zip(first, longer, strict=False))
-    with pytest.warns(UserWarning, match="epoch again"):
-        list(zip(first, longer, strict=False))
+def test_zip_goes_on_in_the_longer_of_two_loaders(corpus, stream):
+    first, longer = stream.loader(), TokenStream(corpus, Pack(64, batch_size=32)).loader()
+    pairs = [pair for _ in range(2) for pair in zip(first, longer, strict=False)]
+    assert where(pair[0] for pair in pairs) == whole(stream, 0, 1)
+    assert where(pair[1] for pair in pairs) == whole(longer, 0)[: len(pairs)]
 
 
-def test_two_loops_over_one_loader_at_once_warn(stream):
+@pytest.mark.parametrize("way", ["loader", "bare"])
+def test_an_iterator_that_a_newer_one_has_replaced_raises(stream, way):
+    batches = ways_to_loop(stream)[way]()
+    old = iter(batches)
+    next(old), next(old)
+    new = iter(batches)
+    assert next(new).position == 2
+    with pytest.raises(UsageError, match="replaced this one"):
+        next(old)
+    assert where(new) == whole(stream, 0)[3:]
+
+
+@pytest.mark.parametrize("workers", [0, 2, 3])
+@pytest.mark.parametrize("saved", ["at the last batch", "after the loop"])
+def test_torchdata_resumed_at_the_end_of_an_epoch_has_all_of_the_next(corpus, workers, saved):
+    def make(**options):
+        stream = TokenStream(corpus, Pack(64, batch_size=23), **options)
+        return stream, StatefulDataLoader(stream, batch_size=None, num_workers=workers)
+
+    first, loader = make(seed=5)
+    state = [loader.state_dict() for _ in loader][-1]
+    state = loader.state_dict() if saved == "after the loop" else state
+    stream, loader = make()
+    loader.load_state_dict(state)
+    stream.set_epoch(1)
+    assert plains([*loader, *loader]) == plains([*first, *first])
+
+
+def test_torchdata_refuses_an_epoch_before_that_of_its_state(stream):
+    stream.set_epoch(1)
+    loader = StatefulDataLoader(stream, batch_size=None)
+    loader.load_state_dict([loader.state_dict() for _ in loader][1])
+    stream.set_epoch(0)
+    with pytest.raises(UsageError, match=r"go on with set_epoch\(1\)"):
+        list(loader)
+
+
+def test_a_version_1_state_leaves_the_other_loaders_in_line_with_batch_at(corpus):
+    old, stream, new = (
+        TokenStream(corpus, Concat(16, batch_size=50), **more) for more in ({"plan_version": 1}, {}, {})
+    )
+    other, resumed = stream.loader(), stream.loader()
+    resumed.load_state_dict(old.loader().state_dict())
+    expected = {resumed: plains(old), other: plains(new)}
+    assert expected[resumed] != expected[other]
+    for loader in (other, resumed):
+        assert plains(loader) == expected[loader] == plains(map(stream.batch_at, range(len(loader))))
+
+
+@pytest.mark.parametrize("tasks", ["SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"])
+def test_several_tasks_with_no_rank_are_refused(corpus, monkeypatch, tasks):
+    monkeypatch.setenv("SLURM_NTASKS", "4")
+    monkeypatch.setenv(tasks, "1")
+    alone = len(TokenStream(corpus, PACK))
+    monkeypatch.setenv(tasks, "2")
+    with pytest.raises(UsageError, match=f"one of 2 tasks \\({tasks}"):
+        len(TokenStream(corpus, PACK))
+    assert len(TokenStream(corpus, PACK, dp_rank=0, dp_world_size=1)) == alone
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert len(TokenStream(corpus, PACK)) == -(-alone // 2)
+
+
+@pytest.mark.parametrize("how", ["load", "fork at the state", "load after a fork", "load before a seed"])
+def test_a_stream_with_no_seed_takes_that_of_a_state(corpus, how):
+    def make(**seed):
+        stream = TokenStream(corpus, PACK, **seed)
+        if how == "load after a fork":
+            return stream.fork(1, layout=Pack(64, batch_size=64))
+        return stream.fork(4, seed=2) if how == "load before a seed" else stream
+
+    saving, stream, narrow = make(seed=7).loader(), make(), Pack(32, batch_size=128)
+    list(saving.steps(3))
+    state = saving.state_dict()
+    if how == "fork at the state":
+        stream, saving = stream.fork(state, layout=narrow), make(seed=7).fork(3, layout=narrow).loader()
+        saving.seek(3)
     loader = stream.loader()
-    with pytest.warns(UserWarning, match="one loader at once"):
-        list(zip(loader, loader, strict=False))
-
-
-@pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("told", [True, False], ids=["set_epoch", "forgotten"])
-def test_a_plain_dataloader_warns_unless_it_is_given_each_epoch(stream, workers, told):
-    """A worker's warning reaches the loop as an error, because this file makes it one."""
-    loader = DataLoader(stream, batch_size=None, num_workers=workers)
-    list(loader)
-    if told:
-        stream.set_epoch(1)
-    with contextlib.nullcontext() if told else pytest.raises(UserWarning, match=r"stream.set_epoch\(epoch\)"):
-        assert where(loader) == whole(stream, 1)
+    loader.load_state_dict(state)
+    assert plains(loader) == plains(saving)
+    assert plains([stream.batch_at(0)]) == plains([make(seed=7).batch_at(0)])
+    with pytest.raises(UsageError, match=r"seed was 7 and is now 0|other data before it"):
+        make(seed=0).loader().load_state_dict(state)

@@ -1,10 +1,25 @@
 """Looking at batches in tests."""
 
+import copy
 from collections import defaultdict
 
 import torch
 
 from tokenfeed.stream import TokenStream
+from tokenfeed.stream.loading.feed import feed_of
+
+
+def again(batches):
+    """For a stream, a copy at the start of the epoch that `set_epoch` chose, whatever loops it has had.
+
+    So a test can compare with a stream many times. Give `iter(stream)` to run the stream's own next loop.
+    """
+    if not isinstance(batches, TokenStream):
+        return batches
+    stream = copy.copy(batches)
+    stream._feed = copy.copy(feed_of(batches))
+    stream.set_epoch(feed_of(batches).chosen_epoch)
+    return stream
 
 
 def plain(batch):
@@ -14,13 +29,13 @@ def plain(batch):
 
 
 def plains(batches):
-    return [plain(batch) for batch in batches]
+    return [plain(batch) for batch in again(batches)]
 
 
 def stretches(batches):
     """(source, document, offset, ids) for each piece, with the ids taken from the tensors."""
     found = []
-    for batch in batches:
+    for batch in again(batches):
         ids = batch["input_ids"].tolist()
         for row, column, source, document, offset, length in batch.pieces.tolist():
             found.append((source, document, offset, ids[row][column : column + length]))

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import torch
 
+from support.batches import again
 from support.corpora import make_documents, varied_lengths, write_corpus
 from support.families import tiny_model
 from tokenfeed.stream import MaskedLM, Pack, Pad, TokenStream
@@ -67,7 +68,9 @@ def mean_loss(model, batches):
 def plain_loop(model, stream, epochs=1, accumulation=1, loss=mean_loss):
     """SGD on the mean loss over each update's labels, in one process. `stream` may list the updates."""
     optimizer, losses, seen = torch.optim.SGD(model.parameters(), RATE), [], []
-    for batches in stream if isinstance(stream, list) else _updates(stream.loader(), epochs, accumulation):
+    for batches in (
+        stream if isinstance(stream, list) else _updates(again(stream).loader(), epochs, accumulation)
+    ):
         value = loss(model, batches)
         value.backward()
         optimizer.step()

@@ -47,14 +47,14 @@ def test_accumulate_takes_a_step_at_the_end_of_each_epoch(data):
     assert updates == [(0, 3), (0, 7), (0, 9), (1, 3), (1, 7), (1, 9)]
 
 
-@pytest.mark.parametrize("stateful", [True, False], ids=["use_stateful_dataloader", "registered"])
+@pytest.mark.parametrize("way", ["default", "stateful", "registered"])
 @pytest.mark.parametrize("stop", [4, 10, 13])
-def test_load_state_goes_on_at_the_next_batch(data, tmp_path, stateful, stop):
+def test_load_state_goes_on_at_the_next_batch(data, tmp_path, way, stop):
     def prepare():
-        config = DataLoaderConfiguration(use_stateful_dataloader=stateful)
+        config = DataLoaderConfiguration(use_stateful_dataloader=way == "stateful")
         accelerator = Accelerator(cpu=True, dataloader_config=config)
         loader = accelerator.prepare(causal_stream(data).loader())
-        if not stateful:
+        if way == "registered":
             accelerator.register_for_checkpointing(loader)
         return accelerator, loader
 
@@ -69,6 +69,18 @@ def test_load_state_goes_on_at_the_next_batch(data, tmp_path, stateful, stop):
     assert plains(seen) == plains(causal_stream(data).loader().steps(20))
 
 
+def test_a_checkpoint_without_the_loaders_place_does_not_start_it_again(data, tmp_path):
+    accelerator = Accelerator(cpu=True)
+    accelerator.save_state(tmp_path)
+    loader = accelerator.prepare(causal_stream(data).loader())
+    accelerator.load_state(tmp_path)
+    loader.set_epoch(loader.epoch)
+    with pytest.raises(UsageError, match=r"place in the data is unknown.*loader\.seek"):
+        list(loader)
+    loader.seek(4)
+    assert plains(loader) == plains(causal_stream(data))[4:]
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("dispatch", [None, False])
 @pytest.mark.parametrize("batch_size", [None, 1])
@@ -81,7 +93,7 @@ def test_a_plain_dataloader_says_what_to_write(data, batch_size, dispatch, worke
 def test_skip_first_batches_says_what_to_write(data):
     accelerator = Accelerator(cpu=True)
     loader = accelerator.prepare(causal_stream(data).loader())
-    with pytest.raises(UsageError, match="register_for_checkpointing"):
+    with pytest.raises(UsageError, match="load_state puts a prepared loader"):
         list(accelerator.skip_first_batches(loader, 3))
 
 

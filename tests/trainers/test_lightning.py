@@ -141,6 +141,46 @@ def test_a_mixture_is_one_epoch_and_resumes(data, tmp_path):
         fit(loader(), max_epochs=2)
 
 
+@pytest.mark.parametrize("when", [{"every_n_train_steps": 1}, {}], ids=["inside", "after_an_epoch"])
+def test_the_checkpoint_is_read_before_lightning_takes_the_length(data, tmp_path, monkeypatch, when):
+    """Lightning measures the loader before it restores it, and the length depends on the plan version."""
+
+    def make(**version):
+        stream = TokenStream(data / "small", Pad(8, batch_size=2, overlap=4), **version)
+        return stream.fork(3, layout=Pad(16, batch_size=1, overlap=12)).loader()
+
+    def configure_optimizers(module):
+        estimates.append(module.trainer.estimated_stepping_batches)
+        return usual(module)
+
+    estimates, usual = [], Module.configure_optimizers
+    monkeypatch.setattr(Module, "configure_optimizers", configure_optimizers)
+    steps = len(make(plan_version=2))
+    assert steps != len(make())
+    whole = fit(make(plan_version=2), max_epochs=2, save=saver(tmp_path, **when))
+    step = 5 if when else steps
+    resumed = fit(make(), max_epochs=2, checkpoint=tmp_path / f"step={step}.ckpt")
+    assert plains(resumed.batches) == plains(whole.batches[step:])
+    assert estimates == [2 * steps] * 2
+
+
+def test_a_bare_stream_has_new_epochs_and_is_refused_on_a_resume(data, tmp_path):
+    run = fit(short_loader(data).dataset, max_epochs=2, save=saver(tmp_path))
+    assert plains(run.batches) == plains(short_loader(data).steps(8))
+    with pytest.raises(UsageError, match=r"Give fit stream\.loader\(\)"):
+        fit(short_loader(data).dataset, max_epochs=2, checkpoint=tmp_path / "step=4.ckpt")
+
+
+@pytest.mark.parametrize("way", ["data module", "new loader"])
+def test_each_call_of_validate_gets_the_same_batches(data, way):
+    stream, module = short_loader(data).dataset, Module()
+    trainer = lightning.Trainer(accelerator="cpu", devices=1, logger=False, enable_progress_bar=False)
+    for _ in range(2):
+        given = adapters.TokenStreamDataModule(val=stream) if way == "data module" else stream.loader()
+        trainer.validate(module, given, verbose=False)
+    assert plains(module.validated) == plains(short_loader(data)) * 2
+
+
 def test_several_training_loaders_are_refused(data):
     with pytest.raises(UsageError, match="a list of corpora or a Mix"):
         fit([short_loader(data), causal_stream(data).loader()], max_epochs=1)

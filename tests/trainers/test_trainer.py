@@ -303,7 +303,54 @@ def test_settings_that_cannot_hold_are_refused(data, tmp_path):
         trainer.get_train_dataloader()
 
 
-def test_a_collator_that_would_be_ignored_is_reported(data, tmp_path):
+def test_a_collator_that_would_be_ignored_is_refused(data, tmp_path):
     trainer = TokenStreamTrainer(causal_model(), arguments(tmp_path), data_collator=lambda rows: rows)
-    with pytest.warns(UserWarning, match="data_collator is not used"):
+    with pytest.raises(UsageError, match=r"data_collator gets no records.*stream\.map"):
         trainer.evaluate(ordered_stream(data))
+
+
+@pytest.mark.parametrize(
+    ("own", "settings", "seed"),
+    [(None, {}, 0), (None, {"seed": 7}, 7), (None, {"seed": 7, "data_seed": 42}, 42), (0, {"seed": 7}, 0)],
+)
+def test_a_stream_with_no_seed_takes_the_trainers(data, tmp_path, own, settings, seed):
+    def make(seed):
+        return causal_stream(data, seed=seed).fork(2, layout=Pad(16, batch_size=2))
+
+    stream = make(own)
+    run = make_trainer(tmp_path, causal_model(), stream, max_steps=4, **settings).run()
+    assert plains(run.batches) == plains(make(seed))[:4] == plains(map(stream.batch_at, range(4)))
+
+
+def test_a_resume_keeps_the_seed_of_its_checkpoint(data, tmp_path):
+    whole = make_trainer(tmp_path, causal_model(), causal_stream(data), max_steps=3, seed=7, **SAVING).run()
+    resumed = make_trainer(tmp_path, causal_model(), causal_stream(data), max_steps=3, seed=8)
+    assert plains(resumed.run(tmp_path / "checkpoint-1").batches) == plains(whole.batches[1:])
+
+
+@pytest.mark.parametrize(
+    ("wrong", "advice", "right", "options"),
+    [
+        ({"per_device_train_batch_size": 4}, "batch_size=2", {"per_device_train_batch_size": 2}, {}),
+        ({"per_device_eval_batch_size": 4}, "batch_size=2", {"per_device_eval_batch_size": 2}, {}),
+        ({"dataloader_drop_last": True}, "drop_last=True", {}, {"drop_last": True}),
+        ({"data_seed": 3}, "seed=3", {}, {"seed": 3}),
+    ],
+)
+def test_a_setting_that_the_stream_would_ignore_is_refused_before_the_first_step(
+    data, tmp_path, wrong, advice, right, options
+):
+    def make(settings, **options):
+        stream = causal_stream(data, **{"seed": 0} | options)
+        return make_trainer(
+            tmp_path, causal_model(), stream, {"eval_dataset": stream}, max_steps=1, **settings
+        )
+
+    with pytest.raises(UsageError, match=advice):
+        make(wrong).run()
+    assert len(make(wrong | right, **options).run().losses) == 1
+
+
+def test_each_evaluation_of_a_shuffled_stream_has_the_same_masks(data, tmp_path):
+    trainer, stream = make_trainer(tmp_path, masked_model()), masked_stream(data)
+    assert trainer.evaluate(stream)["eval_loss"] == trainer.evaluate(stream)["eval_loss"]

@@ -111,7 +111,7 @@ def _show_batches(arguments: argparse.Namespace) -> None:
 def _open_run(arguments: argparse.Namespace) -> tuple["TokenStream", "Skips"]:
     """The stream and its run's skips. A state gives the plan version, and must be one of this stream."""
     from ...shards import UsageError
-    from ...stream.loading.feed import pipeline_of
+    from ...stream.loading.feed import feed_of
     from ...stream.planning.skips import Skips
     from ...stream.planning.state import skips_of
 
@@ -125,7 +125,7 @@ def _open_run(arguments: argparse.Namespace) -> tuple["TokenStream", "Skips"]:
             "json.dumps(loader.state_dict()), such as loader_state.json in a Trainer's checkpoint."
         ) from None
     stream = open_stream(arguments)
-    return stream._derive(pipeline_of(stream).read_state(state)[0], 0, ()), skips_of(state)
+    return stream._derive(feed_of(stream).read_state(state)[0], 0, ()), skips_of(state)
 
 
 def _print_batches(

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import warnings
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,6 +17,7 @@ from ...loading.feed import FedDataset, feed_of, pipeline_of
 from ...loading.loader import Loader
 from ...objectives.base import IGNORE
 from ..checks import check_ranks, check_split_rows, refuse_ulysses
+from .arguments import find_conflicts, refuse, seed_of
 from .evaluation import Evaluation, has_labels
 from .outputs import StreamPrediction
 from .private import STATE_FILE, PrivateOverrides, check_trainer
@@ -33,9 +33,10 @@ check_trainer(Trainer)
 class TokenStreamMixin(PrivateOverrides, TrlOverrides):
     """Lets a `Trainer` take streams as its datasets. Name it first: `class Mine(TokenStreamMixin, Trainer)`.
 
-    The layout sets the batch size. Checkpoints hold the loader state, and resume on any number of ranks. The
-    loss of a step or an evaluation is the mean over its labels. Datasets that are not streams are left to
-    the other bases. It takes no arguments of its own. TRL's `SFTTrainer` and `DPOTrainer` can be the base.
+    The layout sets the batch size, and a stream with no seed takes `data_seed` or `seed`. Checkpoints hold
+    the loader state, and resume on any number of ranks. The loss of a step or an evaluation is the mean over
+    its labels. Datasets that are not streams are left to the other bases. It takes no arguments of its own.
+    TRL's `SFTTrainer` and `DPOTrainer` can be the base.
 
     Raises:
         UsageError: From `train`, `evaluate` or `predict`, if a stream does not fit the model, the training
@@ -81,7 +82,7 @@ class TokenStreamMixin(PrivateOverrides, TrlOverrides):
         return super().get_resumed_dataloader(dataloader, num_batches)
 
     def _open(self, stream: TokenStream, use: str = "eval", **options: Any) -> Loader:
-        args, collator = self.args, self.data_collator
+        args, feed = self.args, feed_of(stream)
         check_split_rows(stream, self.get_cp_size())
         check_ranks(stream, self._replicas(), "the Trainer")
         if args.n_gpu > 1:
@@ -90,9 +91,8 @@ class TokenStreamMixin(PrivateOverrides, TrlOverrides):
                 f"and a part with no label has a NaN loss. Launch with torchrun --nproc-per-node "
                 f"{args.n_gpu}, or choose one GPU with CUDA_VISIBLE_DEVICES."
             )
-        usual = collator is default_data_collator or type(collator) is DataCollatorWithPadding
-        if self._own_collator if self._trl else not usual:
-            warnings.warn("data_collator is not used on a TokenStream: its batches are ready.", stacklevel=3)
+        refuse([*find_conflicts(args, feed, use), *self._unused_collator()])
+        feed.take_seed(seed_of(args))
         loader = stream.loader(
             args.dataloader_num_workers,
             pin_memory=args.dataloader_pin_memory and args.device.type != "cpu",
@@ -100,9 +100,22 @@ class TokenStreamMixin(PrivateOverrides, TrlOverrides):
             multiprocessing_context=getattr(args, "dataloader_multiprocessing_context", None),
             **options,
         )
+        # Each evaluation gets the same batches and masks, so that its losses compare.
+        loader.set_epoch(feed.chosen_epoch if use == "eval" else 0)
         if self._trl:
             self._fit_to_trl(loader, use)
         return loader
+
+    def _unused_collator(self) -> Iterator[str]:
+        """The problem with a collator of the user's own, unless a training set that is no stream uses it."""
+        collator = self.data_collator
+        usual = collator is default_data_collator or type(collator) is DataCollatorWithPadding
+        is_own = self._own_collator if self._trl else not usual
+        if is_own and isinstance(self.train_dataset, TokenStream | None):
+            yield (
+                "data_collator gets no records. Leave it out: the layout pads, the objective makes the "
+                "labels and masks, and stream.map(function) makes any other change."
+            )
 
     def num_examples(self, dataloader: Any) -> Any:
         """The rows in an epoch."""
@@ -122,6 +135,7 @@ class TokenStreamMixin(PrivateOverrides, TrlOverrides):
         if self._has_stock_loss():
             require_labels(self.train_dataset)
         for stream in streams_in([self.eval_dataset]):
+            refuse(list(find_conflicts(args, feed_of(stream), "eval")))
             self._match_classes(stream)
         # Trainer counts epochs from 0, whatever the stream was last used for.
         self._loader.set_epoch(0)

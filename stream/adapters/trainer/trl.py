@@ -16,7 +16,7 @@ from ....shards import UsageError
 from ....shards.manifest import LOSS_MASK
 from ...core.batch import Batch
 from ...loading.dataset import TokenStream
-from ...loading.feed import pipeline_of
+from ...loading.feed import feed_of, pipeline_of
 from ...loading.loader import Loader, attach
 from ...loading.seam import Adapter
 from ...objectives.base import IGNORE
@@ -83,7 +83,7 @@ class TrlOverrides(_Base):  # type: ignore[misc]
 
     def _check_for_trl(self, stream: TokenStream, use: str) -> None:
         refuse_preparing(self.args, getattr(self, "_formatting_func", None))
-        check_settings(self._trl, self.args, self._multiple, pipeline_of(stream), use)
+        check_settings(self._trl, self.args, self._multiple, feed_of(stream), use)
 
     def _fit_to_trl(self, loader: Loader, use: str) -> None:
         self._check_for_trl(loader.dataset, use)  # type: ignore[arg-type]

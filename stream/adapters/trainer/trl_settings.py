@@ -10,7 +10,9 @@ from typing import Any
 from ....shards import UsageError
 from ....shards.manifest import LOSS_MASK
 from ...layouts import Concat, Pack
+from ...loading.feed import Feed
 from ...reading.pipeline import Pipeline
+from .arguments import find_conflicts, is_chosen, refuse
 
 SFT, DPO = "SFTTrainer", "DPOTrainer"
 _OBJECTIVES = {SFT: "CausalLM", DPO: "Preference"}
@@ -26,19 +28,20 @@ def refuse_preparing(args: Any, formatting_func: Any) -> None:
         )
     if formatting_func is not None:
         problems.append("formatting_func gets no text. Leave it out, and format the records for the build.")
-    if _chosen(args, "dataset_text_field"):
+    if is_chosen(args, "dataset_text_field"):
         field = args.dataset_text_field
         problems.append(f"dataset_text_field gets no text. Leave it out, and build with field={field!r}.")
-    if _chosen(args, "chat_template_path"):
+    if is_chosen(args, "chat_template_path"):
         problems.append(
             "chat_template_path changes no stored id. Leave it out, set the template on the tokenizer, and "
             "build the corpus with that tokenizer."
         )
-    _refuse(problems)
+    refuse(problems)
 
 
-def check_settings(trainer: str, args: Any, multiple: Any, pipeline: Pipeline, use: str) -> None:
+def check_settings(trainer: str, args: Any, multiple: Any, feed: Feed, use: str) -> None:
     """`use` is "train" or "eval". `multiple` is `pad_to_multiple_of` as the user gave it."""
+    pipeline = feed.pipeline
     chain, wanted = pipeline.chain(), _OBJECTIVES[trainer]
     for objective in (each.objective for each in chain):
         if wanted not in [kind.__name__ for kind in type(objective).__mro__] or objective.lookahead:  # type: ignore[union-attr]
@@ -46,35 +49,17 @@ def check_settings(trainer: str, args: Any, multiple: Any, pipeline: Pipeline, u
             corpus = ' on a corpus built with kind="preference"' * (trainer == DPO)
             raise UsageError(f"{trainer} needs objective={wanted}(){corpus}, and this stream has {found}.")
     layouts = [each.layout for each in chain]
-    _refuse(
-        [*_sizes(args, multiple, layouts, use), *_packing(args, layouts, use), *_data(args, pipeline, use)]
-    )
+    problems = [*_sizes(args, multiple, layouts), *_packing(args, layouts, use), *_data(args, pipeline, use)]
+    refuse([*problems, *find_conflicts(args, feed, use)])
 
 
-def _refuse(problems: list[str]) -> None:
-    if problems:
-        raise UsageError(
-            "\n- ".join(["A stream's batches are ready, and these settings disagree:", *problems])
-        )
-
-
-def _chosen(args: Any, name: str) -> bool:
-    field = args.__dataclass_fields__.get(name)
-    return field is not None and getattr(args, name) != field.default
-
-
-def _sizes(args: Any, multiple: Any, layouts: list[Any], use: str) -> Iterator[str]:
+def _sizes(args: Any, multiple: Any, layouts: list[Any]) -> Iterator[str]:
     widest, longest = max(layout.width for layout in layouts), args.max_length
-    if longest is not None and (longest < widest or (longest > widest and _chosen(args, "max_length"))):
+    if longest is not None and (longest < widest or (longest > widest and is_chosen(args, "max_length"))):
         yield (
             f"max_length is {longest:,}, and the layout's rows have up to {widest:,} tokens. Set "
             f"max_length={widest}, or None for any layout."
         )
-    name = f"per_device_{use}_batch_size"
-    sizes = [layout.batch_size for layout in layouts]
-    if _chosen(args, name) and getattr(args, name) not in sizes:
-        cure = f"Set {name}={sizes[-1]}, or leave it out." if sizes[-1] else "Leave it out."
-        yield f"{name} is {getattr(args, name)}, and the layout is {layouts[-1].describe()}. {cure}"
     for layout in layouts if isinstance(multiple, int) else ():
         if layout.width % multiple or (not layout.packed and layout.pad_to_multiple_of % multiple):
             rounding = "" if layout.packed else f"pad_to_multiple_of={multiple} and "
@@ -83,23 +68,23 @@ def _sizes(args: Any, multiple: Any, layouts: list[Any], use: str) -> Iterator[s
                 f"give the layout {rounding}rows of {-(-layout.width // multiple) * multiple} tokens."
             )
             break
-    if _chosen(args, "truncation_mode"):
+    if is_chosen(args, "truncation_mode"):
         yield "truncation_mode cuts nothing, since the layout's overflow does. Leave it out."
 
 
 def _packing(args: Any, layouts: list[Any], use: str) -> Iterator[str]:
     name = "eval_packing" if use == "eval" else "packing"
     packed, rows = {layout.packed for layout in layouts}, " and ".join(each.describe() for each in layouts)
-    if _chosen(args, name) and getattr(args, name) not in packed:
+    if is_chosen(args, name) and getattr(args, name) not in packed:
         yield f"{name} is {getattr(args, name)}, and the layout is {rows}. Set {name}={packed.pop()}."
     if use == "train" and args.padding_free and not any(layout.packed for layout in layouts):
         other = ", or use Pack" * hasattr(args, "packing")
         yield f"padding_free is True, and {rows} pads its rows. Set padding_free=False{other}."
-    if use == "train" and _chosen(args, "packing_strategy"):
+    if use == "train" and is_chosen(args, "packing_strategy"):
         if args.packing_strategy == "wrapped":
             same, cure = any(isinstance(each, Concat) for each in layouts), "Concat"
         else:
-            same = any(isinstance(each, Pack) and each.overflow == "split" for each in layouts)
+            same = any(isinstance(each, Pack) and each.overflow in (None, "split") for each in layouts)
             cure = 'Pack with overflow="split"'
         if not same:
             strategy = args.packing_strategy
@@ -132,9 +117,3 @@ def _data(args: Any, pipeline: Pipeline, use: str) -> Iterator[str]:
         return
     if getattr(args, "shuffle_dataset", False) and not pipeline.shuffle:
         yield "shuffle_dataset is True, and the stream has shuffle=False. Leave out one of them."
-    if args.dataloader_drop_last and not pipeline.drop_last:
-        yield "dataloader_drop_last is True. Give TokenStream drop_last=True, or leave it out."
-    if args.data_seed not in (None, pipeline.seed):
-        yield f"data_seed is {args.data_seed}. Give TokenStream seed={args.data_seed}, or leave it out."
-    if _chosen(args, "train_sampling_strategy"):
-        yield "train_sampling_strategy orders nothing. Leave it out: Bucket groups by length."

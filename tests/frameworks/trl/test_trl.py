@@ -31,7 +31,6 @@ from tokenfeed.shards import UsageError
 from tokenfeed.stream import Bucket, CausalLM, Concat, Mix, Pack, Pad, TokenStream
 from tokenfeed.stream.adapters import TokenStreamMixin
 
-pytestmark = pytest.mark.filterwarnings("error:data_collator is not used")
 PACK, PAD = Pack(96, batch_size=2), Pad(96, batch_size=4)
 
 
@@ -179,7 +178,7 @@ def test_two_ranks_evaluate_train_and_resume_on_one_like_a_plain_loop(data, tmp_
 def test_a_setting_that_disagrees_is_refused_at_once_with_a_value_that_works(
     data, tmp_path, make, corpus, layout, wrong, advice, right
 ):
-    stream = TokenStream(data / corpus, layout)
+    stream = TokenStream(data / corpus, layout, seed=0)
     with pytest.raises(UsageError, match=advice):
         make(tmp_path, stream, **wrong)
     assert len(run(make(tmp_path, stream, max_steps=1, **right)).losses) == 1
@@ -208,7 +207,7 @@ def test_other_objectives_trainers_and_ways_to_prepare_are_refused(data, tmp_pat
         sft(tmp_path, stream, {"formatting_func": str})
     with pytest.raises(UsageError, match="Give RewardTrainer a dataset"):
         type("Reward", (TokenStreamMixin, trl.RewardTrainer), {})(model(), train_dataset=stream)
-    with pytest.warns(match="data_collator is not used"):
+    with pytest.raises(UsageError, match="data_collator gets no records"):
         SFT(model(), sft(tmp_path, stream).args, list, stream, None, tokenizer()).get_train_dataloader()
 
 

@@ -1,0 +1,199 @@
+"""`Progress`: how far the loops over a stream have come, so that the next loop repeats nothing.
+
+A plain `DataLoader` runs its loops in worker processes and tells the dataset nothing. So the record lies in
+memory that the training process shares with its workers. Each process writes only its own part of it, and
+none takes a lock.
+"""
+
+import enum
+import json
+import multiprocessing
+import multiprocessing.context
+import os
+import weakref
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch.utils.data import get_worker_info
+
+from ...shards import UsageError
+from ...shards.arrays import Ints
+
+MOST_WORKERS = 256
+_STATE_BYTES = 4096
+#: The first cells of the shared memory: the number and the fields of the training process's latest `Place`,
+#: a count that rises when a worker begins a loop, and another that rises when a worker loads a state.
+_VERSION, _PLACE, _BEGUN, _LOADS, _HEADER = 0, slice(1, 4), 4, 5, 6
+#: The cells of a worker's row: the loop's number and workers, the place that the worker found when it began,
+#: and the place that it leaves.
+_LOOP, _WORKERS, _FOUND, _LEFT, _ROW = 0, 1, slice(2, 5), slice(5, 8), 8
+#: A loop's number has the version of the place that it followed in its high bits, and counts in these.
+_LOOP_BITS = 24
+
+
+class Reached(enum.IntEnum):
+    """How a stream came to its place."""
+
+    #: The stream has had no loop.
+    NEW = 0
+    #: `set_epoch` chose the epoch, and the stream has had no loop.
+    CHOSEN_FIRST = 1
+    #: `set_epoch` chose the epoch after some loop.
+    CHOSEN = 2
+    #: The first loop only looked at the batch at this place.
+    LOOKED = 3
+    #: A loop stopped, or is still running, before this position.
+    INSIDE = 4
+    #: A loop has had the epoch's last batch.
+    ENDED = 5
+    #: The workers of a plain `DataLoader` have read a part of the epoch, and an unknown amount was used.
+    READ_AHEAD = 6
+
+
+class Place(NamedTuple):
+    epoch: int
+    position: int
+    reached: Reached
+
+    @staticmethod
+    def of(cells: Any) -> "Place":
+        return Place(int(cells[0]), int(cells[1]), Reached(cells[2]))
+
+    @property
+    def is_chosen(self) -> bool:
+        return self.reached in (Reached.CHOSEN_FIRST, Reached.CHOSEN)
+
+    @property
+    def has_looped(self) -> bool:
+        return self.reached not in (Reached.NEW, Reached.CHOSEN_FIRST)
+
+
+class Progress:
+    """A stream's place. A copy, or another rank that was forked from this process, goes on by itself."""
+
+    def __init__(self, place: Place, version: int = 0, shared: Any = None) -> None:
+        self._place, self._version, self._shared = place, version, shared
+        self._owner: int | None = None
+        #: In a worker, the number of its latest loop.
+        self._loop = 0
+        self._begun_seen = self._loads_seen = 0
+        if shared is None:
+            self.write(place)
+        _ALL.add(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if multiprocessing.context.get_spawning_popen() is None:
+            return Progress, (self.read(),)
+        self.adopt()
+        return Progress, (self._place, self._version, self._shared)
+
+    def adopt(self) -> None:
+        """Give a rank that inherited the memory its own, before it starts workers that would write to it."""
+        if self._owner != os.getpid() and get_worker_info() is None:
+            self.write(self._place)
+
+    def write(self, place: Place) -> None:
+        """Record a place. What workers have done until now no longer counts."""
+        if self._owner != os.getpid():
+            cells = _HEADER + 2 * MOST_WORKERS * _ROW + _STATE_BYTES // 8
+            self._owner, self._shared, self._loads_seen = os.getpid(), multiprocessing.RawArray("q", cells), 0
+        self._place, self._version, self._begun_seen = place, self._version + 1, self._shared[_BEGUN]
+        self._shared[:_BEGUN] = self._version, *place
+
+    def read(self) -> Place:
+        """The place after the latest loop, whether this process or its workers ran it."""
+        if self.worker_loops == self._begun_seen or not len(rows := self._latest_rows()):
+            return self._place
+        left = [Place.of(row[_LEFT]) for row in rows]
+        if len(left) == rows[0, _WORKERS] and len(set(left)) == 1:
+            return left[0]
+        return Place(max(left).epoch, 0, Reached.READ_AHEAD)
+
+    @property
+    def worker_loops(self) -> int:
+        """A number that changes whenever a worker begins a loop."""
+        return int(self._shared[_BEGUN])
+
+    @property
+    def _reports(self) -> bool:
+        """Whether this is a worker that reports to the training process. Its own `set_epoch` ends that."""
+        return self._owner != os.getpid() and get_worker_info() is not None
+
+    def begin_in_worker(self, worker: int, workers: int) -> Place:
+        """The place at which a worker's loop begins. All workers of one loop get the same."""
+        if not self._reports:
+            return self._place
+        if workers > MOST_WORKERS:
+            raise UsageError(
+                f"A plain DataLoader of a stream can have at most {MOST_WORKERS} workers, and this one has "
+                f"{workers:,}. Use fewer, or stream.loader(num_workers={workers})."
+            )
+        # A new worker keeps the place that was copied when it started, since the training process may have
+        # chosen another epoch by the time that it runs. A persistent worker looks again for each later loop.
+        if self._loop:
+            self._place, self._version = Place.of(self._shared[_PLACE]), self._shared[_VERSION]
+        table, rows = self._table(), self._latest_rows()
+        latest = int(rows[0, _LOOP]) if len(rows) else self._version << _LOOP_BITS
+        own = table[table[:, worker, _LOOP].argmax(), worker].copy()
+        if own[_LOOP] == self._loop and self._loop >> _LOOP_BITS == self._version:
+            # A dataset that wraps the stream may loop again while the other workers are still busy.
+            loop, found = self._loop + 1, Place.of(own[_LEFT])
+        elif len(rows) and rows[0, _WORKERS] == workers and own[_LOOP] != latest:
+            loop, found = latest, Place.of(rows[0, _FOUND])
+        else:
+            self._begun_seen = -1
+            loop, found = latest + 1, self.read()
+            # Another worker may have begun this same loop in the meantime.
+            if len(now := self._latest_rows()) and now[0, _LOOP] == loop:
+                found = Place.of(now[0, _FOUND])
+        # Successive loops use two tables in turn, so that a slower worker can still read the earlier one.
+        self._loop, row = loop, table[loop % 2, worker]
+        if row[_LOOP] < loop:
+            row[_WORKERS:] = workers, *found, *found
+            row[_LOOP] = loop
+        self._shared[_BEGUN] += 1
+        return found
+
+    def write_from_loop(self, worker: int, place: Place) -> None:
+        """Record the place that a loop leaves. A worker writes to its row, unless a later loop has that."""
+        if not self._reports:
+            return self.write(place)
+        row = self._table()[self._loop % 2, worker]
+        if row[_LOOP] == self._loop:
+            row[_LEFT] = place
+
+    def share_state(self, state: Mapping[str, Any]) -> None:
+        """Pass on a state that a worker has loaded, since later loops need its seed and its plan version."""
+        text = json.dumps(dict(state)).encode().ljust(_STATE_BYTES)
+        memoryview(self._shared).cast("B")[-_STATE_BYTES:] = text
+        self._shared[_LOADS] += 1
+
+    def take_state(self) -> dict[str, Any] | None:
+        """The state that a worker has shared since the last call, if there is one."""
+        if self._shared[_LOADS] == self._loads_seen:
+            return None
+        self._loads_seen = self._shared[_LOADS]
+        return dict(json.loads(bytes(self._shared)[-_STATE_BYTES:]))
+
+    def _table(self) -> Ints:
+        cells = np.frombuffer(self._shared, np.int64, 2 * MOST_WORKERS * _ROW, _HEADER * 8)
+        return cells.reshape(2, MOST_WORKERS, _ROW)
+
+    def _latest_rows(self) -> Ints:
+        """The rows of the workers that have begun the latest loop since the place was written."""
+        rows = self._table().reshape(-1, _ROW)
+        rows = rows[rows[:, _LOOP] >> _LOOP_BITS == self._version]
+        return rows[rows[:, _LOOP] == rows[:, _LOOP].max(initial=0)]
+
+
+_ALL: "weakref.WeakSet[Progress]" = weakref.WeakSet()
+
+
+def _adopt_all() -> None:
+    for progress in list(_ALL):
+        progress.adopt()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_adopt_all)
