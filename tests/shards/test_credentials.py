@@ -2,6 +2,7 @@
 
 import contextlib
 import pickle
+from pathlib import Path
 
 import pytest
 
@@ -9,6 +10,7 @@ from support.corpora import make_documents, write_corpus
 from support.servers import serve_folder
 from tokenfeed.shards import DataError, UsageError
 from tokenfeed.stream import Mix, TokenStream
+from tokenfeed.tools import export_megatron
 from tokenfeed.tools.cli import main
 
 LAYOUT = "--seq-len 8 --batch-size 1"
@@ -42,7 +44,7 @@ def folder(tmp_path, monkeypatch):
         "URL",
         f"show corpus {LAYOUT} --step 0 --state URL",
         f"plan URL.toml {LAYOUT}",
-        f"plan corpus {LAYOUT} --html URL",
+        "export corpus --out URL",
         "build a.txt --out new --tokenizer URL",
         "build a.txt --out new --tokenizer openai-community/gpt2 --kind chat --chat-template URL",
     ],
@@ -63,6 +65,13 @@ def test_a_fault_in_the_config_file_shows_no_credentials(text, url, tmp_path):
     with pytest.raises(UsageError) as caught:
         TokenStream.from_config("run.toml")
     assert_hidden(str(caught.value))
+
+
+def test_a_url_that_has_been_through_path_does_not_become_a_folder_named_for_its_password(url, tmp_path):
+    with pytest.raises(UsageError, match="is a URL") as caught:
+        export_megatron("corpus", Path(url))
+    assert_hidden(str(caught.value))
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a.txt", "corpus"]
 
 
 def test_a_mix_shows_no_credentials():
