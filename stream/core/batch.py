@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
 import torch
+from torch._C._nn import _parse_to
 from torch.utils.data._utils.collate import default_collate_fn_map
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -234,7 +235,7 @@ class Batch(dict[str, Any]):
         return torch.Generator().manual_seed(derive_key(self._seed, Use.GENERATOR, self.epoch, self.position))
 
     def to(self, *args: Any, **kwargs: Any) -> "Batch":
-        """Move or convert the tensors.
+        """Move the tensors. A dtype applies only to those of its kind, so `bfloat16` leaves ids as they are.
 
         Args:
             *args: Those of `Tensor.to`, such as a device.
@@ -243,13 +244,16 @@ class Batch(dict[str, Any]):
         Returns:
             A new batch with the same attributes.
 
+        Raises:
+            UsageError: For a dtype that cannot hold ids and labels, such as `int16`.
+
         Example:
             >>> from tokenfeed.stream import Pack, TokenStream
             >>> batch = TokenStream("corpus/", Pack(64, batch_size=2)).batch_at(5)
             >>> batch.to("cpu").position
             5
         """
-        return self._map(lambda tensor: tensor.to(*args, **kwargs))
+        return self._map(_mover(args, kwargs))
 
     def pin_memory(self) -> "Batch":
         """Copy the tensors to pinned memory. `stream.loader(pin_memory=True)` does this for each batch.
@@ -308,6 +312,24 @@ def new_batch(
         "_seed": seed,
     }
     return batch
+
+
+def _mover(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[torch.Tensor], torch.Tensor]:
+    """`Tensor.to` with these arguments, except that a tensor of another kind than the dtype keeps its own."""
+    # This is how `Module.to` reads the many forms of the same arguments. It does not know `copy`.
+    rest = {name: kwargs[name] for name in kwargs.keys() & {"copy", "memory_format"}}
+    parsed: Any = _parse_to(*args, **{name: kwargs[name] for name in kwargs.keys() - rest.keys()})
+    device, dtype, non_blocking, _ = parsed
+    if not (dtype in (None, torch.int32, torch.int64) or dtype.is_floating_point):
+        raise UsageError(f"{dtype} cannot hold a batch's ids and labels. Use torch.int32, or leave it out.")
+
+    def move(tensor: torch.Tensor) -> torch.Tensor:
+        applies = (
+            dtype and dtype.is_floating_point == tensor.is_floating_point() and tensor.dtype != torch.bool
+        )
+        return tensor.to(device, dtype if applies else None, non_blocking, **rest)
+
+    return move
 
 
 def _count_shifted(count_bytes: Callable[[Ints], int], first_label: int, labels: Ints) -> int:
