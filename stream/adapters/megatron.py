@@ -10,8 +10,9 @@ import torch
 from megatron.core import parallel_state
 
 from ...shards import UsageError
+from ...shards.urls import is_url
 from ..core.batch import IGNORE, Batch
-from ..core.settings import whole_number
+from ..core.settings import flag, whole_number
 from ..loading.dataset import TokenStream
 from ..loading.feed import pipeline_of
 from ..loading.loader import cursor_of
@@ -23,13 +24,18 @@ from .pretraining import Shifted, check_rest, on_rank, packing_of, still_to_come
 __all__ = ["MegatronLoader"]
 
 _NAME = "Megatron"
+_UNCHECKED = (
+    "To go on from the consumed samples alone, pass check_resume=False, and give the stream the settings "
+    "and the plan_version that the run began with."
+)
 
 
 class MegatronLoader(Iterator[dict[str, Any]]):
     """An iterator of Megatron's microbatches. Make it after `initialize_model_parallel`, which has the ranks.
 
     A microbatch has `tokens`, shifted `labels`, `loss_mask` and `position_ids` and, if the layout keeps
-    documents apart, `cu_seqlens` and `max_seqlen`. Its rows are whole, since Megatron splits them itself.
+    documents apart, `cu_seqlens` and `max_seqlen`. Its rows are whole. For context parallelism, split
+    them with Megatron's `get_batches_on_this_cp_rank`, which cuts each piece and not the whole row.
 
     Each epoch follows on the last batch of the one before, with no split batch or filler. So Megatron's
     count of samples gives the position, on whatever clusters the run has been.
@@ -40,6 +46,8 @@ class MegatronLoader(Iterator[dict[str, Any]]):
         seq_length: Megatron's tokens in a row.
         consumed_samples: The rows that all ranks together have had.
         num_workers: The worker processes. With a local corpus, none is the fastest.
+        check_resume: Whether a run that has consumed samples must `load_state_dict` before its next batch.
+            The count alone cannot tell that the stream has changed.
 
     Raises:
         UsageError: If the layout does not fit these sizes or the context group. It names what would.
@@ -48,8 +56,8 @@ class MegatronLoader(Iterator[dict[str, Any]]):
         >>> from tokenfeed.stream import Pack, TokenStream
         >>> from tokenfeed.stream.adapters.megatron import MegatronLoader
         >>> stream = TokenStream("corpus/", Pack(64, batch_size=2))
-        >>> loader = MegatronLoader(stream, micro_batch_size=2, seq_length=64, consumed_samples=10)
-        >>> next(loader)["tokens"].equal(stream.batch_at(5)["input_ids"])
+        >>> loader = MegatronLoader(stream, micro_batch_size=2, seq_length=64)
+        >>> next(loader)["tokens"].equal(stream.batch_at(0)["input_ids"])
         True
     """
 
@@ -64,6 +72,7 @@ class MegatronLoader(Iterator[dict[str, Any]]):
         seq_length: int,
         consumed_samples: int = 0,
         num_workers: int = 0,
+        check_resume: bool = True,
     ) -> None:
         if not torch.distributed.is_initialized() and (count := Ranks(None, None).resolve().world_size) > 1:
             raise UsageError(
@@ -83,25 +92,32 @@ class MegatronLoader(Iterator[dict[str, Any]]):
         self._pins = torch.cuda.is_available()
         self._check(self._pipeline)
         self._go_to(*_locate(self._pipeline, whole_number("consumed_samples", consumed_samples, least=0)))
+        self._needs_state = flag("check_resume", check_resume) and consumed_samples > 0
 
     @classmethod
     def from_run(
-        cls, stream: TokenStream, split: Literal["train", "valid", "test"] = "train", *, num_workers: int = 0
+        cls,
+        stream: TokenStream,
+        split: Literal["train", "valid", "test"] = "train",
+        *,
+        num_workers: int = 0,
+        check_resume: bool = True,
     ) -> Self:
         """The loader for the data set provider of `megatron.training.pretrain`, with the run's own settings.
 
-        It starts after the samples that the loaded checkpoint has consumed. If the run has the argument
-        `dataloader_save`, it also checks that the checkpoint was saved with this stream.
+        Megatron saves the training loader's state in each checkpoint, or else under its argument
+        `dataloader_save`. A resumed run goes on from that state, and is refused if the stream has changed.
 
         Args:
             stream: As for the constructor, and so is `num_workers`.
             split: Which of the provider's three results this is.
+            check_resume: False resumes a checkpoint that has no loader state, from its consumed samples.
 
         Returns:
             A new loader.
 
         Raises:
-            UsageError: If a flag of the run disagrees with the stream. It names the flag that would work.
+            UsageError: If a flag or the checkpoint disagrees with the stream. It names what would work.
 
         Example:
             >>> from tokenfeed.stream import TokenStream
@@ -123,15 +139,19 @@ class MegatronLoader(Iterator[dict[str, Any]]):
                     f"Megatron evaluates microbatches of {rows:,} rows, and the layout's batch_size is "
                     f"{ours:,}. Use --eval-micro-batch-size {ours}, or batch_size={rows}."
                 )
+        saved = _saved_state(get_args(), config, state.iteration, check_resume) if trains else None
         loader = cls(
             stream,
             micro_batch_size=rows,
             seq_length=config.model.transformer.max_seq_length_per_sample,
             consumed_samples=consumed[split],
             num_workers=num_workers,
+            check_resume=False,
         )
-        if trains and state.iteration and (folder := getattr(get_args(), "dataloader_save", None)):
-            loader.load_state_dict(_saved_state(folder, state.iteration))
+        if saved:
+            loader.load_state_dict(saved)
+        if trains:
+            _save_states(get_args(), config, check_resume)
         for pipeline in still_to_come(loader._pipeline, *loader._next):
             _check_flags(config, pipeline.layout.isolates, trains)
         if trains:
@@ -167,14 +187,14 @@ class MegatronLoader(Iterator[dict[str, Any]]):
         rows = (sum(len(pipeline.sequence(e)) for e in range(epoch, last + 1)) - position) * self._shape[0]
         steps = rows // train.global_batch_size
         if train.train_samples:
-            flag, wanted = "--train-samples", train.train_samples
+            name, wanted = "--train-samples", train.train_samples
             most = state.consumed_train_samples + steps * train.global_batch_size
         else:
-            flag, wanted, most = "--train-iters", train.train_iters, state.iteration + steps
+            name, wanted, most = "--train-iters", train.train_iters, state.iteration + steps
         if wanted > most:
             raise UsageError(
-                f"The mixture ends after {steps:,} more iterations, too soon for {flag} {wanted}. Use "
-                f"{flag} {most}, or raise the mixture's tokens."
+                f"The mixture ends after {steps:,} more iterations, too soon for {name} {wanted}. Use "
+                f"{name} {most}, or raise the mixture's tokens."
             )
 
     def _go_to(self, epoch: int, position: int) -> None:
@@ -195,6 +215,11 @@ class MegatronLoader(Iterator[dict[str, Any]]):
         return epoch, position
 
     def __next__(self) -> dict[str, Any]:
+        if self._needs_state:
+            raise UsageError(
+                "The run has consumed samples, and their count cannot tell whether the stream has changed "
+                f"since. Call load_state_dict with what save_state gave. {_UNCHECKED}"
+            )
         if not self._due:
             epoch, position = self._after(0)
             if even := self._pipeline.steps(epoch, position, self._ranks).even:
@@ -238,6 +263,7 @@ class MegatronLoader(Iterator[dict[str, Any]]):
         """Go on from what `save_state` gave, with any number of ranks. A state of other data is refused."""
         self._loader.load_state_dict(state)
         self._go_to(self._loader.epoch, self._loader.position)
+        self._needs_state = False
 
 
 def _locate(pipeline: Pipeline, samples: int) -> tuple[int, int]:
@@ -310,12 +336,38 @@ def _check_flags(config: Any, isolates: bool, trains: bool) -> None:
         raise UsageError("This loader makes no dense mask. Add --no-create-attention-mask-in-dataloader.")
 
 
-def _saved_state(folder: str, iteration: int) -> Any:
-    """Megatron writes this file, and leaves reading it to the loader. The old cluster named its folder."""
-    found = sorted(Path(folder).glob(f"iter_{iteration:07d}/mp_rank_00*/train_dataloader_dprank000.pt"))
-    if not found:
+def _save_states(args: Any, config: Any, check_resume: bool) -> None:
+    """Have Megatron save the loader's state with each checkpoint, or raise now if it cannot."""
+    chosen, checkpoints = getattr(args, "dataloader_save", None), config.checkpoint.save
+    if config.model.transformer.virtual_pipeline_model_parallel_size is not None:
+        # Megatron then has a list of iterators, on which its saving of the state fails.
+        if chosen or (checkpoints and check_resume):
+            raise UsageError(
+                "Megatron cannot save a loader's state with virtual pipeline stages, so a resume cannot be "
+                f"checked. Leave out {'dataloader_save, or ' * bool(chosen)}the virtual stages. {_UNCHECKED}"
+            )
+    elif checkpoints and not chosen and not is_url(checkpoints):
+        args.dataloader_save = checkpoints
+    elif checkpoints and not chosen and check_resume:
         raise UsageError(
-            f"{folder} has no loader state for iteration {iteration}. Give the run's own --dataloader-save "
-            "folder, or leave that out to resume from the consumed samples alone."
+            f"Megatron cannot save a loader's state in {checkpoints}, so a resume cannot be checked. Set "
+            f"args.dataloader_save to a shared folder. {_UNCHECKED}"
         )
-    return torch.load(found[0], weights_only=True)["dataloader_state_dict"]
+
+
+def _saved_state(args: Any, config: Any, iteration: int, required: bool) -> Any:
+    """Megatron writes this file, and leaves reading it to the loader. The old cluster named its folder."""
+    if not iteration:
+        return None
+    places = config.checkpoint.load, getattr(args, "dataloader_save", None), config.checkpoint.save
+    folders = [str(place) for place in dict.fromkeys(places) if place]
+    pattern = f"iter_{iteration:07d}/mp_rank_00*/train_dataloader_dprank000.pt"
+    if found := [file for folder in folders for file in sorted(Path(folder).glob(pattern))]:
+        return torch.load(found[0], weights_only=True)["dataloader_state_dict"]
+    if required:
+        raise UsageError(
+            f"There is no loader state for iteration {iteration} in {' or '.join(folders) or 'any folder'}, "
+            "so it is unknown whether the stream has changed. If the run had a dataloader_save folder, give "
+            f"it again. {_UNCHECKED}"
+        )
+    return None

@@ -39,7 +39,8 @@ def loader_of(stream, rank=0, ranks=1, group=1, **options):
         get_data_parallel_world_size=lambda: ranks,
         get_context_parallel_world_size=lambda: group,
     ):
-        return MegatronLoader(stream, **{"micro_batch_size": 2, "seq_length": WIDTH} | options)
+        usual = {"micro_batch_size": 2, "seq_length": WIDTH, "check_resume": False}
+        return MegatronLoader(stream, **usual | options)
 
 
 @contextlib.contextmanager
@@ -164,7 +165,8 @@ def test_megatrons_own_mesh_broadcast_and_context_split_give_each_rank_its_shard
     def shards():
         groups.initialize_model_parallel(tensor_model_parallel_size=2, context_parallel_size=2)
         found, first = [], not groups.get_tensor_model_parallel_rank()
-        loader = first and MegatronLoader(stream, micro_batch_size=2, seq_length=WIDTH, consumed_samples=6)
+        sizes = {"micro_batch_size": 2, "seq_length": WIDTH, "consumed_samples": 6}
+        loader = first and MegatronLoader(stream, **sizes, check_resume=False)
         for _ in range(5):
             with mock.patch("torch.cuda.current_device", lambda: "cpu"):
                 batch = get_batch_on_this_tp_rank(
@@ -200,26 +202,54 @@ def test_megatrons_own_mesh_broadcast_and_context_split_give_each_rank_its_shard
 def test_a_run_saves_on_two_ranks_and_goes_on_with_four(corpora, tmp_path):
     def run(stream, steps, iteration):
         groups.initialize_model_parallel()
-        with run_with(folder=str(tmp_path), iteration=iteration, consumed_train_samples=8 * iteration):
+        flags = f"{FLAGS} --save {tmp_path} --load {tmp_path} --save-interval 3"
+        with run_with(flags, iteration=iteration, consumed_train_samples=8 * iteration):
             train, _, _ = iterators_from(lambda sizes: (MegatronLoader.from_run(stream), None, None))
             found = [plain(next(train)) for _ in range(steps * 4 // dist.get_world_size())]
-            maybe_save_dataloader_state(train, iteration + steps, str(tmp_path))
+            maybe_save_dataloader_state(train, iteration + steps, global_vars.get_args().dataloader_save)
         return found
 
     stream = STREAMS["pack"](corpora)
     by_rank = on_ranks(2, lambda: run(stream, 9, 0)), on_ranks(4, lambda: run(stream, 3, 9))
     found = [batch for ranks in by_rank for step in zip(*ranks, strict=True) for batch in step]
     assert len(stream) < 36 and found == whole_run(stream, range(2))[:48]
-    with run_with(folder=tmp_path, iteration=12), pytest.raises(UsageError, match="seed was 0"):
-        MegatronLoader.from_run(STREAMS["pack"](corpora, seed=1))
+    for where in {"folder": tmp_path}, {"flags": f"{FLAGS} --load {tmp_path}"}:
+        with run_with(**where, iteration=12), pytest.raises(UsageError, match="seed was 0"):
+            MegatronLoader.from_run(STREAMS["pack"](corpora, seed=1))
     with run_with(folder=tmp_path, iteration=13), pytest.raises(UsageError, match="no loader state"):
         MegatronLoader.from_run(stream)
+
+
+def test_a_resume_without_a_state_is_refused_unless_it_is_asked_for(corpora):
+    stream = STREAMS["pack"](corpora)
+    with run_with(iteration=2, consumed_train_samples=16):
+        with pytest.raises(UsageError, match=r"no loader state.*check_resume=False"):
+            MegatronLoader.from_run(stream)
+        state = MegatronLoader.from_run(stream, check_resume=False).save_state()
+    loader = MegatronLoader(stream, micro_batch_size=2, seq_length=WIDTH, consumed_samples=16)
+    with pytest.raises(UsageError, match="Call load_state_dict"):
+        next(loader)
+    loader.load_state_dict(state)
+    assert take(loader, 1) == whole_run(stream, [0])[8:9]
+
+
+@pytest.mark.parametrize("folder", [None, "states"])
+def test_saving_states_is_refused_with_virtual_stages(corpora, tmp_path, folder):
+    stream = STREAMS["pack"](corpora)
+    with run_with(f"{FLAGS} --save {tmp_path} --save-interval 3", folder):
+        vars(global_vars.get_run_config().model.transformer)["virtual_pipeline_model_parallel_size"] = 2
+        with pytest.raises(UsageError, match=r"virtual pipeline stages.*check_resume=False"):
+            MegatronLoader.from_run(stream, check_resume=not folder)
+        global_vars.get_args().dataloader_save = None
+        assert next(MegatronLoader.from_run(stream, check_resume=False))
+        assert global_vars.get_args().dataloader_save is None
 
 
 def test_each_split_starts_after_its_own_consumed_samples(corpora):
     stream = STREAMS["pack"](corpora)
     with run_with(iteration=2, consumed_train_samples=16, consumed_valid_samples=8):
-        firsts = [take(MegatronLoader.from_run(stream, split), 1)[0] for split in ("train", "valid", "test")]
+        splits = [("train", False), ("valid", True), ("test", True)]
+        firsts = [plain(next(MegatronLoader.from_run(stream, name, check_resume=on))) for name, on in splits]
     assert firsts == [whole_run(stream, [0])[at] for at in (8, 4, 0)]
 
 
@@ -253,9 +283,9 @@ def test_a_run_that_outlasts_its_mixture_is_refused_with_the_length_that_works(c
     stream, flags = STREAMS["mixture"](corpora), FLAGS.replace("--train-iters 5", flag)
     most, state = len(stream) // 4 * unit, {"iteration": 2, "consumed_train_samples": 16}
     with run_with(f"{flags} {most + unit}", **state), pytest.raises(UsageError, match=f"Use {flag} {most},"):
-        MegatronLoader.from_run(stream)
+        MegatronLoader.from_run(stream, check_resume=False)
     with run_with(f"{flags} {most}", **state):
-        assert len(list(MegatronLoader.from_run(stream))) == len(stream) - 8
+        assert len(list(MegatronLoader.from_run(stream, check_resume=False))) == len(stream) - 8
 
 
 @pytest.mark.parametrize(
