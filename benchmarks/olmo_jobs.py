@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import torch
 from olmo_core.data import DataCollator, LongDocStrategy, NumpyFSLDataLoader, NumpyPackedFSLDataset
 from olmo_core.data.utils import get_labels
 
@@ -25,6 +26,7 @@ _NEEDED = {"input_ids", "labels", "doc_lens", "max_doc_lens"}
 
 def ours(source: str) -> Iterator[dict[str, Any]]:
     module = SimpleNamespace(dp_process_group=None, max_sequence_length=SEQ_LEN, label_ignore_index=-100)
+    vars(module).update(model=torch.nn.Identity(), rank_microbatch_size=SEQ_LEN)
     stream = TokenStream(source, Pack(SEQ_LEN, batch_size=BATCH_SIZE))
     return _epochs(OLMoDataLoader(stream, module, global_batch_size=BATCH_TOKENS), _in_our_batch)
 

@@ -1,5 +1,6 @@
 """`OLMoDataLoader`: a stream for OLMo-core's `Trainer`. Importing this file imports OLMo-core."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping
@@ -9,7 +10,10 @@ import numpy as np
 import torch
 from olmo_core.data import DataCollator, TextDataLoaderBase
 from olmo_core.distributed.utils import get_rank, get_world_size
-from olmo_core.train.train_module import TransformerPipelineTrainModule
+from olmo_core.nn.attention.backend import TEAttentionBackend, TorchAttentionBackend
+from olmo_core.nn.attention.recurrent import GatedDeltaNet, NemotronMamba2Mixer
+from olmo_core.nn.rope import ComplexRotaryEmbedding, FusedRotaryEmbedding
+from olmo_core.train.train_module import OLMoDDPTrainModule, TransformerPipelineTrainModule
 
 from ...shards import UsageError
 from ...shards.arrays import Array
@@ -23,6 +27,15 @@ from .pretraining import Shifted, check_rest, on_rank, packing_of, still_to_come
 __all__ = ["OLMoDataLoader"]
 
 _NAME = "OLMo-core"
+_DIVIDES = "OLMo-core's pipeline train module ignores instance_mask and divides by a rank's labels"
+#: The layers that raise on `doc_lens` or ignore it, each with what to use in its place.
+_WITHOUT_DOCUMENTS = {
+    TorchAttentionBackend: "a flash attention back end",
+    TEAttentionBackend: "a flash attention back end",
+    FusedRotaryEmbedding: "the default RoPE",
+    ComplexRotaryEmbedding: "the default RoPE",
+    NemotronMamba2Mixer: "another sequence mixer",
+}
 
 
 class OLMoDataLoader(TextDataLoaderBase):  # type: ignore[misc]
@@ -45,11 +58,11 @@ class OLMoDataLoader(TextDataLoaderBase):  # type: ignore[misc]
         >>> from olmo_core.nn.transformer import TransformerConfig
         >>> from olmo_core.optim import AdamWConfig
         >>> from olmo_core.train.train_module import TransformerTrainModule
-        >>> from tokenfeed.stream import Pack, TokenStream
+        >>> from tokenfeed.stream import Concat, TokenStream
         >>> from tokenfeed.stream.adapters.olmo import OLMoDataLoader
         >>> model = TransformerConfig.llama_like(d_model=16, vocab_size=50304, n_layers=1, n_heads=2).build()
         >>> module = TransformerTrainModule(model, AdamWConfig(), 128, max_sequence_length=64)
-        >>> stream = TokenStream("corpus/", Pack(64, batch_size=2))
+        >>> stream = TokenStream("corpus/", Concat(64, batch_size=2, isolate=False))
         >>> loader = OLMoDataLoader(stream, module, global_batch_size=512)  # for TrainerConfig.build
         >>> loader.reshuffle(epoch=1)
         >>> next(iter(loader))["input_ids"].shape
@@ -74,6 +87,7 @@ class OLMoDataLoader(TextDataLoaderBase):  # type: ignore[misc]
             dp_world_size=ranks,
             dp_rank=rank,
         )
+        self._obstacle = functools.cache(functools.partial(_obstacle_to_doc_lens, train_module))
         self._longest: int = train_module.max_sequence_length
         self._ignore: int = train_module.label_ignore_index
         self._loader = self._stream.loader(num_workers)
@@ -81,10 +95,10 @@ class OLMoDataLoader(TextDataLoaderBase):  # type: ignore[misc]
         #: The trainer's epoch minus the stream's. It grows when a fork prolongs an epoch that had ended.
         self._lead = 1
         self._joined(self._pipeline)
-        if isinstance(train_module, TransformerPipelineTrainModule) and not self._pipeline.drop_last:
+        self._ignores_mask = isinstance(train_module, TransformerPipelineTrainModule)
+        if self._ignores_mask and not self._pipeline.drop_last:
             raise UsageError(
-                "OLMo-core's pipeline train module divides by a rank's labels, and at the end of an epoch a "
-                "rank can have none. Give the stream drop_last=True."
+                f"{_DIVIDES}, and at an epoch's end a rank can have none. Give the stream drop_last=True."
             )
 
     @property
@@ -98,6 +112,11 @@ class OLMoDataLoader(TextDataLoaderBase):  # type: ignore[misc]
             raise UsageError(
                 f"The layout's rows have {width:,} tokens, and the train module's max_sequence_length is "
                 f"{self._longest:,}. Use max_sequence_length={width}, or seq_len={self._longest}."
+            )
+        if pipeline.layout.isolates and (obstacle := self._obstacle(width)):
+            raise UsageError(
+                f"{type(pipeline.layout).__name__} keeps documents apart with doc_lens, and {obstacle}, or "
+                "Concat with isolate=False to let documents see each other."
             )
         tokens, ranks = self.global_batch_size, self.dp_world_size
         joined, rest = divmod(tokens, least := ranks * rows * width)
@@ -191,6 +210,11 @@ class OLMoDataLoader(TextDataLoaderBase):  # type: ignore[misc]
         if any(batch.num_labels for batch in batches):
             for number, part in enumerate(parts):
                 used[number * height : number * height + part.used_rows] = True
+        elif self._ignores_mask:
+            raise UsageError(
+                f"{_DIVIDES}, and the step at position {batches[0].position:,} gives this rank none. Raise "
+                "global_batch_size, or use rows that hold whole records."
+            )
         joined: dict[str, Any] = {
             "input_ids": torch.from_numpy(_stacked([p.ids for p in parts], rows, self._stream.pad_id)),
             "labels": torch.from_numpy(labels),
@@ -231,6 +255,21 @@ class OLMoDataLoader(TextDataLoaderBase):  # type: ignore[misc]
         if self._epoch and not self.tokens_processed and loader.position and loader.remaining:
             # The trainer has closed this epoch, and a fork has since added to it.
             self._lead = self._epoch + 1 - loader.epoch
+
+
+def _obstacle_to_doc_lens(train_module: Any, width: int) -> str | None:
+    """Why a train module cannot keep the documents of rows of this width apart, and the cure."""
+    if isinstance(train_module, OLMoDDPTrainModule) and train_module.pp_enabled:
+        return "OLMoDDPTrainModule refuses them with pipeline stages. Use no pipeline parallelism"
+    parts = getattr(train_module, "model_parts", None) or [train_module.model]
+    kinds = {type(layer) for part in parts for layer in part.modules()}
+    for kind, other in _WITHOUT_DOCUMENTS.items():
+        if kind in kinds:
+            return f"the model's {kind.__name__} does not take them. Use {other}"
+    if train_module.rank_microbatch_size >= 2 * width and (train_module.cp_enabled or GatedDeltaNet in kinds):
+        user = "context parallelism" if train_module.cp_enabled else "GatedDeltaNet"
+        return f"{user} takes them only for microbatches of one row. Use rank_microbatch_size={width}"
+    return None
 
 
 def _kind(pipeline: Pipeline) -> tuple[tuple[int, int], bool]:

@@ -18,6 +18,7 @@ from ..core.kernels import ranges
 from ..loading.dataset import TokenStream
 from ..loading.loader import cursor_of
 from ..reading.pipeline import Pipeline
+from .callers import callers
 from .pretraining import Shifted, check_rest, on_rank, packing_of
 
 __all__ = ["TitanDataLoader"]
@@ -75,7 +76,7 @@ class TitanDataLoader(BaseDataLoader):  # type: ignore[misc]
         self._config, self.max_num_documents = config, config.max_num_documents
         self._longest, self._tokens = max_context_length, num_tokens_per_microbatch
         self._loader = on_rank(stream, dp_rank, dp_world_size, _NAME).loader(config.num_workers)
-        self._first_epoch = self._loader.epoch
+        self._first_epoch, self._ranks = self._loader.epoch, dp_world_size
         self._pins = torch.accelerator.is_available()
         self._check(cursor_of(self._loader).pipeline)
 
@@ -104,12 +105,30 @@ class TitanDataLoader(BaseDataLoader):  # type: ignore[misc]
     def __iter__(self) -> Iterator[TokenizedTrainingMicrobatch]:
         loader, cursor = self._loader, cursor_of(self._loader)
         check_rest(cursor.pipeline, loader.epoch, loader.position, self._check)
+        self._check_length()
         while self._config.repeat or loader.epoch == self._first_epoch:
             epoch = loader.epoch
             yield from map(self._microbatch, loader.steps(loader.remaining))
             if cursor.pipeline.is_last(epoch) or not self._config.repeat:
                 return
             loader.set_epoch(epoch + 1)
+
+    def _check_length(self) -> None:
+        """Where the batches end before `training.steps`, torchtitan stops and saves no last checkpoint."""
+        loader, pipeline = self._loader, cursor_of(self._loader).pipeline
+        # torchtitan tells a loader nothing of the run's length, so only the call stack has it.
+        trainer: Any = next((each.owner for each in callers("torchtitan.trainer")), None)
+        if getattr(trainer, "dataloader", None) is not self or (self._config.repeat and not pipeline.blends):
+            return
+        last = pipeline.start[0] if self._config.repeat else self._first_epoch
+        later = (pipeline.steps(epoch, 0, self._ranks).count for epoch in range(loader.epoch + 1, last + 1))
+        left = (loader.remaining if loader.epoch <= last else 0) + sum(later)
+        steps = left // (trainer.gradient_accumulation_steps * trainer.num_pp_microbatches)
+        if (wanted := trainer.config.training.steps) > (most := trainer.engine.num_completed_steps + steps):
+            raise UsageError(
+                f"The batches end after {steps:,} more steps, too soon for training.steps={wanted}. "
+                f"Set it to {most}, or {'mix more tokens' if pipeline.blends else 'set repeat=True'}."
+            )
 
     def _microbatch(self, batch: Batch) -> TokenizedTrainingMicrobatch:
         shifted = Shifted.of(batch)

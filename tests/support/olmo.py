@@ -23,28 +23,26 @@ from tokenfeed.stream.adapters.olmo import OLMoDataLoader
 
 #: 4 of the streams' batches.
 GLOBAL_BATCH = 8 * WIDTH
-_attend = TorchAttentionBackend.forward
 
 
-def attend_by_document(self, qkv, cu_doc_lens=None, **unused):
+class ByDocument(TorchAttentionBackend):
     """Only OLMo-core's CUDA back ends take boundaries. This runs its CPU back end once for each document."""
-    if cu_doc_lens is None:
-        return _attend(self, qkv)
-    flat, bounds = [each.flatten(0, 1)[None] for each in qkv], itertools.pairwise(cu_doc_lens.tolist())
-    parts = [_attend(self, tuple(each[:, start:stop] for each in flat)) for start, stop in bounds]
-    return torch.cat(parts, 1).view(qkv[0].shape)
+
+    def forward(self, qkv, cu_doc_lens=None, **unused):
+        attend = super().forward
+        if cu_doc_lens is None:
+            return attend(qkv)
+        flat, bounds = [each.flatten(0, 1)[None] for each in qkv], itertools.pairwise(cu_doc_lens.tolist())
+        parts = [attend(tuple(each[:, start:stop] for each in flat)) for start, stop in bounds]
+        return torch.cat(parts, 1).view(qkv[0].shape)
 
 
-def by_document():
-    return mock.patch.object(TorchAttentionBackend, "forward", attend_by_document)
-
-
-def train_module(width=WIDTH, **options):
+def train_module(width=WIDTH, backend=ByDocument, **options):
     config = TransformerConfig.llama_like(d_model=16, vocab_size=VOCABULARY, n_layers=1, n_heads=2)
     parallel = TransformerDataParallelConfig(name="ddp") if is_distributed() else None
-    return TransformerTrainModule(
-        config.build(), AdamWConfig(), 2 * width, width, dp_config=parallel, **options
-    )
+    model = config.build()
+    model.blocks["0"].attention.backend.__class__ = backend
+    return TransformerTrainModule(model, AdamWConfig(), 2 * width, width, dp_config=parallel, **options)
 
 
 @dataclass
@@ -83,7 +81,7 @@ def fit(stream, folder, duration, *, stop=None, width=WIDTH, tokens=GLOBAL_BATCH
     )
     trainer = config.build(module, OLMoDataLoader(stream, module, global_batch_size=tokens))
     # Each checkpoint collects garbage, which takes longer than these runs.
-    with by_document(), mock.patch("gc.collect"):
+    with mock.patch("gc.collect"):
         trainer.fit()
     return trainer, recorder
 

@@ -7,14 +7,17 @@ from unittest import mock
 import pytest
 import torch
 from olmo_core.data.utils import get_document_lengths, get_labels
+from olmo_core.nn.attention.backend import TorchAttentionBackend
+from olmo_core.nn.attention.recurrent import NemotronMamba2Mixer
+from olmo_core.nn.rope import ComplexRotaryEmbedding
 from olmo_core.train import Duration
 from olmo_core.train.callbacks import BatchSizeSchedulerCallback
-from olmo_core.train.train_module import TransformerPipelineTrainModule
+from olmo_core.train.train_module import OLMoDDPTrainModule, TransformerPipelineTrainModule
 
 from support import olmo
 from support.corpora import EOS
 from support.manual import run_docstring, run_page
-from support.olmo import GLOBAL_BATCH, by_document, fit, train_module
+from support.olmo import GLOBAL_BATCH, fit, train_module
 from support.pretraining import PACK, STREAMS, WIDTH, Row, epochs_of, rows_in, rows_of
 from support.torchrun import torchrun
 from tokenfeed.shards import UsageError
@@ -25,8 +28,15 @@ from tokenfeed.stream.adapters.olmo import OLMoDataLoader
 EMPTY = Row([EOS] * WIDTH, [-100] * WIDTH, [WIDTH], [False] * WIDTH)
 
 
+def stand_in(kind=None, **settings):
+    """What the loader reads of a train module. Those with parallelism need CUDA."""
+    usual = {"dp_process_group": None, "max_sequence_length": WIDTH, "label_ignore_index": -100}
+    usual |= {"model_parts": [torch.nn.Identity()], "rank_microbatch_size": 2 * WIDTH, "cp_enabled": False}
+    return mock.Mock(kind, **usual | settings) if kind else SimpleNamespace(**usual | settings)
+
+
 def loader_of(stream, rank=0, ranks=1, tokens=GLOBAL_BATCH, longest=WIDTH, **options):
-    module = SimpleNamespace(dp_process_group=None, max_sequence_length=longest, label_ignore_index=-100)
+    module = stand_in(max_sequence_length=longest)
     with mock.patch.multiple(adapter, get_rank=lambda _: rank, get_world_size=lambda _: ranks):
         return OLMoDataLoader(stream, module, global_batch_size=tokens, **options)
 
@@ -88,8 +98,7 @@ def test_the_loss_of_a_packed_batch_is_that_of_its_documents_alone(corpora):
         for piece in batch.pieces:
             ids = batch["input_ids"][None, piece.row, piece.column : piece.column + piece.length]
             alone += module.model(ids, labels=get_labels({"input_ids": ids}), loss_reduction="sum").loss
-    with by_document():
-        packed = module.model(**next(iter(loader)), loss_reduction="sum").loss
+    packed = module.model(**next(iter(loader)), loss_reduction="sum").loss
     assert packed.item() == pytest.approx(alone.item(), rel=2e-6)
 
 
@@ -99,7 +108,7 @@ def test_a_filler_gives_zero_gradients_and_not_nan(corpora):
         loader.reshuffle(1)
     (filler,) = [batch for loader in loaders for batch in loader if (batch["labels"] == -100).all()]
     module = train_module()
-    with by_document(), mock.patch.object(module, "record_metric"):
+    with mock.patch.object(module, "record_metric"):
         module.train_batch(filler, dry_run=True)
     assert all((each.grad == 0).all() for each in module.model.parameters())
 
@@ -254,12 +263,45 @@ def test_a_state_of_other_data_or_of_another_loader_is_refused(corpora):
 
 
 def test_the_pipeline_train_module_needs_drop_last(corpora):
-    module = mock.Mock(TransformerPipelineTrainModule, dp_process_group=None, max_sequence_length=WIDTH)
-    module.label_ignore_index = -100
+    module = stand_in(TransformerPipelineTrainModule)
     with pytest.raises(UsageError, match="drop_last=True"):
         OLMoDataLoader(STREAMS["pack"](corpora), module, global_batch_size=GLOBAL_BATCH)
     batches = whole_epoch(OLMoDataLoader(STREAMS["dropped"](corpora), module, global_batch_size=GLOBAL_BATCH))
     assert all(any(batch["instance_mask"]) for batch in batches)
+    unlabelled = STREAMS["dropped"](corpora).map(lambda batch: batch | {"labels": batch["labels"] * 0 - 100})
+    with pytest.raises(UsageError, match="gives this rank none"):
+        whole_epoch(OLMoDataLoader(unlabelled, module, global_batch_size=GLOBAL_BATCH))
+
+
+def with_mamba():
+    mixer = NemotronMamba2Mixer.__new__(NemotronMamba2Mixer)
+    torch.nn.Module.__init__(mixer)
+    return stand_in(model_parts=[torch.nn.Sequential(mixer)])
+
+
+@pytest.mark.parametrize(
+    ("wrong", "advice", "right"),
+    [
+        (lambda: train_module(backend=TorchAttentionBackend), "Use a flash attention back end", train_module),
+        (lambda: stand_in(model_parts=[ComplexRotaryEmbedding(head_size=8)]), "the default RoPE", stand_in),
+        (with_mamba, "NemotronMamba2Mixer does not take them", stand_in),
+        (
+            lambda: stand_in(OLMoDDPTrainModule, pp_enabled=True),
+            "Use no pipeline parallelism",
+            lambda: stand_in(OLMoDDPTrainModule, pp_enabled=False),
+        ),
+        (
+            lambda: stand_in(cp_enabled=True),
+            f"Use rank_microbatch_size={WIDTH},",
+            lambda: stand_in(cp_enabled=True, rank_microbatch_size=WIDTH),
+        ),
+    ],
+)
+def test_a_set_up_that_cannot_keep_documents_apart_is_refused_with_its_cures(corpora, wrong, advice, right):
+    with pytest.raises(UsageError, match=f"{advice}.*isolate=False"):
+        OLMoDataLoader(STREAMS["pack"](corpora), wrong(), global_batch_size=GLOBAL_BATCH)
+    for name, module in ("pack", right()), ("across", wrong()):
+        assert OLMoDataLoader(STREAMS[name](corpora), module, global_batch_size=GLOBAL_BATCH).get_mock_batch()
 
 
 def test_a_state_has_these_keys_in_every_release(corpora):

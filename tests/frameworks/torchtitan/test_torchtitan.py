@@ -13,7 +13,7 @@ from support.manual import run_docstring, run_page
 from support.pretraining import PACK, STREAMS, WIDTH, epochs_of, on_ranks, positions_in, rows_in, rows_of
 from support.titan import fit
 from tokenfeed.shards import UsageError
-from tokenfeed.stream import Concat, Pack, TokenStream
+from tokenfeed.stream import Concat, Mix, Pack, TokenStream
 from tokenfeed.stream.adapters.torchtitan import TitanDataLoader
 
 
@@ -112,6 +112,18 @@ def test_a_state_from_any_microbatch_goes_on_with_the_next(corpora, name):
 def test_workers_change_no_batch(corpora):
     stream = STREAMS["pack"](corpora)
     assert take(loader_of(stream, num_workers=2), 40) == take(loader_of(stream), 40)
+
+
+def test_a_run_that_outlasts_its_mixture_is_refused_with_the_steps_that_work(corpora, tmp_path):
+    stream = TokenStream(Mix({corpora / "web": 1}, tokens=600), PACK)
+    most = len(stream) // 4
+
+    def run():
+        with pytest.raises(UsageError, match=f"Set it to {most},"):
+            fit(stream, tmp_path, most + 1)
+        return len(fit(stream, tmp_path, most)[0])
+
+    assert on_ranks(1, run) == [most]
 
 
 def test_the_trainer_goes_from_one_rank_to_two_and_back_through_its_checkpoints(corpora, tmp_path):
