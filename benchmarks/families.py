@@ -28,7 +28,7 @@ _COMPLETIONS: dict[str, dict[str, object]] = {
     "ministral": {"head_dim": 128},
     "nemotron": {"num_key_value_heads": 8},
 }
-_VERDICTS = {True: "keep documents apart", False: "are refused", None: "get a warning"}
+_VERDICTS = {True: "keep documents apart", False: "are refused", None: "get no verdict"}
 
 
 def verdict(family: str) -> bool | None:

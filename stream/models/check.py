@@ -1,20 +1,23 @@
 """Finding, before any training, why a stream's batches would not work with a model."""
 
+import dataclasses
 import itertools
 import os
 import warnings
-from collections.abc import Collection, Iterator
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple
 
+import torch
 import transformers
 
 from ...shards import DataError, UsageError
 from ...shards.advice import option
+from ...shards.arrays import Array
 from ...shards.corpus import query_of
 from ...shards.scan import scan
 from ..layouts.base import PackedLayout
-from ..objectives import CausalLM, MaskedLM
-from ..objectives.base import Finding
+from ..objectives import CausalLM, Classification, MaskedLM, Preference, TokenClassification
+from ..objectives.base import Finding, Widen
 from ..objectives.unlabelled import Unlabelled
 from ..reading.pipeline import Pipeline
 from .facts import ModelFacts, inspect_model
@@ -25,33 +28,74 @@ _STRETCHES_SEARCHED = 8
 #: Embeddings are often padded to a round size, with up to about this many rows.
 _SPARE_ROWS = 2048
 _KINDS_OF_HEADS = {"SequenceClassification": "classify", "TokenClassification": "tag"}
+#: The tokenizers of these families give the CLS token a token type of its own.
+_THREE_TYPES = ("xlnet", "funnel")
 
 
-def check_model(pipeline: Pipeline, model: Any, added_keys: Collection[str] = ()) -> None:
+class Call(NamedTuple):
+    """What a model gets for one batch. A function of `stream.map` or the loop may have changed its keys."""
+
+    epoch: int
+    position: int
+    pieces: Array
+    arguments: Mapping[str, Any]
+    trains: bool = True
+
+
+def check_model(pipeline: Pipeline, widen: Widen, model: Any, added_keys: Collection[str] = ()) -> ModelFacts:
     """Warn of each doubt, then raise one `UsageError` that lists all that is sure to be wrong.
 
-    `added_keys` are keys that a trainer adds to each batch.
+    `widen` makes the batches, and `added_keys` are keys that a trainer adds to each.
     """
-    findings = find_problems(pipeline, inspect_model(model), added_keys)
+    facts, rows = inspect_model(model), pipeline.rows_at(*pipeline.start)
+    batch = widen(rows)
+    # Batches under other names than the model's are for a loop that names them again.
+    batch = batch if "input_ids" in batch else pipeline.widen(rows)
+    call = Call(rows.epoch, rows.position, batch.pieces, batch)
+    _report(find_problems(pipeline, facts, call, added_keys))
+    return facts
+
+
+def check_call(pipeline: Pipeline, model: Any, call: Call) -> None:
+    """`check_model` for the guard, which has seen what the model got. Past layouts are not checked."""
+    facts = dataclasses.replace(inspect_model(model), direct=True)
+    now = pipeline.in_force(call.epoch, call.position)
+    findings = find_problems(pipeline, facts, call, since=now.start)
+    if call.trains and isinstance(now.objective, Preference) and "labels" in call.arguments:
+        finding = "The model got the labels of Preference, so its own loss teaches the rejected replies too"
+        findings.append(Finding(True, f"{finding}. Keep them from it, and compute the loss from its logits."))
+    way_out = "If this is what you want, give TokenStream check_model=False."
+    _report([finding for finding in findings if finding.sure or call.trains], way_out)
+
+
+def _report(findings: list[Finding], *last_lines: str) -> None:
     for finding in findings:
         if not finding.sure:
-            warnings.warn(finding.text, stacklevel=3)
-    if problems := [finding.text for finding in findings if finding.sure]:
-        raise UsageError("\n- ".join(["These batches do not fit the model:", *problems]))
+            warnings.warn(finding.text, stacklevel=6)
+    if problems := [f"- {finding.text}" for finding in findings if finding.sure]:
+        raise UsageError("\n".join(["These batches do not fit the model:", *problems, *last_lines]))
 
 
-def find_problems(pipeline: Pipeline, facts: ModelFacts, added_keys: Collection[str] = ()) -> list[Finding]:
+def find_problems(
+    pipeline: Pipeline,
+    facts: ModelFacts,
+    call: Call | None = None,
+    added_keys: Collection[str] = (),
+    since: tuple[int, int] = (0, 0),
+) -> list[Finding]:
     """The findings for each layout and objective of the run. One that only a fork brings says so."""
     findings: dict[str, Finding] = {}
     checked: set[tuple[object, ...]] = set()
+    called = call and pipeline.in_force(call.epoch, call.position)
     for own in pipeline.chain():
-        # A model takes any number of rows, so the forks of a batch-size ramp are checked once.
-        kind = (type(own.layout), own.layout.width, own.layout.isolates, own.objective, len(own.corpora))
-        if kind in checked:
+        if own.start < since or (kind := _kind_of(own)) in checked:
             continue
         where = f"From position {own.start[1]:,} of epoch {own.start[0]}: " if own.fork else ""
         try:
-            found = _Checks(own, facts, added_keys).findings()
+            arguments, pieces = _arguments_under(own, call, called)
+            # The keys that a trainer adds turn the cache off, or are the flash keys.
+            checks = _Checks(own, facts, dict.fromkeys(added_keys, False) | arguments, pieces)
+            found = checks.findings(call is None or call.trains)
             checked.add(kind)
         except DataError as error:
             # The shards of a source that a fork has dropped may be gone.
@@ -65,20 +109,47 @@ def find_problems(pipeline: Pipeline, facts: ModelFacts, added_keys: Collection[
     return list(findings.values())
 
 
+def _kind_of(pipeline: Pipeline) -> tuple[object, ...]:
+    """All that a check depends on, so that the many forks of a batch-size ramp are not each checked."""
+    settings = dataclasses.asdict(pipeline.layout) | {"max_tokens": None}
+    # Flash attention finds the documents of one row by itself, and those of several rows only with its keys.
+    settings["batch_size"] = settings.get("batch_size") == 1
+    return type(pipeline.layout), *settings.values(), pipeline.objective, pipeline.context.used
+
+
+def _arguments_under(
+    own: Pipeline, call: Call | None, called: Pipeline | None
+) -> tuple[dict[str, Any], Array]:
+    """A model's arguments under the settings of `own`, and their pieces. `called` made the `call`."""
+    if call and own is called:
+        return dict(call.arguments), call.pieces
+    # Until a fork, every batch has the same keys, so the first one serves.
+    batch = own.widen(own.rows_at(*own.start))
+    if not (call and called):
+        return dict(batch), batch.pieces
+    # The keys that were taken out of the call's batch, or added to it, will be in this one too.
+    made = called.widen(called.rows_at(call.epoch, call.position))
+    kept = {key: value for key, value in batch.items() if key in call.arguments or key not in made}
+    return kept | {key: value for key, value in call.arguments.items() if key not in made}, call.pieces
+
+
 class _Checks:
     """A stream and a model. Each method looks at one thing that they must agree on."""
 
-    def __init__(self, pipeline: Pipeline, facts: ModelFacts, added_keys: Collection[str]) -> None:
-        self._facts, self._config = facts, facts.config
+    def __init__(
+        self, pipeline: Pipeline, facts: ModelFacts, arguments: Mapping[str, Any], pieces: Array
+    ) -> None:
+        """`arguments` are those that the model gets for a batch of these `pieces`."""
+        self._facts, self._config, self._arguments, self._pieces = facts, facts.config, arguments, pieces
         self._context, self._sources = pipeline.context, pipeline.sources
         self._layout, self._objective = pipeline.layout, pipeline.objective or Unlabelled()
         self._tokenizer, self._masks = self._sources.tokenizer, self._objective.masks
         self._used = pipeline.members or {source for shares, _ in pipeline.blends for source in shares}
-        # Until a fork, every batch has the same keys, so the first one serves.
-        self._keys = {*pipeline.widen(pipeline.rows_at(*pipeline.start)), *added_keys}
 
-    def findings(self) -> list[Finding]:
-        checks = (self.vocabulary, self.ids, self.positions, self.padding, self.isolation, self.labels)
+    def findings(self, trains: bool) -> list[Finding]:
+        """A model that is not trained gives wrong outputs only with foreign ids or with leaks."""
+        every = (self.vocabulary, self.ids, self.positions, self.padding, self.isolation, self.labels)
+        checks = every if trains else (self.vocabulary, self.isolation)
         return [finding for check in checks for finding in check()]
 
     def vocabulary(self) -> Iterator[Finding]:
@@ -89,10 +160,12 @@ class _Checks:
         if theirs is not None:
             own = self._sources.widest.load_tokenizer()
             if example := _disagreement(own, theirs.backend_tokenizer):
-                # Whoever gave the model a vocabulary of another size meant to change its tokenizer.
-                untouched = facts.pretrained and facts.tokens == _saved_size(facts.origin)
+                trained = facts.pretrained
+                if trained is None:
+                    # A config with a vocabulary of another size is that of a new model.
+                    trained = facts.tokens == _saved_size(facts.origin)
                 yield Finding(
-                    untouched,
+                    trained,
                     f"The corpus was built with the tokenizer {ours.name}, and {facts.origin} has another: "
                     f"{example}. Build the corpus with {option('tokenizer', facts.origin)}, unless the model "
                     "is to learn the new vocabulary.",
@@ -101,9 +174,10 @@ class _Checks:
             mask_id = mask_id if theirs.mask_token_id is None else theirs.mask_token_id
         elif not same_name and self._config and (facts.tokens or 0) > 1.1 * ours.size + _SPARE_ROWS:
             yield Finding(
-                False,
+                bool(facts.pretrained),
                 f"The model has {facts.tokens:,} tokens, and the tokenizer {ours.name} only {ours.size:,}, "
-                f"so it may not be the model's. For a new model, set vocab_size={ours.size}.",
+                f"so it may not be the model's. For a new model, set vocab_size={ours.size}. For a trained "
+                "one, save its tokenizer in its folder, so that the two can be compared.",
             )
         if self._masks and mask_id not in (None, ours.mask_id):
             yield Finding(
@@ -130,7 +204,7 @@ class _Checks:
                 f"The tokenizer {ours.name} has ids up to {ours.size - 1:,}, and the model's embedding has "
                 f"only {rows:,} rows. {cure if self._config else f'It needs {ours.size:,}.'}",
             )
-        if "token_type_ids" in self._keys and self._facts.token_types == 1:
+        if "token_type_ids" in self._arguments and self._facts.token_types == 1:
             yield Finding(
                 True,
                 "The batches have token_type_ids of 0 and 1, and the model has only one token type. Build "
@@ -145,7 +219,7 @@ class _Checks:
     def positions(self) -> Iterator[Finding]:
         facts, width = self._facts, self._layout.width
         first, ours = facts.first_position or 0, self._context.first_position
-        if "position_ids" in self._keys and self._config and ours != first:
+        if "position_ids" in self._arguments and self._config and ours != first:
             yield Finding(
                 facts.first_position is not None,
                 f"The batches number positions from {ours}, and the model from {first}. "
@@ -172,9 +246,10 @@ class _Checks:
         ours, skipped = self._tokenizer.pad_id, self._facts.skipped_id
         theirs = getattr(self._config, "pad_token_id", None) if skipped is None else skipped
         if isinstance(theirs, int) and theirs >= 0 and theirs != ours:
-            # An encoder never trains the embedding of its pad id, and RoBERTa gives that id no position.
+            # Most models never train the embedding of their pad id, and RoBERTa gives that id no position.
+            freezes_text = theirs == self._facts.untrained_id and theirs not in self._tokenizer.special_ids
             yield Finding(
-                skipped is not None or self._masks,
+                skipped is not None or self._masks or (freezes_text and self._facts.pretrained is False),
                 f"The batches pad with id {ours}, and the model's pad id is {theirs}. Set "
                 f"pad_token_id={ours} in the config before making the model, or build the corpus with the "
                 "model's tokenizer.",
@@ -182,18 +257,37 @@ class _Checks:
 
     def isolation(self) -> Iterator[Finding]:
         if self._config and isinstance(self._layout, PackedLayout) and self._layout.isolates:
-            yield from find_leaks(self._layout, self._objective, self._keys, self._facts)
+            yield from find_leaks(self._layout, self._objective, self._facts, self._arguments, self._pieces)
 
     def labels(self) -> Iterator[Finding]:
-        head = "" if self._facts.model is None else type(self._facts.model).__name__
-        if self._config:
-            yield from self._objective.misfits(head, self._facts.whole_config, self._context)
+        model, config, objective = self._facts.model, self._config, self._objective
+        head = "" if model is None else type(model).__name__
+        # A model without a head is a part of the user's own, which reads the labels in its own way.
+        if not config or (model is not None and model.base_model is model and "For" not in head):
+            return
+        yield from objective.misfits(head, self._facts.whole_config, self._context)
+        looks_ahead = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and _is_encoder(config)
+        if objective.causal and looks_ahead and head.endswith(("ForCausalLM", "LMHeadModel")):
+            yield Finding(
+                True, f"{head} sees the tokens that it is to predict. Load it with is_decoder=True."
+            )
+        if config.model_type in _THREE_TYPES and isinstance(objective, Classification | TokenClassification):
+            types = self._arguments.get("token_type_ids")
+            if not (torch.is_tensor(types) and (types == 2).any()):
+                yield Finding(
+                    True,
+                    f"{config.model_type} expects the token type 2 on its CLS token, and batches have only 0 "
+                    "and 1. Set it in a function for stream.map.",
+                )
         kind = _KINDS_OF_HEADS.get(head.rpartition("For")[2])
         if kind and isinstance(self._objective, CausalLM | MaskedLM):
             finding = f"{head} predicts classes, and the labels of {self._objective.describe()} are tokens"
-            yield Finding(
-                False, f"{finding}. Build with {option('kind', kind)}, and leave out the objective."
-            )
+            yield Finding(True, f"{finding}. Build with {option('kind', kind)}, and leave out the objective.")
+
+
+def _is_encoder(config: Any) -> bool:
+    """Whether a family that can be either, such as BERT's, is set up to attend in both directions."""
+    return getattr(config, "is_decoder", None) is False and not hasattr(config, "decoder_layers")
 
 
 def _load_tokenizer(origin: str) -> Any:

@@ -39,11 +39,13 @@ class ModelFacts:
     first_position: int | None = None
     #: The pad id of a model of RoBERTa's family, which gives that id no position.
     skipped_id: int | None = None
+    #: The id whose embedding gets no gradient.
+    untrained_id: int | None = None
     #: The longest row that the config speaks of.
     stated_length: int | None = None
     #: The hub name or folder that it was loaded from, and whether its weights came from there too.
     origin: str = ""
-    pretrained: bool = False
+    pretrained: bool | None = None
 
     @property
     def own_code(self) -> bool:
@@ -69,7 +71,7 @@ def inspect_model(given: Any) -> ModelFacts:
     config = _text_config(given)
     stated = {"tokens": getattr(config, "vocab_size", None)}
     tables = read_tables(build_model(base_model_class(config), config, "meta"))
-    return _facts(given, direct=True, pretrained=True, **stated | tables)
+    return _facts(given, direct=True, **stated | tables)
 
 
 def _load_config(name: str) -> Any:
@@ -105,15 +107,23 @@ def _from_module(outer: nn.Module) -> ModelFacts:
             if tables and getattr(model, "tp_size", None):
                 # Each rank may hold only some rows of the embedding.
                 tables["tokens"] = max(tables["tokens"], getattr(config, "vocab_size", 0))
-            # Only `from_pretrained` marks parameters so, and only from transformers 5 on.
-            pretrained = any(getattr(each, "_is_hf_initialized", False) for each in model.parameters())
             tunings = (getattr(each, "active_peft_config", None) for each in wrappers)
             virtual = (getattr(each, "num_virtual_tokens", 0) or 0 for each in tunings)
             tables["virtual_tokens"] = max(virtual, default=0)
-            return _facts(model.config, model=model, direct=direct, pretrained=pretrained, **tables)
+            return _facts(
+                model.config, model=model, direct=direct, pretrained=_is_pretrained(model), **tables
+            )
     # The largest embedding is nearly always that of the tokens.
     sizes = [each.num_embeddings for each in outer.modules() if isinstance(each, nn.Embedding)]
     return ModelFacts(tokens=max(sizes, default=None))
+
+
+def _is_pretrained(model: Any) -> bool | None:
+    """Only `from_pretrained` leaves these marks, from transformers 5 on. FSDP replaces the parameters."""
+    if transformers.__version__.startswith("4."):
+        return None
+    marked = (getattr(each, "_is_hf_initialized", False) for each in model.parameters())
+    return hasattr(model, "_weight_conversions") or any(marked)
 
 
 def _facts(whole: Any, **facts: Any) -> ModelFacts:
@@ -161,7 +171,7 @@ def read_tables(model: Any) -> dict[str, Any]:
         return {}
     if not _rows(tokens):
         return {}
-    facts = {"tokens": _rows(tokens)}
+    facts = {"tokens": _rows(tokens), "untrained_id": getattr(tokens, "padding_idx", None)}
     # Only the tables in the same module as the token embedding count, since a vision tower has positions too.
     owner = next((each for each in model.modules() if tokens in each.children()), None)
     for name, table in owner.named_children() if owner else ():

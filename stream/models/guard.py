@@ -1,19 +1,191 @@
-"""`Guard`: checks the models that a stream's first batches are given to."""
+"""`Guard`: checks the transformers models that are given one of a stream's first batches.
 
-from typing import Any
+Importing this file does not import transformers, and neither does a guard in a process that has not.
+"""
 
+import itertools
+import uuid
+import weakref
+from collections.abc import Collection, Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.utils.data import get_worker_info
+
+from ...shards import UsageError
+from ...shards.arrays import Array
+from ..core.batch import Batch
+from ..core.rows import Rows
 from ..objectives.base import Widen
 from ..reading.pipeline import Pipeline
+from . import calls
+
+#: A guard watches this many steps. A step is a batch that is made after some module has run. Batches that are
+#: only read ahead, as for gradient accumulation, do not use up the watch.
+_STEPS = 4
+#: A loop over a list of batches makes no steps. These many calls end the watch too.
+_MODEL_CALLS, _MODULE_CALLS = 32, 50_000
+#: A batch is known by the values of either, so a loop may replace the other.
+_KNOWN_BY = ("input_ids", "labels")
+#: The guards of this process, by the name under which their copies in DataLoader workers find them.
+_GUARDS: "weakref.WeakValueDictionary[str, Guard]" = weakref.WeakValueDictionary()
+
+
+class _Known(NamedTuple):
+    """What a guard remembers of a batch."""
+
+    epoch: int
+    position: int
+    pieces: Array
+    tensors: dict[str, torch.Tensor]
+
+    def is_in(self, arguments: Mapping[str, Any]) -> bool:
+        return any(_has_rows_of(arguments.get(key), own) for key, own in self.tensors.items())
+
+
+class _Receipt(NamedTuple):
+    """An attribute of a watched batch. It keeps the guard alive, even if nothing else holds the stream.
+
+    When a batch comes from the worker of a plain `DataLoader`, unpickling this shows it to the guard of the
+    training process.
+    """
+
+    guard: "Guard"
+    known: _Known
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _receive, (self.guard.name, self.known)
+
+
+def _receive(name: str, known: _Known) -> None:
+    if (guard := _GUARDS.get(name)) and vars(guard)["_pipeline"]:
+        guard.remember(known)
 
 
 class Guard:
-    def __init__(self, enabled: bool = True) -> None:
-        self.enabled = enabled
+    """One stream's guard. Every batch of the stream passes through `widener`."""
+
+    def __init__(self, enabled: bool, pipeline: Any = None, name: str | None = None) -> None:
+        self._pipeline, self.enabled = pipeline, enabled
+        self.name = name if name and name not in _GUARDS else uuid.uuid4().hex
+        _GUARDS[self.name] = self
+        #: The models that need no more checks, and those that have passed what applies without gradients.
+        self._passed: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._passed_frozen: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._known: list[_Known] = []
+        self._done = False
+        self._restart()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Guard, (self.enabled, self._pipeline, self.name)
+
+    def _restart(self) -> None:
+        self._steps = self._model_calls = self._module_calls = 0
+        self._module_has_run = False
 
     def widener(self, pipeline: Pipeline, widen: Widen) -> Widen:
-        return widen
+        """`widen`, for one loop or one `batch_at`."""
+        self._pipeline = self._pipeline or pipeline
+        # A guard that is turned off only has to make others forget the batches that their streams share.
+        if self._done or not (self.enabled or calls.is_listening()):
+            return widen
+        return partial(self._widen, widen, itertools.count())
 
-    def check(self, pipeline: Pipeline, widen: Widen, model: Any, added_keys: Any = ()) -> None:
+    def _widen(self, widen: Widen, numbers: Iterator[int], rows: Rows) -> Batch:
+        batch = widen(rows)
+        if self._done or (next(numbers) > _STEPS and not self._module_has_run):
+            return batch
+        in_worker = get_worker_info() is not None
+        if in_worker or calls.has_transformers():
+            tensors = {key: batch[key].detach().cpu() for key in _KNOWN_BY if _is_grid(batch.get(key))}
+            known = _Known(batch.epoch, batch.position, batch.pieces, tensors)
+            vars(batch)["_receipt"] = _Receipt(self, known)
+            if in_worker:
+                self._module_has_run = False
+            else:
+                self.remember(known)
+        return batch
+
+    def remember(self, known: _Known) -> None:
+        """Watch for models that are given this batch."""
+        if self._done or not calls.has_transformers():
+            return
+        # Two streams can have equal batches, as when a refused stream is made again with other settings.
+        for guard in calls.listeners():
+            guard.forget(known)
+        if not self.enabled:
+            return
+        self._steps += self._module_has_run
+        self._module_has_run = False
+        if self._steps >= _STEPS:
+            self._end(for_good=True)
+        else:
+            self._known = [*self._known[:_STEPS], *self._known[_STEPS:][-_STEPS:], known]
+            calls.listen(self)
+
+    def forget(self, known: _Known) -> None:
+        self._known = [each for each in self._known if not each.is_in(known.tensors)]
+
+    def _end(self, for_good: bool) -> None:
+        self._known, self._done = [], for_good
+        self._restart()
+        calls.stop(self)
+
+    def module_called(self) -> None:
+        self._module_has_run = True
+        self._module_calls += 1
+        if self._module_calls > _MODULE_CALLS or self._model_calls >= _MODEL_CALLS:
+            # If those calls had nothing to do with this stream, its next loop is watched again.
+            self._end(for_good=bool(self._passed or self._passed_frozen))
+
+    def model_called(self, model: nn.Module, arguments: dict[str, Any]) -> None:
+        self._model_calls += 1
+        inner = next(filter(calls.is_model, model.modules()))
+        trains = torch.is_grad_enabled() and any(each.requires_grad for each in model.parameters())
+        if inner in self._passed or (inner in self._passed_frozen and not trains):
+            return
+        if not (known := next((each for each in self._known if each.is_in(arguments)), None)):
+            return
+        from .check import Call, check_call
+
+        try:
+            with calls.unseen():
+                check_call(self._pipeline, model, Call(*known[:3], arguments, trains))
+        except UsageError:
+            # A loop that is started again is refused again.
+            self._restart()
+            raise
+        (self._passed if trains else self._passed_frozen).add(inner)
+
+    def check(self, pipeline: Pipeline, widen: Widen, model: Any, added_keys: Collection[str] = ()) -> None:
+        """`TokenStream.check`. A model that passes is trusted, unless it is inside a user's module."""
         from .check import check_model
 
-        check_model(pipeline, model, added_keys)
+        with calls.unseen():
+            facts = check_model(pipeline, widen, model, added_keys)
+        if facts.direct and facts.model is not None:
+            self.trust(facts.model)
+
+    def trust(self, model: nn.Module) -> None:
+        """Never check this model, or any inside it."""
+        self._passed.update(filter(calls.is_model, model.modules()))
+
+
+def _is_grid(value: Any) -> bool:
+    """Whether this is a plain tensor of ids or labels in rows."""
+    return (
+        type(value) is torch.Tensor and value.ndim == 2 and not (value.is_meta or value.is_floating_point())
+    )
+
+
+def _has_rows_of(given: Any, own: torch.Tensor) -> bool:
+    """Whether `given` is a copy of `own`, also as one flat row, as some rows, or without its last column."""
+    # A row without labels is the same in all streams.
+    if not (_is_grid(given) and (given[:1] >= 0).any()):
+        return False
+    if given.shape == (1, own.numel()):
+        return bool((given.cpu() == own.flatten()).all())
+    width = given.shape[1]
+    return 0 <= own.shape[1] - width <= 1 and bool((own[:, :width] == given[0].cpu()).all(dim=1).any())

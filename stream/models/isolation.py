@@ -74,10 +74,15 @@ def _try(model: Any, keys: Collection[str], rows: int, flash: bool) -> bool | No
     inputs |= {"use_cache": False} if "use_cache" in keys and takes(model, "use_cache") else {}
     if "cu_seq_lens_q" in keys:
         inputs |= flash_keys(positions.numpy())
+    if "attention_mask" in keys:
+        is_second = torch.arange(_FIRST + _SECOND, device="cpu") >= _FIRST
+        apart = is_second[:, None] != is_second
+        inputs["attention_mask"] = (apart * torch.finfo(torch.float32).min).expand(rows, 1, -1, -1)
 
     def second_document(lowest_id: int) -> Any:
         ids = [*range(lowest_id, lowest_id + _FIRST), *range(3, 3 + _SECOND)]
-        with torch.random.fork_rng(devices=[]):
+        # The guard runs this inside the user's forward pass, which may be in lower precision.
+        with torch.random.fork_rng(devices=[]), torch.autocast("cpu", enabled=False):
             output = model(input_ids=torch.tensor([ids] * rows, device="cpu"), **inputs)[0]
         return output[:, -_SECOND:] if output.shape[:2] == positions.shape else None
 

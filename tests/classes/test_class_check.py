@@ -87,14 +87,19 @@ def test_a_checkpoint_without_a_head_gets_only_advice_on_its_size(streams):
 def test_a_corpus_that_was_built_as_plain_text_is_told_its_kind(tmp_path, head, kind):
     stream = TokenStream(make(with_labels("a"), tmp_path / "out", kind="text"), Pad(16, batch_size=1))
     error, warning = verdict(stream, tiny_model("bert", head, pad_token_id=0))
-    assert not error and f'Build with kind="{kind}"' in warning
+    assert f'Build with kind="{kind}"' in error and not warning
 
 
 def test_xlnet_needs_padding_on_the_left_and_a_third_token_type(streams):
     config = transformers.XLNetConfig(d_model=8, n_layer=1, n_head=2, d_inner=8, pad_token_id=0, num_labels=3)
     assert "reads a row at its last cell" in verdict(streams["single"], config)[0]
-    error, warning = verdict(streams["left"], config)
-    assert not error and "token type 2" in warning
+    assert "token type 2" in verdict(streams["left"], config)[0]
+
+    def mark_cls(batch):
+        batch["token_type_ids"] = torch.zeros_like(batch["input_ids"])
+        batch["token_type_ids"][:, -1] = 2
+
+    assert verdict(streams["left"].map(mark_cls), config) == ("", "")
 
 
 def test_a_head_that_reads_the_eos_takes_a_filler_and_is_refused_for_one_shape(tmp_path, streams):

@@ -56,15 +56,13 @@ def test_concat_needs_isolation_only_when_it_promises_it(tmp_path):
     )
 
 
-def test_a_leak_in_a_class_of_ones_own_is_only_doubted(tmp_path):
+def test_a_leak_in_a_class_of_ones_own_is_refused(tmp_path):
     stream, model = pair_for(tmp_path, "modernbert", Pack(80, batch_size=1))
 
     class Mine(type(model)):
         pass
 
-    error, doubts = verdict(stream, Mine(model.config))
-    assert not error
-    assert "could not be confirmed" in doubts
+    assert "lets them attend to each other" in verdict(stream, Mine(model.config))[0]
 
 
 @pytest.mark.parametrize(("family", "room"), [("roberta", 32), ("bert", 34), ("gpt2", 34), ("opt", 34)])
@@ -126,8 +124,10 @@ def test_another_first_position_matters_only_where_batches_have_positions(tmp_pa
     assert verdict(cured, model) == verdict(padded, model) == ("", "")
 
 
-@pytest.mark.parametrize(("family", "fatal"), [("roberta", True), ("bert", True), ("llama", False)])
-def test_another_pad_id_stops_an_encoder_and_warns_a_decoder(tmp_path, family, fatal):
+@pytest.mark.parametrize(
+    ("family", "fatal"), [("roberta", True), ("bert", True), ("llama", True), ("gpt2", False)]
+)
+def test_another_pad_id_stops_a_model_that_would_never_learn_that_token(tmp_path, family, fatal):
     found = verdict(*pair_for(tmp_path, family, Pad(80, batch_size=2), pad_token_id=7))
     assert ["Set pad_token_id=1" in text for text in found] == [fatal, not fatal]
 
@@ -139,11 +139,13 @@ def test_all_problems_are_listed_at_once(tmp_path):
     assert [words in problem for words, problem in zip(wanted, problems, strict=True)] == [True] * 4
 
 
-def test_the_wrong_objective_for_a_head_is_a_warning(tmp_path):
+def test_the_wrong_objective_for_a_head_is_refused(tmp_path):
     causal, decoder = pair_for(tmp_path / "a", "llama", Pad(80, batch_size=2))
     masked, encoder = pair_for(tmp_path / "b", "bert", Pad(80, batch_size=2))
-    assert "learns to copy" in verdict(causal, encoder)[1]
-    assert "Use CausalLM()" in verdict(masked, decoder)[1]
+    assert "learns to copy" in verdict(causal, encoder)[0]
+    assert "Use CausalLM()" in verdict(masked, decoder)[0]
+    assert "is_decoder=True" in verdict(causal, tiny_model("bert", "CausalLM"))[0]
+    assert verdict(causal, tiny_model("bert", "CausalLM", is_decoder=True)) == ("", "")
 
 
 def test_token_types_need_their_table(tmp_path):
@@ -221,6 +223,7 @@ def test_another_tokenizer_stops_only_a_model_that_was_trained_with_it(real, tmp
     error, doubts = verdict(stream, tmp_path)
     assert not error
     assert "may not be the model's" in doubts
+    assert "save its tokenizer" in verdict(stream, AutoModelForMaskedLM.from_pretrained(tmp_path))[0]
 
     loaded("roberta").save_pretrained(tmp_path)
     trained = AutoModelForMaskedLM.from_pretrained(tmp_path)
@@ -228,8 +231,9 @@ def test_another_tokenizer_stops_only_a_model_that_was_trained_with_it(real, tmp
         "has another: id 4 is '[unused3]' in the corpus and '.' in the model" in verdict(stream, trained)[0]
     )
     trained.resize_token_embeddings(30522)
-    for model in trained, AutoModelForMaskedLM.from_config(AutoConfig.from_pretrained(tmp_path)):
-        assert ["has another" in text for text in verdict(stream, model)] == [False, True]
+    assert "has another" in verdict(stream, copy.deepcopy(trained))[0]
+    new = AutoModelForMaskedLM.from_config(AutoConfig.from_pretrained(tmp_path))
+    assert ["has another" in text for text in verdict(stream, new)] == [False, True]
 
 
 def test_added_tokens_do_not_make_another_tokenizer_but_another_mask_token_is_found(tmp_path):

@@ -1,7 +1,5 @@
 """Set-ups in which packed documents can see each other. Each verdict is compared with the real model."""
 
-import warnings
-
 import peft
 import pytest
 import torch
@@ -12,7 +10,6 @@ from support.families import tiny_model
 from support.flash import flash_attention
 from tokenfeed.stream import Bucket, CausalLM, Concat, MaskedLM, Pack, Pad, TokenStream
 
-pytestmark = pytest.mark.filterwarnings("ignore:A model in this process uses flash attention")
 FINE = ("", "")
 
 
@@ -40,34 +37,19 @@ def test_flash_keys_change_no_mask(tmp_path):
         assert all(torch.equal(old[key], new[key]) for key in ("input_ids", "position_ids", "labels"))
 
 
-@pytest.mark.parametrize(
-    ("layout", "objective", "cure"),
-    [
-        (Pack(24, batch_size=3), CausalLM(), "flash_keys=True"),
-        (Pack(24, batch_size=3), MaskedLM(), "flash_keys=True"),
-        (Pack(24, batch_size=3), None, "Use batch_size=1"),
-        (Pack(24, batch_size=3), CausalLM(flash_keys=True), None),
-        (Pack(24, batch_size=1), CausalLM(), None),
-        (Concat(24, batch_size=3, isolate=False), CausalLM(), None),
-        (Pad(24, batch_size=3), CausalLM(), None),
-    ],
-    ids=str,
-)
-def test_a_plain_loop_is_warned_once_a_model_has_flash_attention(tmp_path, layout, objective, cure):
-    _, model = pair_for(tmp_path, "llama", layout)
-    stream = TokenStream(tmp_path, layout, objective=objective)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("default")
-        list(stream.loader())
-        assert not caught
-        with flash_attention(model):
-            list(stream.loader())
-    assert [cure in str(each.message) for each in caught] == [True] * bool(cure)
+def test_flash_attention_is_refused_after_a_ramp_that_starts_at_one_row(tmp_path):
+    stream, model = pair_for(tmp_path, "llama", Pack(24, batch_size=1))
+    ramped = stream.fork(1, layout=Pack(24, batch_size=2))
+    with flash_attention(model):
+        assert (leak(stream, model), verdict(stream, model)) == (False, FINE)
+        assert "From position 1 of epoch 0: With flash attention" in verdict(ramped, model)[0]
 
 
 def test_flash_attention_with_keys_cures_an_encoder_that_mixes_documents_without_it(tmp_path):
     _, model = pair_for(tmp_path, "modernbert", Pack(24, batch_size=3))
-    stream = TokenStream(tmp_path, Pack(24, batch_size=3), objective=MaskedLM(flash_keys=True))
+    stream = TokenStream(
+        tmp_path, Pack(24, batch_size=3), objective=MaskedLM(flash_keys=True), check_model=False
+    )
     assert leak(stream, model)
     assert "flash attention" in verdict(stream, model)[0]
     with flash_attention(model):
@@ -116,7 +98,7 @@ def test_a_convolution_is_found_in_the_last_of_many_layers(tmp_path, last):
     layers = {"num_hidden_layers": 9, "layer_types": ["full_attention"] * 8 + [last]}
     model = tiny_model("lfm2", "CausalLM", **layers)
     assert leak(stream, model) == bool(verdict(stream, model)[0]) == (last == "conv")
-    keyed = TokenStream(tmp_path, stream.layout, objective=CausalLM(flash_keys=True))
+    keyed = TokenStream(tmp_path, stream.layout, objective=CausalLM(flash_keys=True), check_model=False)
     with flash_attention(model):
         assert leak(keyed, model) == bool(verdict(keyed, model)[0]) == (last == "conv")
 
@@ -160,9 +142,9 @@ def test_causal_labels_are_refused_for_an_encoder_decoder_but_not_for_its_decode
     assert verdict(stream, tiny_model("bart", "CausalLM", **sizes)) == FINE
 
 
-def test_an_unknown_attention_function_is_doubted(tmp_path):
+def test_an_unknown_attention_function_is_refused(tmp_path):
     stream, model = pair_for(tmp_path, "llama", Pack(24, batch_size=3))
     transformers.AttentionInterface.register("mine", transformers.AttentionInterface()["sdpa"])
     model.set_attn_implementation("mine")
     assert leak(stream, model)
-    assert "could not be confirmed" in verdict(stream, model)[1]
+    assert "could not be confirmed" in verdict(stream, model)[0]

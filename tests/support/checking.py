@@ -14,9 +14,10 @@ DECODERS = ("gpt2", "llama", "opt", "bloom", "mpt", "mamba")
 
 
 def make_stream(path, layout, objective=None, documents=DOCUMENTS, **facts):
+    """It has no guard, so that a test can see what an unfit model does with the batches."""
     facts = {"pad_id": 1, "mask_id": 999, "special_ids": (0, 1, 999)} | facts
     corpus = write_corpus(path, documents, **facts)
-    return TokenStream(corpus, layout, objective=objective or MaskedLM(), shuffle=False)
+    return TokenStream(corpus, layout, objective=objective or MaskedLM(), shuffle=False, check_model=False)
 
 
 def verdict(stream, model):
