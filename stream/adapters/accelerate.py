@@ -16,7 +16,7 @@ from ..loading.feed import FedDataset, feed_of
 from ..loading.loader import Loader, adapter_of, attach, cursor_of
 from ..loading.seam import STREAM_GUARDS, Adapter, answer
 from .callers import callers
-from .checks import check_ranks, check_split_rows, refuse_ulysses, require_names, rows_in_a_batch
+from .checks import check_ranks, check_split_rows, follow_ramp, refuse_ulysses, require_names, rows_in_a_batch
 
 _MICRO_BATCH = "train_micro_batch_size_per_gpu"
 
@@ -49,7 +49,7 @@ def prepare(accelerator: Any, loader: Loader, *, device_placement: bool | None =
     """
     if not isinstance(loader, Loader):
         raise UsageError(f"Write prepare(accelerator, stream.loader()). This is a {type(loader).__name__}.")
-    attach(loader, Prepared(loader.dataset, accelerator, device_placement))
+    attach(loader, Prepared(loader, accelerator, device_placement))
     accelerator.register_for_checkpointing(loader)
     return loader
 
@@ -60,12 +60,15 @@ class Prepared(Adapter):
     #: No row is repeated to even out the ranks, so `gather_for_metrics` has none to cut off.
     remainder = 0
 
-    def __init__(self, stream: FedDataset, accelerator: Any, placement: bool | None):
+    def __init__(self, loader: Loader, accelerator: Any, placement: bool | None):
+        self._stream = stream = loader.dataset
         require_names("accelerate", accelerator.gradient_state, "_add_dataloader", "_remove_dataloader")
         _check_parallelism(stream, accelerator)
         if (deepspeed := accelerator.deepspeed_plugin) and deepspeed.is_auto(_MICRO_BATCH):
             # accelerate would take it from `loader.batch_size`, which is None for ready batches.
-            deepspeed.deepspeed_config[_MICRO_BATCH] = rows_in_a_batch(stream)
+            deepspeed.deepspeed_config[_MICRO_BATCH] = rows_in_a_batch(stream, loader.epoch, loader.position)
+        #: The accelerator, if it uses DeepSpeed. It makes the engine only when it prepares the model.
+        self._with_engine = accelerator if deepspeed else None
         moves = accelerator.device_placement if placement is None else placement
         self._device = accelerator.device if moves else None
         self._non_blocking: bool = accelerator.non_blocking
@@ -85,6 +88,8 @@ class Prepared(Adapter):
     def deliver(self, batch: Batch, last: bool) -> Batch:
         # `accumulate` reads this, and makes an update at a loop's last batch however few have accumulated.
         self.end_of_dataloader = last
+        if self._with_engine and (wrapped := self._with_engine.deepspeed_engine_wrapped):
+            follow_ramp(wrapped.engine, self._stream, batch)
         return batch.to(self._device, non_blocking=self._non_blocking) if self._device else batch
 
     def end_loop(self) -> None:
@@ -93,7 +98,7 @@ class Prepared(Adapter):
             self._gradients._remove_dataloader(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_gradients": None}
+        return vars(self) | {"_gradients": None, "_with_engine": None}
 
 
 def _check_parallelism(stream: FedDataset, accelerator: Any) -> None:
@@ -113,7 +118,7 @@ def _is_prepared(loader: Loader) -> bool:
     """`accelerator.prepare(loader)` asks this, and on a yes leaves the loader as it is."""
     if caller := next(callers("accelerate.accelerator"), None):
         accelerator = caller.owner
-        attach(loader, Prepared(loader.dataset, accelerator, caller.arguments.get("device_placement")))
+        attach(loader, Prepared(loader, accelerator, caller.arguments.get("device_placement")))
         require_names("accelerate", accelerator, "_dataloaders", "_custom_objects")
         accelerator.register_load_state_pre_hook(functools.partial(_require_state, accelerator, loader))
     return isinstance(adapter_of(loader), Prepared)

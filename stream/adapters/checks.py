@@ -5,6 +5,7 @@ import sys
 from typing import Any
 
 from ...shards import UsageError
+from ..core.batch import Batch
 from ..loading.feed import FedDataset, feed_of, pipeline_of
 
 
@@ -19,9 +20,15 @@ def check_ranks(stream: FedDataset, replicas: int, trainer: str) -> None:
         )
 
 
-def rows_in_a_batch(stream: FedDataset) -> int:
-    """DeepSpeed wants this number, for its logs of throughput. A budget of tokens has none, and gives 1."""
-    return getattr(pipeline_of(stream).layout, "batch_size", None) or 1
+def rows_in_a_batch(stream: FedDataset, epoch: int, position: int) -> int:
+    """DeepSpeed counts samples and throughput by this number. A budget of tokens has none, and gives 1."""
+    return getattr(pipeline_of(stream).in_force(epoch, position).layout, "batch_size", None) or 1
+
+
+def follow_ramp(engine: Any, stream: FedDataset, batch: Batch) -> None:
+    """Tell DeepSpeed's engine of a batch size that forks may have changed."""
+    if pipeline_of(stream).fork:
+        engine.set_train_micro_batch_size(rows_in_a_batch(stream, batch.epoch, batch.position))
 
 
 def check_split_rows(stream: FedDataset, cp_size: int) -> None:

@@ -16,7 +16,7 @@ from ..loading.loader import Loader, adapter_of, attach, cursor_of
 from ..loading.seam import EPOCH_HOOKS, LENGTH_HOOKS, STREAM_GUARDS, Adapter, answer
 from ..reading.pipeline import Pipeline
 from .callers import callers
-from .checks import check_ranks, require_names, rows_in_a_batch
+from .checks import check_ranks, follow_ramp, require_names, rows_in_a_batch
 
 _FIT_LOOP_NAMES = """
     _combined_loader.flattened _combined_loader_states_to_load restarted_mid_epoch reset_restart_stage
@@ -32,8 +32,16 @@ _LOOPS = "lightning.pytorch.loops", "pytorch_lightning.loops"
 class Traced(Adapter):
     """Lightning rebuilds batches from their items. Tracing lets them keep their attributes."""
 
+    #: DeepSpeed's engine and the stream that it trains on, under a strategy that has one.
+    deepspeed: tuple[Any, FedDataset] | None = None
+
     def deliver(self, batch: Batch, last: bool) -> Batch:
+        if self.deepspeed:
+            follow_ramp(*self.deepspeed, batch)
         return trace(batch)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"deepspeed": None}
 
 
 def set_trainers_epoch(loader: Loader, trainer: Any, epoch: int) -> None:
@@ -46,6 +54,9 @@ def set_trainers_epoch(loader: Loader, trainer: Any, epoch: int) -> None:
         # Each validation gets the same batches and masks, so that its losses compare.
         loader.set_epoch(feed_of(stream).chosen_epoch)
         return
+    adapter, engine = adapter_of(loader), getattr(trainer.strategy, "deepspeed_engine", None)
+    if isinstance(adapter, Traced) and engine is not None:
+        adapter.deepspeed = engine, stream
     require_names(type(loop).__module__.partition(".")[0], loop, *_FIT_LOOP_NAMES.split())
     if len(loop._combined_loader.flattened) > 1:
         raise UsageError(
@@ -215,7 +226,7 @@ def _batch_sampler(loader: Loader) -> Any:
     # The strategy may call `train_dataloader`, in which `DataLoader.__init__` asks too.
     caller = next(callers("torch.utils.data", *strategies), None)
     if caller and hasattr(caller.owner, "lightning_module"):
-        return SimpleNamespace(batch_size=rows_in_a_batch(loader.dataset))
+        return SimpleNamespace(batch_size=rows_in_a_batch(loader.dataset, loader.epoch, loader.position))
     return None
 
 

@@ -126,7 +126,7 @@ class TokenStream(FedDataset):
         self._admit(pipeline)
         self._feed = Feed(pipeline, ranks)
         self._feed.unseeded = int(unseeded)
-        self._feed.guard = Guard(flag("check_model", check_model))
+        self._feed.guard = Guard(pipeline, flag("check_model", check_model))
 
     @classmethod
     def from_config(cls, path: Location, **overrides: Any) -> "TokenStream":
@@ -154,7 +154,7 @@ class TokenStream(FedDataset):
 
     @property
     def layout(self) -> Layout:
-        """The layout that the stream was given."""
+        """The layout that the stream was given. After forks, it is that of the last."""
         return self._feed.pipeline.layout
 
     @property
@@ -409,7 +409,7 @@ class TokenStream(FedDataset):
         self, pipeline: Pipeline, epoch: int, maps: tuple[BatchFunction, ...], unseeded: int = 0
     ) -> "TokenStream":
         stream, feed = copy.copy(self), Feed(pipeline, copy.copy(self._feed.ranks), epoch)
-        feed.maps, feed.guard = maps, Guard(self._feed.guard.enabled)
+        feed.maps, feed.guard = maps, Guard(pipeline, self._feed.guard.enabled)
         feed.unseeded = unseeded
         vars(stream)["_feed"] = feed
         return stream

@@ -30,7 +30,7 @@ class Feed:
     #: The functions of `TokenStream.map`. They are no part of the pipeline, which is pickled for workers.
     maps: tuple[BatchFunction, ...] = ()
     #: Checks the models that get the first batches. Every batch must come from `widener`, which tells it.
-    guard = Guard(enabled=False)
+    guard: Guard
 
     #: How many of the run's settings, the stream's and then its forks', take a trainer's or a state's seed.
     unseeded = 0
@@ -96,7 +96,7 @@ class Feed:
 
     def widener(self, pipeline: Pipeline) -> Widen:
         """Makes the stream's batches from the rows of `pipeline`, which may have another plan version."""
-        return self.guard.widener(pipeline, self._unguarded(pipeline))
+        return self.guard.widener(self._unguarded(pipeline))
 
     def _unguarded(self, pipeline: Pipeline) -> Widen:
         return partial(widen_mapped, pipeline, self.maps) if self.maps else pipeline.widen

@@ -128,7 +128,7 @@ def _arguments_under(
     if not (call and called):
         return dict(batch), batch.pieces
     # The keys that were taken out of the call's batch, or added to it, will be in this one too.
-    made = called.widen(called.rows_at(call.epoch, call.position))
+    made = called.widen(called.rows_at(*called.start))
     kept = {key: value for key, value in batch.items() if key in call.arguments or key not in made}
     return kept | {key: value for key, value in call.arguments.items() if key not in made}, call.pieces
 

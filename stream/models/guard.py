@@ -60,14 +60,14 @@ class _Receipt(NamedTuple):
 
 
 def _receive(name: str, known: _Known) -> None:
-    if (guard := _GUARDS.get(name)) and vars(guard)["_pipeline"]:
+    if guard := _GUARDS.get(name):
         guard.remember(known)
 
 
 class Guard:
     """One stream's guard. Every batch of the stream passes through `widener`."""
 
-    def __init__(self, enabled: bool, pipeline: Any = None, name: str | None = None) -> None:
+    def __init__(self, pipeline: Pipeline, enabled: bool, name: str | None = None) -> None:
         self._pipeline, self.enabled = pipeline, enabled
         self.name = name if name and name not in _GUARDS else uuid.uuid4().hex
         _GUARDS[self.name] = self
@@ -79,15 +79,14 @@ class Guard:
         self._restart()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Guard, (self.enabled, self._pipeline, self.name)
+        return Guard, (self._pipeline, self.enabled, self.name)
 
     def _restart(self) -> None:
         self._steps = self._model_calls = self._module_calls = 0
         self._module_has_run = False
 
-    def widener(self, pipeline: Pipeline, widen: Widen) -> Widen:
+    def widener(self, widen: Widen) -> Widen:
         """`widen`, for one loop or one `batch_at`."""
-        self._pipeline = self._pipeline or pipeline
         # A guard that is turned off only has to make others forget the batches that their streams share.
         if self._done or not (self.enabled or calls.is_listening()):
             return widen

@@ -17,6 +17,7 @@ from accelerate.utils import deepspeed
 from torch.utils.data import DataLoader
 
 from support.batches import plains
+from support.families import tiny_model
 from support.training import causal_stream
 from tokenfeed.shards import UsageError
 from tokenfeed.stream import Bucket, Concat, Pack, Pad, TokenStream, adapters
@@ -160,6 +161,24 @@ def test_deepspeed_gets_its_micro_batch_size_from_the_layout(data, monkeypatch, 
     plugin.deepspeed_config["train_micro_batch_size_per_gpu"] = given
     assert with_deepspeed(monkeypatch, plugin).prepare(loader) is loader
     assert plugin.get_value("train_micro_batch_size_per_gpu") == expected
+
+
+def test_deepspeed_is_told_each_batch_size_of_a_ramp(data, monkeypatch):
+    stream = TokenStream(data / "small", Pack(16, batch_size=1)).fork(2, layout=Pack(16, batch_size=3))
+    plugin, told = DeepSpeedPlugin(), []
+    accelerator = with_deepspeed(monkeypatch, plugin)
+    loader = accelerator.prepare(stream.loader())
+    assert plugin.get_value("train_micro_batch_size_per_gpu") == 1
+    engine = SimpleNamespace(set_train_micro_batch_size=told.append)
+    accelerator.deepspeed_engine_wrapped = SimpleNamespace(engine=engine)
+    assert [len(batch["input_ids"]) for batch in loader.steps(4)] == told == [1, 1, 3, 3]
+
+
+def test_a_prepared_model_that_mixes_documents_is_refused_with_no_check(data):
+    accelerator, stream = Accelerator(cpu=True), TokenStream(data / "small", Pack(16, batch_size=2))
+    model, loader = accelerator.prepare(tiny_model("bloom", "CausalLM"), stream.loader())
+    with pytest.raises(UsageError, match="bloom lets them attend to each other"):
+        model(**next(iter(loader)))
 
 
 def test_deepspeeds_tensor_parallelism_needs_a_dp_rank(data, monkeypatch):

@@ -1,6 +1,7 @@
 """Lightning, in one process."""
 
 import itertools
+from types import SimpleNamespace
 
 import lightning
 import pytest
@@ -9,6 +10,7 @@ from lightning.pytorch.loops import _FitLoop
 from lightning.pytorch.strategies import DeepSpeedStrategy
 
 from support.batches import plains, rejoin
+from support.families import tiny_model
 from support.lightning_module import Module, fit, saver
 from support.training import (
     DOCUMENTS,
@@ -19,7 +21,7 @@ from support.training import (
     plain_loop,
 )
 from tokenfeed.shards import UsageError
-from tokenfeed.stream import Mix, Pad, TokenStream, adapters
+from tokenfeed.stream import Mix, Pack, Pad, TokenStream, adapters
 
 
 def short_loader(data, **options):
@@ -226,6 +228,38 @@ def test_deepspeed_gets_its_micro_batch_size_from_the_layout(data, made_on_deman
     strategy._format_batch_size_and_grad_accum_config()
     assert strategy.config["train_micro_batch_size_per_gpu"] == 3
     assert loader.batch_sampler is None
+
+
+class Bare(lightning.LightningModule):
+    def __init__(self, family):
+        super().__init__()
+        self.model = tiny_model(family, "CausalLM", pad_token_id=None)
+
+    def training_step(self, batch):
+        return self.model(**batch).loss
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+def four_steps():
+    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False)
+    return lightning.Trainer(accelerator="cpu", devices=1, max_steps=4, **quiet)
+
+
+def test_deepspeed_is_told_each_batch_size_of_a_ramp(data):
+    stream = TokenStream(data / "small", Pad(16, batch_size=1)).fork(2, layout=Pad(16, batch_size=3))
+    trainer, told = four_steps(), []
+    trainer.strategy.deepspeed_engine = SimpleNamespace(set_train_micro_batch_size=told.append)
+    trainer.fit(Bare("gpt2"), stream.loader())
+    assert told == [1, 1, 3, 3]
+
+
+def test_a_model_that_mixes_documents_is_refused_before_the_first_step(data):
+    trainer = four_steps()
+    with pytest.raises(UsageError, match="bloom lets them attend to each other"):
+        trainer.fit(Bare("bloom"), TokenStream(data / "small", Pack(16, batch_size=2)).loader())
+    assert trainer.global_step == 0
 
 
 @pytest.mark.parametrize("shuffle", [True, False])

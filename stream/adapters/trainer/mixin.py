@@ -156,8 +156,11 @@ class TokenStreamMixin(PrivateOverrides, TrlOverrides):
         model = self.accelerator.unwrap_model(self.model)
         gets_labels = self.label_smoother is None and not self.compute_loss_func
         self._supply = Supply(model, self.args.torch_compile, gets_labels)
-        if self.check_streams and self._supply.facts.config and stream not in self._checked:
-            feed_of(stream).check(model, self._supply.keys)
+        feed = feed_of(stream)
+        if not self.check_streams:
+            feed.guard.trust(model)
+        elif feed.guard.enabled and self._supply.facts.config and stream not in self._checked:
+            feed.check(model, self._supply.keys)
         self._checked.add(stream)
 
     def _has_stock_loss(self) -> bool:
