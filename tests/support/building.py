@@ -61,7 +61,7 @@ def save(path, data):
 
 
 def read(inputs, **options):
-    """Each record's line and value, or its line and `Problem`, as a build would get them."""
+    """Each record's line and value, or its line and `BadRecordError`, as a build would get them."""
     reading = Reading(**options)
     found = []
     for source in find_sources(inputs, reading, None, []):
@@ -74,7 +74,7 @@ def read(inputs, **options):
 
 
 def values(inputs, **options):
-    """The same without lines, and with only the reason of a `Problem`, in angle brackets."""
+    """The same without lines, and with only the reason of a `BadRecordError`, in angle brackets."""
     return [
         f"<{value.reason}>" if hasattr(value, "reason") else value for _, value in read(inputs, **options)
     ]

@@ -33,7 +33,7 @@ def test_a_cut_anywhere_is_an_error_even_when_skipping(tmp_path, extension):
     first = COMPRESSORS[extension](as_jsonl(TEXTS[:3]))
     data = first + COMPRESSORS[extension](as_jsonl(TEXTS[3:5]))
     for cut in set(range(len(data))) - {len(first)}:
-        with pytest.raises(DataError, match=rf"a\.jsonl\.{extension} is (cut short|corrupt)"):
+        with pytest.raises(DataError, match=rf"a\.jsonl\.{extension} is cut short or corrupt|Empty"):
             read(save(tmp_path / f"a.jsonl.{extension}", data[:cut]), strict=False)
 
 
@@ -56,4 +56,7 @@ def test_a_changed_byte_is_an_error_or_changes_nothing(tmp_path, extension):
 @pytest.mark.parametrize("extension", COMPRESSORS)
 def test_output_far_larger_than_the_input_arrives_whole(tmp_path, extension):
     text = "x" * (3 << 20)
-    assert values(save(tmp_path / "a", COMPRESSORS[extension](f"{text}\nend".encode()))) == [text, "end"]
+    assert values(save(tmp_path / f"a.{extension}", COMPRESSORS[extension](f"{text}\nend".encode()))) == [
+        text,
+        "end",
+    ]

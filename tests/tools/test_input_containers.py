@@ -175,10 +175,19 @@ def test_a_webdataset_key_ends_at_the_first_dot(tmp_path):
     assert [each["url"] for each in values(path, keys=("url",))] == ["u1", "u2", "u3"]
 
 
-@pytest.mark.parametrize("count", [2, 64, 65, 200])
-def test_files_with_dots_in_their_names_are_each_a_record(tmp_path, count):
-    texts = list(map(str, range(count)))
-    assert values(save(tmp_path / "a.tar", as_tar((f"2101.{at}.txt", at.encode()) for at in texts))) == texts
+def test_files_in_a_tar_that_share_a_key_are_not_lost_silently(tmp_path):
+    for extension, content in (("txt", b"a"), ("json", b'{"text": "a"}')):
+        path = save(tmp_path / "a.tar", as_tar((f"notes.v{at}.{extension}", content) for at in range(3)))
+        ((_, problem),) = read(path)
+        assert problem.bad and "unpack it" in problem.message
+        assert values(save(path, as_tar((f"2101.{at}.{extension}", content) for at in range(3)))) == ["a"] * 3
+
+
+def test_records_from_pandas_have_lists_where_it_gives_arrays(tmp_path):
+    pq.write_table(pa.Table.from_pylist(TWO_SHAPES), tmp_path / "a.parquet")
+    records = pd.read_parquet(tmp_path / "a.parquet").to_dict("records")
+    assert values(records, keys=("messages",)) == TWO_SHAPES
+    assert values(records, field="messages.content") == ["q", "a", "q", "a"]
 
 
 def test_a_tar_header_that_starts_with_zeros_is_not_taken_for_padding(tmp_path):

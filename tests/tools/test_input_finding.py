@@ -1,10 +1,13 @@
 """What a path, folder, pattern, URL or Python object stands for."""
 
+import glob
 import os
 import threading
 import zipfile
 
 import fsspec
+import numpy as np
+import pandas as pd
 import pytest
 
 from support.building import COMPRESSORS, as_jsonl, as_lines, make_texts, save, snapshot, texts_of, values
@@ -41,25 +44,6 @@ def test_a_file_named_twice_is_read_once_with_a_warning(data):
     assert found == ["b.txt", "Z.txt", "[x].txt", "a/10.txt", "a/2.txt"]
 
 
-def test_a_folder_gives_its_data_files_and_names_the_rest(data):
-    save(data / "a" / "README.md", b"about")
-    with pytest.warns(UserWarning, match=r"Left out of data/a.*README\.md"):
-        assert values("data/a") == ["a/10.txt", "a/2.txt"]
-    assert (
-        values("data/a", unit="file") == values("data/a", format="text") == ["a/10.txt", "a/2.txt", "about"]
-    )
-    assert values(save(data / "code" / "x.py", b"pass").parent) == ["pass"]
-    with pytest.warns(UserWarning, match=r"Empty.*failed\.txt"):
-        assert values(["data/b.txt", save(data / "failed.txt", b"")]) == ["b.txt"]
-
-
-def test_a_unit_that_does_not_apply_to_a_file_is_not_ignored_silently(tmp_path):
-    paths = [save(tmp_path / "a.py", b"pass\n"), save(tmp_path / "b.json", b'{"text": "b"}')]
-    with pytest.warns(UserWarning, match=r"`unit` is for plain text, so it has no effect on \S+b\.json\. "):
-        assert values(paths, unit="file") == ["pass\n", "b"]
-    assert values(paths, unit="file", format="text") == ["pass\n", '{"text": "b"}']
-
-
 def test_a_corpus_inside_the_input_folder_is_not_an_input(data, build):
     first = texts_of(build("data", "data/corpus"))
     assert texts_of(build(["data/**/*"], "data/corpus", overwrite=True)) == first
@@ -73,12 +57,12 @@ def test_a_corpus_inside_the_input_folder_is_not_an_input(data, build):
     ("inputs", "error", "message"),
     [
         ("nothing.txt", DataError, r"nothing\.txt does not exist"),
-        (["nothing"], DataError, "nothing does not exist"),
-        (["data/b.txt", "my file.jsonl"], DataError, r"my file\.jsonl does not exist"),
-        (["data/*.csv"], DataError, "matches no file"),
+        (["nothing"], UsageError, "'nothing' does not exist"),
+        (["data/b.txt", "my file.jsonl"], UsageError, r"'my file\.jsonl' does not exist"),
+        ("data/*.csv", DataError, "matches no file"),
         ("nosuchprotocol://a/b.txt", UsageError, "cannot be opened"),
         ([], UsageError, "no inputs"),
-        (["data/b.txt", "some text", "more text"], UsageError, r"iter\(inputs\)"),
+        (["data/b.txt", "some text", "more text"], UsageError, r"'data/b.txt' is a path, but 'some text'"),
         ({"train": ["a b"]}, UsageError, "Pass one entry"),
         ({"a b", "c d"}, UsageError, "sorted"),
         (None, UsageError, "Pass paths"),
@@ -87,13 +71,6 @@ def test_a_corpus_inside_the_input_folder_is_not_an_input(data, build):
 def test_inputs_that_cannot_be_meant_are_refused(data, inputs, error, message):
     with pytest.raises(error, match=message):
         values(inputs)
-
-
-def test_a_list_of_strings_that_are_not_paths_is_texts(data):
-    texts = [*make_texts(20), "data", "see a.txt"]
-    assert values(texts) == texts
-    assert values(["hello", "world"]) == ["hello", "world"]
-    assert values(iter(["data/b.txt"])) == ["data/b.txt"]
 
 
 def test_datasets_in_memory_streamed_and_saved(tmp_path, build):
@@ -107,7 +84,7 @@ def test_datasets_in_memory_streamed_and_saved(tmp_path, build):
     assert values(dataset.select([5, 2]), field="meta.body") == [texts[5], texts[2]]
     assert values(dataset.with_transform(lambda rows: {"text": list(map(str, rows["id"]))}))[7] == "7"
     assert values(tmp_path / "saved", field="meta.body") == texts
-    with pytest.raises(DataError, match='<dataset>: no "text" column'):
+    with pytest.raises(DataError, match='<dataset> has no "text" column'):
         values(dataset)
     with pytest.raises(UsageError, match="Pass one entry"):
         values(datasets.DatasetDict(train=dataset))
@@ -116,26 +93,32 @@ def test_datasets_in_memory_streamed_and_saved(tmp_path, build):
 
 def test_a_named_pipe_is_read_once(tmp_path, build):
     texts = make_texts(500)
-    os.mkfifo(tmp_path / "pipe")
+    os.mkfifo(tmp_path / "pipe.jsonl.gz")
     data = COMPRESSORS["gz"](as_jsonl(texts))
-    threading.Thread(target=(tmp_path / "pipe").write_bytes, args=(data,), daemon=True).start()
-    assert texts_of(build(tmp_path / "pipe", tmp_path / "out")) == texts
+    threading.Thread(target=(tmp_path / "pipe.jsonl.gz").write_bytes, args=(data,), daemon=True).start()
+    assert texts_of(build(tmp_path / "pipe.jsonl.gz", tmp_path / "out")) == texts
 
 
 def test_a_bucket_gives_the_shards_of_the_same_files_on_disk(tmp_path, build, monkeypatch):
     for name, value in s3_environment(s3_endpoint()).items():
         monkeypatch.setenv(name, value)
-    files = {"a.jsonl": as_jsonl(make_texts(400)), "sub/b.txt.zst": COMPRESSORS["zst"](b"one\ntwo\n")}
+    files = {
+        "a.jsonl": as_jsonl(make_texts(400)),
+        "sub/b.jsonl.zst": COMPRESSORS["zst"](as_jsonl(["one", "two"])),
+    }
     bucket = new_bucket()
     for name, content in files.items():
         save(tmp_path / "data" / name, content)
         with fsspec.open(f"{bucket}/{name}", "wb", skip_instance_cache=True) as file:
             file.write(content)
     local = build(tmp_path / "data", tmp_path / "local")
-    for inputs in (bucket, f"{bucket}/**", [f"{bucket}/*.jsonl", f"{bucket}/sub/b.txt.zst"]):
+    for inputs in (bucket, f"{bucket}/**", [f"{bucket}/*.jsonl", f"{bucket}/sub/b.jsonl.zst"]):
         corpus = build(inputs, tmp_path / "out", overwrite=True)
         assert snapshot(tmp_path / "out" / "shards") == snapshot(tmp_path / "local" / "shards")
-        assert (corpus.fingerprint, corpus.origin(-1)) == (local.fingerprint, (f"{bucket}/sub/b.txt.zst", 2))
+        assert (corpus.fingerprint, corpus.origin(-1)) == (
+            local.fingerprint,
+            (f"{bucket}/sub/b.jsonl.zst", 2),
+        )
     with pytest.raises(DataError, match="does not exist"):
         values(f"{bucket}/nothing.txt")
 
@@ -176,3 +159,23 @@ def test_chained_urls_and_memory(tmp_path, build):
     root, texts = f"memory://{tmp_path.name}", make_texts(400)
     fsspec.filesystem("memory").pipe(f"{root}/in/a.txt", as_lines(texts))
     assert texts_of(build(f"{root}/in", f"{root}/out", workers=2)) == texts
+
+
+@pytest.mark.parametrize("container", [list, iter, np.array, pd.Series])
+def test_the_first_strings_decide_between_paths_and_texts(data, container):
+    assert values(container(["data/Z.txt", "data/a", "data/b*"])) == ["Z.txt", "a/10.txt", "a/2.txt", "b.txt"]
+    texts = [*make_texts(97), "word", "see a.txt", "https://example.org is a site", "data"]
+    assert values(container(texts)) == texts
+    for doubtful in (texts[1:], ["hello", "world"], ["My Data/typo"], ["My Data/"], ["my file.jsonl"]):
+        with pytest.raises(UsageError, match=r'pass each as \{"text"'):
+            values(container(doubtful))
+        assert values([{"text": each} for each in doubtful]) == doubtful
+    assert values(container(["Is it 1/2 and/or more?"])) == ["Is it 1/2 and/or more?"]
+
+
+def test_the_names_from_iglob_are_paths_in_sorted_order(data):
+    assert (
+        values(glob.iglob("data/a/*"))
+        == values(iter(["data/a/2.txt", "data/a/10.txt"]))
+        == ["a/10.txt", "a/2.txt"]
+    )

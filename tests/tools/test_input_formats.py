@@ -4,6 +4,7 @@ import codecs
 import csv
 import io
 import json
+import re
 import sys
 
 import numpy as np
@@ -48,7 +49,6 @@ TEXT_FILES = {
     "a.txt": as_lines(TEXTS),
     "a.jsonl": as_jsonl(TEXTS),
     "lines.json": as_jsonl(TEXTS),
-    "no extension": as_jsonl(TEXTS),
     "indented.json": json.dumps(RECORDS, indent=2, ensure_ascii=False).encode() + b"\n",
     "one line.json": json.dumps(RECORDS).encode() + b"\n",
     "array.jsonl": json.dumps(RECORDS, indent=1).encode() + b"\n",
@@ -89,13 +89,28 @@ def test_a_format_reads_the_same_plain_compressed_and_under_other_names(tmp_path
     assert values(save(tmp_path / "données 1" / name.upper(), data)) == TEXTS
     for extension, compress in COMPRESSORS.items():
         assert values(save(tmp_path / f"{name}.{extension.upper()}", compress(data))) == TEXTS
-        assert values(save(tmp_path / name, compress(data))) == TEXTS
-    assert values(save(tmp_path / f"{name}.gz", data)) == TEXTS
+        with pytest.raises(DataError, match=r"is compressed|corrupt tar"):
+            read(save(tmp_path / name, compress(data)), strict=False)
+    with pytest.raises(DataError, match="If it is not compressed, rename it"):
+        read(save(tmp_path / f"{name}.gz", data))
 
 
-@pytest.mark.parametrize("name", BINARY_FILES)
-def test_a_binary_format_is_told_by_its_content(tmp_path, name):
-    assert values(save(tmp_path / "data.txt", BINARY_FILES[name])) == TEXTS
+@pytest.mark.parametrize("name", [*BINARY_FILES, "a.jsonl", "indented.json", "one line.json", "a.tsv"])
+@pytest.mark.parametrize("renamed", ["data.txt", "part-00000"])
+def test_a_file_that_plainly_is_not_text_is_refused_with_its_format(tmp_path, name, renamed):
+    path = save(tmp_path / renamed, FILES[name])
+    with pytest.raises(DataError, match="not plain text") as caught:
+        read(path, strict=False)
+    assert values(path, format=re.search(r'Pass format="(\w+)"', str(caught.value))[1]) == TEXTS
+    if name in TEXT_FILES:
+        assert values(path, format="text", unit="file") == [FILES[name].decode()]
+
+
+def test_zero_bytes_are_text_only_when_the_format_says_so(tmp_path):
+    path = save(tmp_path / "a.bin", b"a\0\0\0\0b\n")
+    with pytest.raises(DataError, match=r'zero bytes.*format="text"'):
+        read(path, strict=False)
+    assert values(path, format="text") == ["a\0\0\0\0b"]
 
 
 @pytest.mark.parametrize("saved", SAVED)
@@ -110,15 +125,21 @@ def test_another_encoding_is_named_and_never_garbled(tmp_path, name):
     data = TEXT_FILES[name].decode().replace("\u2028b\u2029c\x85", "")
     texts = [text.replace("\u2028b\u2029c\x85", "") for text in TEXTS]
     path = save(tmp_path / name, data.encode("cp1252"))
-    (_, first), (_, problem), *_ = read(path)
-    assert (first, problem.reason) == (texts[0], "invalid bytes")
-    assert "0xe9" in problem.message and "encoding=" in problem.message
+    if name.endswith(".json"):
+        with pytest.raises(DataError, match=r"line 7: byte 0xe9 .*encoding="):
+            read(path)
+    else:
+        (_, first), (_, problem), *_ = read(path)
+        assert (first, problem.reason) == (texts[0], "invalid bytes")
+        assert "0xe9" in problem.message and "encoding=" in problem.message
     assert values(path, encoding="cp1252") == texts
 
     save(path, data.encode("utf-16-be"))
-    with pytest.raises(DataError, match=r"line 1 looks like UTF-16-BE.*encoding=.utf-16-be"):
+    with pytest.raises(DataError, match=r"zero bytes.*`encoding`"):
         read(path)
-    assert values(path, encoding="utf-16-be") == values(path, encoding="UTF16") == texts
+    with pytest.raises(DataError, match=r'no byte order mark.*encoding="utf-16-be"'):
+        read(path, encoding="UTF16")
+    assert values(path, encoding="utf-16-be") == texts
 
 
 def test_an_encoding_is_not_forced_on_a_file_that_is_utf8(tmp_path):
@@ -156,15 +177,22 @@ def test_text_is_cut_by_unit_or_separator_with_the_line_where_a_document_starts(
 def test_text_that_only_starts_like_json_stays_text(tmp_path):
     for lines in (["[Chapter 1]", "a"], ["{curly} text", "b"], ['{"a": open', "c"]):
         assert values(save(tmp_path / "book.md", as_lines(lines))) == lines
-    assert values(save(tmp_path / "a.txt", b'{"text": "a"}\n')) == ['{"text": "a"}']
-    assert values(tmp_path / "a.txt", format="jsonl") == ["a"]
 
 
-def test_a_named_field_is_not_ignored_in_a_file_that_may_have_fields(tmp_path):
-    assert values(save(tmp_path / "a.txt", b'{"body": "a"}\n'), field="body") == ["a"]
-    assert values(save(tmp_path / "a.txt", b"prose\n"), field="body") == ["prose"]
-    with pytest.raises(UsageError, match="name its `format`"):
-        read(save(tmp_path / "export.dat", b"1 a\n"), field="body")
+def test_a_named_field_is_never_ignored_in_a_file_that_may_have_it(tmp_path):
+    records, prose = save(tmp_path / "a.jsonl", b'{"body": "a"}\n'), save(tmp_path / "b.txt", b"prose\n")
+    assert values([records, prose], field="body") == ["a", "prose"]
+    with pytest.raises(UsageError, match="name the files' `format`"):
+        read(prose, field="body")
+    with pytest.raises(DataError, match='Pass format="csv"'):
+        read([records, save(prose, b"id;Body\n1;b\n")], field="body")
+
+
+def test_a_key_with_a_dot_and_the_same_nested_path_must_agree(tmp_path):
+    records = [{"m.b": "key", "m": {"b": "nested"}}, {"m.b": "same", "m": {"b": "same"}}]
+    for inputs in (records, save(tmp_path / "a.jsonl", as_lines(map(json.dumps, records)))):
+        assert values(inputs, field="m.b") == ["<ambiguous field>", "same"]
+        assert values(inputs, field="m.b", keys=("m", "m.b")) == ["<ambiguous field>", records[1]]
 
 
 def test_a_generator_may_reuse_its_list():
@@ -176,17 +204,15 @@ def test_a_generator_may_reuse_its_list():
     assert values(records()) == [[0], [1], [2]]
 
 
-def test_a_tar_member_that_is_too_large_is_refused_or_skipped(tmp_path):
+def test_a_tar_member_that_is_too_large_is_a_bad_record(tmp_path):
     path = save(tmp_path / "a.tar", as_tar([("0.txt", b"x" * 101), ("1.txt", b"x" * 100)]))
-    with pytest.raises(DataError, match=r"a\.tar: 0\.txt: the record has more than 100 bytes"):
-        read(path, max_record_bytes=100)
     assert values(path, max_record_bytes=100, strict=False) == ["<too large>", "x" * 100]
 
 
 def test_each_bad_json_record_has_its_line_and_reason(tmp_path):
     lines = {
-        b'{"text": "cut': "<broken JSON>",
         b'{"text": "fine"}': "fine",
+        b'{"text": "cut': "<broken JSON>",
         b'{"text": null}': "<null field>",
         b'{"body": "x"}': "<missing field>",
         b'{"text": 12}': "<not text>",
@@ -244,13 +270,13 @@ def test_a_field_may_be_nested_or_have_any_name(tmp_path):
 
 
 def test_json_arrays_give_lines_or_else_numbers_and_a_cut_one_is_an_error(tmp_path):
-    text = '[\n {"text": "a,]\\\\"},\n\n {"text": oops},\n {"text":\n  "b\\""},\n]\n[{"text": "c"}]'
+    text = '[\n {"text": "a,]\\\\"},\n\n {"text": NaN},\n {"text":\n  "b\\""},\n]\n[{"text": "c"}]'
     path = save(tmp_path / "a.json", text.encode())
     assert [line for line, _ in read(path)] == [2, 4, 5, 8]
-    assert values(path) == ["a,]\\", "<broken JSON>", 'b"', "c"]
+    assert values(path) == ["a,]\\", "<not text>", 'b"', "c"]
     assert [line for line, _ in read(save(path, text.replace("\n", "").encode()), step=9)] == [1, 2, 3, 4]
-    for broken in (text[:-1], text[:-4], text + "]"):
-        with pytest.raises(DataError, match=r"a\.json is .*broken"):
+    for broken in (text[:-1], text[:-4], text + "]", text.replace("NaN", "oops")):
+        with pytest.raises(DataError, match=r"a\.json line \d: broken JSON"):
             read(save(path, broken.encode()), strict=False)
 
 
@@ -276,7 +302,7 @@ def test_the_csv_header_is_found_below_a_title_and_in_any_case(tmp_path, top):
 
 def test_csv_dialects_and_large_cells(tmp_path):
     path = tmp_path / "a.csv"
-    assert values(save(path, b"sep=^\nid^text\n1^a,b;c\n")) == ["a,b;c"]
+    assert values(save(path, b"sep=^\nid^text\n1^a,b;c\n"), delimiter="^") == ["a,b;c"]
     assert values(save(path, b'id, text\n1, "a, b"\n2, c\n')) == ["a, b", "c"]
     assert values(save(path, b'id, text\n1,"a,b"\n2, c\n')) == ["a,b", "c"]
     assert values(save(path, b'text\na, b\n"c\nd"\n')) == ["a, b", "c\nd"]
@@ -287,11 +313,13 @@ def test_csv_dialects_and_large_cells(tmp_path):
 
 
 def test_a_broken_csv_row_does_not_take_others_with_it(tmp_path):
-    rows = ["id,text", "1,a,b", "2", '3,"x"y', "4,kept", "id,text", "5,kept,,", '6,"never closed', "7,kept"]
+    rows = ["id,text", "1,a,b", "2", '3,"x"y', "4,kept", "id,text", "5,kept,,"]
     path = save(tmp_path / "a.csv", as_lines(rows))
     broken = "<broken CSV>"
-    assert values(path) == [broken, broken, broken, "kept", "<repeated header>", "kept", broken, "kept"]
-    assert [line for line, _ in read(path)] == list(range(2, 10))
+    assert values(path) == [broken, broken, broken, "kept", "<repeated header>", "kept"]
+    assert [line for line, _ in read(path)] == list(range(2, 8))
+    with pytest.raises(DataError, match="line 8: a quote is not closed"):
+        read(save(path, as_lines([*rows, '6,"never closed', "7,swallowed"])), strict=False)
 
 
 def test_half_a_row_is_never_taken_for_a_record(tmp_path):
@@ -302,7 +330,9 @@ def test_half_a_row_is_never_taken_for_a_record(tmp_path):
 def test_stray_quotes_in_tsv_do_not_join_rows(tmp_path):
     texts = ['"It began', "in between", 'and ended."', "after"]
     path = save(tmp_path / "a.tsv", as_lines(["id\ttext", *(f"7\t{text}" for text in texts)]))
-    assert read(path) == list(enumerate(texts, 2))
+    with pytest.raises(DataError, match=r'line 2: .*quoting="none"'):
+        read(path)
+    assert read(path, quoting="none") == list(enumerate(texts, 2))
     cells = ["two\nlines", "if a:\n\tb"]
     assert values(save(path, as_csv([["id", "text"], *enumerate(cells)], delimiter="\t"))) == cells
 
@@ -311,10 +341,10 @@ def test_a_table_without_the_column_is_refused_even_when_skipping(tmp_path):
     table = pa.table({"id": [1], "content": ["a"]})
     for name, data in {"a.csv": b"id,content\n1,a\n", "a.parquet": as_arrow(table, "parquet")}.items():
         with pytest.raises(
-            DataError, match=r'no "text" column \(it has "id", "content"\). Pass field="content"\.$'
+            DataError, match=r'no "text" column \(it has "id", "content"\). Pass field="content"\.'
         ):
             read(save(tmp_path / name, data), strict=False)
-    with pytest.raises(DataError, match='2 columns are named "text"'):
+    with pytest.raises(DataError, match='2 columns named "text"'):
         read(save(tmp_path / "a.csv", b"text,text\na,b\n"))
 
 

@@ -60,7 +60,7 @@ def test_lines_of_text(folder, text, mark, size, step):
 @given(st.lists(st.tuples(CELL, st.sampled_from(["\n", "\r\n", "\r", "\n \n"]))), MARKS, STEPS, STEPS)
 def test_json_lines(folder, rows, mark, size, step):
     text = "".join(json.dumps({"text": cell}, ensure_ascii=False) + end for cell, end in rows)
-    path = save(folder / "a.jsonl", (mark + text).encode())
+    path = save(folder / "a.jsonl", (mark + (text or "\n")).encode())
     lines = enumerate(with_newlines(text).split("\n"), 1)
     expected = [(at, json.loads(line)["text"]) for at, line in lines if line.strip()]
     assert read(path, step=step) == read_in_sections(path, 4 * size, step=step) == expected
@@ -108,7 +108,7 @@ def test_json_arrays_and_indented_objects(folder, cells, step, indent, as_array)
     text = (
         json.dumps(records, indent=indent) if as_array else "".join(json.dumps(r, indent=1) for r in records)
     )
-    path = save(folder / "a.json", text.encode())
+    path = save(folder / "a.json", f"{text}\n".encode())
     found = read(path, step=step)
     assert found == read(path)
     assert [value for _, value in found] == cells

@@ -1,17 +1,26 @@
 """What `annotate` is given, as Arrow arrays of the types that a corpus stores."""
 
+import dataclasses
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ...shards import DataError, UsageError
 from ...shards.views.extras import arrow
 from ..building.column_types import settle, to_arrow, type_of
-from ..inputs import File, Reading, RejectedError, Source, UnreadableError, find_sources
-from ..inputs.arrow import ARROW_FILE_MAGIC
-from ..inputs.fields import kept_value, value_at
-from ..inputs.kept import Cell, NamedPath, plain
-from ..inputs.objects import table_name
+from ..inputs import (
+    BadRecordError,
+    File,
+    NamedPath,
+    Reading,
+    Source,
+    find_sources,
+    kept_value,
+    plain,
+    read_records,
+    table_name,
+    value_at,
+)
 
 
 class Values(NamedTuple):
@@ -25,7 +34,8 @@ class Given:
     """A table of values: columns in memory, or the records of files."""
 
     def __init__(self, given: Any, storage_options: Mapping[str, Any] | None, reading: Reading) -> None:
-        self._reading = reading
+        # Values for the documents of any split may lie together, since each goes to its own document.
+        self._reading = dataclasses.replace(reading, split="all")
         #: Arrow arrays or lists, by name. Records are kept as they are, since paths may lead into them.
         self._columns: dict[str, Any] = {}
         self._records: list[Mapping[str, Any]] = []
@@ -55,22 +65,19 @@ class Given:
     def _read(self, sources: list[Source]) -> None:
         pa, tables, self._sources = arrow(), [], sources
         for number, source in enumerate(sources):
-            try:
-                found = (
-                    source.format(self._reading) if isinstance(source, File) and source.rereadable else None
-                )
-                if isinstance(source, File) and found in ("parquet", "arrow"):
-                    tables.append(_arrow_file(source.start(source.stored_bytes), found))
-                    continue
-                for line, record in _records(source, self._reading):
-                    cells = found in ("csv", "tsv")
-                    self._records.append({k: Cell(v) or None for k, v in record.items()} if cells else record)
+            table = source.table(self._reading) if isinstance(source, File) else None
+            if table is not None:
+                tables.append(table)
+                continue
+            for records in read_records(source, self._reading):
+                bad = [(line, why.message) for line, why in records.rejected if why.bad]
+                for line, record in zip(records.lines, records.values, strict=True):
+                    if not isinstance(record, Mapping):
+                        bad.append((line, "it is not an object with named fields"))
+                    self._records.append(record)
                     self._origins.append((number, line))
-            except UnreadableError as error:
-                raise DataError(f"{source.label} {error}.") from None
-            except RejectedError as error:
-                line, problem = error.rejected
-                raise DataError(f"{self._where(number, line)}: {problem.message}.") from None
+                if bad:
+                    raise DataError(f"{self._where(number, min(bad)[0])}: {min(bad)[1]}.")
         if tables and self._records:
             raise UsageError("The values are in both Parquet or Arrow and text files. Convert one kind.")
         try:
@@ -90,7 +97,11 @@ class Given:
                 "To take a column under another name, write NAME=PATH."
             )
         if self._records:
-            return self._typed(wanted, [kept_value(value_at(each, wanted.path)) for each in self._records])
+            try:
+                items = [kept_value(value_at(each, wanted.path)) for each in self._records]
+            except BadRecordError as error:
+                raise DataError(f"In the values, {error.message}.") from None
+            return self._typed(wanted, items)
         column = self._columns[root]
         if isinstance(column, str | Mapping) or not hasattr(column, "__len__"):
             raise UsageError(
@@ -106,26 +117,6 @@ class Given:
         origin_of = self._origins.__getitem__ if self._origins else lambda row: (0, row + 1)
         array, sightings = to_arrow(wanted, items, origin_of, self._where)
         return Values(_in_one_piece(array), type_of(settle(wanted, sightings, self._where)))
-
-
-def _records(source: Source, reading: Reading) -> Iterator[tuple[int, Any]]:
-    for chunk in source.chunks(reading):
-        records = chunk.parse(reading)
-        for line, problem in records.rejected:
-            if problem.bad:
-                raise RejectedError(line, problem)
-        yield from zip(records.lines, records.values, strict=True)
-
-
-def _arrow_file(data: bytes, found: str) -> Any:
-    pa = arrow()
-    try:
-        if found == "parquet":
-            return pa.parquet.ParquetFile(pa.BufferReader(data), page_checksum_verification=True).read()
-        open_ipc = pa.ipc.open_file if data.startswith(ARROW_FILE_MAGIC) else pa.ipc.open_stream
-        return open_ipc(data).read_all()
-    except (pa.ArrowException, OSError) as error:
-        raise UnreadableError(f"is not readable ({str(error).strip()}). Copy it again") from None
 
 
 def _as_array(column: Any, path: Sequence[str]) -> Any:

@@ -1,22 +1,14 @@
 """Reading inputs: finding them, undoing compression and encodings, and cutting them into records."""
 
-from .arguments import Locations as Locations
-from .chunks import EMPTY as EMPTY
-from .chunks import BadRecordError as BadRecordError
-from .chunks import Chunk as Chunk
-from .chunks import Problem as Problem
-from .chunks import Records as Records
-from .chunks import RejectedError as RejectedError
-from .chunks import UnreadableError as UnreadableError
-from .class_names import CLASS_NAMES as CLASS_NAMES
-from .class_names import class_names as class_names
+from .choosing import some_of as some_of
+from .fields import CLASS_NAMES as CLASS_NAMES
+from .fields import class_names as class_names
 from .fields import kept_value as kept_value
 from .fields import value_at as value_at
 from .files import File as File
 from .finding import Source as Source
 from .finding import find_sources as find_sources
 from .finding import read_records as read_records
-from .folders import some_of as some_of
 from .formats import FORMATS as FORMATS
 from .kept import Cell as Cell
 from .kept import Kept as Kept
@@ -24,7 +16,16 @@ from .kept import NamedPath as NamedPath
 from .kept import joined as joined
 from .kept import named_paths as named_paths
 from .kept import plain as plain
+from .objects import Locations as Locations
 from .objects import table_name as table_name
 from .reading import EVERY_KEY as EVERY_KEY
 from .reading import STEP_BYTES as STEP_BYTES
 from .reading import Reading as Reading
+from .records import EMPTY as EMPTY
+from .records import BadRecordError as BadRecordError
+from .records import Chunk as Chunk
+from .records import Records as Records
+from .records import UnreadableError as UnreadableError
+
+Problem = BadRecordError
+RejectedError = UnreadableError

@@ -1,44 +1,44 @@
-"""Inputs that are bytes: local and remote files, and pipes."""
+"""Inputs that are bytes: local and remote files, members of zip archives, and pipes."""
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import os
-import re
+import shutil
 import sys
+import tempfile
+import zipfile
+import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
-from ...shards import DataError
 from ...shards.urls import is_http
-from .chunks import Chunk, UnreadableError
-from .compression import decompressed, is_compressed, named_compressed
-from .encoding import as_utf8, encoding_of
-from .formats import FORMATS, format_named, has_lines, identify, read_stream
+from .formats import FORMATS, format_of, identify
 from .reading import Reading
+from .records import Chunk, UnreadableError, naming
 from .splitting import count_lines
-from .streams import HEAD_BYTES, steps_of, stream_of
-from .wrappers import may_be_wrapped
+from .streams import HEAD_BYTES, Stream, as_text, decompressed, encoding_of, plain_name, steps_of, stream_of
 
 STDIN = "-"
 # Text usually shrinks about this much.
 _EXPANSION = 4
-_LINE_END = re.compile(rb"[\r\n]")
 
 
-@dataclass(frozen=True, slots=True)
-class Section:
+class Section(NamedTuple):
     """The lines of a plain UTF-8 file that start in bytes `start` to `stop`."""
 
     format: str
     start: int
     stop: int
-    #: Whether `start` is that of the first line.
-    first: bool
+
+    @property
+    def first(self) -> bool:
+        return self.start == 0
 
 
-@dataclass(kw_only=True, slots=True)
+@dataclass(kw_only=True, slots=True, unsafe_hash=True)
 class File:
     #: An absolute path, a URL, or `STDIN`.
     location: str
@@ -47,15 +47,28 @@ class File:
     name: str
     #: Both are None for a pipe, which can be read only once and only by this process.
     size: int | None
-    stamp: str | None
-    storage_options: Mapping[str, Any] | None = None
+    version: str | None
+    storage_options: Mapping[str, Any] | None = field(default=None, compare=False)
     section: Section | None = None
+    #: The zip archive that holds it. Its location then goes on from the archive's, as if that were a folder.
+    archive: "File | None" = None
+    #: The file that has the target of each of its lines.
+    target: "File | None" = None
+    #: Whether other inputs lie in folders beside it.
+    beside_folders: bool = False
     #: The bytes read so far, for progress.
     position: int = field(default=0, compare=False)
 
     @property
+    def stamp(self) -> str | None:
+        """It changes whenever the records may. It is None if only the content can show that."""
+        if self.target is None:
+            return self.version
+        return self.version and self.target.version and f"{self.version} {self.target.version}"
+
+    @property
     def rereadable(self) -> bool:
-        return self.size is not None
+        return self.size is not None and (self.target is None or self.target.rereadable)
 
     @property
     def stored_bytes(self) -> int:
@@ -64,145 +77,173 @@ class File:
     @property
     def text_bytes(self) -> int:
         """A guess from the name and size alone."""
-        packed = named_compressed(self.name) or format_named(self.name) == "parquet"
+        packed = self._compressed or format_of(self.name) == "parquet"
         return self.stored_bytes * (_EXPANSION if packed else 1)
 
-    def chunks(self, reading: Reading) -> Iterator[Chunk]:
-        """Lines count from 1, also in a section."""
-        self.position = 0
-        with self._open() as file:
-            if self.section:
-                text = as_utf8(stream_of(self._section_reads(file, self.section, reading.step)))
-                yield from FORMATS[self.section.format].read(text, reading)
-            else:
-                reads = self._reads(file, reading.step)
-                can_seek = self.size is not None and not is_http(self.location) and file.seekable()
-                for chunk in read_stream(stream_of(reads), self.label, reading, file if can_seek else None):
-                    self.position = file.tell() if can_seek else self.position
-                    yield chunk
-        if self.stamp and os.path.isabs(self.location) and self.stamp != stamp_of(os.stat(self.location)):
-            raise UnreadableError("changed during the build. Run the build again once it is complete")
+    @property
+    def _compressed(self) -> bool:
+        return plain_name(self.label) != self.label
 
-    def format(self, reading: Reading) -> str:
-        """The name of its format, for which it reads its start."""
-        with self._open() as file:
-            return identify(decompressed(stream_of(self._reads(file, HEAD_BYTES))), self.label, reading)[0]
+    def chunks(self, reading: Reading) -> Iterator[Chunk]:
+        """Lines count from 1, also in a section. Raises a `DataError` if the file cannot be read."""
+        self.position = 0
+        if self.section:
+            with self._section_text(self.section, reading.step) as text:
+                yield from FORMATS[self.section.format].read(text, reading, self)
+            return
+        found = format_of(self.label, reading)
+        with self.seekable() if FORMATS[found].takes == "file" else self.stream(reading.step) as stream:
+            if FORMATS[found].takes == "text":
+                found, stream = identify(stream, found, reading)
+            yield from FORMATS[found].read(stream, reading, self)
 
     def table(self, reading: Reading) -> Any:
         """A Parquet or Arrow file as a pyarrow table with all its columns. None for any other format."""
-        from .arrow import whole_table
+        from .formats.arrow import whole_table
 
-        try:
-            found = self.format(reading) if self.rereadable else None
-            return (
-                whole_table(self.start(self.stored_bytes), found) if found in ("parquet", "arrow") else None
-            )
-        except UnreadableError as error:
-            raise DataError(f"{self.label} {error}.") from None
-
-    def start(self, size: int) -> bytes:
-        """Its first `size` bytes."""
-        with self._open() as file:
-            return stream_of(self._reads(file, HEAD_BYTES)).read(size)
+        if (found := format_of(self.label, reading)) not in ("parquet", "arrow"):
+            return None
+        with self.seekable() as file:
+            return whole_table(file, found)
 
     def sections(self, size: int, reading: Reading) -> list["File"]:
         """Sections of at most `size` bytes that can be read alone, or the whole file if there are none."""
-        if not self.size or named_compressed(self.name) or is_http(self.location):
+        found, total = format_of(self.label, reading), self.size or 0
+        if total <= size or FORMATS[found].takes != "text" or not self._can_seek:
             return [self]
-        # Enough for a whole head of text, also if the file is UTF-32.
-        head = self.start(4 * HEAD_BYTES + 4)
-        if is_compressed(head) or may_be_wrapped(head):
+        with dataclasses.replace(self).stream() as stream:
+            head = stream.peek()
+            found, _ = identify(stream, found, reading)
+            is_utf8 = encoding_of(head, reading.encoding)[0] == "utf-8"
+        # Sections are cut at LF, which a file with old Macintosh line ends does not have.
+        has_lines = FORMATS[found].by_line and reading.by_line and (b"\n" in head or b"\r" not in head)
+        if not (is_utf8 and has_lines):
             return [self]
-        found, _ = identify(stream_of([head]), self.label, reading)
-        if not has_lines(found, reading):
-            return [self]
-        encoding, mark = encoding_of(head[:HEAD_BYTES], reading.encoding)
-        count = -(-(self.size - mark) // size)
-        if encoding != "utf-8" or count < 2:
-            return [self]
-        bounds = [mark + (self.size - mark) * at // count for at in range(count + 1)]
-        return [
-            dataclasses.replace(self, section=Section(found, start, stop, at == 0))
-            for at, (start, stop) in enumerate(itertools.pairwise(bounds))
-        ]
+        count = -(-total // size)
+        bounds = itertools.pairwise(total * at // count for at in range(count + 1))
+        return [dataclasses.replace(self, section=Section(found, *each)) for each in bounds]
 
     def lines_before(self) -> int:
         """The lines before this section. It reads them all, so it is only for an error's message."""
         if self.section is None or self.section.first:
             return 0
-        before = Section(self.section.format, 0, self.section.start, first=True)
-        with self._open() as file:
-            text = as_utf8(stream_of(self._section_reads(file, before, HEAD_BYTES)))
+        with self._section_text(self.section._replace(start=0, stop=self.section.start), HEAD_BYTES) as text:
             return sum(map(count_lines, steps_of(text)))
+
+    def members(self) -> list["File"]:
+        """The files in a zip archive, sorted."""
+        with naming(self.label), _reading():
+            entries = _open_zip(self, os.getpid()).infolist()
+        return [
+            File(
+                location=f"{self.location}/{each.filename}",
+                label=f"{self.label}/{each.filename}",
+                name=f"{self.name}/{each.filename}",
+                size=each.file_size,
+                version=self.version and f"{self.version} {each.CRC}",
+                archive=self,
+            )
+            for each in sorted(entries, key=lambda each: each.filename)
+            if not each.is_dir()
+        ]
+
+    @contextlib.contextmanager
+    def stream(self, step: int = HEAD_BYTES) -> Iterator[Stream]:
+        """Its content, decompressed."""
+        with self._open() as file:
+            yield decompressed(stream_of(self._reads(file, step)), self.label)
+
+    @contextlib.contextmanager
+    def seekable(self) -> Iterator[Any]:
+        """Its content as a file that can seek, which may have to be a copy."""
+        if self._can_seek:
+            with self._open() as file:
+                yield file
+        else:
+            with self.stream() as stream, tempfile.TemporaryFile() as copy:
+                shutil.copyfileobj(stream, copy)
+                copy.seek(0)
+                yield copy
+
+    @property
+    def _can_seek(self) -> bool:
+        return not (self.size is None or self._compressed or self.archive or is_http(self.location))
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[IO[bytes]]:
-        if self.location == STDIN:
-            yield sys.stdin.buffer
-            return
-        file: IO[bytes]
-        with contextlib.ExitStack() as stack:
-            with self._reading():
-                if os.path.isabs(self.location):
+        with naming(self.label), contextlib.ExitStack() as stack:
+            is_local = os.path.isabs(self.location) and not self.archive
+            with _reading():
+                if self.location == STDIN:
+                    file: IO[bytes] = sys.stdin.buffer
+                elif self.archive:
+                    member = self.location[len(self.archive.location) + 1 :]
+                    file = stack.enter_context(_open_zip(self.archive, os.getpid()).open(member))
+                elif is_local:
                     file = stack.enter_context(open(self.location, "rb"))
                 else:
                     from ...shards.download import open_remote
 
-                    file = stack.enter_context(open_remote(self.location, self.storage_options, self.stamp))
+                    file = stack.enter_context(open_remote(self.location, self.storage_options, self.version))
             yield file
+            if is_local and self.version and self.version != version_of(os.stat(self.location)):
+                raise UnreadableError("changed during the build. Run the build again once it is complete")
 
     def _reads(self, file: IO[bytes], step: int, count: int | None = None) -> Iterator[bytes]:
         """`count` bytes, or all that are left."""
-        expected = self.size if count is None else count
         done = 0
-        while count is None or done < count:
-            with self._reading():
-                data = file.read(step if count is None else min(step, count - done))
-            if not data:
-                break
-            done += len(data)
-            self.position += len(data)
-            yield data
-        if expected is not None and done < expected:
+        with _reading():
+            while data := file.read(step if count is None else min(step, count - done)):
+                done += len(data)
+                self.position += len(data)
+                yield data
+        if done < (self.size or 0 if count is None else count):
             raise UnreadableError("ended early: it changed, or its transfer broke off. Run the build again")
 
-    def _section_reads(self, file: IO[bytes], section: Section, step: int) -> Iterator[bytes]:
-        start = section.start
-        if not section.first:
-            for data in self._rest_of_line(file, section.start):
-                start += len(data)
-                if start >= section.stop:
-                    return
-        file.seek(start)
-        yield from self._reads(file, step, section.stop - start)
-        yield from self._rest_of_line(file, section.stop)
-
-    def _rest_of_line(self, file: IO[bytes], at: int) -> Iterator[bytes]:
-        """The bytes from `at` to the first start of a line at or after it."""
-        with self._reading():
-            file.seek(at - 1)
-            last = file.read(1)
-            while last not in (b"\r", b"\n", b""):
-                data = file.read(HEAD_BYTES)
-                end = _LINE_END.search(data) if b"\n" in data or b"\r" in data else None
-                data = data[: end.end()] if end else data
-                at, last = at + len(data), data[-1:]
-                yield data
-            if last == b"\r":
-                file.seek(at)
-                if file.read(1) == b"\n":
-                    yield b"\n"
-
     @contextlib.contextmanager
-    def _reading(self) -> Iterator[None]:
-        """Names the cause when a local file cannot be read. A remote file's errors already do."""
-        try:
-            yield
-        except OSError as error:
-            reason = error.strerror or error
-            raise UnreadableError(f"cannot be read: {reason}. Fix that, then run the build again") from None
+    def _section_text(self, section: Section, step: int) -> Iterator[Stream]:
+        def rest_of_line() -> Iterator[bytes]:
+            while (data := file.readline(HEAD_BYTES)) and not data.endswith(b"\n"):
+                yield data
+            yield data
+
+        def reads() -> Iterator[bytes]:
+            with _reading():
+                if not section.first:
+                    # The line that holds the byte before `start` belongs to an earlier section.
+                    file.seek(section.start - 1)
+                    if section.start - 1 + sum(map(len, rest_of_line())) >= section.stop:
+                        return
+                    # A mark that `cat` left at the start of a line must stay, as it does in one plain pass.
+                    yield "\ufeff".encode()
+                yield from self._reads(file, step, section.stop - 1 - file.tell())
+                yield from rest_of_line()
+
+        with self._open() as file:
+            yield as_text(stream_of(reads()), None)
 
 
-def stamp_of(status: os.stat_result) -> str:
+@contextlib.contextmanager
+def _reading() -> Iterator[None]:
+    """Names the cause when a local file or an archive cannot be read. A remote file's errors already do."""
+    try:
+        yield
+    except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise UnreadableError(f"cannot be read: {reason}. Fix that, then run the build again") from None
+
+
+@functools.lru_cache(4)
+def _open_zip(archive: File, process: int) -> zipfile.ZipFile:
+    """An archive stays open, since opening it lists all its members. Processes must not share it."""
+    if os.path.isabs(archive.location):
+        return zipfile.ZipFile(archive.location)
+    with archive.stream() as stream:
+        copy = tempfile.TemporaryFile()  # noqa: SIM115
+        shutil.copyfileobj(stream, copy)
+    return zipfile.ZipFile(copy)
+
+
+def version_of(status: os.stat_result) -> str:
     """It changes with the content, even where a tool puts the old modification time back."""
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"

@@ -1,5 +1,6 @@
 """From what the user named to a list of sources, in an order that is the same on every machine."""
 
+import dataclasses
 import glob
 import os
 import re
@@ -12,99 +13,111 @@ from ...shards import DataError, UsageError
 from ...shards.advice import option
 from ...shards.manifest import MANIFEST
 from ...shards.urls import is_url, without_credentials
-from .arguments import locations_or_objects
-from .chunks import Records, RejectedError, UnreadableError
-from .files import STDIN, File, stamp_of
-from .folders import folder_data, matched_data, prose_beside_records, some_of, without_notes
-from .objects import Objects
+from .choosing import Group, choose, refuse_unused_options, some_of
+from .files import STDIN, File, version_of
+from .objects import Objects, locations_or_objects
 from .reading import Reading
-from .unused import warn_of_unused_options
+from .records import Records
 
 Source = File | Objects
-
-# More than the notes that a folder keeps about its data ever have.
-_NOTE_BYTES = 16 << 20
+_Options = Mapping[str, Any] | None
 
 
 def find_sources(
-    inputs: Any, reading: Reading, storage_options: Mapping[str, Any] | None, outputs: Sequence[str]
+    inputs: Any, reading: Reading, storage_options: _Options, outputs: Sequence[str]
 ) -> list[Source]:
     """Arguments keep their order, and what each stands for is sorted. `outputs` are never inputs."""
     locations = locations_or_objects(inputs)
     if isinstance(locations, Objects):
-        warn_of_unused_options([locations], reading)
+        refuse_unused_options(
+            reading, {"field", "split"} if reading.split == "all" else {"field"}, locations.label
+        )
         return [locations]
     if not locations:
         raise UsageError("There are no inputs. Name at least one file, folder, pattern or URL.")
+    groups = [_find(each, storage_options, outputs) for each in locations]
+    if reading.target_file:
+        targets = [
+            file for each in reading.target_file for file in _find(each, storage_options, outputs).files
+        ]
+        sources = [file for group in groups for file in group.files]
+        if len(sources) != len(targets):
+            finding = f"There are {len(sources):,} inputs, and {option('target_file')} names {len(targets):,}"
+            raise UsageError(f"{finding}. Give each input its own, in the same order.")
+        for source, target in zip(sources, targets, strict=True):
+            source.target = target
     files: dict[str, File] = {}
     repeated = []
-    for location in locations:
-        if location == STDIN:
-            found = [File(location=STDIN, label="stdin", name="stdin", size=None, stamp=None)]
-        elif is_url(location):
-            # The options are for the corpus first, and one kind of storage refuses those of another.
-            foreign = any(is_url(each) and each.split(":")[0] != location.split(":")[0] for each in outputs)
-            found = _remote(location, reading, None if foreign else storage_options, outputs)
-        else:
-            found = _local(location, reading, outputs)
-        for file in found:
-            identity = os.path.realpath(file.location) if os.path.isabs(file.location) else file.location
-            if files.setdefault(identity, file) is not file:
-                repeated.append(file.label)
+    for file in choose(groups, reading):
+        identity = os.path.realpath(file.location) if os.path.isabs(file.location) else file.location
+        if files.setdefault(identity, file) is not file:
+            repeated.append(file.label)
     if repeated:
         warnings.warn(f"Named more than once, and read once: {some_of(repeated)}.", stacklevel=2)
-    # A shell expands `out/*` to every file, with the notes that the writer of the data left.
-    data = set(without_notes([file.label for file in files.values()]))
-    if notes := [file.label for file in files.values() if file.label not in data]:
-        warnings.warn(f"Left out, as notes of the tool that wrote the data: {some_of(notes)}.", stacklevel=2)
-    chosen = [file for file in files.values() if file.label in data]
-    if about := prose_beside_records([file.label for file in chosen], reading):
-        warnings.warn(f"{some_of(about)} is stored as text. If it is no data, leave it out.", stacklevel=2)
-    empty = [file.label for file in chosen if file.size == 0]
-    if 0 < len(empty) < len(chosen) and reading.unit != "file":
-        warnings.warn(f"Empty, as after a failed download: {some_of(empty)}.", stacklevel=2)
-    warn_of_unused_options(chosen, reading)
-    _shorten_names(chosen)
-    return list(chosen)
+    # Absolute paths lose their common folder, so that the manifest is the same on every machine.
+    folders = [
+        os.path.dirname((file.archive or file).name) for file in files.values() if os.path.isabs(file.name)
+    ]
+    root = os.path.commonpath(folders) if folders else ""
+    parents = {os.path.dirname(os.path.dirname(file.location)) for file in files.values()}
+    for file in files.values():
+        name = file.name[len(root) :].lstrip("/") if os.path.isabs(file.name) else file.name
+        file.name = os.fsencode(name).decode(errors="backslashreplace")
+        file.beside_folders = os.path.dirname(file.location) in parents
+    return list(files.values())
 
 
-def _local(location: str, reading: Reading, outputs: Sequence[str]) -> list[File]:
-    path = os.path.expanduser(location)
-    if os.path.lexists(path):
-        matches = [path]
+def read_records(source: Source, reading: Reading) -> Iterator[Records]:
+    """All the records of one input, parsed in this process. Raises a `DataError` if it cannot be read."""
+    return (chunk.parse(reading) for chunk in source.chunks(reading))
+
+
+def _find(location: str, options: _Options, outputs: Sequence[str]) -> Group:
+    if location == STDIN:
+        return Group(
+            "stdin", "file", [File(location=STDIN, label="stdin", name="stdin", size=None, version=None)]
+        )
+    if location.lower().startswith("file://"):
+        location = os.path.abspath(os.path.expanduser(location[len("file://") :]))
+    if is_url(location):
+        # The options are for the corpus first, and one kind of storage refuses those of another.
+        foreign = any(is_url(each) and each.split(":")[0] != location.split(":")[0] for each in outputs)
+        group = _remote(location, None if foreign else options, outputs)
     else:
-        matches = sorted(glob.glob(path, recursive=True))
+        try:
+            group = _local(os.path.expanduser(location), outputs)
+        except OSError as error:
+            raise DataError(f"{error.filename} cannot be read: {error.strerror}. Check the path.") from None
+    if group.files and all(file.label.partition("::")[0].lower().endswith(".zip") for file in group.files):
+        members = [
+            member
+            for archive in group.files
+            for member in archive.members()
+            if not re.search(r"/(\.[^/]|__MACOSX/)", member.label[len(archive.label) :])
+        ]
+        group = dataclasses.replace(group, kind="folder", files=members)
+    if not group.files:
+        finding = (
+            "matches no file. Check the pattern"
+            if group.kind == "pattern"
+            else "holds no files. Check the path"
+        )
+        raise DataError(f"{group.label} {finding}.")
+    return group
+
+
+def _local(path: str, outputs: Sequence[str]) -> Group:
+    if os.path.lexists(path):
+        matches, kind = [path], "folder" if os.path.isdir(path) else "file"
+    elif glob.has_magic(path):
+        matches, kind = sorted(glob.glob(path, recursive=True)), "pattern"
         matches = [match for match in matches if not _inside(os.path.abspath(match), outputs)]
         if "**" in path:  # The pattern itself goes down into folders.
             matches = [match for match in matches if not os.path.isdir(match)] or matches
-        if not matches:
-            raise _not_found(location, glob.has_magic(path))
-        matches = matched_data(location, matches, reading)
-
-    def data_of(folder: str) -> list[str]:
-        paths = sorted(_walk(folder, outputs, set()))
-        return folder_data(folder, paths, reading, lambda path: _read_note(_local_file(path)))
-
-    try:
-        groups = [data_of(match) if os.path.isdir(match) else [match] for match in matches]
-        files = [_local_file(each) for group in groups for each in group]
-    except OSError as error:
-        raise DataError(f"{error.filename} cannot be read: {error.strerror}. Check the path.") from None
-    if not files:
-        raise DataError(f"{location} holds no files. Check the path.")
-    return files
-
-
-def _read_note(file: File) -> bytes:
-    try:
-        return file.start(_NOTE_BYTES)
-    except UnreadableError as error:
-        raise DataError(f"{file.label} {error}.") from None
-
-
-def _not_found(location: str, is_pattern: bool) -> DataError:
-    finding = "matches no file. Check the pattern." if is_pattern else "does not exist. Check the path."
-    return DataError(f"{location} {finding}")
+    else:
+        raise DataError(f"{path} does not exist. Check the path.")
+    paths = (sorted(_walk(each, outputs, set())) if os.path.isdir(each) else [each] for each in matches)
+    return Group(path, kind, [_local_file(each) for found in paths for each in found])
 
 
 def _inside(location: str, outputs: Sequence[str]) -> bool:
@@ -112,19 +125,17 @@ def _inside(location: str, outputs: Sequence[str]) -> bool:
 
 
 def _walk(folder: str, outputs: Sequence[str], above: set[str]) -> Iterator[str]:
+    """The files below a folder. `os.walk` would go round a link that leads to a folder above."""
     real = os.path.realpath(folder)
     if real in above or (above and _inside(os.path.abspath(folder), outputs)):
         return
     if os.path.abspath(folder) in outputs:
-        raise UsageError(
-            f"{folder} is both an input and the place of the corpus. Give {option('out')} a new folder."
-        )
+        advice = f"Give {option('out')} a new folder"
+        raise UsageError(f"{folder} is both an input and the place of the corpus. {advice}.")
     if os.path.isfile(os.path.join(folder, MANIFEST)) and os.path.isdir(os.path.join(folder, "shards")):
         warnings.warn(f"{folder} is a corpus, not text, and is left out.", stacklevel=2)
         return
-    with os.scandir(folder) as entries:
-        visible = [entry for entry in entries if not entry.name.startswith(".")]
-    for entry in visible:
+    for entry in [entry for entry in os.scandir(folder) if not entry.name.startswith(".")]:
         if entry.is_dir():
             yield from _walk(entry.path, outputs, above | {real})
         elif entry.is_file() or entry.is_symlink():
@@ -133,72 +144,34 @@ def _walk(folder: str, outputs: Sequence[str], above: set[str]) -> Iterator[str]
 
 def _local_file(path: str) -> File:
     status = os.stat(path)
-    regular = stat.S_ISREG(status.st_mode)
+    size, version = (status.st_size, version_of(status)) if stat.S_ISREG(status.st_mode) else (None, None)
     return File(
-        location=os.path.abspath(path),
-        label=path,
-        name=os.path.normpath(path),
-        size=status.st_size if regular else None,
-        stamp=stamp_of(status) if regular else None,
+        location=os.path.abspath(path), label=path, name=os.path.normpath(path), size=size, version=version
     )
 
 
-def _remote(
-    url: str, reading: Reading, options: Mapping[str, Any] | None, outputs: Sequence[str]
-) -> list[File]:
-    from ...shards.listing import list_remote
+def _remote(url: str, options: _Options, outputs: Sequence[str]) -> Group:
+    from ...shards.listing import list_remote, remote_stamp
 
-    if url.lower().startswith("file://"):
-        return _local(os.path.abspath(os.path.expanduser(url[len("file://") :])), reading, outputs)
-    label = without_credentials(url)
-    path, file, found = list_remote(url, options)
-    if file is not None:
-        return [_remote_file(url, file, options)]
+    def file(url: str, info: Mapping[str, Any]) -> File:
+        # Without a version, only the content can show a change. `memory://` exists in this process alone.
+        version = None if "memory://" in url else remote_stamp(info)
+        label, size = without_credentials(url), info.get("size")
+        return File(
+            location=url, label=label, name=label, size=size, version=version, storage_options=options
+        )
 
+    path, single, found = list_remote(url, options)
+    if single is not None:
+        return Group(without_credentials(url), "file", [file(url, single)])
     # The file system's own paths lack the protocol and the host.
     inner, chained, outer = url.partition("::")
     fixed, given = (re.split(r"[*?\[]", each)[0].rstrip("/") for each in (path, inner))
     root = given.removesuffix(fixed) if fixed and given.endswith(fixed) else inner[: inner.index("://") + 3]
-    files = {
-        without_credentials(root + name): _remote_file(root + name + chained + outer, info, options)
+    files = [
+        file(root + name + chained + outer, info)
         for name, info in sorted(found.items())
         if info["type"] != "directory" and "/." not in name[len(fixed) :] and not name.endswith("/")
-    }
-    names = [name for name in files if not _inside(name, outputs)]
-    if not names:
-        raise _not_found(label, is_pattern=True)
-    if glob.has_magic(path):
-        return [files[name] for name in matched_data(label, names, reading)]
-    folder = without_credentials(root + fixed)
-    return [files[name] for name in folder_data(folder, names, reading, lambda name: _read_note(files[name]))]
-
-
-def _remote_file(url: str, info: Mapping[str, Any], options: Mapping[str, Any] | None) -> File:
-    from ...shards.listing import remote_stamp
-
-    # Without a stamp, only the content can show a change. `memory://` exists in this process alone.
-    stamp = None if "memory://" in url else remote_stamp(info)
-    label, size = without_credentials(url), info.get("size")
-    return File(location=url, label=label, name=label, size=size, stamp=stamp, storage_options=options)
-
-
-def _shorten_names(files: Sequence[File]) -> None:
-    """Absolute paths lose their common folder, so that the manifest is the same on every machine."""
-    absolute = [file for file in files if os.path.isabs(file.name)]
-    if absolute:
-        root = os.path.commonpath([os.path.dirname(file.name) for file in absolute])
-        for file in absolute:
-            file.name = file.name[len(root) :].lstrip("/")
-    for file in files:
-        file.name = os.fsencode(file.name).decode(errors="backslashreplace")
-
-
-def read_records(source: Source, reading: Reading) -> Iterator[Records]:
-    """All the records of one input, parsed in this process. Raises a `DataError` if it cannot be read."""
-    try:
-        yield from (chunk.parse(reading) for chunk in source.chunks(reading))
-    except UnreadableError as error:
-        raise DataError(f"{source.label} {error}.") from None
-    except RejectedError as error:
-        line, problem = error.rejected
-        raise DataError(f"{source.label}{f' line {line:,}' * bool(line)}: {problem.message}.") from None
+    ]
+    files = [each for each in files if not _inside(each.label, outputs)]
+    return Group(without_credentials(url), "pattern" if glob.has_magic(path) else "folder", files)

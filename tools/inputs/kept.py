@@ -38,7 +38,7 @@ class Cell(str):
 
 def joined(given: Any, keyword: str = "keep") -> str | None:
     """A list of paths as one string with commas, which is how the manifest records it."""
-    items = [given] if isinstance(given, str) else given
+    items = [given] if isinstance(given, str) else plain(given)
     if not isinstance(items, list | tuple) or not all(isinstance(item, str) for item in items):
         raise UsageError(
             f"{option(keyword)} cannot be {given!r}. Give a list such as ['id', 'q=meta.score']."

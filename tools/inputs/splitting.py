@@ -1,15 +1,17 @@
 """Cutting a stream of text between records, without ever holding much more than one."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from .chunks import Chunk, Records, RejectedError, reject, too_large
 from .reading import Reading
+from .records import Chunk, Parser, reject, too_large
+from .streams import Stream, steps_of
 
 #: Given each step of a stream in turn, it returns the offsets in that step just after a record ends.
 FindEnds = Callable[[bytes], Sequence[int]]
+#: The data of a chunk: some bytes, and the offsets in them where records end.
+Cut = tuple[bytes, Sequence[int]]
 
 # Room for what stands between two records. Parsers apply the exact limit.
 _SLACK = 4096
@@ -24,18 +26,13 @@ def line_ends(step: bytes) -> Sequence[int]:
     return (step.find(b"\n") + 1, step.rfind(b"\n") + 1) if b"\n" in step else ()
 
 
-def split(
-    steps: Iterable[bytes],
-    find_ends: FindEnds,
-    parser: Callable[[Any, int, Reading], Records],
-    reading: Reading,
-) -> Iterator[Chunk]:
-    """Chunks whose data is some bytes and the offsets in them where records end. Lines count from 1."""
+def split(stream: Stream, find_ends: FindEnds, parser: Parser, reading: Reading) -> Iterator[Chunk]:
+    """Chunks whose data is a `Cut`. Lines count from 1."""
     held: list[bytes] = []
     held_size = 0
     line = 1
     dropped: int | None = None  # The line ends seen so far in a record that is too large.
-    for step in steps:
+    for step in steps_of(stream, reading.step):
         ends = find_ends(step)
         if dropped is not None:
             dropped += count_lines(step[: ends[0]] if ends else step)
@@ -53,28 +50,12 @@ def split(
         held.append(step)
         held_size += len(step)
         if held_size > reading.max_record_bytes + _SLACK:
-            start = next(filter(None, held))
-            blank = count_lines(start) - count_lines(start.lstrip())
-            line += blank
+            dropped, held, held_size = sum(map(count_lines, held)), [], 0
             if reading.strict:
-                raise RejectedError(line, too_large(reading))
-            dropped = sum(map(count_lines, held)) - blank
-            held, held_size = [], 0
+                break
     if dropped is not None:
         yield Chunk(reject, too_large(reading), 0, range(line, line + dropped + 1))
     elif held_size:
         data = b"".join(held)
         held = []
         yield Chunk(parser, (data, [held_size]), held_size, range(line, line + count_lines(data) + 1))
-
-
-def pieces(data: tuple[bytes, Sequence[int]], first_line: int, blank: bytes) -> Iterator[tuple[int, bytes]]:
-    """Each record of a chunk without the `blank` bytes before it, and the line where it then starts."""
-    content, ends = data
-    start = 0
-    for end in ends:
-        piece = content[start:end]
-        record = piece.lstrip(blank)
-        yield first_line + piece.count(b"\n", 0, len(piece) - len(record)), record
-        first_line += piece.count(b"\n")
-        start = end
