@@ -28,6 +28,7 @@ _RECORDS = {
     "target": ("records", "would lose the end of their input or target"),
     "rows": ("preference pairs", "would be dropped"),
 }
+_ANY_LENGTH = 1 << 32
 
 
 class Overflow(NamedTuple):
@@ -62,6 +63,9 @@ def find_overflow(pipeline: Pipeline) -> Overflow | None:
     layout, cutting = pipeline.layout, pipeline.cutting
     if _has_chosen(layout, cutting):
         return None
+    if cutting.sides == "target" and pipeline.objective is None:
+        # These batches have only the inputs, so a target may have any length.
+        cutting = cutting._replace(sides="joined", second=_ANY_LENGTH)
     corpora = [corpus for corpus in _drawn_on(pipeline) if cutting.sides or _has_context(corpus)]
     if not any(_is_harmed(corpus, cutting) for corpus in corpora):
         return None

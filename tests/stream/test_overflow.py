@@ -140,6 +140,13 @@ def test_long_inputs_and_targets_are_truncated_only_on_request(corpora, row, tar
     )
 
 
+def test_a_long_target_is_no_reason_to_refuse_inputs_for_generation(tmp_path):
+    record = {"text": "Count.", "target": "one two three " * 9}
+    corpus = build([record], tmp_path, tokenizer=byte_tokenizer(), kind="seq2seq", workers=1)
+    row = advised(refusal(TokenStream, corpus, Pad(4, batch_size=1), objective=None), "max_len")
+    assert row < 16 and TokenStream(corpus, Pad(row, batch_size=1), objective=None).batch_at(0)
+
+
 def test_with_the_advised_overlap_every_question_is_taught_its_answer(corpora):
     assert "`overlap` as long as the longest answer" in refusal(
         TokenStream, corpora["qa"], Pad(24, batch_size=4), **QA
