@@ -65,7 +65,7 @@ def test_classification_equals_the_tokenizer_and_its_collator(tmp_path, family):
         corpus = make(records, tmp_path / problem, family, pair=pair, **PROBLEMS[problem])
         tokenizer.padding_side, stream = (
             side,
-            TokenStream(corpus, Bucket(40, batch_size=7, padding_side=side)),
+            TokenStream(corpus, Bucket(40, batch_size=7, padding_side=side, overflow="truncate")),
         )
         texts = [[each[key] for each in kept] for key in ("text", pair) if key]
         encoded, seen = tokenizer(*texts, truncation=True, max_length=40), []
@@ -139,7 +139,9 @@ def test_labels_stay_with_their_records_through_many_buffers_views_workers_and_a
         exclude=range(0, 25_000, 9)
     )
     assert corpus.num_tokens > 2_000_000
-    stream = TokenStream(corpus, Bucket(128, batch_size=64)).fork(101, layout=Bucket(64, max_tokens=4096))
+    stream = TokenStream(corpus, Bucket(128, batch_size=64, overflow="truncate")).fork(
+        101, layout=Bucket(64, max_tokens=4096, overflow="truncate")
+    )
     wanted, seen = torch.tensor([label_of(each, problem) for each in records]), []
     for batch in stream.loader(num_workers=2 * (problem == "multi")):
         seen += batch.pieces.document.tolist()
@@ -176,7 +178,7 @@ def test_rows_without_labels_add_nothing_to_the_loss(tmp_path, problem, family):
 
 
 def test_a_stream_without_labels_is_refused_for_training_and_works_for_inference(tmp_path):
-    records, layout = topic_records(9), Bucket(24, batch_size=4)
+    records, layout = topic_records(9), Bucket(24, batch_size=4, overflow="truncate")
     train = make([*records, {"text": "a", "other": "b"}], tmp_path / "train", "bert", pair="other")
     test = make(records, tmp_path / "test", "bert", pair="other", label="none", label_names=train)
     unlabelled = train.select(documents=[9])
@@ -267,7 +269,7 @@ def test_files_and_commands_pick_the_objective_and_show_the_labels(tmp_path, mon
 def test_released_corpora_with_classes_give_the_same_labels():
     def labels(name):
         (corpus := Corpus(FIXTURES / "version-2" / name)).verify()
-        stream = TokenStream(corpus, Pad(5, batch_size=3), shuffle=False)
+        stream = TokenStream(corpus, Pad(5, batch_size=3, overflow="truncate"), shuffle=False)
         return corpus.label_names, stream.batch_at(0)["labels"].tolist()
 
     assert labels("classify") == (["yes", "no"], [1, -100, 0])

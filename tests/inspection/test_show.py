@@ -195,7 +195,7 @@ def test_a_rank_with_nothing_left_is_shown_its_filler(command, make):
     )
 
 
-@pytest.mark.parametrize("flags", ["", "--shift", "--layout Concat --no-isolate --shift"])
+@pytest.mark.parametrize("flags", ["", "--shift", "--layout Concat --overflow split --no-isolate --shift"])
 def test_only_a_chats_replies_are_shown_as_labels(command, make, flags):
     replies = ["größer 🙂", "数据"]
     turns = [
@@ -244,7 +244,8 @@ def test_a_qa_window_shows_its_question_and_its_answer(command, make):
         kind="qa",
     )
     line = (
-        "show c --layout Pad --max-len 20 --batch-size 4 --objective ExtractiveQA --no-shuffle --position 0"
+        "show c --layout Pad --max-len 20 --batch-size 4 --overlap 0 --objective ExtractiveQA --no-shuffle "
+        "--position 0"
     )
     [shown] = command(f"{line} --json")["batches"]
     assert spans_of(shown, True) == ["[CLS]", " 1923"]

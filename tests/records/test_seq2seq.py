@@ -63,7 +63,11 @@ def test_batches_equal_those_of_the_tokenizer_and_its_collator(name, more, tmp_p
     stored = make(records, tmp_path, tokenizer)
     collate = transformers.DataCollatorForSeq2Seq(tokenizer, pad_to_multiple_of=8)
     features = [encoded(tokenizer, record, 32, 16) for record in records]
-    for layout in (Bucket(32, max_tokens=200), Bucket(32, batch_size=6), Pad(32, batch_size=6)):
+    for layout in (
+        Bucket(32, max_tokens=200, overflow="truncate"),
+        Bucket(32, batch_size=6, overflow="truncate"),
+        Pad(32, batch_size=6, overflow="truncate"),
+    ):
         stream = TokenStream(stored, layout, objective=Seq2Seq(max_target_len=16))
         batches = list(stream)
         assert len(batches) == len(stream) and sorted(documents_of(batches)) == list(range(len(records)))
@@ -84,14 +88,16 @@ def test_a_translation_tokenizer_names_the_targets_own_language(tmp_path):
     vocabulary = {token: at for at, token in enumerate(["<s>", "<pad>", "</s>", "<unk>", "▁", *"abcd"])}
     tokenizer = transformers.NllbTokenizer(vocab=vocabulary, src_lang="eng_Latn", tgt_lang="deu_Latn")
     record = {"text": "ab ab ab", "target": "cd cd"}
-    batch = TokenStream(make([record], tmp_path, tokenizer), Pad(5, batch_size=1)).batch_at(0)
+    batch = TokenStream(
+        make([record], tmp_path, tokenizer), Pad(5, batch_size=1, overflow="truncate")
+    ).batch_at(0)
     wanted = encoded(tokenizer, record, 5, 5)
     assert wanted["input_ids"][0] != wanted["labels"][0]
     assert {key: value[0].tolist() for key, value in batch.items()} == wanted
 
 
 def test_max_tokens_counts_targets_and_padding_and_batches_are_full(corpus):
-    stream = TokenStream(corpus, Bucket(48, max_tokens=240))
+    stream = TokenStream(corpus, Bucket(48, max_tokens=240, overflow="truncate"))
     found = [(batch["input_ids"].shape, batch["labels"].shape[1]) for batch in stream]
     widths = [tuple(-(-each // 8) * 8 for each in lengths) for lengths in side_lengths(corpus)]
     wanted = []
@@ -110,7 +116,10 @@ def side_lengths(corpus):
 
 
 def test_one_shape_holds_for_short_batches_and_fillers(corpus):
-    layout, objective = Bucket(48, max_tokens=210, pad_to_multiple_of=48), Seq2Seq(max_target_len=20)
+    layout, objective = (
+        Bucket(48, max_tokens=210, pad_to_multiple_of=48, overflow="truncate"),
+        Seq2Seq(max_target_len=20),
+    )
     streams = rank_streams(corpus.select(documents=range(4)), layout, 5, objective=objective)
     batches = in_step_order(map(list, streams))
     assert [(batch["input_ids"].shape, batch["labels"].shape) for batch in batches] == [
@@ -134,9 +143,12 @@ def test_drop_leaves_out_a_record_if_either_side_is_too_long(corpus):
 
 
 def test_views_mixtures_forks_and_resume(corpus, tmp_path):
-    layout, view = Bucket(48, max_tokens=200), corpus.select(documents=range(0, 83, 3))
+    layout, view = Bucket(48, max_tokens=200, overflow="truncate"), corpus.select(documents=range(0, 83, 3))
     stored = build(view, tmp_path / "stored")
-    both = [TokenStream(each, Pad(48, batch_size=5), shuffle=False) for each in (view, stored)]
+    both = [
+        TokenStream(each, Pad(48, batch_size=5, overflow="truncate"), shuffle=False)
+        for each in (view, stored)
+    ]
     assert [batch["labels"].tolist() for batch in both[0]] == [batch["labels"].tolist() for batch in both[1]]
 
     mixed = TokenStream(Mix({stored: 1, corpus: 2}, tokens=6000), layout)
@@ -163,7 +175,7 @@ def test_views_mixtures_forks_and_resume(corpus, tmp_path):
 
 def test_a_fork_moves_from_text_to_targets(corpus, t5, tmp_path):
     text = build([each["text"] for each in RECORDS], tmp_path, tokenizer=t5, workers=1)
-    layout = Pad(48, batch_size=4)
+    layout = Pad(48, batch_size=4, overflow="truncate")
     stream = TokenStream(text, layout).fork(at=2, source=corpus, objective=Seq2Seq())
     assert sorted(documents_of(list(stream)[2:])) == list(range(83))
 
@@ -214,7 +226,7 @@ def test_every_format_gives_the_same_corpus(corpus, t5, tmp_path, suffix):
 
 
 def test_without_targets_or_objective_the_encoder_gets_the_same_inputs(corpus, t5, tmp_path):
-    layout = Pad(16, batch_size=7)
+    layout = Pad(16, batch_size=7, overflow="truncate")
     wanted = [batch["input_ids"].tolist() for batch in TokenStream(corpus, layout, shuffle=False)]
     bare = make(RECORDS, tmp_path, t5, target="misspelled")
     for stream in (
@@ -249,7 +261,7 @@ def texts_in(grid, padding):
 def test_a_stored_corpus_of_this_kind_opens():
     stored = Corpus(FIXTURES / "version-2" / "seq2seq")
     stored.verify()
-    batch = TokenStream(stored, Pad(5, batch_size=3), shuffle=False).batch_at(0)
+    batch = TokenStream(stored, Pad(5, batch_size=3, overflow="truncate"), shuffle=False).batch_at(0)
     assert texts_in(batch["input_ids"], stored.tokenizer.pad_id) == ["one<eos>", "seve<eos>", "ten<eos>"]
     assert texts_in(batch["labels"], -100) == ["eins<eos>", "sieb<eos>", ""]
 
@@ -259,10 +271,13 @@ def test_many_buffers_on_several_ranks_with_a_fork_in_the_middle(tmp_path):
     records = [
         {"text": f"{n} " * (1 + n * 7 % 41), "target": f"{n}," * (1 + n * n % 19)} for n in range(20_000)
     ]
-    stored, layout = make(records, tmp_path, byte_tokenizer()), Bucket(200, max_tokens=8192)
+    stored, layout = (
+        make(records, tmp_path, byte_tokenizer()),
+        Bucket(200, max_tokens=8192, overflow="truncate"),
+    )
     assert stored.num_tokens > 3 << 20
     firsts = rank_streams(stored, layout, 3, objective=Seq2Seq(max_target_len=64), lanes=2)
-    streams = [each.fork(at=150, layout=Bucket(256, max_tokens=6000)) for each in firsts]
+    streams = [each.fork(at=150, layout=Bucket(256, max_tokens=6000, overflow="truncate")) for each in firsts]
     epochs = [list(stream) for stream in streams]
     assert [len(epoch) for epoch in epochs] == [len(streams[0])] * 3
     assert sorted(documents_of(in_step_order(epochs))) == list(range(len(records)))
@@ -290,7 +305,9 @@ def test_what_cannot_work_is_refused(corpus, t5, tmp_path):
 
 @pytest.mark.filterwarnings("ignore:Rows have up to")
 def test_the_check_knows_encoder_decoders(corpus):
-    stream = TokenStream(corpus, Pad(32, batch_size=2), objective=Seq2Seq(max_target_len=64))
+    stream = TokenStream(
+        corpus, Pad(32, batch_size=2, overflow="truncate"), objective=Seq2Seq(max_target_len=64)
+    )
     stream.check(tiny_t5())
     sizes = {"vocab_size": 32128, "pad_token_id": 0, "d_model": 16, "encoder_layers": 1, "decoder_layers": 1}
     stream.check(transformers.BartConfig(max_position_embeddings=64, **sizes))

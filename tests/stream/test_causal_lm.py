@@ -75,8 +75,8 @@ def masked(tmp_path_factory, documents):
 @pytest.mark.parametrize(
     "layout",
     [
-        Pack(16, batch_size=5),
-        Concat(15, batch_size=5),
+        Pack(16, batch_size=5, overflow="split"),
+        Concat(15, batch_size=5, overflow="split"),
         Bucket(16, batch_size=5, overlap=3),
         Pad(13, batch_size=5, overlap=1),
     ],
@@ -109,7 +109,7 @@ def test_each_labelled_token_is_predicted_once_from_the_token_before(masked, doc
 @pytest.mark.parametrize("shuffle", [False, True])
 @pytest.mark.parametrize(("seq_len", "batch_size"), [(16, 3), (2, 1)])
 def test_nanogpt_targets_are_the_ids_moved_by_one(masked, shuffle, seq_len, batch_size):
-    layout = Concat(seq_len, batch_size=batch_size, isolate=False)
+    layout = Concat(seq_len, batch_size=batch_size, isolate=False, overflow="split")
     stream = TokenStream(masked, layout, objective=CausalLM(shift=True), shuffle=shuffle, lanes=1)
     pairs = [(batch["input_ids"].ravel().tolist(), batch["targets"].ravel().tolist()) for batch in stream]
     ids, targets = ([value for pair in pairs for value in pair[side]] for side in (0, 1))
@@ -120,7 +120,7 @@ def test_nanogpt_targets_are_the_ids_moved_by_one(masked, shuffle, seq_len, batc
 def test_rows_with_nothing_to_learn_are_reported(tmp_path):
     mask = {"loss_mask": [np.array([0, 0, 0, 1], np.uint8)]}
     with pytest.warns(UserWarning, match="nothing to learn"):
-        batch = first_batch(tmp_path, TWO[:1], Pad(2, batch_size=1), token_columns=mask)
+        batch = first_batch(tmp_path, TWO[:1], Pad(2, batch_size=1, overflow="split"), token_columns=mask)
     assert (batch.num_labels, batch["num_items_in_batch"]) == (0, 1)
 
 

@@ -283,7 +283,8 @@ def test_any_cluster_resumes_on_both_sides_of_a_fork_and_across_it(corpora, work
 def test_a_worker_sends_batches_from_both_sides_of_a_fork_to_a_loss_mask(corpus, tmp_path):
     documents = make_documents([30] * 40)
     masks = {"loss_mask": [np.arange(30, dtype=np.uint8) % 2] * 40}
-    forked = TokenStream(corpus, PACK).fork(5, source=write_corpus(tmp_path, documents, token_columns=masks))
+    chats = write_corpus(tmp_path, documents, token_columns=masks)
+    forked = TokenStream(corpus, Pack(16, batch_size=20, overflow="split")).fork(5, source=chats)
     assert plains(forked.loader(1, multiprocessing_context="spawn")) == plains(forked)
 
 

@@ -97,7 +97,7 @@ def test_pairs_are_truncated_as_the_tokenizer_does(stored, width):
     wanted = [
         (at, each.ids, each.sequence_ids.index(1)) for at, each in enumerate(tokenizer.encode_batch(pairs))
     ]
-    stream = TokenStream(corpus, Bucket(width, batch_size=7), objective=Joined())
+    stream = TokenStream(corpus, Bucket(width, batch_size=7, overflow="truncate"), objective=Joined())
     assert sorted(rows_of(stream)) == wanted
 
     summary, kept = stream.summary(), sum(len(ids) for _, ids, _ in wanted)
@@ -109,11 +109,13 @@ def test_pairs_are_truncated_as_the_tokenizer_does(stored, width):
 
 def test_a_fork_delivers_each_record_that_is_left_once(stored):
     corpus = stored[0]
-    first = TokenStream(corpus, Bucket(16, batch_size=5), objective=Joined())
-    stream = first.fork(at=9, layout=Pad(90, batch_size=3))
+    first = TokenStream(corpus, Bucket(16, batch_size=5, overflow="truncate"), objective=Joined())
+    stream = first.fork(at=9, layout=Pad(90, batch_size=3, overflow="truncate"))
     rows = rows_of(stream)
     assert sorted(document for document, _, _ in rows) == list(range(len(corpus)))
-    whole = sorted(rows_of(TokenStream(corpus, Pad(90, batch_size=3), objective=Joined())))
+    whole = sorted(
+        rows_of(TokenStream(corpus, Pad(90, batch_size=3, overflow="truncate"), objective=Joined()))
+    )
     assert rows[45:] == [whole[document] for document, _, _ in rows[45:]]
 
     mixed = rows_of(first.fork(at=9, source=Mix({corpus: 1}, tokens=5000)))
@@ -127,6 +129,8 @@ def test_what_cannot_keep_a_record_whole_is_refused(stored):
     with pytest.raises(UsageError, match="Leave out `overlap`"):
         TokenStream(corpus, Pad(16, batch_size=2, overlap=2), objective=Joined())
     with pytest.raises(UsageError, match="no room even for a record's special tokens"):
-        TokenStream(corpus, Pad(2, batch_size=2), objective=Joined()).batch_at(0)
+        TokenStream(corpus, Pad(2, batch_size=2, overflow="truncate"), objective=Joined()).batch_at(0)
     with pytest.raises(UsageError, match="parts of some records"):
-        TokenStream(corpus, Pad(16, batch_size=2), objective=CausalLM()).fork(at=20, objective=Joined())
+        TokenStream(corpus, Pad(16, batch_size=2), objective=CausalLM()).fork(
+            at=20, layout=Pad(16, batch_size=2, overflow="truncate"), objective=Joined()
+        )

@@ -21,7 +21,7 @@ from tokenfeed.shards import Corpus, UsageError
 from tokenfeed.stream import Concat, Pad, SpanCorruption, TokenStream, in_input_order
 from tokenfeed.tools import build
 
-PAD = Pad(32, batch_size=2)
+PAD = Pad(32, batch_size=2, overflow="truncate")
 
 
 @pytest.fixture(scope="module")
@@ -129,7 +129,8 @@ def test_three_ranks_generate_what_each_line_does_alone(folder, ranks, layout):
 
 def test_a_preferences_predictions_are_all_chosen_rows_and_then_all_rejected(folder, tmp_path):
     stream = TokenStream(folder / "pairs", LAYOUTS["one-shape"])
-    [whole] = TokenStream(folder / "pairs", Pad(32, batch_size=13, pad_to_multiple_of=32), shuffle=False)
+    layout = Pad(32, batch_size=13, pad_to_multiple_of=32, overflow="drop")
+    [whole] = TokenStream(folder / "pairs", layout, shuffle=False)
     trainer = plain_trainer(tmp_path, model := make_model("pairs"), stream)
     output = trainer.predict(stream)
     assert output.label_ids.tolist() == whole["labels"].tolist()
