@@ -67,12 +67,10 @@ class ExtractiveQA(Objective):
         return partial(self._widen, frame, layout, context.sources.tokenizer.token_types)
 
     def _widen(self, frame: Frame, layout: PaddedLayout, token_types: bool, rows: Rows) -> Batch:
-        batch, ids, _ = frame.lay_out(rows)
+        batch, ids, cells = frame.lay_out(rows)
         pieces, (height, width) = rows.pieces, ids.shape
         if token_types:
-            first = np.zeros((height, 1), np.int64)
-            first[: len(pieces), 0] = pieces["prefix"]
-            batch["token_type_ids"] = torch.from_numpy(np.arange(width) >= first) * batch["attention_mask"]
+            add_token_types(batch, rows, cells)
         # QA heads turn -100 into 0. What they ignore is a position past the row's end.
         positions = np.full((2, height), width)
         positions[:, : len(pieces)] = _answer_columns(rows, layout)
@@ -83,6 +81,14 @@ class ExtractiveQA(Objective):
         batch["start_positions"], batch["end_positions"] = map(torch.from_numpy, positions)
         batch.num_labels = len(pieces)
         return batch
+
+
+def add_token_types(batch: Batch, rows: Rows, cells: Ints) -> None:
+    """1 on each row's context, and 0 on its question and padding. `cells` is from `Frame.lay_out`."""
+    height, width = batch["input_ids"].shape
+    first = np.zeros((height, 1), np.int64)
+    first[: len(cells), 0] = cells % width + rows.pieces["prefix"]
+    batch["token_type_ids"] = torch.from_numpy(np.arange(width) >= first) * batch["attention_mask"]
 
 
 def require_qa(context: Context) -> None:

@@ -6,11 +6,13 @@ from typing import ClassVar
 
 from ...shards.advice import option
 from ...shards.manifest import Column
+from ...shards.records import holds_questions
 from ..core.batch import Batch
 from ..core.cutting import Cutting
 from ..core.rows import Rows
 from ..layouts import Layout
 from .base import Context, Objective, Widen
+from .extractive_qa import add_token_types
 from .frame import Frame
 
 
@@ -28,7 +30,11 @@ class Unlabelled(Objective):
         return "None"
 
     def widener(self, context: Context) -> Widen:
-        return partial(_widen, Frame(context))
+        sources = context.sources
+        asks = all(holds_questions(sources.readers[source].manifest) for source in context.used)
+        # Without token types, a model such as BERT would take the context for a part of the question.
+        token_types = asks and sources.tokenizer.token_types and not context.layout.packed
+        return partial(_widen, Frame(context), token_types)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,5 +62,8 @@ def _without_labels(widen: Widen, rows: Rows) -> Batch:
     return batch
 
 
-def _widen(frame: Frame, rows: Rows) -> Batch:
-    return frame.lay_out(rows)[0]
+def _widen(frame: Frame, token_types: bool, rows: Rows) -> Batch:
+    batch, _, cells = frame.lay_out(rows)
+    if token_types:
+        add_token_types(batch, rows, cells)
+    return batch

@@ -165,6 +165,7 @@ def test_views_mixtures_forks_and_resume(corpus, tmp_path):
 
     forked = TokenStream(corpus, layout).fork(at=5, objective=Seq2Seq(max_target_len=8))
     batches, loader = list(forked), forked.loader()
+    loader.set_epoch(0)
     assert sorted(documents_of(batches)) == list(range(83))
     assert {batch["labels"].shape[1] for batch in batches[5:]} == {8}
     list(loader.steps(7))

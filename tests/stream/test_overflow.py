@@ -12,6 +12,7 @@ from support.batches import plains
 from support.chats import PLAIN, byte_tokenizer, reply, user
 from support.released import describe_rest
 from support.released_overflow import FOLDER, FORMS, OLD_DEFAULTS
+from support.vocabularies import resolved
 from tokenfeed.shards import Corpus, UsageError
 from tokenfeed.shards.store import LocalStore
 from tokenfeed.stream import (
@@ -202,6 +203,14 @@ def test_a_fork_is_refused_for_what_follows_it(corpora):
     staged = TokenStream([Mix({chat: 1}, tokens=1500), Mix({text: 1}, tokens=3000)], long)
     assert "60 chats" in refusal(staged.fork, 1, layout=short)
     assert len(staged.fork(len(staged) - 2, layout=short))
+
+
+def test_questions_without_labels_have_the_same_inputs(tmp_path):
+    records = [{"question": "Where?" * size, "context": "In Paris. " * size} for size in (1, 4)]
+    corpus = build(records, tmp_path, tokenizer=resolved("bert"), kind="qa", workers=1)
+    layout = Pad(20, batch_size=3, overlap=2)
+    labelled, bare = (TokenStream(corpus, layout, objective=each) for each in (ExtractiveQA(), None))
+    assert bare.batch_at(0)["token_type_ids"].tolist() == labelled.batch_at(0)["token_type_ids"].tolist()
 
 
 def test_a_run_forks_from_text_to_questions(corpora):
