@@ -13,7 +13,7 @@ from ..core.batch import Batch, trace
 from ..loading.cursor import Move
 from ..loading.feed import FedDataset, feed_of
 from ..loading.loader import Loader, adapter_of, attach, cursor_of
-from ..loading.seam import EPOCH_HOOKS, LENGTH_HOOKS, STREAM_GUARDS, Adapter, answer
+from ..loading.seam import EPOCH_HOOKS, LENGTH_HOOKS, Adapter, answer
 from ..reading.pipeline import Pipeline
 from .callers import callers
 from .checks import check_ranks, follow_ramp, require_names, rows_in_a_batch
@@ -169,17 +169,20 @@ def _set_callers_epoch(loader: Loader, epoch: int) -> bool:
     return caller is not None
 
 
-def _before_length(loader: Loader) -> None:
+def _before_length(measured: Loader | FedDataset) -> None:
     """Lightning measures each loader when it sets up a loop, also one for which it will set no epoch."""
     caller = next(callers(*_LOOPS), None)
     if not (caller and caller.method == "setup_data"):
         return
-    loop = caller.owner
-    if loop is loop.trainer.fit_loop:
-        if _is_among(loader, loop):
-            read_checkpoint(loader, loop.trainer)
-    elif _is_among(loader, loop) and not _is_among(loader, loop.trainer.fit_loop):
-        loader.set_epoch(feed_of(loader.dataset).chosen_epoch)
+    loop, trainer = caller.owner, caller.owner.trainer
+    if not isinstance(measured, Loader):
+        if loop is trainer.fit_loop and trainer.ckpt_path:
+            _refuse_resuming_without_state(measured, loop)
+    elif loop is trainer.fit_loop:
+        if _is_among(measured, loop):
+            read_checkpoint(measured, trainer)
+    elif _is_among(measured, loop) and not _is_among(measured, trainer.fit_loop):
+        measured.set_epoch(feed_of(measured.dataset).chosen_epoch)
 
 
 def _loaders_of(loop: Any) -> list[Any]:
@@ -190,12 +193,9 @@ def _is_among(loader: Loader, loop: Any) -> bool:
     return any(each is loader for each in _loaders_of(loop))
 
 
-def _refuse_resuming_without_state(stream: FedDataset) -> None:
+def _refuse_resuming_without_state(stream: FedDataset, loop: Any) -> None:
     """Lightning saves nothing of a bare stream or a plain `DataLoader`, so a resume would start it again."""
-    caller = next(callers(*_LOOPS), None)
-    if not (caller and caller.owner.trainer.ckpt_path):
-        return
-    for each in _loaders_of(caller.owner.trainer.fit_loop):
+    for each in _loaders_of(loop):
         if getattr(each, "dataset", each) is stream and not hasattr(each, "load_state_dict"):
             raise UsageError(
                 "Lightning saves no state of a bare stream or a plain DataLoader, so this resume would train "
@@ -232,5 +232,4 @@ def _batch_sampler(loader: Loader) -> Any:
 
 EPOCH_HOOKS.extend([_set_fabrics_epoch, _set_callers_epoch])
 LENGTH_HOOKS.append(_before_length)
-STREAM_GUARDS.append(_refuse_resuming_without_state)
 answer(Loader, "batch_sampler", _batch_sampler)

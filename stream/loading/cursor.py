@@ -75,7 +75,7 @@ class Cursor:
         cursor = Cursor(pipeline, place.epoch, place.position)
         cursor.inherited, cursor.has_looped = place.reached, place.has_looped
         if place.reached is Reached.ENDED:
-            cursor.epoch, cursor.position = cursor._after_epoch(place.epoch, place.position)
+            cursor.epoch, cursor.position = cursor.after_epoch(place.epoch, place.position)
         return cursor
 
     @property
@@ -94,7 +94,9 @@ class Cursor:
         return self.move in (Move.LOAD, Move.LOAD_CONFIRMED)
 
     def remaining(self, ranks: int) -> int:
-        return self.pipeline.steps(self.epoch, self.position, ranks).count
+        """The steps to the end of the epoch. A look at one batch has used none, once its loop is over."""
+        start = self.look if self.look and not self.leg else self
+        return self.pipeline.steps(start.epoch, start.position, ranks).count
 
     def go_to(self, epoch: int, position: int, move: Move | None) -> None:
         self.epoch, self.position, self.move, self.leg, self.skipped = epoch, position, move, None, False
@@ -132,6 +134,8 @@ class Cursor:
 
     def skip(self, count: int, ranks: int) -> None:
         """Go to where so many more steps would leave the cursor, and record that."""
+        if self.look and not self.leg:
+            self.go_to(*self.look)
         pipeline, epoch, left = self.pipeline, self.epoch, whole_number("steps", count, least=0)
         if not left:
             return
@@ -200,10 +204,8 @@ class Cursor:
 
     def _after(self, leg: Leg) -> tuple[int, int]:
         position = leg.steps.position(leg.taken)
-        return (
-            (leg.epoch, position) if leg.taken < leg.steps.count else self._after_epoch(leg.epoch, position)
-        )
+        return (leg.epoch, position) if leg.taken < leg.steps.count else self.after_epoch(leg.epoch, position)
 
-    def _after_epoch(self, epoch: int, end: int) -> tuple[int, int]:
+    def after_epoch(self, epoch: int, end: int) -> tuple[int, int]:
         """A shuffled epoch's end is the next one's start."""
         return (epoch + 1, 0) if self.pipeline.shuffle and not self.pipeline.is_last(epoch) else (epoch, end)

@@ -33,7 +33,7 @@ from .loader import Loader
 from .loop import StreamLoop
 from .mapping import BatchFunction
 from .ranks import Ranks, in_group
-from .seam import guard
+from .seam import before_length, guard
 
 _MOST_LANES = 1_000_000
 # A sentinel: "is" tells the default apart from a CausalLM() that the caller passed.
@@ -192,6 +192,7 @@ class TokenStream(FedDataset):
         self._feed.set_epoch(epoch)
 
     def __len__(self) -> int:
+        before_length(self)
         return self._feed.pipeline.steps(self.epoch, 0, self._feed.rank().world_size).count
 
     def __iter__(self) -> StreamLoop:

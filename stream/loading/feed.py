@@ -15,7 +15,7 @@ from ..reading.pipeline import Pipeline
 from ..reports.summary import report_plan
 from .cursor import Cursor
 from .mapping import BatchFunction, widen_mapped
-from .progress import Place, Progress, Reached
+from .progress import LoopRecord, Place, Reached
 from .ranks import Rank, Ranks
 from .seeding import with_seed, with_seed_of
 
@@ -36,7 +36,7 @@ class Feed:
     unseeded = 0
 
     def __init__(self, pipeline: Pipeline, ranks: Ranks, epoch: int = 0) -> None:
-        self.ranks, self.progress = ranks, Progress(Place(epoch, 0, Reached.NEW))
+        self.ranks, self.progress = ranks, LoopRecord(Place(epoch, 0, Reached.NEW))
         #: The epoch of the stream's latest `set_epoch`. The adapters' evaluations repeat it.
         self.chosen_epoch = epoch
         #: The cursor of the latest loop over the bare stream, which the next such loop replaces.

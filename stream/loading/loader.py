@@ -21,7 +21,7 @@ from .cursor import Cursor, Leg, Move
 from .feed import FedDataset, feed_of
 from .loop import Loop
 from .ranks import Rank
-from .seam import LENGTH_HOOKS, Adapter
+from .seam import Adapter, before_length
 from .workers import Workers
 
 _WORKER_OPTIONS = (
@@ -109,8 +109,7 @@ class Loader(DataLoader[Batch]):
         self._link()
 
     def __len__(self) -> int:
-        for hook in LENGTH_HOOKS:
-            hook(self)
+        before_length(self)
         return self._cursor.pipeline.steps(self.epoch, 0, self._feed.rank().world_size).count
 
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]

@@ -1,4 +1,4 @@
-"""`Progress`: how far the loops over a stream have come, so that the next loop repeats nothing.
+"""`LoopRecord`: how far the loops over a stream have come, so that the next loop repeats nothing.
 
 A plain `DataLoader` runs its loops in worker processes and tells the dataset nothing. So the record lies in
 memory that the training process shares with its workers. Each process writes only its own part of it, and
@@ -69,7 +69,7 @@ class Place(NamedTuple):
         return self.reached not in (Reached.NEW, Reached.CHOSEN_FIRST)
 
 
-class Progress:
+class LoopRecord:
     """A stream's place. A copy, or another rank that was forked from this process, goes on by itself."""
 
     def __init__(self, place: Place, version: int = 0, shared: Any = None) -> None:
@@ -84,9 +84,9 @@ class Progress:
 
     def __reduce__(self) -> tuple[Any, ...]:
         if multiprocessing.context.get_spawning_popen() is None:
-            return Progress, (self.read(),)
+            return LoopRecord, (self.read(),)
         self.adopt()
-        return Progress, (self._place, self._version, self._shared)
+        return LoopRecord, (self._place, self._version, self._shared)
 
     def adopt(self) -> None:
         """Give a rank that inherited the memory its own, before it starts workers that would write to it."""
@@ -187,7 +187,7 @@ class Progress:
         return rows[rows[:, _LOOP] == rows[:, _LOOP].max(initial=0)]
 
 
-_ALL: "weakref.WeakSet[Progress]" = weakref.WeakSet()
+_ALL: "weakref.WeakSet[LoopRecord]" = weakref.WeakSet()
 
 
 def _adopt_all() -> None:

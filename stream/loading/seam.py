@@ -15,7 +15,7 @@ from .feed import FedDataset
 STREAM_GUARDS: list[Callable[[FedDataset], None]] = []
 #: Each is offered a loader and the epoch of `loader.sampler.set_epoch`, and says whether it dealt with them.
 EPOCH_HOOKS: list[Callable[[Any, int], bool]] = []
-#: Each is called with a loader before it gives its length, which depends on the state that it will load.
+#: Each is called with a loader or a stream before it gives its length, which a checkpoint can change.
 LENGTH_HOOKS: list[Callable[[Any], None]] = []
 
 
@@ -44,6 +44,11 @@ class Adapter:
 def guard(stream: FedDataset) -> None:
     for each in STREAM_GUARDS:
         each(stream)
+
+
+def before_length(measured: Any) -> None:
+    for hook in LENGTH_HOOKS:
+        hook(measured)
 
 
 def answer(owner: type, name: str, value_of: Callable[[Any], Any]) -> None:

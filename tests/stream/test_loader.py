@@ -72,12 +72,6 @@ def test_an_unshuffled_loader_repeats_its_epoch(corpus):
     assert (loader.epoch, loader.remaining) == (0, 0)
 
 
-def test_a_new_loop_starts_the_epoch_again(corpus):
-    loader = TokenStream(corpus, PACK).loader()
-    assert len(list(itertools.islice(loader, 3))) == loader.position == 3
-    assert plains(loader) == epoch(corpus, 0)
-
-
 def test_the_epoch_can_be_set_between_iter_and_the_first_batch(corpus):
     loader = TokenStream(corpus, PACK).loader()
     batches = iter(loader)
@@ -85,14 +79,12 @@ def test_the_epoch_can_be_set_between_iter_and_the_first_batch(corpus):
     assert plains(batches) == epoch(corpus, 4)
 
 
-def test_a_look_from_inside_a_loop_does_not_disturb_it(corpus):
+def test_a_newer_loop_takes_over_the_persistent_workers_of_an_older_one(corpus):
     loader = TokenStream(corpus, PACK).loader(num_workers=2, persistent_workers=True)
-    seen = []
-    for batch in loader:
-        seen.append(batch)
-        if len(seen) == 3:
-            next(iter(loader))
-    assert plains(seen) == epoch(corpus, 0)
+    older = iter(loader)
+    assert plains([*itertools.islice(older, 3), *loader]) == epoch(corpus, 0)
+    with pytest.raises(UsageError, match="replaced this one"):
+        next(older)
 
 
 def test_batches_share_no_memory(corpus):
@@ -156,7 +148,7 @@ def test_the_rank_comes_from_the_environment_and_may_not_change(corpus, monkeypa
     stream = TokenStream(corpus, PACK)
     monkeypatch.setenv("RANK", "2")
     monkeypatch.setenv("WORLD_SIZE", "3")
-    assert plains(stream) == epoch(corpus, 0, dp_rank=2, dp_world_size=3)
+    assert plains(iter(stream)) == epoch(corpus, 0, dp_rank=2, dp_world_size=3)
     monkeypatch.setenv("WORLD_SIZE", "4")
     with pytest.raises(UsageError, match="first used as rank 2 of 3, and the process is now rank 2 of 4"):
         len(stream)

@@ -225,6 +225,14 @@ def test_a_look_does_not_use_up_a_loaded_position(corpus, shuffle, then):
     assert where(loader.steps(len(loader) - 2) if then == "steps" else loader) == whole(loader, 0)[2:]
 
 
+def test_a_look_uses_up_none_of_the_steps_that_remain_or_are_skipped(mixture):
+    loader = mixture.loader()
+    next(iter(loader))
+    assert loader.remaining == len(loader)
+    loader.skip(2)
+    assert where(loader.steps(loader.remaining)) == whole(mixture, 0)[2:]
+
+
 def test_a_pass_over_an_epoch_of_one_batch_is_no_look(corpus):
     stream = TokenStream(corpus, Concat(64, batch_size=4096))
     assert [where(stream) for _ in range(2)] == [[(0, 0)], [(1, 0)]]

@@ -55,11 +55,12 @@ def test_a_generator_depends_on_the_seed_the_epoch_and_the_position_alone(data):
 def test_every_way_to_get_a_batch_passes_it_through_the_function(data):
     stream = causal_stream(data)
     before, mapped = plains(stream.loader()), stream.map(drop_labels)
-    expected = plains(by_hand(stream.loader()))
-    assert expected != before == plains(stream.loader())
+    expected = plains(by_hand(causal_stream(data).loader()))
+    assert expected != before == plains(stream)
     assert len(mapped) == len(mapped.loader()) == len(stream)
     assert plains(mapped.loader()) == expected
     assert plains(mapped.batch_at(at, epoch=0) for at in range(len(stream))) == expected
+    mapped.set_epoch(0)
     assert plains(mapped) == expected
     assert plains(copy.deepcopy(mapped)) == plains(pickle.loads(pickle.dumps(mapped))) == expected
     assert plains(DataLoader(stream.map(lambda batch: drop_labels(batch)), None, num_workers=2)) == expected

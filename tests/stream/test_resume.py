@@ -114,7 +114,7 @@ def test_a_state_of_another_corpus_with_the_same_lengths_is_refused(corpus, docu
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda state: state | {"version": 3}, "has version 3.*Upgrade"),
+        (lambda state: state | {"version": 99}, "has version 99.*Upgrade"),
         (lambda state: {"loader": state}, "not a tokenfeed loader state"),
         (lambda state: None, "not a tokenfeed loader state"),
         (lambda state: state | {"position": -1}, "position must be a whole number"),
@@ -161,6 +161,7 @@ def test_steps_runs_across_epochs_and_resumes(corpus, shuffle):
     whole, count = plains(epochs) + plains(epochs) + plains(epochs), len(stream)
     for stop in (0, 3, count, count + 1):
         loader = stream.loader()
+        loader.set_epoch(0)
         first = plains(loader.steps(stop))
         again = resumed(stream, loader.state_dict())
         assert first + plains(again.steps(2 * count + 2 - stop)) == whole[: 2 * count + 2]

@@ -28,6 +28,7 @@ def test_a_skip_ends_where_taking_the_steps_would(corpus, options):
     for count in range(1, 45):
         list(walker.steps(1))
         skipper = stream.loader()
+        skipper.set_epoch(0)
         skipper.skip(count // 3), skipper.skip(count - count // 3)
         assert (skipper.epoch, skipper.position) == (walker.epoch, walker.position)
     assert walker.epoch > 3

@@ -20,7 +20,7 @@ from support.training import (
     causal_stream,
     plain_loop,
 )
-from tokenfeed.shards import UsageError
+from tokenfeed.shards import Corpus, UsageError
 from tokenfeed.stream import Mix, Pack, Pad, TokenStream, adapters
 
 
@@ -148,8 +148,8 @@ def test_the_checkpoint_is_read_before_lightning_takes_the_length(data, tmp_path
     """Lightning measures the loader before it restores it, and the length depends on the plan version."""
 
     def make(**version):
-        stream = TokenStream(data / "small", Pad(8, batch_size=2, overlap=4), **version)
-        return stream.fork(3, layout=Pad(16, batch_size=1, overlap=12)).loader()
+        ten = Corpus(data / "ten")
+        return TokenStream([ten, ten.select(fraction=0.7)], Pad(16, batch_size=2), **version).loader()
 
     def configure_optimizers(module):
         estimates.append(module.trainer.estimated_stepping_batches)
@@ -160,7 +160,7 @@ def test_the_checkpoint_is_read_before_lightning_takes_the_length(data, tmp_path
     steps = len(make(plan_version=2))
     assert steps != len(make())
     whole = fit(make(plan_version=2), max_epochs=2, save=saver(tmp_path, **when))
-    step = 5 if when else steps
+    step = 3 if when else steps
     resumed = fit(make(), max_epochs=2, checkpoint=tmp_path / f"step={step}.ckpt")
     assert plains(resumed.batches) == plains(whole.batches[step:])
     assert estimates == [2 * steps] * 2
