@@ -1,5 +1,7 @@
 """What a corpus's documents need of a row: which of them lose their meaning when they are cut, and where."""
 
+from typing import Any
+
 import numpy as np
 
 from .arrays import Ints
@@ -9,9 +11,15 @@ from .manifest import LOSS_MASK, Manifest
 from .tokenizer import FIM_SPAN
 
 
+def _builds(manifest: Manifest) -> list[dict[str, Any]]:
+    """The options of the first build and of each append, which records only those that differ."""
+    first = manifest.provenance.options
+    return [first, *(first | other for other in first.get("appended", ()))]
+
+
 def holds_prompts(manifest: Manifest) -> bool:
     """Whether each document ends where a model is to go on generating."""
-    return bool(manifest.provenance.options.get("add_generation_prompt"))
+    return all(options.get("add_generation_prompt") for options in _builds(manifest))
 
 
 def holds_questions(manifest: Manifest) -> bool:
@@ -25,8 +33,8 @@ def holds_replies(manifest: Manifest) -> bool:
 
 def fim_span_of(manifest: Manifest) -> int:
     """The tokens in each stretch that is filled in the middle, or 0 for a corpus that has none."""
-    options = manifest.provenance.options
-    return int(options.get("fim_span", FIM_SPAN)) if options.get("fim") else 0
+    spans = (options.get("fim_span") or FIM_SPAN for options in _builds(manifest) if options.get("fim"))
+    return int(next(spans, 0))
 
 
 def needs_whole_rows(manifest: Manifest) -> bool:

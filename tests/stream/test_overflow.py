@@ -165,6 +165,13 @@ def test_rows_that_would_cut_a_middle_from_its_prefix_are_refused(corpora, layou
     assert len(TokenStream(corpora["fim"], dataclasses.replace(layout, overflow="split")))
 
 
+def test_an_append_that_is_filled_in_the_middle_counts_too(tmp_path):
+    options = {"tokenizer": byte_tokenizer(), "fim_tokens": ["<a>", "<b>", "<c>"], "workers": 1}
+    build(["plain text"], tmp_path, fim=0, **options)
+    corpus = build(["some code " * 9], tmp_path, fim=1, append=True, **options)
+    assert "a middle lacks its prefix" in refusal(TokenStream, corpus, Pack(50, batch_size=2))
+
+
 def test_stages_may_have_a_source_that_is_filled_in_the_middle(corpora):
     stages = [Mix({corpora["text"]: 1}, tokens=500), Mix({corpora["fim"]: 1}, tokens=500)]
     assert "a middle lacks its prefix" in refusal(TokenStream, stages, Pack(50, batch_size=2))
