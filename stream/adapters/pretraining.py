@@ -15,6 +15,7 @@ from ..core.kernels import kernel, ranges
 from ..loading.dataset import TokenStream
 from ..loading.feed import feed_of
 from ..loading.ranks import Ranks
+from ..models.guard import Guard
 from ..objectives import CausalLM
 from ..reading.pipeline import Pipeline
 
@@ -33,6 +34,8 @@ def on_rank(stream: TokenStream, rank: int, ranks: int, framework: str) -> Token
             f"process data-parallel rank {rank} of {ranks}. Leave out dp_rank and dp_world_size."
         )
     feed.ranks, stream = Ranks(rank, ranks), copy.copy(stream)
+    # These frameworks have models of their own, which the guard would watch in vain.
+    feed.guard = Guard(feed.pipeline, enabled=False)
     vars(stream)["_feed"] = feed
     return stream
 

@@ -24,7 +24,7 @@ class Listener(Protocol):
     def module_called(self) -> None:
         """Any module is about to run, outside of a transformers model."""
 
-    def model_called(self, model: nn.Module, arguments: dict[str, Any]) -> None:
+    def model_called(self, model: nn.Module, arguments: dict[str, Any], output: Any) -> None:
         """A transformers model has run. `model` may be PEFT's or `torch.compile`'s wrapper around it."""
 
 
@@ -129,7 +129,7 @@ def _follow_call(module: nn.Module) -> None:
         # The wrappers around a single model can matter, as PEFT's virtual tokens do.
         for model in [module] if len(models) == 1 else models:
             for listener in listeners():
-                listener.model_called(model, arguments)
+                listener.model_called(model, arguments, output)
 
     hook = torch.compiler.disable(after_call)
     handle = module.register_forward_hook(hook, with_kwargs=True, always_call=True)

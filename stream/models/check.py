@@ -16,7 +16,7 @@ from ...shards.arrays import Array
 from ...shards.corpus import query_of
 from ...shards.scan import scan
 from ..layouts.base import PackedLayout
-from ..objectives import CausalLM, Classification, MaskedLM, Preference, TokenClassification
+from ..objectives import CausalLM, Classification, MaskedLM, TokenClassification
 from ..objectives.base import Finding, Widen
 from ..objectives.unlabelled import Unlabelled
 from ..reading.pipeline import Pipeline
@@ -61,9 +61,6 @@ def check_call(pipeline: Pipeline, model: Any, call: Call) -> None:
     facts = dataclasses.replace(inspect_model(model), direct=True)
     now = pipeline.in_force(call.epoch, call.position)
     findings = find_problems(pipeline, facts, call, since=now.start)
-    if call.trains and isinstance(now.objective, Preference) and "labels" in call.arguments:
-        finding = "The model got the labels of Preference, so its own loss teaches the rejected replies too"
-        findings.append(Finding(True, f"{finding}. Keep them from it, and compute the loss from its logits."))
     way_out = "If this is what you want, give TokenStream check_model=False."
     _report([finding for finding in findings if finding.sure or call.trains], way_out)
 

@@ -18,6 +18,7 @@ from ...shards import UsageError
 from ...shards.arrays import Array
 from ..core.batch import Batch
 from ..core.rows import Rows
+from ..objectives import Preference
 from ..objectives.base import Widen
 from ..reading.pipeline import Pipeline
 from . import calls
@@ -139,7 +140,7 @@ class Guard:
             # If those calls had nothing to do with this stream, its next loop is watched again.
             self._end(for_good=bool(self._passed or self._passed_frozen))
 
-    def model_called(self, model: nn.Module, arguments: dict[str, Any]) -> None:
+    def model_called(self, model: nn.Module, arguments: dict[str, Any], output: Any) -> None:
         self._model_calls += 1
         inner = next(filter(calls.is_model, model.modules()))
         trains = torch.is_grad_enabled() and any(each.requires_grad for each in model.parameters())
@@ -156,7 +157,22 @@ class Guard:
             # A loop that is started again is refused again.
             self._restart()
             raise
+        objective = self._pipeline.in_force(known.epoch, known.position).objective
+        if isinstance(objective, Preference):
+            # Passing the labels does no harm. Only training on the loss that the model makes of them does.
+            loss = getattr(output, "loss", None) if "labels" in arguments else None
+            if loss is not None and loss.requires_grad:
+                loss.register_hook(partial(self._refuse_own_loss, inner))
         (self._passed if trains else self._passed_frozen).add(inner)
+
+    def _refuse_own_loss(self, model: nn.Module, gradient: torch.Tensor | None) -> None:
+        if gradient is not None:
+            self._passed.discard(model)
+            self._restart()
+            raise UsageError(
+                "A model's own loss on the batches of Preference teaches the rejected replies too. Compute "
+                "the loss from its logits, as DPO does."
+            )
 
     def check(self, pipeline: Pipeline, widen: Widen, model: Any, added_keys: Collection[str] = ()) -> None:
         """`TokenStream.check`. A model that passes is trusted, unless it is inside a user's module."""

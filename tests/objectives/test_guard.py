@@ -227,8 +227,9 @@ def test_a_models_own_loss_is_refused_for_preference_pairs(tmp_path):
     model = decoder("gpt2", vocab_size=50257, pad_token_id=None)
     batch = TokenStream(corpus, Pad(16, batch_size=1)).batch_at(0)
     with pytest.raises(UsageError, match="rejected replies too"):
-        train(model, [batch])
-    train(model, [batch], labels=None)
+        model(**batch).loss.backward()
+    assert all(each.grad is None for each in model.parameters())
+    train(model, [batch])
 
 
 def test_a_model_that_gets_other_inputs_is_left_alone(stream):

@@ -221,7 +221,9 @@ def test_packed_and_left_padded_pieces_get_the_logits_that_they_get_alone(tmp_pa
 def test_a_batch_with_nothing_to_mask_has_zero_loss_and_gradients(tmp_path, family, layout):
     corpus = write(tmp_path, [[BOS, UNK, EOS]])
     model = tiny_model(family, "MaskedLM")
-    only_special, filler = in_step_order(rank_streams(corpus, layout, 2, objective=MaskedLM()))
+    only_special, filler = in_step_order(
+        rank_streams(corpus, layout, 2, objective=MaskedLM(), check_model=False)
+    )
     assert (len(only_special.pieces), len(filler.pieces)) == (1, 0)
     for batch in only_special, pickle.loads(pickle.dumps(filler)).to("cpu", copy=True):
         loss = model(**batch).loss

@@ -52,7 +52,7 @@ def test_each_piece_has_the_logits_and_loss_that_it_has_alone(small, family, att
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 @torch.no_grad()
 def test_a_mask_would_let_packed_documents_attend_across(small, family):
-    model, batch = tiny(family), next(iter(TokenStream(small, Concat(48, batch_size=3))))
+    model, batch = tiny(family), next(iter(TokenStream(small, Concat(48, batch_size=3), check_model=False)))
     masked = model(**batch, attention_mask=torch.ones_like(batch["input_ids"]))
     assert (masked.logits - model(**batch).logits).abs().max() > 0.1
 

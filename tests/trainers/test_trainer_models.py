@@ -8,6 +8,7 @@ import torch
 from accelerate import ParallelismConfig
 
 from support.batches import plains
+from support.families import tiny_model
 from support.flash import flash_attention
 from support.hf_trainer import arguments, make_trainer
 from support.training import (
@@ -22,8 +23,6 @@ from support.training import (
 from tokenfeed.shards import UsageError
 from tokenfeed.stream import CausalLM, Concat, MaskedLM, Pad, TokenStream
 from tokenfeed.stream.adapters import TokenStreamTrainer
-
-pytestmark = pytest.mark.filterwarnings("error:A model in this process uses flash attention")
 
 
 @pytest.mark.parametrize(
@@ -52,7 +51,7 @@ def test_flash_keys_come_with_the_packed_batches_between_two_forks(data, tmp_pat
 
 def test_the_objective_before_a_fork_is_checked_too(data, tmp_path):
     stream = TokenStream(data / "wrapped", PACK, objective=MaskedLM()).fork(2, objective=CausalLM())
-    with pytest.warns(match="predicts the next token, not a masked one"):
+    with pytest.raises(UsageError, match="predicts the next token, not a masked one"):
         make_trainer(tmp_path, causal_model(pad_token_id=1), stream, max_steps=1).run()
 
 
@@ -69,8 +68,29 @@ def test_a_model_that_takes_no_flash_keys_is_given_none(data, tmp_path):
         def forward(self, input_ids, position_ids, labels, use_cache):
             return super().forward(input_ids, position_ids=position_ids, labels=labels, use_cache=use_cache)
 
-    with flash_attention(Fixed(causal_model().config)) as model, pytest.warns(match="batch_size=1"):
-        assert len(make_trainer(tmp_path, model, causal_stream(data), max_steps=2).run().losses) == 2
+    with flash_attention(Fixed(causal_model().config)) as model:
+        with pytest.raises(UsageError, match="use batch_size=1"):
+            make_trainer(tmp_path, model, causal_stream(data), max_steps=2).run()
+        one_row = TokenStream(data / "small", Concat(16, batch_size=1))
+        assert len(make_trainer(tmp_path, model, one_row, max_steps=2).run().losses) == 2
+
+
+@pytest.mark.parametrize("turned_off", ["check_model", "check_streams"])
+def test_a_model_inside_a_users_module_is_refused_unless_checks_are_turned_off(data, tmp_path, turned_off):
+    class Mine(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = tiny_model("bloom", "CausalLM", pad_token_id=0)
+
+        def forward(self, input_ids, labels, **others):
+            return self.inner(input_ids, labels=labels, **others)
+
+    with pytest.warns(match="bloom lets them"), pytest.raises(UsageError, match="bloom lets them"):
+        make_trainer(tmp_path, Mine(), causal_stream(data), max_steps=1).run()
+    stream = causal_stream(data, check_model=turned_off != "check_model")
+    trainer = make_trainer(tmp_path, Mine(), stream, max_steps=1)
+    trainer.check_streams = turned_off != "check_streams"
+    assert len(trainer.run().losses) == 1
 
 
 def test_shifted_targets_turn_the_cache_off_and_need_a_loss_of_ones_own(data, tmp_path):

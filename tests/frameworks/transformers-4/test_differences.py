@@ -6,6 +6,7 @@ import transformers
 from support.checking import leak, pair_for, verdict
 from support.flash import flash_attention
 from support.manual import run_page
+from tokenfeed.shards import UsageError
 from tokenfeed.stream import Bucket, CausalLM, Pack, TokenStream, adapters
 
 
@@ -49,8 +50,9 @@ def test_flash_attention_needs_its_keys_for_several_rows(tmp_path):
     stream, model = pair_for(tmp_path, "llama", Pack(24, batch_size=3))
     keyed = TokenStream(tmp_path, stream.layout, objective=CausalLM(flash_keys=True))
     with flash_attention(model):
-        with pytest.warns(match="uses flash attention"):
-            assert leak(stream, model)
+        assert leak(stream, model)
+        with pytest.raises(UsageError, match="flash_keys=True"):
+            model(**TokenStream(tmp_path, stream.layout, objective=CausalLM()).batch_at(0))
         assert "flash_keys=True" in verdict(stream, model)[0]
         assert not leak(keyed, model)
         assert verdict(keyed, model) == ("", "")
