@@ -105,15 +105,15 @@ class Pipeline:
         return self._objective.cutting(self.layout)
 
     @cached_property
-    def _spells_old_default(self) -> bool:
+    def spells_old_default(self) -> bool:
         """Whether `overflow` names what tokenfeed 0.2 did with a long labelled record when it had none."""
         old_default = "drop" if self.cutting.sides == "rows" else "truncate"
         return bool(self.cutting.sides) and getattr(self.layout, "overflow", None) == old_default
 
     @cached_property
-    def _keyed_layout(self) -> Layout:
+    def keyed_layout(self) -> Layout:
         """The layout as keys and states describe it. Spelling an old default changes neither."""
-        if self._spells_old_default and not self.keys_spell_overflow:
+        if self.spells_old_default and not self.keys_spell_overflow:
             assert isinstance(self.layout, PaddedLayout)
             return dataclasses.replace(self.layout, overflow=None)
         return self.layout
@@ -157,7 +157,7 @@ class Pipeline:
     def _staging(self) -> Staging:
         objective, seed = self._objective, self.seed if self.shuffle else None
         cutting, columns = self.cutting, objective.columns(self.context)
-        recipe = Recipe(self.sources, self._keyed_layout, cutting, columns, objective.lookahead)
+        recipe = Recipe(self.sources, self.keyed_layout, cutting, columns, objective.lookahead)
         if cutting.drop:
             used = [source for source in self._used if len(self._distinct[source])]
             dropping = Dropping({self._distinct[source]: self.sources.corpora[source] for source in used})
@@ -178,7 +178,7 @@ class Pipeline:
         parent, epoch, position, keeps_source = self.fork
         earlier = parent.course(epoch)
         past, course = earlier.history(position), None
-        same_layout = self._keyed_layout.describe() == parent._keyed_layout.describe()
+        same_layout = self.keyed_layout.describe() == parent.keyed_layout.describe()
         same_order = same_layout and (self.seed, self.lanes) == (parent.seed, parent.lanes)
         # Balanced runs count from the fork, so the order stays only if one of them begins there.
         if keeps_source and same_order and not parent.into_run(epoch, position):
@@ -328,7 +328,7 @@ class Pipeline:
             return self._read_state(state, keys_spell_overflow=False)
         except UsageError:
             # A run of tokenfeed 0.2 that gave the old default of its own accord has it in its keys.
-            if any(each._spells_old_default for each in (*self.earlier, self)):
+            if any(each.spells_old_default for each in (*self.earlier, self)):
                 with contextlib.suppress(UsageError):
                     return self._read_state(state, keys_spell_overflow=True)
             raise
