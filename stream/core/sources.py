@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from ...shards import Corpus, UsageError
-from ...shards.advice import option
+from ...shards.advice import option, spelled
 from ...shards.arrays import Array, Ints, owner_of, starts_of
 from ...shards.corpus import choice_of, reader_of, whole_of
 from ...shards.index import ShardIndex
@@ -16,6 +16,7 @@ from ...shards.tokenizer import tokenizer_difference
 from .cutting import Cutting, Pieces, Segments, cut_pieces, too_tight
 
 _READS_AT_ONCE = 16
+_DOCUMENTS_ADVISED = 100
 _DOCUMENTS_AT_ONCE = 1 << 16
 
 
@@ -96,11 +97,20 @@ class Sources:
     def cut(self, segments: Segments, cutting: Cutting) -> Pieces:
         """`cut_pieces`, after a check that every document can be cut so."""
         if len(tight := too_tight(segments, cutting)):
-            document, wrapping = segments.document[tight[0]], (segments.prefix + segments.suffix)[tight[0]]
-            source = owner_of(self.first_documents, document)
-            number = int(document - self.first_documents[source])
-            raise _no_room(whole_of(self.corpora[source]), number, int(wrapping), cutting)
+            source = int(owner_of(self.first_documents, segments.document[tight[0]]))
+            raise _no_room(whole_of(self.corpora[source]), self._too_tight(source, cutting), cutting)
         return cut_pieces(segments, cutting)
+
+    def _too_tight(self, source: int, cutting: Cutting) -> dict[int, int]:
+        """The tokens that each row would repeat, for every document of a source that cannot be cut."""
+        found: dict[int, int] = {}
+        for segments in self.segments_by_blocks(self.used_shards(source).tolist()):
+            tight = too_tight(segments, cutting)
+            numbers = segments.document[tight] - self.first_documents[source]
+            found.update(
+                zip(numbers.tolist(), (segments.prefix + segments.suffix)[tight].tolist(), strict=True)
+            )
+        return found
 
     def segments_of(self, shards: Sequence[int], most: int | None = None) -> Iterator[Segments]:
         """For each shard, the segments that its source's view chooses, from the index alone.
@@ -156,19 +166,34 @@ class Sources:
         return source, shard - int(self.shard_starts[source])
 
 
-def _no_room(corpus: Corpus, document: int, wrapping: int, cutting: Cutting) -> UsageError:
-    origin = corpus.origin(document)
-    room = cutting.width - wrapping
+def _no_room(corpus: Corpus, repeated: dict[int, int], cutting: Cutting) -> UsageError:
+    """Each cure works for all the documents at once. Longer rows come last, since a model has a limit."""
+    document = max(repeated, key=repeated.__getitem__)
+    origin, room = corpus.origin(document), cutting.width - repeated[document]
     finding = (
         f"{origin.input} line {origin.line:,} (document {document:,} of {corpus.url}) needs several rows of "
-        f"{cutting.width:,} tokens, and each repeats {wrapping:,} tokens (special tokens and any question)."
+        f"{cutting.width:,} tokens, and each repeats {repeated[document]:,} tokens (special tokens and any "
+        "question). That leaves "
     )
     if room < 1:
-        return UsageError(f"{finding} That leaves no room for the text. Make the rows longer.")
-    return UsageError(
-        f"{finding} That leaves room for {room:,}, and {option('overlap', cutting.overlap)} must be smaller "
-        "than the room left. Lower overlap, or make the rows longer."
+        finding += "no room for the text."
+    else:
+        finding += f"room for {room:,}, and {option('overlap', cutting.overlap)} must be smaller."
+    if len(repeated) > 1:
+        finding += f" In all, {len(repeated):,} documents have too little room."
+    cures = [f"use {option('overlap', room - 1)}"] * (room > 0)
+    if len(repeated) <= _DOCUMENTS_ADVISED:
+        numbers = sorted(repeated)
+        choice = spelled(
+            python=f"select(exclude={numbers})", command=f"--exclude {','.join(map(str, numbers))}"
+        )
+        cures.insert(0, f"leave out {'those' if numbers[1:] else 'it'} with {choice}")
+    else:
+        cures.append(f"leave out every document that is longer than a row with {option('overflow', 'drop')}")
+    longer = (
+        f"if the model allows it, use rows of {repeated[document] + cutting.overlap + 1:,} tokens or more"
     )
+    return UsageError(f"{finding} To go on, {', or '.join([*cures, longer])}.")
 
 
 def _require_alike(first: Corpus, other: Corpus) -> None:

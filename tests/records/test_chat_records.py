@@ -130,7 +130,12 @@ def test_a_template_that_drops_earlier_reasoning():
     tokenizer = make_llama(REASONING_TEMPLATE)
     messages = chat("a", "<think>hm</think>one", "b", "<think>so</think>two")
     labels = ["one<|eot_id|>", "<think>so</think>two<|eot_id|>"]
-    assert one(tokenizer, {"messages": messages}) == (templated(tokenizer, messages), labels)
+    assert one(tokenizer, {"messages": messages}, one_document=True) == (
+        templated(tokenizer, messages),
+        labels,
+    )
+    both = encode(tokenizer, [{"messages": messages}]).documents
+    assert rows_of(both) == [templated(tokenizer, messages[:2]), templated(tokenizer, messages)]
 
 
 def test_a_template_with_no_end_of_turn_gets_one_labelled_eos():

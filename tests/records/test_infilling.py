@@ -14,7 +14,7 @@ from support.scripts import run_example
 from support.vocabularies import CODE, loaded, resolved, train_byte_level
 from tokenfeed.shards import DataError, UsageError
 from tokenfeed.shards.corpus import reader_of
-from tokenfeed.stream import Bucket, Concat, Pack, Pad, TokenStream
+from tokenfeed.stream import Bucket, Pack, TokenStream
 from tokenfeed.tools import build
 from tokenfeed.tools.cli import main
 from tokenfeed.tools.records import make_encoder
@@ -149,17 +149,6 @@ def test_rows_of_a_multiple_of_the_span_hold_whole_stretches(tmp_path, family):
         pieces = [b["input_ids"][p.row, p.column : p.column + p.length] for b in stream for p in b.pieces]
         whole = sum(len(take_apart(piece.tolist(), sentinels)[1]) for piece in pieces)
         assert whole == counts["stretches, prefix first"] + counts["stretches, suffix first"]
-
-
-def test_other_rows_get_a_warning_if_they_cut_a_document(tmp_path):
-    corpus = filled(TEXTS, tmp_path)
-    for layout in (Pack(100, batch_size=2), Concat(SPAN, batch_size=2), Pad(SPAN, batch_size=2, overlap=1)):
-        with pytest.warns(UserWarning, match="stretches of 64 tokens.*a multiple of 64"):
-            TokenStream(corpus, layout)
-    with pytest.warns(UserWarning, match="fim_span=100"):
-        TokenStream(corpus, Pack(SPAN, batch_size=2)).fork(1, layout=Pack(100, batch_size=2))
-    with warnings.catch_warnings(action="error"):
-        TokenStream(corpus.select(where="tokens <= 100"), Pack(100, batch_size=2))
 
 
 @pytest.mark.heavy

@@ -194,10 +194,10 @@ def test_a_holdout_keeps_the_pairs_of_a_prompt_together(tmp_path):
 @pytest.mark.parametrize(
     "layout",
     [
-        Bucket(32, batch_size=5),
-        Bucket(32, max_tokens=200, pad_to_multiple_of=1),
-        Bucket(32, max_tokens=200, pad_to_multiple_of=32),
-        Pad(32, batch_size=3, padding_side="left"),
+        Bucket(32, batch_size=5, overflow="drop"),
+        Bucket(32, max_tokens=200, pad_to_multiple_of=1, overflow="drop"),
+        Bucket(32, max_tokens=200, pad_to_multiple_of=32, overflow="drop"),
+        Pad(32, batch_size=3, padding_side="left", overflow="drop"),
     ],
     ids=lambda layout: layout.describe(),
 )
@@ -218,11 +218,18 @@ def test_every_pair_that_fits_comes_once_with_both_its_sides(corpus, layout, ran
 
 
 def test_the_order_is_pinned(corpus):
-    assert documents_of(TokenStream(corpus, Bucket(16, max_tokens=64)))[:6] == [37, 14, 1, 41, 54, 58]
+    assert documents_of(TokenStream(corpus, Bucket(16, max_tokens=64, overflow="drop")))[:6] == [
+        37,
+        14,
+        1,
+        41,
+        54,
+        58,
+    ]
 
 
 def test_views_mixtures_forks_and_resume(corpus, tmp_path):
-    first = TokenStream(corpus.select(exclude=[61]), Bucket(24, max_tokens=100))
+    first = TokenStream(corpus.select(exclude=[61]), Bucket(24, max_tokens=100, overflow="drop"))
     forked = first.fork(at=3, layout=Bucket(64, batch_size=4))
     batches, loader = list(forked), forked.loader()
     assert sorted(documents_of(batches)) == list(range(61))
@@ -235,7 +242,7 @@ def test_views_mixtures_forks_and_resume(corpus, tmp_path):
     ]
 
     stored = build(corpus.select(documents=range(20)), tmp_path)
-    mixed = TokenStream(Mix({stored: 1, corpus: 1}, tokens=4000), Bucket(32, max_tokens=128))
+    mixed = TokenStream(Mix({stored: 1, corpus: 1}, tokens=4000), Bucket(32, max_tokens=128, overflow="drop"))
     batches = list(mixed)
     assert set(documents_of(batches)) == set(fitting(32))
     sources = torch.cat([batch.source_ids[batch["attention_mask"] == 1] for batch in batches])
@@ -291,7 +298,9 @@ def test_the_sides_are_never_taken_for_one_text(corpus, tmp_path):
     with pytest.raises(UsageError, match="have two sides"):
         corpus.to_hf_dataset()
     # Fine-tuning can go on with preferences, though.
-    stream = TokenStream(chat, Pad(32, batch_size=2)).fork(at=1, source=corpus, objective=Preference())
+    stream = TokenStream(chat, Pad(32, batch_size=2, overflow="drop")).fork(
+        at=1, source=corpus, objective=Preference()
+    )
     assert sorted(documents_of(list(stream)[1:])) == fitting(32)
 
 
@@ -299,19 +308,21 @@ def test_what_cannot_work_is_refused(corpus):
     for layout, objective, message in [
         (Pack(32, batch_size=2), Preference(), "Pack puts several in one"),
         (Concat(32, batch_size=2), Preference(), "Concat puts several in one"),
-        (Bucket(32, max_tokens=63), Preference(), "Raise it to 64"),
+        (Bucket(32, max_tokens=63, overflow="drop"), Preference(), "Raise it to 64"),
         (
             Pad(32, batch_size=2, overflow="truncate"),
             Preference(),
             "cannot be compared once they are cut off",
         ),
-        (Pad(3, batch_size=2), Preference(), "all would be dropped. Make the rows longer.$"),
-        (Pad(32, batch_size=2), CausalLM(), r"Use Preference\(\)"),
+        (Pad(3, batch_size=2, overflow="drop"), Preference(), "all would be dropped. Make the rows longer.$"),
+        (Pad(32, batch_size=2, overflow="drop"), CausalLM(), r"Use Preference\(\)"),
     ]:
         with pytest.raises(UsageError, match=message):
             TokenStream(corpus, layout, objective=objective)
     with pytest.raises(UsageError, match="Train a decoder-only model"):
-        TokenStream(corpus, Pad(32, batch_size=2)).check(transformers.T5Config(vocab_size=300))
+        TokenStream(corpus, Pad(32, batch_size=2, overflow="drop")).check(
+            transformers.T5Config(vocab_size=300)
+        )
 
 
 @pytest.mark.heavy

@@ -117,6 +117,22 @@ def test_a_question_that_leaves_no_room_is_refused(tmp_path, question, overlap):
         len(windows(source, Pad(128, batch_size=2, overlap=overlap)))
 
 
+def test_odd_questions_can_be_left_out_without_longer_rows(tmp_path):
+    sizes = [3, 200, 3, 100]
+    source = make_corpus(
+        tmp_path, [record(f"{at}", "b", "b " * 157, "a " * size) for at, size in enumerate(sizes)]
+    )
+    layout = Pad(128, batch_size=2, overlap=32)
+    with pytest.raises(
+        UsageError, match=r"2 documents have .*select\(exclude=\[1, 3\]\).* rows of 236 tokens"
+    ):
+        len(windows(source, layout))
+    assert {
+        piece.document for batch in windows(source.select(exclude=[1, 3]), layout) for piece in batch.pieces
+    } == {0, 2}
+    assert len(windows(source, Pad(236, batch_size=2, overlap=32)))
+
+
 def test_a_stream_that_cannot_work_is_refused(tmp_path, corpus):
     plain = build([{"text": "a"}], tmp_path, tokenizer=resolved("bert"), workers=1)
     for source, layout, message in [

@@ -1,4 +1,4 @@
-"""Every part of a record is stored, or else counted and reported."""
+"""Every part of a record is stored, or else it is refused until `leave_out` names it, and then counted."""
 
 import json
 
@@ -66,7 +66,7 @@ def test_replies_in_the_prompt_beside_a_field_are_no_labels(built):
 def test_two_texts_go_through_no_template_unless_one_is_given():
     assert stored({"prompt": "Hi", "chosen": "Hello"}, None, field="chosen") == "Hi«Hello<eos>»"
     pair = {"prompt": "Hi", "completion": "Hello", "system": "Be kind"}
-    assert stored(pair, None, ['"system" left out']) == "Hi«Hello<eos>»"
+    assert stored(pair, None, ['"system" left out'], leave_out="system") == "Hi«Hello<eos>»"
     assert stored(pair) == "<turn>system:Be kind<end> " + TEXT
 
 
@@ -78,23 +78,25 @@ STRIPPING = PLAIN.replace("m.content", "m.content.split('</think>') | last")
     [
         ([user("Hi"), reply("<think>Hm</think>Hello")], STRIPPING, "reasoning"),
         ([user("Hi"), reply("Hello", reasoning_content="Hm")], PLAIN, "reasoning"),
-        ([user("Hi"), call(content="Hello")], PLAIN.replace(CALLS, ""), "tool call"),
-        ([SYSTEM, *TALK], PLAIN.replace("in messages", "in messages if m.role != 'system'"), "message text"),
-        ([*TALK, result()], PLAIN.replace("in messages", "in messages if m.role != 'tool'"), "message text"),
-        ([user("Hi", name="Guest"), TALK[1]], PLAIN.replace(CALLS, ""), '"name"'),
-        ({"messages": TALK, "tools": [{"name": "tide"}]}, PLAIN, '"tools"'),
-        ({"messages": TALK, "documents": [{"text": "Tides"}]}, PLAIN, '"documents"'),
-        ({"messages": TALK, "images": ["sea.png"], "videos": []}, PLAIN, '"images"'),
-        ({"messages": TALK, "prompt": "Another"}, PLAIN, '"prompt"'),
+        ([user("Hi"), call(content="Hello")], PLAIN.replace(CALLS, ""), "tool_calls"),
+        ([SYSTEM, *TALK], PLAIN.replace("in messages", "in messages if m.role != 'system'"), "content"),
+        ([*TALK, result()], PLAIN.replace("in messages", "in messages if m.role != 'tool'"), "content"),
+        ([user("Hi", name="Guest"), TALK[1]], PLAIN.replace(CALLS, ""), "name"),
+        ({"messages": TALK, "tools": [{"name": "tide"}]}, PLAIN, "tools"),
+        ({"messages": TALK, "documents": [{"text": "Tides"}]}, PLAIN, "documents"),
+        ({"messages": TALK, "images": ["sea.png"], "videos": []}, PLAIN, "images"),
+        ({"messages": TALK, "prompt": "Another"}, PLAIN, "prompt"),
     ],
 )
-def test_what_is_left_out_is_counted(record, template, lost):
-    assert stored(record, template, [f"{lost} left out"]) == TEXT
+def test_what_would_be_left_out_is_refused_until_it_is_named(record, template, lost):
+    [(_, _, message)] = encode(record, template).bad
+    assert f'would lack "{lost}"' in message and f"leave_out={[lost]}" in message
+    assert stored(record, template, [f'"{lost}" left out'], leave_out=[lost]) == TEXT
 
 
 @pytest.mark.parametrize("key", ["prompt", "completion", "system", "documents"])
 def test_a_column_that_only_has_a_standard_name_does_not_stop_the_build(key):
-    assert stored({"messages": TALK, key: 7}, noted=[f'"{key}" left out']) == TEXT
+    assert stored({"messages": TALK, key: 7}) == TEXT
     assert stored({"messages": TALK, key: float("nan")}) == TEXT
 
 
@@ -119,13 +121,9 @@ def test_what_the_template_prints_is_not_counted():
     record = {"messages": [SYSTEM, *TALK], "system": "Be kind", "tools": [{"a": 1}], "documents": [{"b": 2}]}
     assert stored(record, "{{ tools }}{{ documents }}" + PLAIN).startswith("[{'a': 1}][{'b': 2}]<turn>system")
     assert stored([user("Hi"), reply("<think>Hm</think>Hello")]) == ASKED + "«<think>Hm</think>Hello<end>» "
-    stored(record | {"system": "Be cruel"}, "{{ tools }}{{ documents }}" + PLAIN, ['"system" left out'])
-
-
-def test_the_build_warns_of_what_is_left_out(built):
-    records = [{"messages": [user("Hi"), reply(text)]} for text in ("<think>Hm</think>Hello", "Hello")]
-    with pytest.warns(UserWarning, match="reasoning left out in 1 record.*`chat_template`"):
-        assert texts(built(records, kind="chat", chat_template=STRIPPING)) == [TEXT, TEXT]
+    assert (
+        '"system"' in encode(record | {"system": "Be cruel"}, "{{ tools }}{{ documents }}" + PLAIN).bad[0][2]
+    )
 
 
 @pytest.mark.parametrize("kind", ["text", "chat"])
@@ -145,17 +143,16 @@ def test_the_padding_of_ready_ids_is_not_stored(built, kind):
     ("name", "mask"),
     [("labels", [-100, -100, 22, 23]), ("assistant_masks", [0, 0, 1, 1]), ("completion_mask", [0, 0, 1, 1])],
 )
-def test_the_labels_of_ready_ids_are_stored_or_named(built, name, mask):
+def test_the_labels_of_ready_ids_are_stored_unless_they_are_left_out(built, name, mask):
     records = [{"input_ids": [20, 21, 22, 23], name: mask}]
-    with pytest.warns(UserWarning, match=f'"{name}" left out in 1 record.*kind="chat"'):
-        built(records, field="input_ids")
-    [row] = built(records, field="input_ids", kind="chat").to_hf_dataset()
+    assert not built(records, field="input_ids", leave_out=name).columns(0)
+    [row] = built(records, field="input_ids").to_hf_dataset()
     assert row["labels"] == [-100, -100, 22, 23]
 
 
 def test_shifted_labels_are_a_bad_record():
     [(_, _, message)] = encode({"input_ids": [20, 21], "labels": [21, -100]}, None, field="input_ids").bad
-    assert message.startswith('"labels" does not fit the ids')
+    assert '"labels" does not fit the ids' in message
 
 
 @pytest.mark.parametrize(
@@ -186,8 +183,9 @@ def test_the_flags_and_a_change_to_the_templates_file(tmp_path, monkeypatch, cap
     words = ["build", "a.json", "--out", "out", "--tokenizer", "tokenizer.json", "--kind", "chat"]
     words += ["--workers", "1", "--chat-template", "own.jinja", "--add-generation-prompt"]
     words += ["--chat-template-kwargs", '{"first": "Go"}']
+    words += ["--leave-out", "images"]
     assert main(words) == main(words) == 0
-    assert '"images" left out' in capsys.readouterr().err
+    assert '"images" left out' in capsys.readouterr().out
     assert texts(Corpus("out")) == ["Go\n" + ASKED]
     (tmp_path / "own.jinja").write_text(PLAIN)
     assert main(words) == 2

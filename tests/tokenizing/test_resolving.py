@@ -130,9 +130,9 @@ def test_a_tokenizer_that_was_just_trained_says_how_to_agree_with_its_folder(tmp
     trained.save(str(tmp_path / "saved.json"))
     folder = resolve_tokenizer(tmp_path)
     for bare in (trained, tmp_path / "saved.json"):
-        with pytest.warns(UserWarning, match="has <s> but does not add it") as told:
-            assert resolve_tokenizer(bare).wrapping.prefix == ()
-    advice = re.search(r"set (tokenizer.post_processor = .*\))\. To do", str(told[0].message))[1]
+        with pytest.raises(UsageError, match="has <s> but does not add it") as told:
+            make_encoder(resolve_tokenizer(bare))
+    advice = re.search(r"set (tokenizer.post_processor = .*\))\. To do", str(told.value))[1]
     exec(f"import tokenizers; {advice}", {"tokenizer": trained})
     mended = resolve_tokenizer(trained)
     assert (mended.wrapping, facts(mended.info)) == (folder.wrapping, facts(folder.info))

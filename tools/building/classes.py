@@ -2,8 +2,8 @@
 
 import re
 import unicodedata
-import warnings
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from typing import Literal, NamedTuple
 
 from ...shards import Corpus, DataError, UsageError
@@ -11,14 +11,16 @@ from ...shards.advice import option
 from ...shards.corpus import choice_of, reader_of
 from ...shards.labels import describe_labels, has_labels, listed
 from ...shards.manifest import Labels, Manifest
-from ...shards.views.table import MISSING_CELLS
 from ..inputs import Source
-from ..records.label_values import MOST_CLASSES, in_order, is_number
+from ..records.encoder import list_option
+from ..records.label_values import MOST_CLASSES, NO_LABEL_MARKS, in_order, is_number
 from ..records.labelled import LabelledEncoder, Seen
 from .finishing import FinishedTask
 from .sorting import too_many_classes
 
 _SHAPES: dict[Literal["single", "multi"], str] = {"single": "one label", "multi": "a list of labels"}
+# Advice spells out a list of classes up to this length.
+_NAMES_ADVISED = 20
 
 
 class Classes(NamedTuple):
@@ -40,33 +42,48 @@ def labels_of_build(
             if what not in seen:
                 seen[what] = f"{sources[task.input_base + source].label} line {task.line_base + line:,}"
     is_list = _is_list(seen)
+    problem: Literal["single", "multi", "regression", "tags"] = "multi" if is_list else encoder.problem
     names, declared = _settle(seen, encoder.label_names)
+    if earlier and earlier[0][1].names:
+        _require_same_numbers(*earlier[0], Classes(names, declared), seen)
+    elif not declared:
+        _refuse_doubts(names, problem, seen)
+    # Where nothing is stored, the build has a better reason to give.
+    stores_any = any(stored for task in tasks for _, stored in task.done.labelled)
+    if stores_any and not earlier and not names and problem in ("single", "tags"):
+        raise DataError(
+            f'No record has a label at "{encoder.label}". Name the field of the labels with '
+            f"{option('label')}. To predict only, give {option('label_names')} the training corpus."
+        )
     found = []
     for corpus, (_, base) in enumerate(bases):
         labelled, stored = (sum(task.done.labelled[corpus][at] for task in tasks) for at in (0, 1))
         share = _share(labelled, stored)
         if base and base.labels:
             share = _joined([base.labels.labelled, *[share] * bool(stored)])
-        found.append(Labels("multi" if is_list else encoder.problem, names, declared, share))
+        found.append(Labels(problem, names, declared, share))
     return found
 
 
-def warn_of_labels(encoder: LabelledEncoder, labels: Labels, url: str, base: Manifest | None) -> None:
-    """Warn of what is allowed, but is more often a slip."""
-    old = base.labels.names if base and base.labels else []
-    doubts = [] if labels.declared else list(_doubts(labels))
-    if old and labels.names != old:
-        doubts.append(
-            f"The classes of {url} were {listed(old)}, and are now {listed(labels.names)}. A model or "
-            "another corpus that was made for the earlier ones does not fit it."
-        )
-    if labels.labelled == "none" and not labels.names:
-        doubts.append(
-            f'No record has a label at "{encoder.label}", so {url} serves only for inference. To train on '
-            f"it, name the field of the labels with {option('label')}."
-        )
-    for doubt in doubts:
-        warnings.warn(doubt, stacklevel=2)
+def _require_same_numbers(url: str, old: Labels, new: Classes, seen: dict[Seen, str]) -> None:
+    """Refuse an append that moves a class, or that brings one which the caller has not listed."""
+    added = [name for name in new.names if name not in old.names]
+    if new.names[: len(old.names)] == old.names and (new.declared or not added):
+        return
+    finding = (
+        f"{url} has the classes {listed(old.names)}, and this append would make them {listed(new.names)}"
+    )
+    if added and (where := seen.get(("name", added[0]))):
+        finding = f"{where} has the label {added[0]!r}. {finding}"
+    raise DataError(
+        f"{finding}. Each class must keep its number, so list those first, and any new ones after them, with "
+        f"{_naming([*old.names, *added])}."
+    )
+
+
+def _naming(names: list[str]) -> str:
+    """The option that lists these classes. After the flag, one word alone would be taken for a corpus."""
+    return list_option("label_names", names) if 1 < len(names) <= _NAMES_ADVISED else option("label_names")
 
 
 def labels_of_copy(corpora: Sequence[Corpus], label_names: list[str] | None) -> Labels | None:
@@ -84,7 +101,10 @@ def labels_of_copy(corpora: Sequence[Corpus], label_names: list[str] | None) -> 
                 f"{describe_labels(theirs)}, so they cannot be merged."
             )
     try:
-        names, declared = _settle(_seen_in((corpus.url, labels) for corpus, labels in known), label_names)
+        seen = _seen_in((corpus.url, labels) for corpus, labels in known)
+        names, declared = _settle(seen, label_names)
+        if not declared and all(names != labels.names for _, labels in known):
+            _refuse_doubts(names, ours.problem, seen)
     except DataError as error:
         raise UsageError(str(error)) from None
     shares = [own.labelled if has_labels(reader_of(each), choice_of(each)) else "none" for each, own in known]
@@ -143,7 +163,8 @@ def _settle(seen: dict[Seen, str], given: list[str] | None) -> Classes:
             finding = f"{found[name]} has the label {name!r}, and {origin} has only {listed(names)}"
             raise DataError(f"{finding}. Correct it, or {cure}.")
         return Classes(names, True)
-    number, word = (next((name for name in found if is_number(name) == kind), None) for kind in (True, False))
+    real = [name for name in found if name not in NO_LABEL_MARKS]
+    number, word = (next((name for name in real if is_number(name) == kind), None) for kind in (True, False))
     if number and word:
         raise DataError(
             f"Labels have mixed types: {found[number]} has the number {number}, and {found[word]} has the "
@@ -157,27 +178,42 @@ def _look(name: str) -> str:
     return "".join(unicodedata.normalize("NFKC", name).casefold().split()).removesuffix(".")
 
 
-def _doubts(labels: Labels) -> Iterable[str]:
-    names, known = labels.names, set(labels.names)
-    meant = f"If that is meant, list the classes with {option('label_names')}."
+def _refuse_doubts(names: list[str], problem: str, seen: dict[Seen, str]) -> None:
+    """Refuse classes that nobody listed, if they look like a slip or their numbers would move."""
+    for name, finding in _doubts(names, problem):
+        raise DataError(f"{seen['name', name]} has the label {name!r}. {finding}")
+
+
+def _doubts(names: list[str], problem: str) -> Iterable[tuple[str, str]]:
+    """Each is a class, with what is odd about it and how to settle that."""
+    known = set(names)
+    meant = f"If it is meant as a class, list the classes with {_naming(names)}."
     by_look = {_look(name): name for name in names}
     if twin := next((name for name in names if by_look[_look(name)] != name), None):
-        yield f"{twin!r} and {by_look[_look(twin)]!r} are two classes. {meant}"
-    if gap := next((name for name in names if name in MISSING_CELLS), None):
-        yield f"{gap!r} is a class, and not a missing label, which is empty. {meant}"
-    if written := next((name for name in names if _is_list_as_text(name, labels.problem)), None):
-        yield f'{written!r} is one class. Write a list as JSON, as in ["a", "b"]. {meant}'
-    # -1, 0 and 1 are a usual scale, and so is any with -2.
-    if mark := "-100" if "-100" in known else "-1" if _has_stray_minus_one(known) else None:
-        yield f"{mark} is a class, and moves the numbers of the rest. Leave a missing label empty. {meant}"
+        yield twin, f"That and {by_look[_look(twin)]!r} would be two classes, so spell them alike. {meant}"
+    # A scale that has -2 has -1 too, and punctuation is a usual tag.
+    usual = {"-1"} if "-2" in known else set()
+    usual |= {"-", "?"} if problem == "tags" else set()
+    if marks := sorted(known & NO_LABEL_MARKS - usual):
+        others = _naming([name for name in names if name not in marks])
+        yield marks[0], f"If that stands for no label, list the other classes with {others}. {meant}"
+    if written := next((name for name in names if _is_list_as_text(name, problem)), None):
+        yield written, f'That would be one class. Write a list as JSON, as in ["a", "b"]. {meant}'
     if fraction := next((name for name in names if is_number(name) and "." in name), None):
-        cure = f"To predict one number a text, pass {option('regression', True)}"
-        yield f"{fraction} is a class. {cure}. {meant}"
-    if labels.problem != "single":
-        return
-    parts = ((name, [part.strip() for part in re.split("[,;|]", name)]) for name in names)
+        yield fraction, f"To predict one number a text, pass {option('regression', True)}. {meant}"
+    parts = (
+        (name, [part.strip() for part in re.split("[,;|]", name)]) for name in names if problem == "single"
+    )
     if both := next((name for name, own in parts if len(own) > 1 and known.intersection(own)), None):
-        yield f'{both!r} is one class. Write several as a list, as in ["a", "b"]. {meant}'
+        yield both, f'That would be one class. Write several as a list, as in ["a", "b"]. {meant}'
+    # Codes such as "007" are names.
+    if names and all(re.fullmatch("0|-?[1-9][0-9]*", name) for name in names):
+        numbers = list(map(int, names))
+        if gap := next(((low, high) for low, high in pairwise(numbers) if high > low + 1), None):
+            filled = range(numbers[0], min(numbers[-1] + 1, numbers[0] + _NAMES_ADVISED + 1))
+            finding = f"None has {gap[0] + 1}, so the classes after that would get lower numbers"
+            cure = f"To keep their places, list all classes with {_naming(list(map(str, filled)))}"
+            yield str(gap[1]), f"{finding}. {cure}. If there are no others, list them with {_naming(names)}."
 
 
 def _is_list_as_text(name: str, problem: str) -> bool:
@@ -187,6 +223,5 @@ def _is_list_as_text(name: str, problem: str) -> bool:
     return problem == "single" and "," in name and name[0] + name[-1] in ("[]", "()", "{}")
 
 
-def _has_stray_minus_one(names: set[str]) -> bool:
-    """Data sets such as SNLI and GLUE's tests write -1 for no label."""
-    return "-1" in names and "-2" not in names and ("2" in names or len(names) == 1)
+def warn_of_labels(*_: object) -> None:
+    """Every doubt is now an error. This goes with its last caller."""

@@ -3,14 +3,12 @@
 import argparse
 import json
 import sys
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from ..building.options import GROUPS, OPTIONS, Options
 from ..declaring import Option
 from ..inputs import Locations
-from ..records import describe_losses
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -63,8 +61,6 @@ def run(arguments: argparse.Namespace) -> None:
     except KeyboardInterrupt:
         print("The work done so far is kept. Run the same command to go on.", file=sys.stderr)
         raise
-    if losses := describe_losses(summary.noted, given.get("kind", "text")):
-        warnings.warn(losses, stacklevel=1)
     if arguments.json:
         print(json.dumps(msgspec.to_builtins(summary)))
     else:

@@ -9,9 +9,10 @@ from ...shards.advice import option
 from ..declaring import Option, declared
 from .chat import ChatEncoder
 from .classify import ClassifyEncoder
-from .encoder import Encoded, Encoder, describe_losses
+from .encoder import Encoded, Encoder
 from .preference import PreferenceEncoder
 from .qa import QAEncoder
+from .ready_ids import keys_beside
 from .seq2seq import Seq2SeqEncoder
 from .tag import TagEncoder
 from .text import TextEncoder
@@ -23,7 +24,6 @@ __all__ = [
     "KINDS",
     "Encoded",
     "Encoder",
-    "describe_losses",
     "has_no_use",
     "kind_options",
     "make_encoder",
@@ -66,6 +66,10 @@ def make_encoder(
         if name not in own and value != known[name].default:
             raise UsageError(has_no_use(name, kind))
     chosen = {name: value for name, value in options.items() if name in own}
+    # `bos` and a template say how a document starts, and ready ids have their start already.
+    is_decided = chosen.get("chat_template") or (chosen.get("bos") and "bos_token" in tokenizer.named)
+    if tokenizer.undecided and not is_decided and not (kind in ("text", "chat") and keys_beside(field)):
+        raise UsageError(f"The tokenizer {tokenizer.info.name} {tokenizer.undecided}")
     return KINDS[kind](tokenizer=tokenizer, field=field, **chosen)
 
 
@@ -79,3 +83,8 @@ def suggest_kind(keys: Iterable[str]) -> str | None:
     """The kind that a record with these keys probably needs."""
     present = set(keys)
     return next((kind for kind in KINDS if any(map(present.issuperset, KINDS[kind].telling_keys))), None)
+
+
+def describe_losses(noted: Any, kind: str) -> str | None:
+    """Nothing is lost without `leave_out`. This goes with its last caller."""
+    return None

@@ -16,17 +16,22 @@ from ...shards.advice import option
 from ...shards.arrays import Array
 from ...shards.manifest import LOSS_MASK
 from ..declaring import declare
-from .conversation import BESIDE_KEYS, USUAL_KEYS, Conversation, Pair, is_pair, read_record
-from .encoder import EMPTY, BadRecordError, left_out
-from .messages import says_something
-from .ready_ids import keys_beside, read_ready
+from ..inputs import BadRecordError
+from .conversation import BESIDE_KEYS, PROMPT_KEYS, USUAL_KEYS, Conversation, Pair, is_pair, read_record
+from .encoder import EMPTY, NOT_WHOLE, TRIMMED, part_names
+from .marks import RECORD_MARKS
+from .messages import UNTRAINED, Message, says_something
+from .passages import REASONING, Marked
+from .ready_ids import keys_beside, misfits, read_ready
+from .splitting import Rendering, divided
 from .structured import WRONG_SHAPE, Document, Draft, StructuredEncoder
 from .template import TEMPLATE_FAULT, Template, checked_variables, template_text
 from .turns import Span, Turns
 
 NO_LABEL = "no label"
-# This is counted but gives no warning, because the caller asked for prompts.
 REPLY_CUT = "last reply cut off"
+ENDING_CUT = "messages after the last label cut off"
+EARLIER_REASONING = "earlier reasoning left out"
 
 # A special token that a message spells is written in hex behind this while the template runs. The tokens
 # that the template adds can then be told from those that have to stay text.
@@ -55,6 +60,11 @@ class ChatEncoder(StructuredEncoder):
         convert=checked_variables,
     )
     add_generation_prompt: bool = declare(False, "store prompts for a model to answer, with no labels")
+    one_document: bool = declare(
+        False, "keep a conversation in one document, though its template drops earlier turns' reasoning"
+    )
+    #: The kind "text" has the flag and its help.
+    leave_out: list[str] | None = declare(None, convert=part_names)
 
     fast: bool = True
 
@@ -76,7 +86,7 @@ class ChatEncoder(StructuredEncoder):
     @property
     def fields(self) -> tuple[str, ...]:
         own = (self.field.partition(".")[0], self.field) if self._path else USUAL_KEYS
-        return keys_beside(self.field) or tuple(dict.fromkeys(own + BESIDE_KEYS))
+        return keys_beside(self.field) or tuple(dict.fromkeys(own + BESIDE_KEYS + PROMPT_KEYS + RECORD_MARKS))
 
     def identity(self, record: Any) -> bytes:
         if keys_beside(self.field):
@@ -107,83 +117,140 @@ class ChatEncoder(StructuredEncoder):
             read = self._read(record | {"prompt": prompt})
         return self.encode_read(read)
 
-    def encode_read(self, read: Conversation | Pair) -> Draft | str:
-        """The draft of a record that has been read, or the reason to skip it."""
-        return self._encode_pair(read) if isinstance(read, Pair) else self._encode_conversation(read)
+    def encode_read(self, read: Conversation | Pair, may_only_stop: bool = False) -> Draft | str:
+        """The draft of a record that has been read, with a text for each document, or the reason to skip it.
+
+        With `may_only_stop`, a blank completion is stored, so that its EOS is a label.
+        """
+        if isinstance(read, Pair):
+            return self._encode_pair(read, may_only_stop)
+        return self._encode_conversation(read)
 
     def _encode_ready(self, record: dict[str, Any]) -> Document | str:
         ready = read_ready(record, self.field, self.tokenizer.info)
-        if ready.unusable:
-            raise BadRecordError(
-                WRONG_SHAPE,
-                f'"{ready.unusable[0]}" does not fit the ids. A mask has a 0 or 1 for each id, and '
-                '"labels" has the id itself or -100, unshifted',
-            )
-        mask = functools.reduce(np.logical_and, ready.masks.values(), np.ones(len(ready.ids), bool))
-        return self._document(ready.ids, mask, (), (), []) if len(ready.ids) else EMPTY
+        unwanted = [name for name in ready.hiding() if name in (self.leave_out or ())]
+        notes = self._allow_loss(misfits(ready.unusable) | dict.fromkeys(unwanted, ""))
+        masks = [mask for name, mask in ready.masks.items() if name not in unwanted]
+        mask = functools.reduce(np.logical_and, masks, np.ones(len(ready.ids), bool))
+        return self._document(ready.ids, mask, (), (), notes) if len(ready.ids) else EMPTY
 
-    def _encode_pair(self, pair: Pair) -> Draft:
-        prompt, completion, notes = pair
+    def _encode_pair(self, pair: Pair, may_only_stop: bool) -> Draft:
+        prompt, completion, notes = pair.prompt, self._trimmed(pair.completion), self._allow_loss(pair.lost)
         if self.add_generation_prompt and completion:
             completion, notes = "", [*notes, REPLY_CUT]
-        finish = functools.partial(self._finish_pair, Pair(prompt, completion, notes))
+        elif completion != pair.completion:
+            notes.append(TRIMMED)
+
+        def finish(ids: Array, mask: Array) -> Document | str:
+            if not len(ids):
+                return EMPTY
+            if self._needs_label and not may_only_stop and not (completion.strip() and mask.any()):
+                return NO_LABEL
+            head, tail = self.tokenizer.wrapping.prefix, () if self.add_generation_prompt else self._tail()
+            if self._parses:
+                head = () if tuple(ids[: len(head)]) == head else head
+                tail = () if tuple(ids[len(ids) - len(tail) :]) == tail else tail
+            mask |= self.loss_on == "all"
+            return self._document(ids, mask, head, tail, [*notes, *self._notes(prompt, completion)])
+
         return _labelled([prompt, completion] if completion else [prompt], finish)
 
-    def _finish_pair(self, pair: Pair, ids: Array, mask: Array) -> Document | str:
-        prompt, completion, notes = pair
-        if not len(ids):
-            return EMPTY
-        if self._needs_label and not (completion.strip() and mask.any()):
-            return NO_LABEL
-        head, tail = self.tokenizer.wrapping.prefix, () if self.add_generation_prompt else self._tail()
-        if self._parses:
-            head = () if tuple(ids[: len(head)]) == head else head
-            tail = () if tuple(ids[len(ids) - len(tail) :]) == tail else tail
-        return self._document(ids, mask, head, tail, [*notes, *self._notes(prompt, completion)])
-
     def _encode_conversation(self, conversation: Conversation) -> Draft | str:
-        messages, prompt, extras, variables, notes = conversation
+        messages, prompt, extras, variables, lost = conversation
+        notes = []
         if self.add_generation_prompt:
             kept = len(messages)
             while kept > prompt and messages[kept - 1]["role"] == "assistant":
                 kept -= 1
-            messages, notes = messages[:kept], notes + [REPLY_CUT] * (kept < len(messages))
+            messages, notes = messages[:kept], [REPLY_CUT] * (kept < len(messages))
         if not messages:
             return EMPTY
         replies = [at for at in range(prompt, len(messages)) if messages[at]["role"] == "assistant"]
         replies = [] if self.add_generation_prompt else replies[-1:] if self.loss_on == "last" else replies
-        wanted = {at for at in replies if says_something(messages[at]) and messages[at].get("weight") != 0}
+        wanted = {at for at in replies if says_something(messages[at]) and UNTRAINED not in messages[at]}
         if not wanted and self._needs_label:
             return NO_LABEL
 
         turns = self._turns(variables, "tools" in extras)
         template = turns.template
         messages = list(map(template.adapt, messages))
-        notes = notes + [left_out(f'"{key}"') for key in template.ignores(messages, extras)]
+        unread = template.ignores(messages, extras)
         spelled: list[str] = []
         hidden = self._hide([messages, extras], spelled)
         if not self._parses:
             messages, extras = hidden
-        marked = template.marked(messages, extras, self.add_generation_prompt)
-        text, spans = marked.text, turns.spans(marked, extras, wanted)
-        if not marked.passages and marked.left_out:
+        renderings, dropped = self._renderings(template, messages, extras, wanted)
+        # This comes first, because `leave_out` is no cure for a reply of which nothing is printed.
+        spans = [turns.spans(each.marked, extras, each.labelled) for each in renderings]
+        advice = (
+            f"The chat template does not print that, so give one that does with {option('chat_template')}"
+        )
+        notes += self._allow_loss(lost | dict.fromkeys(unread | dropped, advice))
+        last = renderings[-1]
+        shown = {reply for each in renderings[:-1] for reply in each.labelled}
+        hidden_thoughts = {at for at, what in last.marked.left_out if what == REASONING} - shown
+        notes += [EARLIER_REASONING] * bool(hidden_thoughts and REASONING not in dropped)
+        notes += [ENDING_CUT] * (last.length < len(messages)) + [*self._notes(*spelled)]
+        drafts = [
+            self._draft(turns, messages[: each.length], extras, each, own, notes)
+            for each, own in zip(renderings, spans, strict=True)
+        ]
+        return drafts[0] if len(drafts) == 1 else _together(drafts)
+
+    def _renderings(
+        self, template: Template, messages: list[Message], extras: dict[str, Any], wanted: set[int]
+    ) -> tuple[list[Rendering], set[str]]:
+        """What each of a conversation's documents holds, and the parts that the template keeps from all."""
+
+        @functools.cache
+        def render(length: int) -> Marked:
+            return template.marked(messages[:length], extras, self.add_generation_prompt)
+
+        whole = Rendering(len(messages), render(len(messages)), wanted)
+        if not whole.marked.passages and whole.marked.left_out:
             raise BadRecordError(TEMPLATE_FAULT, "the chat template prints none of its messages")
+        if not any(message in wanted for message, _ in whole.marked.left_out):
+            return [whole], whole.missing(set())
+        if self.one_document:
+            # Only the last reply is sure to keep its reasoning.
+            return [whole], whole._replace(labelled={max(wanted)}).missing(set())
+        renderings = divided(wanted, render)
+        if len(renderings) > 1 and self.loss_on == "all":
+            raise needs_several_documents(f"{option('loss_on', 'all')} would learn its start several times")
+        return renderings, {what for each in renderings for what in each.missing(wanted)}
+
+    def _draft(
+        self,
+        turns: Turns,
+        messages: list[Message],
+        extras: dict[str, Any],
+        own: Rendering,
+        spans: list[Span],
+        notes: list[str],
+    ) -> Draft:
+        """The draft of one document of a conversation. `spans` are the labelled replies in its text."""
+        text = own.marked.text
+        is_open = len(messages) - 1 in own.labelled and turns.is_open(text, spans[-1])
+        if self.loss_on == "all":
+            # The spans are now those of the few tokens that are no labels.
+            marked = {at for at, each in enumerate(messages) if UNTRAINED in each and says_something(each)}
+            spans = turns.spans(own.marked, extras, marked)
 
         def finish(ids: Array, mask: Array) -> Document | str:
             if np.count_nonzero(self._is_special.take(ids)) < len(self._specials.findall(text)):
                 raise BadRecordError(
                     TEMPLATE_FAULT, "the tokenizer does not parse its template's special tokens"
                 )
+            mask ^= self.loss_on == "all"
             if not len(ids) or (self._needs_label and not mask.any()):
                 return NO_LABEL
 
             # Without a token after its last reply, the model would never learn to stop.
             tail: tuple[int, ...] = ()
-            if len(messages) - 1 in wanted and turns.is_open(text, spans[-1]):
+            if is_open:
                 stop = turns.call_stop if self.eos and messages[-1].get("tool_calls") else None
                 tail = (self.tokenizer.specials[stop],) if stop else self._tail()
-            all_notes = [*notes, *map(left_out, marked.left_out), *self._notes(*spelled)]
-            return self._document(ids, mask, (), () if tuple(ids[-1:]) == tail else tail, all_notes)
+            return self._document(ids, mask, (), () if tuple(ids[-1:]) == tail else tail, notes)
 
         return _labelled(self._reveal(_cut(text, spans)), finish)
 
@@ -245,14 +312,32 @@ class ChatEncoder(StructuredEncoder):
         self, ids: Array, mask: Array, head: tuple[int, ...], tail: tuple[int, ...], notes: list[str]
     ) -> Document | str:
         ids = np.concatenate([np.array(head, ids.dtype), ids, np.array(tail, ids.dtype)])
-        mask = np.concatenate([np.zeros(len(head), bool), mask, np.ones(len(tail), bool)])
-        mask |= self.loss_on == "all"
+        mask = np.concatenate([np.full(len(head), self.loss_on == "all"), mask, np.ones(len(tail), bool)])
         # Nothing comes before a document's first token to predict it from.
         if not mask[1:].any() and not self.add_generation_prompt:
             return NO_LABEL
         prefix = self.tokenizer.wrapping.prefix
         has_prefix = len(ids) > len(prefix) and tuple(ids[: len(prefix)]) == prefix
         return Document(ids, len(prefix) * has_prefix, 0, {LOSS_MASK.name: mask}, tuple(notes))
+
+
+def needs_several_documents(obstacle: str) -> BadRecordError:
+    return BadRecordError(
+        NOT_WHOLE,
+        f"the chat template drops the reasoning of earlier replies, which takes several documents, and "
+        f"{obstacle}. To do without that reasoning, pass {option('one_document', True)}",
+    )
+
+
+def _together(drafts: list[Draft]) -> Draft:
+    """One draft for the documents of one record, each of which has one text."""
+
+    def finish(*located: tuple[Array, Array]) -> list[Document] | str:
+        results = [draft.finish(each) for draft, each in zip(drafts, located, strict=True)]
+        documents = [each for each in results if isinstance(each, Document)]
+        return documents if len(documents) == len(results) else NO_LABEL
+
+    return Draft([draft.texts[0] for draft in drafts], finish)
 
 
 def _labelled(texts: list[str], finish: Callable[[Array, Array], Document | str]) -> Draft:

@@ -11,12 +11,13 @@ from ...shards.arrays import Array, Ints
 from ...shards.columns import FIRST_START, FIRST_STOP, LABEL
 from ...shards.documents import Documents
 from ..declaring import declare
+from ..inputs import BadRecordError, value_at
 from ..tokenizing.tokens import Tokens
 from ..tokenizing.wrapping import wrap
-from .encoder import BadRecordError
-from .label_values import BAD_LABEL, Naming, as_list, name_of, number_of
+from .label_values import BAD_LABEL, NO_LABEL_MARKS, Naming, as_list, name_of, number_of
 from .labelled import EncodedLabels, LabelledEncoder, Seen
-from .structured import text_at, value_at
+from .marks import truth_of
+from .structured import text_at
 
 HALF_EMPTY = "pair with an empty text"
 # A stream holds each label of a buffer at the size of the longest.
@@ -38,7 +39,7 @@ class ClassifyEncoder(LabelledEncoder):
             raise UsageError(
                 f"{option('regression', True)} has no classes. Leave out {option('label_names')}."
             )
-        if not isinstance(self.pair, str | None) or self.pair in ("", self.field, self.label):
+        if not isinstance(self.pair, str | None) or self.pair in ("", self.field, *self._label_paths):
             raise UsageError(f"{option('pair')} cannot be {self.pair!r}. Name the field of the second text.")
 
     @property
@@ -47,7 +48,7 @@ class ClassifyEncoder(LabelledEncoder):
 
     @property
     def fields(self) -> tuple[str, ...]:
-        return self._top_level(self.field, self.pair, self.label)
+        return self._top_level(self.field, self.pair, *self._label_paths)
 
     def identity(self, record: Any) -> bytes:
         # Without the label, so that a text that is labelled twice stays on one side of a holdout.
@@ -85,7 +86,7 @@ class ClassifyEncoder(LabelledEncoder):
         )
         if not self.regression:
             seen |= _classes_in(stored.tolist(), indexes.tolist())
-        if ("multi", "") in seen:
+        if ("multi", "") in seen and isinstance(self.label, str):
             for index in indexes[stored != ""].tolist():
                 seen.setdefault(("list", _as_one_hot(value_at(records[index], self.label))), index)
                 if ("list", "") in seen:
@@ -96,11 +97,28 @@ class ClassifyEncoder(LabelledEncoder):
         """The two texts, and the label as the column LABEL holds it."""
         first = text_at(record, self.field, "field")
         second = text_at(record, self.pair, "pair") if self.pair else ""
+        if isinstance(self.label, list):
+            return first, second, self._ticked(record, naming)
         value = value_at(record, self.label)
         if self.regression:
             return first, second, "" if naming.class_label and value == -1 else number_of(value)
         items = None if type(value) is int else as_list(value)
         return first, second, naming(value) if items is None else _listed(items, naming)
+
+    def _class_label(self, record: dict[str, Any]) -> tuple[str, ...] | None:
+        return tuple(self.label) if isinstance(self.label, list) else super()._class_label(record)
+
+    def _ticked(self, record: dict[str, Any], naming: Naming) -> str:
+        """The label of a record that has a column of 0 or 1 for each class."""
+        cells = [name_of(value_at(record, path)) for path in self.label]
+        if all(not cell or cell in NO_LABEL_MARKS for cell in cells):
+            return ""
+        for path, cell in zip(self.label, cells, strict=True):
+            if truth_of(cell) is None:
+                finding = f'"{path}" holds {repr(cell) if cell else "nothing"}'
+                advice = f"Each column that {option('label')} names needs a 0 or a 1"
+                raise BadRecordError(BAD_LABEL, f"{finding}. {advice}")
+        return _listed([number for number, cell in enumerate(cells) if truth_of(cell)], naming)
 
     def _join_pairs(self, first: Tokens, second: Tokens, filled: Array) -> tuple[Array, Ints, Ints, Ints]:
         """The ids and lengths of the `filled` pairs, and where their second and their first texts start."""

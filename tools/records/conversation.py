@@ -1,20 +1,28 @@
 """Gathering a conversation from the columns of a record, in the shapes that data sets use."""
 
 from math import isnan
+from numbers import Number
 from typing import Any, NamedTuple
 
-from .encoder import BadRecordError, left_out
+from ...shards.advice import option
+from ..inputs import BadRecordError, value_at
+from .marks import limiting_marks
 from .messages import Message, read_json, read_messages
-from .structured import WRONG_SHAPE, missing, text_at, value_at
+from .structured import WRONG_SHAPE, missing, text_at
 
 _CONVERSATION_KEYS = ("messages", "conversations")
 _SYSTEM_KEYS = ("system", "system_prompt")
 _MEDIA_KEYS = ("image", "images", "video", "videos", "audio", "audios")
 _EXTRA_KEYS = ("tools", "documents")
+#: Where data sets keep a prompt, or a part of one, when its column is not called "prompt".
+PROMPT_KEYS = ("question", "instruction", "input", "inputs", "query", "problem", "context", "history")
 #: The columns that have a standard meaning beside the messages, wherever those are.
-BESIDE_KEYS = ("prompt", *_SYSTEM_KEYS, *_EXTRA_KEYS, "chat_template_kwargs", *_MEDIA_KEYS)
+BESIDE_KEYS = ("prompt", *_SYSTEM_KEYS, *_EXTRA_KEYS, "functions", "chat_template_kwargs", *_MEDIA_KEYS)
 #: The columns in which the messages are looked for when no field is named.
 USUAL_KEYS = (*_CONVERSATION_KEYS, "completion", "instruction", "input", "output", "history")
+
+_ONLY_TEXT = "A corpus holds only text"
+_NOT_IN_MESSAGES = "The messages do not have what that column holds, so add it to them"
 
 
 class Conversation(NamedTuple):
@@ -27,8 +35,8 @@ class Conversation(NamedTuple):
     extras: dict[str, Any]
     #: The record's own variables for the template.
     variables: dict[str, Any]
-    #: A note for each thing that the record has and the conversation lacks.
-    notes: list[str]
+    #: Advice for each column that the conversation lacks, by the column's name.
+    lost: dict[str, str]
 
 
 class Pair(NamedTuple):
@@ -36,7 +44,7 @@ class Pair(NamedTuple):
 
     prompt: str
     completion: str
-    notes: list[str]
+    lost: dict[str, str]
 
 
 def is_pair(record: Any, field: str | None) -> bool:
@@ -56,51 +64,65 @@ def read_record(record: dict[str, Any], field: str | None, needs_reply: bool) ->
     """Raises `BadRecordError`. Without `needs_reply`, a prompt or an instruction alone will do."""
     # Data frames write NaN for a missing value.
     record = {key: value for key, value in record.items() if not (isinstance(value, float) and isnan(value))}
+    lost = dict.fromkeys(_filled(record, _MEDIA_KEYS), _ONLY_TEXT)
+    if needs_reply:
+        advice = "That column limits what is trained on, and only a message's own mark is followed"
+        lost |= dict.fromkeys(limiting_marks(record), f'{advice}. Mark each such reply with "train": false')
     if is_pair(record, field):
         key = field or "completion"
         reply = text_at(record, key) if needs_reply or value_at(record, key) is not None else ""
-        notes = _unused(record, _SYSTEM_KEYS + _EXTRA_KEYS + _MEDIA_KEYS)
-        return Pair(text_at(record, "prompt"), reply, notes)
+        prompt = text_at(record, "prompt")
+        said = [{"content": prompt + reply}]
+        advice = f'Add it to "prompt", or give a {option("chat_template")} that prints it'
+        keys = (*_SYSTEM_KEYS, *_EXTRA_KEYS, "functions")
+        lost |= dict.fromkeys(unsaid(record, keys, said), advice)
+        return Pair(prompt, reply, lost | _unused_prompts(record, field, said))
 
-    notes = _unused(record, _MEDIA_KEYS)
     key = field or next((key for key in _CONVERSATION_KEYS if record.get(key) is not None), "completion")
     value, has_prompt = value_at(record, key), record.get("prompt") is not None
     if not field and value is None and record.get("instruction") is not None:
-        messages, length = _with_prompt(record, _alpaca(record, needs_reply), notes)
+        messages, length = _with_prompt(record, _alpaca(record, needs_reply), lost)
+        lost |= _unused_prompts(record | {"history": None}, field, messages)
     elif key == "completion" and has_prompt and (value is not None or not needs_reply):
-        prompt = _as_messages(record["prompt"], "prompt", "user")
-        messages, length = prompt + _as_messages(value, key, "assistant"), len(prompt)
+        asked = _as_messages(record["prompt"], "prompt", "user")
+        messages, length = asked + _as_messages(value, key, "assistant"), len(asked)
+        lost |= _unused_prompts(record, field, messages)
     elif value is not None and (field or key != "completion"):
         is_reply = has_prompt and field
-        messages = _as_messages(value, key, "assistant") if is_reply else read_messages(value, key)
-        messages, length = _with_prompt(record, messages, notes)
-        if not field and not _repeats(record.get("completion"), messages):
-            notes.append(left_out('"completion"'))
+        own = _as_messages(value, key, "assistant") if is_reply else read_messages(value, key)
+        messages, length = _with_prompt(record, own, lost)
+        if own and own[0]["role"] == "assistant":
+            lost |= _unused_prompts(record, field, messages)
+        if not field:
+            lost |= dict.fromkeys(unsaid(record, ("completion",), messages), _NOT_IN_MESSAGES)
     else:
         usual = '"messages", "conversations", "prompt" with "completion", or "instruction" with "output"'
         raise missing(f'"{field}" field' if field else usual, record)
 
     for name in _SYSTEM_KEYS:
         system = record.get(name)
-        if messages and messages[0]["role"] in ("system", "developer"):
-            notes += [] if _repeats(system, messages[:1]) else [left_out(f'"{name}"')]
-        elif not isinstance(system, str):
-            notes += _unused(record, (name,))
+        has_own = messages and messages[0]["role"] in ("system", "developer")
+        if has_own or not isinstance(system, str):
+            lost |= dict.fromkeys(unsaid(record, (name,), messages[:1]), _NOT_IN_MESSAGES)
         elif messages and system.strip():
             messages, length = [{"role": "system", "content": system}, *messages], length + 1
 
     extras = {"tools": read_json(record.get("tools"), list[dict[str, Any]], '"tools"')}
+    # This is the name for tools in OpenAI's older API.
+    if not extras["tools"]:
+        functions = read_json(record.get("functions"), list[dict[str, Any]], '"functions"') or []
+        extras["tools"] = [{"type": "function", "function": each} for each in functions]
     try:
         extras["documents"] = read_json(record.get("documents"), list[dict[str, Any]], '"documents"')
     except BadRecordError:
         # Data sets use this name for other things too.
-        notes.append(left_out('"documents"'))
+        lost |= dict.fromkeys(_filled(record, ("documents",)), "A template takes a list of objects there")
     variables = read_json(record.get("chat_template_kwargs"), dict[str, Any], '"chat_template_kwargs"')
-    return Conversation(messages, length, {k: v for k, v in extras.items() if v}, variables or {}, notes)
+    return Conversation(messages, length, {k: v for k, v in extras.items() if v}, variables or {}, lost)
 
 
 def _with_prompt(
-    record: dict[str, Any], messages: list[Message], notes: list[str]
+    record: dict[str, Any], messages: list[Message], lost: dict[str, str]
 ) -> tuple[list[Message], int]:
     """The messages after any "prompt" that they lack, and how many messages are the prompt.
 
@@ -111,7 +133,7 @@ def _with_prompt(
         prompt = _as_messages(given, "prompt", "user")
         return prompt + messages, len(prompt)
     if not _repeats(given, messages):
-        notes.append(left_out('"prompt"'))
+        lost |= dict.fromkeys(_filled(record, ("prompt",)), _NOT_IN_MESSAGES)
         return messages, 0
     prompt = _as_messages(given, "prompt", "user")
     return messages, len(prompt) if prompt != messages and messages[: len(prompt)] == prompt else 0
@@ -126,14 +148,27 @@ def _repeats(value: Any, messages: list[Message]) -> bool:
     return all(any(text in message["content"] for message in messages) for text in texts)
 
 
-def _unused(record: dict[str, Any], keys: tuple[str, ...]) -> list[str]:
-    """A note for each of these columns that holds something."""
+def _filled(record: dict[str, Any], keys: tuple[str, ...]) -> list[str]:
+    """Those of these columns that hold something. A number is a count or an id under the same name."""
     values = ((key, record.get(key)) for key in keys)
     return [
-        left_out(f'"{key}"')
+        key
         for key, value in values
-        if value is not None and (not isinstance(value, str | list | tuple | dict) or value)
+        if not isinstance(value, Number | None)
+        and (not isinstance(value, str | list | tuple | dict) or value)
     ]
+
+
+def unsaid(record: dict[str, Any], keys: tuple[str, ...], messages: list[Message]) -> list[str]:
+    """Those of these columns that say something which the messages lack."""
+    return [key for key in _filled(record, keys) if not _repeats(record[key], messages)]
+
+
+def _unused_prompts(record: dict[str, Any], field: str | None, messages: list[Message]) -> dict[str, str]:
+    keys = tuple(key for key in PROMPT_KEYS if key != (field or "").partition(".")[0])
+    return dict.fromkeys(
+        unsaid(record, keys, messages), 'If that is part of the prompt, put it into "prompt"'
+    )
 
 
 def _as_messages(value: Any, key: str, role: str) -> list[Message]:

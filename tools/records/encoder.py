@@ -3,19 +3,21 @@
 import dataclasses
 import functools
 import re
+import shlex
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
 from ...shards import UsageError
-from ...shards.advice import option
+from ...shards.advice import option, spelled
 from ...shards.arrays import Array
 from ...shards.documents import Documents
 from ...shards.manifest import Column
 from ..declaring import declare
+from ..inputs import BadRecordError
 from ..tokenizing.spelling import any_of
 
 if TYPE_CHECKING:
@@ -26,50 +28,35 @@ if TYPE_CHECKING:
 EMPTY = "empty"
 SURROGATE = "lone surrogate"
 SPELLS_SPECIAL = "spells a special token"
+NOT_WHOLE = "not stored whole"
+TRIMMED = "white space after the last EOS removed"
 # These three count tokens, not records.
 UNKNOWN_TOKENS = "unknown tokens"
 INNER_TERMINATORS = "terminators inside documents"
 SPECIALS_AS_TEXT = "special tokens left as text"
-_LEFT_OUT = " left out"
 
 SURROGATE_MESSAGE = "the text holds a lone surrogate (half of a UTF-16 pair), which is not valid Unicode"
 
 
-def left_out(what: str) -> str:
-    """The reason under which a stored record is counted when some of it is missing from its document."""
-    return what + _LEFT_OUT
+def list_option(name: str, values: Sequence[str]) -> str:
+    """An option that takes several words, as the caller would write it."""
+    return spelled(python=option(name, list(values)), command=f"{option(name)} {shlex.join(values)}")
 
 
-def describe_losses(noted: Mapping[str, int], kind: str) -> str | None:
-    """A warning about what a build's records had and its documents lack, if there is anything."""
-    lost = [
-        f"{reason} in {count:,} record{'s' * (count > 1)}"
-        for reason, count in noted.items()
-        if reason.endswith(_LEFT_OUT)
-    ]
-    if kind == "text":
-        advice = f"To store which tokens are labels, pass {option('kind', 'chat')} as well."
-    else:
-        advice = (
-            "A conversation keeps only the text that its chat template prints. "
-            f"{option('chat_template')} and {option('chat_template_kwargs')} change that."
-        )
-    return f"Some records are not stored whole: {', '.join(lost)}. {advice}" if lost else None
-
-
-class BadRecordError(Exception):
-    """One record cannot be stored. It never leaves `encode`, which lists it in `Encoded.bad`."""
-
-    def __init__(self, reason: str, message: str) -> None:
-        self.reason = reason
-        self.message = message
+def part_names(value: Any) -> list[str]:
+    """The option `leave_out` as a sorted list."""
+    names = [value] if isinstance(value, str) else value
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        example = list_option("leave_out", ["images", "name"])
+        raise UsageError(f"{option('leave_out')} cannot be {value!r}. List names, as in {example}.")
+    return sorted(set(names))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Encoded:
     """What became of some records. Each is in exactly one of `documents`, `bad` and `skipped`."""
 
-    #: Its `lines` are the documents' indexes among the records.
+    #: Its `lines` are the documents' indexes among the records. The documents of one record share an index.
     documents: Documents
     #: Index, reason and message of the records that `on_error` decides about, in order.
     bad: list[tuple[int, str, str]]
@@ -96,6 +83,8 @@ class Encoder(ABC):
         None, "what text that spells a special token becomes", choices=("text", "parse")
     )
     fast: bool = True
+    #: It is an option only of the kinds that declare it again.
+    leave_out: list[str] | None = None
 
     columns: ClassVar[tuple[Column, ...]] = ()
     #: Whether it needs each token's place in the text, which only some fast engines can give.
@@ -163,6 +152,35 @@ class Encoder(ABC):
     def _count_unknown(self, ids: Array) -> int:
         unknown = self.tokenizer.unknown_id
         return 0 if unknown is None else int(np.count_nonzero(ids == unknown))
+
+    def _allow_loss(self, lost: Mapping[str, str]) -> list[str]:
+        """A note for each part that a record's document lacks. `lost` has advice for each, by its name.
+
+        Raises `BadRecordError` unless `leave_out` names them all.
+        """
+        allowed = self.leave_out or []
+        if names := sorted(lost.keys() - allowed):
+            parts = ", ".join(f'"{name}"' for name in names)
+            advice = " ".join(dict.fromkeys(f"{lost[name]}." for name in names))
+            cure = f"To store the rest, pass {list_option('leave_out', allowed + names)}"
+            raise BadRecordError(NOT_WHOLE, f"its document would lack {parts}. {advice} {cure}")
+        return [f'"{name}" left out' for name in sorted(lost)]
+
+    def _trimmed(self, text: str) -> str:
+        """A text that is parsed, without white space after its last terminator.
+
+        Chat templates print a newline there, and the terminator would otherwise be added a second time.
+        """
+        if not self._parses or not text[-1:].isspace():
+            return text
+        trimmed = text.rstrip()
+        return trimmed if trimmed.endswith(self._terminators) else text
+
+    @functools.cached_property
+    def _terminators(self) -> tuple[str, ...]:
+        """The spellings of the last token that is added to a text."""
+        last = self._tail()[-1:]
+        return tuple(name for name, id_ in self.tokenizer.specials.items() if id_ in last)
 
     def _load(self) -> "Loaded":
         from ..tokenizing.guard import load_engine

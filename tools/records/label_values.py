@@ -17,12 +17,14 @@ from ...shards import Corpus, UsageError
 from ...shards.advice import option
 from ...shards.labels import listed
 from ...shards.views.table import MISSING_CELLS
-from .encoder import BadRecordError
+from ..inputs import BadRecordError
 
 BAD_LABEL = "bad label"
 UNKNOWN_LABEL = "unknown label"
 #: More classes than this come from a column of ids or texts, and would swell the manifest.
 MOST_CLASSES = 100_000
+#: What data sets write where a record has no label.
+NO_LABEL_MARKS = frozenset({"-1", "-100", *MISSING_CELLS, "<NA>", "\\N", "-", "?", "unlabeled", "unlabelled"})
 _LONGEST_NAME = 256
 _LARGEST = float(np.finfo(np.float32).max)
 
@@ -153,7 +155,7 @@ class Naming:
     """Names the labels of the records that have one `ClassLabel`, or none.
 
     A whole number is an index into the `ClassLabel`, or else into `label_names` if none of those is a number.
-    Then -1 stands for no label.
+    Where either gives the classes, a mark such as -1 or NA that is none of them stands for no label.
     """
 
     def __init__(self, class_label: Sequence[str] | None, label_names: Sequence[str] | None) -> None:
@@ -168,10 +170,13 @@ class Naming:
 
     def _name(self, value: Any) -> str:
         name = name_of(value)
+        classes = self.class_label or self._allowed
+        if classes and name in NO_LABEL_MARKS and name not in classes:
+            return ""
         if self._by_number and _WHOLE.fullmatch(name):
             if not -1 <= int(name) < len(self._by_number):
-                classes = f"{listed(self._by_number)} are numbered 0 to {len(self._by_number) - 1:,}"
-                raise BadRecordError(UNKNOWN_LABEL, f"the label is {name}, and the classes {classes}")
+                known = f"{listed(self._by_number)} are numbered 0 to {len(self._by_number) - 1:,}"
+                raise BadRecordError(UNKNOWN_LABEL, f"the label is {name}, and the classes {known}")
             name = "" if name == "-1" else self._by_number[int(name)]
         if name and self._allowed and name not in self._allowed:
             finding = f"the label {name!r} is not among the classes {listed(list(self._allowed))}"

@@ -15,12 +15,12 @@ from ...shards.arrays import Ints
 from ...shards.documents import Documents
 from ...shards.labels import count_labelled
 from ..declaring import declare
-from ..inputs.class_names import CLASS_NAMES, ClassNames
+from ..inputs import class_names
 from ..tokenizing.spelling import spells
 from ..tokenizing.tokens import Tokens, from_arrays, sizes_of
-from .encoder import EMPTY, SPECIALS_AS_TEXT, SPELLS_SPECIAL, UNKNOWN_TOKENS, BadRecordError, Encoded, Encoder
+from .encoder import EMPTY, SPECIALS_AS_TEXT, SPELLS_SPECIAL, UNKNOWN_TOKENS, Encoded, Encoder
 from .label_values import FlagWord, Naming, checked_names
-from .structured import WRONG_SHAPE
+from .structured import read_each
 
 NO_LABEL = "has no label"
 
@@ -29,6 +29,12 @@ NO_LABEL = "has no label"
 #: be a one-hot row, and with "" for any other.
 Seen = tuple[Literal["name", "order", "single", "multi", "list"], str]
 _Read = TypeVar("_Read")
+
+
+def _one_or_several(value: Any) -> Any:
+    if not isinstance(value, list | tuple):
+        return value
+    return value[0] if len(value) == 1 else list(value)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +50,14 @@ class LabelledEncoder(Encoder):
     A document has the tokenizer's own special tokens and no added EOS, as the model's head was made for.
     """
 
-    label: str = declare("label", "the key, column or nested.path of the label or tags (default: label)")
+    #: It is a list only for a classifier that has a column for each class.
+    label: Any = declare(
+        "label",
+        "the key, column or nested.path of the label or tags (default: label), or a 0/1 column per class",
+        "PATH",
+        convert=_one_or_several,
+        many=True,
+    )
     label_names: list[str] | None = declare(
         None,
         "the classes in order, or a corpus to take them from (default: those found, sorted)",
@@ -55,9 +68,15 @@ class LabelledEncoder(Encoder):
     )
 
     def __post_init__(self) -> None:
-        if not isinstance(self.label, str) or self.label in ("", self.field):
+        paths = self._label_paths
+        named = all(isinstance(path, str) and path not in ("", self.field) for path in paths)
+        if not paths or not named or len(set(paths)) < len(paths):
             advice = "Name the field that holds the label, which is not that of the text"
             raise UsageError(f"{option('label')} cannot be {self.label!r}. {advice}.")
+
+    @property
+    def _label_paths(self) -> list[str]:
+        return self.label if isinstance(self.label, list) and self.problem == "single" else [self.label]
 
     @property
     @abstractmethod
@@ -72,28 +91,23 @@ class LabelledEncoder(Encoder):
         self, records: list[Any], read: Callable[[dict[str, Any], Naming], _Read]
     ) -> tuple[dict[int, _Read], list[tuple[int, str, str]], dict[Seen, int]]:
         """What `read` gives by each record's index, the bad records, and each `ClassLabel` that was met."""
+        namings = functools.cache(lambda names: Naming(names, self.label_names))
+
+        def read_one(record: dict[str, Any]) -> tuple[_Read, Naming]:
+            naming = namings(self._class_label(record))
+            return read(record, naming), naming
+
+        good, bad = read_each(records, read_one)
+        firsts = {naming: index for index, (_, naming) in reversed(good.items())}
         seen: dict[Seen, int] = {}
-
-        @functools.cache
-        def naming_for(own: ClassNames | None) -> Naming:
-            return naming_of(own and own.names)
-
-        @functools.cache
-        def naming_of(names: tuple[str, ...] | None) -> Naming:
-            naming = Naming(names, self.label_names)
+        for naming, index in sorted(firsts.items(), key=lambda pair: pair[1]):
             if naming.class_label and self.problem != "regression":
-                seen["order", "\n".join(naming.class_label)] = index
-            return naming
+                seen.setdefault(("order", "\n".join(naming.class_label)), index)
+        return {index: value for index, (value, _) in good.items()}, bad, seen
 
-        good, bad = {}, []
-        for index, record in enumerate(records):
-            try:
-                if not isinstance(record, dict):
-                    raise BadRecordError(WRONG_SHAPE, "the record is not an object with named fields")
-                good[index] = read(record, naming_for(record.get(CLASS_NAMES)))
-            except BadRecordError as error:
-                bad.append((index, error.reason, error.message))
-        return good, bad, seen
+    def _class_label(self, record: dict[str, Any]) -> tuple[str, ...] | None:
+        """The classes in order, if the input names them."""
+        return class_names(record, self.label)
 
     def _tokenize(self, texts: list[str]) -> tuple[Tokens, Ints]:
         """The texts' ids, and how many special tokens each text spells."""

@@ -5,7 +5,8 @@ from typing import Any, get_origin
 import msgspec
 import numpy as np
 
-from .encoder import BadRecordError
+from ..inputs import BadRecordError
+from .marks import marks_in
 from .structured import WRONG_SHAPE
 
 Message = dict[str, Any]
@@ -13,8 +14,12 @@ Message = dict[str, Any]
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 CALL_KEYS = ("tool_calls", "function_call", "function_calls")
 
-# Some data sets give a content of these types an empty "text" too.
-_MEDIA = ("image", "image_url", "video", "audio")
+#: The key that a reply gets in place of any tool's mark that it is not to be trained on.
+UNTRAINED = "\0untrained"
+
+# The type decides, since some data sets give an image an empty "text" too.
+_TEXT_TYPES = (None, "text", "input_text", "output_text")
+_CALL_PARTS = {"name", "arguments", "id"}
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool", "function", "ipython")},
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "model", "function_call"), "assistant"),
@@ -51,11 +56,45 @@ def _read_message(value: Any, where: str) -> Message:
         message.pop("tool_calls", None)
     content = message.pop("content", message.pop("value", "" if any(map(message.get, CALL_KEYS)) else None))
     if isinstance(content, list) and all(isinstance(each, dict) for each in content):
-        texts: list[Any] = [each.get("text") if each.get("type") not in _MEDIA else None for each in content]
-        content = "".join(texts) if all(isinstance(text, str) for text in texts) else None
+        content = _joined_parts(content, where)
     if not isinstance(content, str):
         raise BadRecordError(WRONG_SHAPE, f"{where} needs text, and only text, as its content")
-    return {"role": _ROLES[role.lower()], "content": content, **message}
+    if role.lower() == "function_call" and not any(map(message.get, CALL_KEYS)):
+        content, message["tool_calls"] = "", as_tool_calls(content, where)
+    role = _ROLES[role.lower()]
+    # A mark that is not understood stays in the message, and is reported as any key that is not printed.
+    for key, trains in marks_in(message).items():
+        if role == "assistant" and trains is False:
+            message[UNTRAINED] = True
+        if trains is False or (trains and (role == "assistant" or key == "weight")):
+            del message[key]
+    return {"role": role, "content": content, **message}
+
+
+def _joined_parts(parts: list[dict[str, Any]], where: str) -> str | None:
+    """The text of a content that is a list, or None if it holds anything else."""
+    if not all(all(marks_in(part).values()) for part in parts):
+        finding = f"{where} marks a part of its content as not to be trained on"
+        raise BadRecordError(WRONG_SHAPE, f'{finding}. Mark the whole message, with "train": false')
+    texts: list[Any] = [part.get("text") if part.get("type") in _TEXT_TYPES else None for part in parts]
+    return "".join(texts) if all(isinstance(text, str) for text in texts) else None
+
+
+def as_tool_calls(value: Any, where: str) -> list[dict[str, Any]]:
+    """A "function_call" of ShareGPT or of OpenAI's older API, as the "tool_calls" that templates print."""
+    try:
+        value = msgspec.json.decode(value) if isinstance(value, str) else value
+    except (msgspec.DecodeError, UnicodeError):
+        value = None
+    calls = value if value and isinstance(value, list) else [value]
+    if not all(isinstance(call, dict) and "name" in call and call.keys() <= _CALL_PARTS for call in calls):
+        shape = 'a JSON object with "name" and "arguments", or a list of those'
+        raise BadRecordError(WRONG_SHAPE, f"the function call in {where} is not {shape}")
+    return [
+        {"type": "function", "function": {"name": call["name"], "arguments": call.get("arguments", {})}}
+        | ({"id": call["id"]} if "id" in call else {})
+        for call in calls
+    ]
 
 
 def read_json(value: Any, shape: Any, name: str) -> Any:

@@ -15,7 +15,7 @@ from .messages import CALL_KEYS, REASONING_KEYS, Message
 
 #: No real text holds this. It is made of digits, which no change of case or escaping alters.
 MARK = str(10**23 + secrets.randbelow(9 * 10**23))
-TEXT, REASONING, CALL = "message text", "reasoning", "tool call"
+TEXT, REASONING, CALL = "content", "reasoning", "tool_calls"
 
 # Passage n is put between the marks numbered 2n and 2n + 1.
 _NUMBERED_MARK = re.compile(MARK + r"(\d{7})")
@@ -42,8 +42,8 @@ class Marked:
         self.text, self._given = text, messages
         #: In the order of the text.
         self.passages: list[Passage] = []
-        #: Which of `TEXT`, `REASONING` and `CALL` the template leaves out, wholly or in part.
-        self.left_out: set[str] = set()
+        #: What is not printed whole: a message's index, with `TEXT`, `REASONING` or `CALL`.
+        self.left_out: set[tuple[int, str]] = set()
         parts = [*chain(*zip(around, (each["content"] for each in messages), strict=False)), *around[-1:]]
         if around and "".join(parts) == text:
             edges = list(accumulate(map(len, parts)))
@@ -57,6 +57,10 @@ class Marked:
     def messages(self) -> list[Message]:
         """The copy with marks. Rendered, and with the marks taken out again, it gives `text`."""
         return _with_marks(self._given, None)[0]
+
+    def through(self, message: int) -> str:
+        """The text up to the end of the last thing that a message says."""
+        return self.text[: max((each.stop for each in self.passages if each.message == message), default=0)]
 
     def _find_by_marks(self, render: Render) -> None:
         messages, text = self._given, self.text
@@ -79,7 +83,7 @@ class Marked:
             if ends:
                 self.passages.append(Passage(min(ends), max(ends), message, what, number))
             if len(ends) < 2:
-                self.left_out.add(what)
+                self.left_out.add((message, what))
         self.passages.sort()
 
 

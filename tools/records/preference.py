@@ -13,11 +13,12 @@ from ...shards import UsageError
 from ...shards.advice import option
 from ...shards.manifest import LOSS_MASK
 from ..declaring import declare
-from .chat import ChatEncoder
-from .conversation import BESIDE_KEYS, Conversation, Pair, read_record
-from .encoder import SPECIALS_AS_TEXT, BadRecordError
+from ..inputs import BadRecordError, value_at
+from .chat import ChatEncoder, needs_several_documents
+from .conversation import BESIDE_KEYS, PROMPT_KEYS, Conversation, Pair, read_record, unsaid
+from .encoder import SPECIALS_AS_TEXT, part_names
 from .messages import read_json, read_messages
-from .structured import Document, Draft, StructuredEncoder, missing, text_at, value_at
+from .structured import Document, Draft, StructuredEncoder, missing, text_at
 from .template import checked_variables, template_text
 
 EQUAL_SIDES = "chosen equals rejected"
@@ -35,9 +36,11 @@ class PreferenceEncoder(StructuredEncoder):
     prompt: str = declare("prompt", "the field of a preference's prompt (default: prompt)", "PATH")
     chosen: str = declare("chosen", "the field of its better reply (default: chosen)", "PATH")
     rejected: str = declare("rejected", "the field of its worse reply (default: rejected)", "PATH")
-    #: The kind "chat" has the flags and help of these two.
+    #: Other kinds have the flags and help of these four.
     chat_template: str | None = declare(None, convert=template_text)
     chat_template_kwargs: dict[str, Any] | None = declare(None, convert=checked_variables)
+    one_document: bool = declare(False)
+    leave_out: list[str] | None = declare(None, convert=part_names)
 
     fast: bool = True
 
@@ -59,7 +62,7 @@ class PreferenceEncoder(StructuredEncoder):
     @property
     def fields(self) -> tuple[str, ...]:
         own = [name for path in self._paths for name in (path.partition(".")[0], path)]
-        return tuple(dict.fromkeys([*own, *(key for key in BESIDE_KEYS if key != "prompt")]))
+        return tuple(dict.fromkeys([*own, *(key for key in BESIDE_KEYS if key != "prompt"), *PROMPT_KEYS]))
 
     def identity(self, record: Any) -> bytes:
         # All pairs of one prompt stay on one side of a holdout.
@@ -76,23 +79,49 @@ class PreferenceEncoder(StructuredEncoder):
     @functools.cached_property
     def _chat(self) -> ChatEncoder:
         shared = ("tokenizer", "eos", "special_tokens", "fast", "chat_template", "chat_template_kwargs")
-        return ChatEncoder(**{name: getattr(self, name) for name in shared})
+        return ChatEncoder(**{name: getattr(self, name) for name in (*shared, "one_document", "leave_out")})
 
     def _encode_one(self, record: dict[str, Any]) -> Draft | str:
         read = self._read(record)
         if read[0] == read[1]:
             return EQUAL_SIDES
-        one, two = map(self._chat.encode_read, read)
+        # Two whole texts differ after their common start, even if one of them just stops there.
+        whole_texts = isinstance(read[0], Pair) and not _text_or_messages(record, self.prompt)
+        lost = self._unused_prompts(record, read)
+        one, two = (
+            self._chat.encode_read(each._replace(lost=each.lost | lost), whole_texts) for each in read
+        )
         if isinstance(one, str) or isinstance(two, str):
             return one if isinstance(one, str) else str(two)
-        return Draft(one.texts + two.texts, lambda a, b: self._join_sides(one.finish(a), two.finish(b)))
+        if len(texts := one.texts + two.texts) > 2:
+            raise needs_several_documents("a side of a pair is only one")
+        return Draft(texts, lambda a, b: self._join_sides(one.finish(a), two.finish(b), whole_texts))
 
-    def _join_sides(self, chosen: Document | str, rejected: Document | str) -> Document | str:
+    def _unused_prompts(self, record: dict[str, Any], read: list[Conversation | Pair]) -> dict[str, str]:
+        """Advice for each column that looks like a prompt, and says something that the sides lack."""
+        own = {path.partition(".")[0] for path in self._paths}
+        said = [{"content": each.prompt + each.completion} for each in read if isinstance(each, Pair)]
+        said += [message for each in read if isinstance(each, Conversation) for message in each.messages]
+        keys = unsaid(record, tuple(key for key in PROMPT_KEYS if key not in own), said)
+        return {
+            key: f"If that is the prompt, pass {option('prompt', key)}, and if it is a part, add it there"
+            for key in keys
+        }
+
+    def _join_sides(self, chosen: Any, rejected: Any, whole_texts: bool) -> Document | str:
+        """Each side is a `Document`, or the reason to skip it."""
         if isinstance(chosen, str) or isinstance(rejected, str):
             return chosen if isinstance(chosen, str) else str(rejected)
         if np.array_equal(chosen.ids, rejected.ids):
             return EQUAL_SIDES
-        mask = np.concatenate([side.columns[LOSS_MASK.name] for side in (chosen, rejected)])
+        masks = [side.columns[LOSS_MASK.name] for side in (chosen, rejected)]
+        if whole_texts:
+            # "Yes" and "Yesterday" begin with the same characters, but not with the same token.
+            shorter = min(map(len, masks))
+            shared = np.append(chosen.ids[:shorter] == rejected.ids[:shorter], False).argmin()
+            for each in masks:
+                each[shared:] = True
+        mask = np.concatenate(masks)
         # Nothing comes before a row's first token to predict it from.
         mask[[0, len(chosen.ids)]] = False
         more = [note for note in rejected.notes if note == SPECIALS_AS_TEXT or note not in chosen.notes]

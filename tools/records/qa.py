@@ -8,7 +8,8 @@ import numpy as np
 
 from ...shards import UsageError, columns
 from ...shards.advice import option
-from .encoder import EMPTY, BadRecordError
+from ..inputs import BadRecordError
+from .encoder import EMPTY
 from .structured import WRONG_SHAPE, Document, StructuredEncoder, missing, require_unicode, text_at
 
 WRONG_OFFSET = "answer offset"

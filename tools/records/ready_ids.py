@@ -1,16 +1,21 @@
 """Records that are token ids already."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...shards.arrays import Array
 from ...shards.tokenizer import TokenizerInfo
-from .encoder import BadRecordError
-from .structured import WRONG_SHAPE, missing, value_at
+from ..inputs import BadRecordError, value_at
+from .structured import WRONG_SHAPE, missing
 
 _IDS, _ATTENTION = "input_ids", "attention_mask"
-_MASKS = ("labels", "assistant_masks", "completion_mask", "loss_mask")
+_OTHER_IDS = ("token_ids", "tokens", "ids")
+_MASKS = (
+    *("labels", "assistant_masks", "assistant_tokens_mask", "completion_mask", "response_mask"),
+    *("loss_mask", "loss_masks", "label_mask", "labels_mask", "loss_weights", "train_mask"),
+)
 _NO_LABEL = -100
 
 
@@ -23,23 +28,41 @@ class Ready(NamedTuple):
     #: The columns that have the name of such a mask, but do not fit the ids.
     unusable: list[str]
 
+    def hiding(self) -> list[str]:
+        """The masks that keep some token from being a label. A document's first token never is one."""
+        return [name for name, mask in self.masks.items() if not mask[1:].all()]
+
+
+def misfits(names: Iterable[str]) -> dict[str, str]:
+    """Advice for each of these unusable masks."""
+    advice = 'A mask has a 0 or 1 for each id, and "labels" has the id itself or -100, unshifted'
+    return {name: f'"{name}" does not fit the ids. {advice}' for name in names}
+
+
+def _stem(field: str) -> str | None:
+    """What the names of the masks begin with, or None if the field is not named as ids are."""
+    last = field.rpartition(".")[2]
+    if field.endswith(_IDS):
+        return field.removesuffix(_IDS)
+    return field.removesuffix(last) if last in _OTHER_IDS else None
+
 
 def keys_beside(field: str) -> tuple[str, ...]:
-    """The columns to read for a field named as transformers names ids, and none for another field.
+    """The columns to read for a field that is named as ids are, and none for another field.
 
     The masks of "chosen_input_ids" are "chosen_attention_mask" and so on.
     """
-    if not field.endswith(_IDS):
+    if (stem := _stem(field)) is None:
         return ()
-    names = (field.removesuffix(_IDS) + name for name in (_IDS, _ATTENTION, *_MASKS))
-    return tuple(dict.fromkeys([field.partition(".")[0], *names]))
+    names = (stem + name for name in (_ATTENTION, *_MASKS))
+    return tuple(dict.fromkeys([field.partition(".")[0], field, *names]))
 
 
 def read_ready(record: dict[str, Any], field: str, tokenizer: TokenizerInfo) -> Ready:
     """The ids of a record whose `field` has `keys_beside`, and its masks. Raises `BadRecordError`."""
     if (given := value_at(record, field)) is None:
         raise missing(f'"{field}" field', record)
-    ids, stem = checked_ids(given, tokenizer), field.removesuffix(_IDS)
+    ids, stem = checked_ids(given, tokenizer), _stem(field) or ""
     kept: Array | slice = slice(None)
     if (given := value_at(record, stem + _ATTENTION)) is not None:
         if (attention := _one_for_each(given, ids)) is None:

@@ -15,13 +15,20 @@ from ..tokenizing.libraries import without_first_space
 from ..tokenizing.library_engines import library_engine
 from ..tokenizing.reference import Reference
 
-#: How each family spells the sentinels of the prefix, the suffix and the middle, and any that ends a middle.
-_FAMILIES = {
-    "StarCoder": ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),
-    "Qwen and CodeGemma": ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),
-    "SantaCoder": ("<fim-prefix>", "<fim-suffix>", "<fim-middle>"),
-    "Code Llama": ("▁<PRE>", "▁<SUF>", "▁<MID>", "▁<EOT>"),
-    "DeepSeek": ("<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>"),
+#: How each family spells the sentinels of the prefix, the suffix and the middle.
+_STARCODER = ("<fim_prefix>", "<fim_suffix>", "<fim_middle>")
+_QWEN_AND_CODEGEMMA = ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>")
+_SANTACODER = ("<fim-prefix>", "<fim-suffix>", "<fim-middle>")
+_CODE_LLAMA = ("▁<PRE>", "▁<SUF>", "▁<MID>")
+_DEEPSEEK = ("<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>")
+#: A family's middles end with the first of these that its tokenizer has. That is often not the EOS, which in
+#: a model that was tuned for chat ends a turn.
+_ENDINGS = {
+    _STARCODER: ("<file_sep>", "<|endoftext|>"),
+    _QWEN_AND_CODEGEMMA: ("<|file_separator|>", "<|endoftext|>"),
+    _SANTACODER: ("<|endoftext|>",),
+    _CODE_LLAMA: ("▁<EOT>",),
+    _DEEPSEEK: ("<｜end▁of▁sentence｜>",),
 }
 _PROBE = "the  other\n  one"
 
@@ -32,9 +39,9 @@ def with_sentinels(
     """The tokenizer with the named sentinels, or else its own, as special tokens, and their ids."""
     info, config = tokenizer.info, msgspec.json.decode(tokenizer.json)
     vocabulary, added = vocabulary_of(config), {each["content"]: each for each in config["added_tokens"]}
-    own = next((each for each in _FAMILIES.values() if set(each) <= vocabulary.keys() | added.keys()), ())
-    if not (names := names or own):
-        usual = _FAMILIES["StarCoder"]
+    own = _own_sentinels(vocabulary.keys() | added.keys(), tokenizer.named.get("eos_token"))
+    if not (names := own if not names or tuple(names) == own[:3] else names):
+        usual = _STARCODER
         name = option("fim_tokens").strip("`")
         named = spelled(python=f"{name}={list(usual)}", command=" ".join([name, *map(repr, usual)]))
         raise UsageError(
@@ -65,6 +72,15 @@ def with_sentinels(
     tokenizer = dataclasses.replace(tokenizer, info=info, specials=tokenizer.specials | ids)
     tokens = sorted(added.values(), key=lambda each: each["id"])
     return _with_config(tokenizer, config | {"added_tokens": tokens}), tuple(ids.values())
+
+
+def _own_sentinels(tokens: set[str], eos: str | None) -> tuple[str, ...]:
+    """A tokenizer's three sentinels, and then the token that ends a middle, unless that is its EOS."""
+    for sentinels, endings in _ENDINGS.items():
+        if tokens.issuperset(sentinels):
+            ending = next((each for each in endings if each in tokens), eos)
+            return (*sentinels, ending) if ending and ending != eos else sentinels
+    return ()
 
 
 def continuing(tokenizer: ResolvedTokenizer) -> ResolvedTokenizer:

@@ -13,11 +13,12 @@ from ...shards.arrays import Array, Ints
 from ...shards.columns import FIRST_START, FIRST_STOP
 from ...shards.documents import Documents
 from ..declaring import declare
+from ..inputs import value_at
 from ..tokenizing.spelling import spells
 from ..tokenizing.tokens import Tokens, interleave, sizes_of
 from ..tokenizing.wrapping import wrap
-from .encoder import EMPTY, SPECIALS_AS_TEXT, SPELLS_SPECIAL, UNKNOWN_TOKENS, BadRecordError, Encoded, Encoder
-from .structured import WRONG_SHAPE, missing, text_at, value_at
+from .encoder import EMPTY, SPECIALS_AS_TEXT, SPELLS_SPECIAL, TRIMMED, UNKNOWN_TOKENS, Encoded, Encoder
+from .structured import missing, read_each, text_at
 
 NO_TARGET = "has no target"
 EMPTY_TARGET = "empty target"
@@ -50,18 +51,11 @@ class Seq2SeqEncoder(Encoder):
         )
 
     def encode(self, records: list[Any]) -> Encoded:
-        bad, read, given = [], [], []
-        texts: list[str] = []
-        for index, record in enumerate(records):
-            try:
-                source, target = self._read(record)
-            except BadRecordError as error:
-                bad.append((index, error.reason, error.message))
-            else:
-                read.append(index)
-                given.append(target is not None)
-                texts += (text if text and not text.isspace() else "" for text in (source, target))
-        sizes, lines, has_target = sizes_of(texts), np.array(read, np.int64), np.array(given, bool)
+        good, bad = read_each(records, self._read)
+        given = [text if text and not text.isspace() else "" for pair in good.values() for text in pair]
+        texts = list(map(self._trimmed, given)) if self._parses else given
+        sizes, lines = sizes_of(texts), np.fromiter(good, np.int64)
+        has_target = np.array([target is not None for _, target in good.values()], bool)
         tokens = self._load().encode(texts, sizes)
         source_size, target_size = tokens.lengths.reshape(-1, 2).T
         kept = (source_size > 0) & ((target_size > 0) | ~has_target)
@@ -72,6 +66,7 @@ class Seq2SeqEncoder(Encoder):
             spells(texts, sizes, self.tokenizer.specials).reshape(-1, 2).sum(axis=1)[kept] if texts else sizes
         )
         noted = Counter({NO_TARGET: int(np.sum(kept & ~has_target))})
+        noted[TRIMMED] = int((sizes < sizes_of(given)).reshape(-1, 2).any(axis=1)[kept].sum())
         noted[SPELLS_SPECIAL] = int(np.count_nonzero(spelled))
         noted[SPECIALS_AS_TEXT] = 0 if self._parses else int(spelled.sum())
         noted[UNKNOWN_TOKENS] = self._count_unknown(documents.ids)
@@ -79,9 +74,7 @@ class Seq2SeqEncoder(Encoder):
         engine = self.engine if texts else None
         return Encoded(documents=documents, bad=bad, skipped=skipped, noted=dict(+noted), engine=engine)
 
-    def _read(self, record: Any) -> tuple[str, str | None]:
-        if not isinstance(record, dict):
-            raise BadRecordError(WRONG_SHAPE, "the record is not an object with named fields")
+    def _read(self, record: dict[str, Any]) -> tuple[str, str | None]:
         if value_at(record, self.field) is None:
             raise missing(f'"{self.field}" field', record, f"Name the input's field with {option('field')}")
         target = value_at(record, self.target)

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
@@ -12,26 +12,26 @@ import numpy as np
 from ...shards.advice import option
 from ...shards.arrays import Array
 from ...shards.documents import Documents
-from ..inputs.class_names import CLASS_NAMES
+from ..inputs import CLASS_NAMES, BadRecordError, value_at
 from .encoder import (
     SPECIALS_AS_TEXT,
     SPELLS_SPECIAL,
     SURROGATE,
     SURROGATE_MESSAGE,
     UNKNOWN_TOKENS,
-    BadRecordError,
     Encoded,
     Encoder,
 )
 
 MISSING_FIELD = "missing field"
 WRONG_SHAPE = "wrong shape"
+FURTHER_DOCUMENTS = "further documents of a record"
 
 _Result = TypeVar("_Result")
 
 
 class Document(NamedTuple):
-    """One record's result. `columns` has an array for each token column and a value for each other."""
+    """A record's tokens. `columns` has an array for each token column and a value for each other."""
 
     ids: Array
     prefix: int
@@ -45,7 +45,7 @@ class Draft(NamedTuple):
 
     texts: list[str]
     #: Takes the ids and offsets of each text, as a pair, and does the rest of `_encode_one`'s work.
-    finish: Callable[..., Document | str]
+    finish: Callable[..., Document | list[Document] | str]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,33 +58,36 @@ class StructuredEncoder(Encoder):
         """A document, or the reason to skip the record. Raises `BadRecordError`."""
 
     def encode(self, records: list[Any]) -> Encoded:
-        stored: dict[int, Document] = {}
-        bad, skipped = [], []
+        stored: list[tuple[int, Document]] = []
+        skipped = []
         noted: Counter[str] = Counter()
-        results = [_attempt(self._begin, record) for record in records]
-        texts = [text for result in results if isinstance(result, Draft) for text in result.texts]
+        results, bad = read_each(records, self._encode_one)
+        texts = [text for result in results.values() if isinstance(result, Draft) for text in result.texts]
         located = iter(self._load().locate(texts) if texts else ())
-        for index, result in enumerate(results):
-            if isinstance(result, Draft):
-                result = _attempt(result.finish, *islice(located, len(result.texts)))
-            if isinstance(result, BadRecordError):
-                bad.append((index, result.reason, result.message))
-            elif isinstance(result, str):
+        for index, begun in results.items():
+            try:
+                result = (
+                    begun.finish(*islice(located, len(begun.texts))) if isinstance(begun, Draft) else begun
+                )
+            except BadRecordError as error:
+                bad.append((index, error.reason, error.message))
+                continue
+            if isinstance(result, str):
                 skipped.append((index, result))
-            else:
-                stored[index] = result
-                noted.update(result.notes)
+                continue
+            own = result if isinstance(result, list) else [result]
+            stored += [(index, each) for each in own]
+            # The last document has every message, and so every note.
+            noted.update(own[-1].notes)
+            noted[FURTHER_DOCUMENTS] += len(own) - 1
         documents = self._join(stored)
         noted[UNKNOWN_TOKENS] = self._count_unknown(documents.ids)
-        return Encoded(documents=documents, bad=bad, skipped=skipped, noted=dict(+noted), engine=self.engine)
+        return Encoded(
+            documents=documents, bad=sorted(bad), skipped=skipped, noted=dict(+noted), engine=self.engine
+        )
 
-    def _begin(self, record: Any) -> Document | Draft | str:
-        if not isinstance(record, dict):
-            raise BadRecordError(WRONG_SHAPE, "the record is not an object with named fields")
-        return self._encode_one(record)
-
-    def _join(self, stored: dict[int, Document]) -> Documents:
-        documents = stored.values()
+    def _join(self, stored: list[tuple[int, Document]]) -> Documents:
+        documents = [document for _, document in stored]
 
         def joined(rows: list[Array], dtype: str) -> Array:
             return np.concatenate([np.empty(0, dtype), *rows]).astype(dtype, copy=False)
@@ -103,7 +106,7 @@ class StructuredEncoder(Encoder):
             prefix=np.array([each.prefix for each in documents], np.int64),
             suffix=np.array([each.suffix for each in documents], np.int64),
             inputs=np.zeros(len(stored), np.int64),
-            lines=np.array(list(stored), np.int64),
+            lines=np.array([index for index, _ in stored], np.int64),
             token_columns=per_token,
             document_columns=per_document,
         )
@@ -114,13 +117,21 @@ class StructuredEncoder(Encoder):
         return (SPELLS_SPECIAL,) * bool(count) + (SPECIALS_AS_TEXT,) * (0 if self._parses else count)
 
 
-def _attempt(step: Callable[..., _Result], *arguments: Any) -> _Result | BadRecordError:
-    try:
-        return step(*arguments)
-    except BadRecordError as error:
-        return error.with_traceback(None)
-    except RecursionError:
-        return BadRecordError(WRONG_SHAPE, "the record is nested too deeply")
+def read_each(
+    records: list[Any], read: Callable[[dict[str, Any]], _Result]
+) -> tuple[dict[int, _Result], list[tuple[int, str, str]]]:
+    """What `read` gives for each good record, by its index, and the bad records as `Encoded` lists them."""
+    good, bad = {}, []
+    for index, record in enumerate(records):
+        try:
+            if not isinstance(record, dict):
+                raise BadRecordError(WRONG_SHAPE, "the record is not an object with named fields")
+            good[index] = read(record)
+        except BadRecordError as error:
+            bad.append((index, error.reason, error.message))
+        except RecursionError:
+            bad.append((index, WRONG_SHAPE, "the record is nested too deeply"))
+    return good, bad
 
 
 def require_unicode(*texts: str) -> None:
@@ -134,19 +145,6 @@ def missing(wanted: str, record: dict[str, Any], advice: str = "") -> BadRecordE
     keys = (key for key, value in record.items() if value is not None and key != CLASS_NAMES)
     present = ", ".join(f'"{key}"' for key in keys) or "no fields"
     return BadRecordError(MISSING_FIELD, f"no {wanted} (it has {present})" + f". {advice}" * bool(advice))
-
-
-def value_at(record: dict[str, Any], path: str) -> Any:
-    """The value of a key, or of a path such as "meta.body" or "turns.0". None if there is none."""
-    if record.get(path) is not None:
-        return record[path]
-    value: Any = record
-    for key in path.split("."):
-        if isinstance(value, list) and key.isdecimal():
-            value = next(iter(value[int(key) :]), None)
-        else:
-            value = value.get(key) if isinstance(value, Mapping) else None
-    return value
 
 
 def text_at(record: dict[str, Any], key: str, named_by: str = "") -> str:

@@ -15,12 +15,12 @@ from ...shards.arrays import Ints, owner_of, starts_of
 from ...shards.columns import TAG, WORD
 from ...shards.documents import Documents
 from ...shards.labels import tag_key
+from ..inputs import BadRecordError, value_at
 from ..tokenizing.tokens import sizes_of
 from ..tokenizing.wrapping import wrap
-from .encoder import BadRecordError
 from .label_values import Naming, as_list
 from .labelled import EncodedLabels, LabelledEncoder
-from .structured import WRONG_SHAPE, missing, require_unicode, value_at
+from .structured import WRONG_SHAPE, missing, require_unicode
 
 WRONG_COUNT = "tags do not match words"
 NO_TOKENS = "words without tokens"

@@ -12,10 +12,11 @@ from typing import Any
 
 from ...shards import UsageError
 from ...shards.advice import option, spelled
-from .encoder import BadRecordError
-from .messages import CALL_KEYS, REASONING_KEYS, Message
+from ..inputs import BadRecordError
+from .messages import CALL_KEYS, REASONING_KEYS, UNTRAINED, Message, as_tool_calls
 from .passages import MARK, Marked, is_plain, outline
 from .structured import WRONG_SHAPE, require_unicode
+from .time_limit import template_time_limit
 
 TEMPLATE_FAULT = "chat template"
 
@@ -29,7 +30,8 @@ _SAMPLES = {"tools": [{"type": "function", "function": _SCHEMA}], "documents": [
 _RESERVED = {"messages", "conversations", "chat_template", "add_generation_prompt"}
 _RESERVED |= {"continue_final_message", "return_assistant_tokens_mask"}
 # The keys of a message that `Marked` looks for in the text, or that are not meant to be printed.
-_ACCOUNTED_FOR = {"role", "content", "weight", "id", "tool_call_id", *REASONING_KEYS, *CALL_KEYS}
+_ACCOUNTED_FOR = {"role", "content", UNTRAINED, "id", "tool_call_id", *REASONING_KEYS, *CALL_KEYS}
+_RESULT_ROLES = ("tool", "function", "ipython")
 _OUTLINES_KEPT = 256
 
 # A template that prints today's date would give other ids tomorrow. This is the date in Llama 3's own.
@@ -123,15 +125,18 @@ class Template:
         elif self._wants_null:
             messages = [m | {"content": m["content"] or None} if "tool_calls" in m else m for m in messages]
         arguments: dict[str, Any] = {**self._variables, **extras, "chat_template": self._source}
-        try:
-            return render_jinja_template([list(messages)], add_generation_prompt=prompt, **arguments)[0][0]
-        except jinja2.TemplateSyntaxError as error:
-            raise UsageError(
-                f"The chat template is broken at line {error.lineno}: {error.message}. "
-                f"Mend it, or give another with {option('chat_template')}."
-            ) from None
-        except (jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError) as error:
-            raise BadRecordError(TEMPLATE_FAULT, f"the chat template refuses it: {error}") from None
+        with template_time_limit(len(messages)):
+            try:
+                return render_jinja_template([list(messages)], add_generation_prompt=prompt, **arguments)[0][
+                    0
+                ]
+            except jinja2.TemplateSyntaxError as error:
+                raise UsageError(
+                    f"The chat template is broken at line {error.lineno}: {error.message}. "
+                    f"Mend it, or give another with {option('chat_template')}."
+                ) from None
+            except (jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError) as error:
+                raise BadRecordError(TEMPLATE_FAULT, f"the chat template refuses it: {error}") from None
 
     def attempt(
         self, messages: Sequence[Message], extras: Mapping[str, Any] | None = None, prompt: bool = False
@@ -157,13 +162,20 @@ class Template:
             for message in messages
             for key in message.keys() - _ACCOUNTED_FOR
             # An empty value says nothing, and the name in a tool's result repeats that of the call.
-            if length_hint(message[key], 1) and (key, message["role"]) != ("name", "tool")
+            if length_hint(message[key], 1) and not (key == "name" and message["role"] in _RESULT_ROLES)
         }
         unread = {key for key in keys if not re.search(rf"""[.'"]{re.escape(str(key))}\b""", self._source)}
         return unread | (extras.keys() & self._ignored)
 
     def adapt(self, message: Message) -> Message:
-        """The message with the arguments of its tool calls in the form that this template prints rightly."""
+        """The message with its tool calls and their arguments in the form that this template prints."""
+        # OpenAI's older API has "function_call" and the role "function", which few templates know.
+        if "function_call" not in self._source:
+            if message["role"] == "function":
+                return message | {"role": "tool"}
+            if message.get("function_call") and "tool_calls" not in message:
+                message = dict(message)
+                message["tool_calls"] = as_tool_calls(message.pop("function_call"), "a message")
         calls = message.get("tool_calls")
         adapted = {"tool_calls": list(map(self._adapt_call, calls))} if type(calls) is list else {}
         return message | adapted

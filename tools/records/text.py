@@ -4,7 +4,7 @@ import dataclasses
 import numbers
 from collections import Counter
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +16,7 @@ from ...shards.arrays import Array
 from ...shards.documents import Documents
 from ...shards.tokenizer import FIM_SPAN
 from ..declaring import declare, declared
+from ..inputs import BadRecordError, value_at
 from ..tokenizing.characters import SURROGATES
 from ..tokenizing.spelling import spells
 from ..tokenizing.tokens import Tokens, from_arrays, interleave, pick, sizes_of
@@ -27,17 +28,18 @@ from .encoder import (
     SPELLS_SPECIAL,
     SURROGATE,
     SURROGATE_MESSAGE,
+    TRIMMED,
     UNKNOWN_TOKENS,
-    BadRecordError,
     Encoded,
     Encoder,
-    left_out,
+    part_names,
 )
-from .ready_ids import checked_ids, keys_beside, read_ready
+from .ready_ids import checked_ids, keys_beside, misfits, read_ready
 
 if TYPE_CHECKING:
     from .infilling import Infiller
 
+_LEAVE_OUT_HELP = "parts of a record that its document may lack, such as images, reasoning or labels"
 _FIM_OPTIONS = ("fim_span", "fim_tokens", "fim_suffix_first", "fim_seed")
 
 
@@ -96,6 +98,7 @@ class TextEncoder(Encoder):
         convert=partial(_share, "fim_suffix_first"),
     )
     fim_seed: int = declare(0, "gives other stretches and cuts (default: 0)", "N", parse=int, least=0)
+    leave_out: list[str] | None = declare(None, _LEAVE_OUT_HELP, "NAME", convert=part_names, many=True)
     _infiller: "Infiller | None" = dataclasses.field(default=None, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -150,12 +153,13 @@ class TextEncoder(Encoder):
         return keys_beside(self.field)
 
     def identity(self, record: Any) -> bytes:
+        [record] = self._unwrapped([record])
         if isinstance(record, str):
             return record.encode("utf-8", "surrogatepass")
         return self._ready_ids(record, Counter()).astype("<u4").tobytes()
 
     def encode(self, records: list[Any]) -> Encoded:
-        bad = []
+        records, bad = self._unwrapped(records), []
         noted: Counter[str] = Counter()
         is_text = np.frombuffer(bytes(map(isinstance, records, repeat(str))), bool)
         texts = records if is_text.all() else pick(records, is_text)
@@ -189,15 +193,35 @@ class TextEncoder(Encoder):
             engine=self.engine if texts else None,
         )
 
+    def _unwrapped(self, records: list[Any]) -> list[Any]:
+        """A field that is named as ids are, such as "tokens", may hold a text after all."""
+        if not self._reads_masks:
+            return records
+        values = (value_at(each, self.field) if isinstance(each, dict) else None for each in records)
+        return [
+            value if isinstance(value, str) else each for value, each in zip(values, records, strict=True)
+        ]
+
+    @cached_property
+    def _reads_masks(self) -> bool:
+        return bool(self.fields)
+
+    def has_mask(self, record: Any) -> bool:
+        """Whether a record has ready ids with a mask that is to be used, which this kind cannot store."""
+        try:
+            hiding = read_ready(record, self.field, self.tokenizer.info).hiding()
+        except BadRecordError:
+            return False
+        return bool(set(hiding).difference(self.leave_out or ()))
+
     def _ready_ids(self, record: Any, noted: Counter[str]) -> Array:
-        """The ids without padding. This kind stores no loss mask, so `noted` counts the lost ones."""
+        """The ids without padding. `noted` counts the masks that are left out."""
         if not isinstance(record, dict):
             return checked_ids(record, self.tokenizer.info)
-        ids, masks, unusable = read_ready(record, self.field, self.tokenizer.info)
-        # A document's first token is never a label, whatever a mask says.
-        lost = unusable + [name for name, mask in masks.items() if not mask[1:].all()]
-        noted.update(left_out(f'"{name}"') for name in lost)
-        return ids
+        ready = read_ready(record, self.field, self.tokenizer.info)
+        advice = f"To store which tokens are labels, pass {option('kind', 'chat')}"
+        noted.update(self._allow_loss(misfits(ready.unusable) | dict.fromkeys(ready.hiding(), advice)))
+        return ready.ids
 
     def _opened(self, ids: Array) -> Array:
         """Ready ids as they are stored."""
@@ -222,6 +246,9 @@ class TextEncoder(Encoder):
         """The wrapped ids, with none for a text without tokens. `noted` counts the special tokens spelled."""
         if not texts:
             return from_arrays([])
+        if self._parses:
+            given, texts = texts, list(map(self._trimmed, texts))
+            noted[TRIMMED] = int(np.count_nonzero(sizes_of(texts) < sizes_of(given)))
         sizes = sizes_of(texts)
         spelled = spells(texts, sizes, self.tokenizer.specials)
         ids, lengths = self._load().encode(texts, sizes)

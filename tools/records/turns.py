@@ -9,8 +9,9 @@ import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from ...shards.advice import option
+from ..inputs import BadRecordError
 from ..tokenizing.spelling import any_of
-from .encoder import BadRecordError
 from .passages import CALL, MARK, Marked, Passage, following
 from .template import REPLY, RESULT, TEMPLATE_FAULT, USER, Template, made_up_call
 
@@ -54,7 +55,8 @@ class Turns:
             start = None
         if lost := wanted - started:
             finding = f"message {min(lost) + 1} cannot be found in the chat template's text"
-            raise BadRecordError(TEMPLATE_FAULT, finding)
+            advice = f"Give a template that prints it with {option('chat_template')}"
+            raise BadRecordError(TEMPLATE_FAULT, f"{finding}. {advice}")
         return spans
 
     def is_open(self, text: str, span: Span) -> bool:

@@ -1,6 +1,5 @@
 """Everything that a build needs to know about its tokenizer, found once."""
 
-import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,6 +39,8 @@ class ResolvedTokenizer:
     around_target: list[list[int]] | None = None
     #: Set if another library makes the ids. `json` then only decodes.
     library: Library | None = field(default=None, repr=False)
+    #: Set if it is not known whether texts should start with `<s>` or `[CLS]`. It says how to settle that.
+    undecided: str | None = field(default=None, repr=False)
 
     @property
     def json(self) -> bytes:
@@ -76,8 +77,6 @@ def resolve_tokenizer(spec: Any) -> ResolvedTokenizer:
         )
     ids = vocabulary | added
     wrapping = wrapping_of(config["post_processor"])
-    if description.named is None:
-        _warn_if_unwrapped(name, config["post_processor"], added)
     named = _roles(description, ids, added)
     roles = {role.removesuffix("_token"): ids[token] for role, token in named.items()}
     specials = {token["content"]: token["id"] for token in config["added_tokens"] if token["special"]}
@@ -114,22 +113,29 @@ def resolve_tokenizer(spec: Any) -> ResolvedTokenizer:
         chat_template=description.chat_template,
         packed=zstandard.ZstdCompressor(level=1).compress(json),
         around_target=description.target,
+        undecided=_undecided(config["post_processor"], added) if description.named is None else None,
     )
 
 
-def _warn_if_unwrapped(name: str, post_processor: Any, added: dict[str, int]) -> None:
-    """Training gives a tokenizer its special tokens, but no post-processor that puts them round a text."""
+def _undecided(post_processor: Any, added: dict[str, int]) -> str | None:
+    """Training gives a tokenizer its special tokens, but no post-processor that puts them round a text.
+
+    transformers adds one when it loads the saved folder, so the model would later see other ids.
+    """
     if post_processor is not None and post_processor["type"] != "ByteLevel":
-        return
+        return None
     for first, last, kind in (("<s>", "</s>", "RobertaProcessing"), ("[CLS]", "[SEP]", "BertProcessing")):
-        if first in added and last in added:
-            warnings.warn(
-                f"The tokenizer {name} has {first} but does not add it, so no document will start with it. "
-                "transformers does add it when it loads the folder that save_model() writes. To agree with "
-                f"that, set tokenizer.post_processor = tokenizers.processors.{kind}({last, added[last]}, "
-                f'{first, added[first]}). To do without {first}, set it to TemplateProcessing("$A").',
-                stacklevel=2,
-            )
+        if first not in added:
+            continue
+        adding = f'TemplateProcessing("{first} $A", special_tokens=[{first, added[first]}])'
+        if last in added:
+            adding = f"{kind}({last, added[last]}, {first, added[first]})"
+        return (
+            f"has {first} but does not add it, so no document would start with it. To add it, set "
+            f"tokenizer.post_processor = tokenizers.processors.{adding}. To do without {first}, set that to "
+            'TemplateProcessing("$A"). For a file, do so after Tokenizer.from_file, and save it again.'
+        )
+    return None
 
 
 def _roles(description: Description, ids: dict[str, int], added: dict[str, int]) -> dict[str, str]:
