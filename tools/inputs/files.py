@@ -133,7 +133,7 @@ class File:
     def members(self) -> list["File"]:
         """The files in a zip archive, sorted."""
         with naming(self.label), _reading():
-            entries = _open_zip(self, os.getpid()).infolist()
+            entries = _open_zip(self, os.getpid())[0].infolist()
         return [
             File(
                 location=f"{self.location}/{each.filename}",
@@ -178,7 +178,7 @@ class File:
                     file: IO[bytes] = sys.stdin.buffer
                 elif self.archive:
                     member = self.location[len(self.archive.location) + 1 :]
-                    file = stack.enter_context(_open_zip(self.archive, os.getpid()).open(member))
+                    file = stack.enter_context(_open_zip(self.archive, os.getpid())[0].open(member))
                 elif is_local:
                     file = stack.enter_context(open(self.location, "rb"))
                 else:
@@ -234,14 +234,10 @@ def _reading() -> Iterator[None]:
 
 
 @functools.lru_cache(4)
-def _open_zip(archive: File, process: int) -> zipfile.ZipFile:
+def _open_zip(archive: File, process: int) -> tuple[zipfile.ZipFile, contextlib.ExitStack]:
     """An archive stays open, since opening it lists all its members. Processes must not share it."""
-    if os.path.isabs(archive.location):
-        return zipfile.ZipFile(archive.location)
-    with archive.stream() as stream:
-        copy = tempfile.TemporaryFile()  # noqa: SIM115
-        shutil.copyfileobj(stream, copy)
-    return zipfile.ZipFile(copy)
+    stack = contextlib.ExitStack()
+    return zipfile.ZipFile(stack.enter_context(archive.seekable())), stack
 
 
 def version_of(status: os.stat_result) -> str:

@@ -92,6 +92,11 @@ class Reading:
         return self.unit == "line" and self.separator is None
 
     @property
+    def most_held(self) -> int:
+        """Up to here a parser looks for the end of a record, so that it can skip one over a small limit."""
+        return max(self.max_record_bytes, 16 << 20)
+
+    @property
     def kept(self) -> tuple[NamedPath, ...]:
         return named_paths(self.keep)
 

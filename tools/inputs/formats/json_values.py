@@ -64,7 +64,7 @@ def _values(stream: Stream, reading: Reading) -> Iterator[tuple[int, Any]]:
                 line, at = line + text.count("\n", at, end), end
                 continue
         except (ValueError, RecursionError) as error:
-            if ended or len(text) - at > reading.max_record_bytes:
+            if ended or len(text) - at > reading.most_held:
                 finding = describe(error) if ended else f"broken JSON, or {too_large(reading).message}"
                 line += text.count("\n", at, getattr(error, "pos", at)) * ended
                 raise UnreadableError(f"{finding}. If the file is cut short, copy it again", line) from None

@@ -54,7 +54,7 @@ def _is_hint(line: str) -> bool:
 
 def _lines(stream: Stream, reading: Reading) -> Iterator[str]:
     """Invalid bytes become surrogates. Exports that were joined with `cat` have a mark before each header."""
-    limit = max(reading.max_record_bytes, 16 << 20)
+    limit = reading.most_held
     # This limit is global to the process, so it is only ever raised.
     csv.field_size_limit(max(csv.field_size_limit(), min(limit, 2**31 - 1)))
     for number, line in enumerate(iter(partial(stream.readline, limit), b""), 1):
