@@ -140,7 +140,7 @@ def test_a_rebuild_through_faults_leaves_only_the_new_corpus_and_no_credentials(
             proxy.inject(fault)
             proxy.inject(fault, on="manifest.json")
         options = {"endpoint_url": proxy.url, "key": KEY, "secret": SECRET}
-        build(iter(["Old."]), bucket, tokenizer=GPT2, overwrite=True, storage_options=options)
+        build(["Old text."], bucket, tokenizer=GPT2, overwrite=True, storage_options=options)
         assert not proxy.faults
         signed = site.replace("://", "://me:pass-word@") + "/new.txt?sig=signature"
         corpus = build(signed, bucket, tokenizer=GPT2, append=True, workers=1)

@@ -142,7 +142,7 @@ def test_records_of_other_kinds_reach_their_encoder_whole(tmp_path, build):
     table = save(tmp_path / "a.csv", b"Prompt;Completion;n\nSay a.;a;1\n")
     corpus = build(table, tmp_path / "chat", kind="chat", tokenizer=resolved("llama"))
     assert (texts_of(corpus), corpus.columns(0)["loss_mask"][0]) == (["Say a.a"], 0)
-    with pytest.raises(UsageError, match="is plain text"):
+    with pytest.raises(DataError, match="is plain text"):
         build(save(tmp_path / "a.txt", b"a"), tmp_path / "text", kind="qa", tokenizer=resolved("bert"))
 
 
@@ -178,7 +178,7 @@ def test_a_holdout_takes_its_share_and_duplicates_never_straddle(tmp_path, build
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (b"", r"no records in .*a\.jsonl"),
+        (b"\n", r"no records in .*a\.jsonl"),
         (b'{"text": ""}', r"was skipped \(1 empty\)"),
         (b'{"body": "a"}', r"1 missing field.*a\.jsonl line 1.*field=.body"),
     ],

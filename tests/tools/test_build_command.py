@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import zstandard
 
-from support.building import COMPRESSORS, as_jsonl, as_lines, command, make_texts, save, snapshot, texts_of
+from support.building import as_jsonl, as_lines, command, make_texts, save, snapshot, texts_of
 from support.vocabularies import HUB, loaded
 from tokenfeed.shards import Corpus
 from tokenfeed.tools.building import progress
@@ -84,9 +84,9 @@ def test_errors_are_one_safe_line_and_an_exit_status(run, tmp_path):
         assert (found, out, message in err, err[:-1].isprintable()) == (status, "", True, True), err
 
 
-def test_stdin_may_be_compressed_or_a_table(run, monkeypatch):
+def test_stdin_has_the_format_that_is_named(run, monkeypatch):
     for data, words in [
-        (COMPRESSORS["xz"](as_jsonl(TEXTS)), []),
+        (as_jsonl(TEXTS), ["--format=jsonl"]),
         (as_lines(["text", *TEXTS]), ["--format=csv"]),
     ]:
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
