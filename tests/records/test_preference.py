@@ -233,6 +233,7 @@ def test_views_mixtures_forks_and_resume(corpus, tmp_path):
     forked = first.fork(at=3, layout=Bucket(64, batch_size=4))
     batches, loader = list(forked), forked.loader()
     assert sorted(documents_of(batches)) == list(range(61))
+    loader.set_epoch(0)
     list(loader.steps(5))
     resumed = forked.loader(num_workers=1)
     resumed.load_state_dict(loader.state_dict())
