@@ -129,7 +129,7 @@ def test_a_move_into_a_run_warns_and_names_two_cures(corpus):
     advice = r"Position 10 lies inside a run of balance=4.*stream\.fork\(10, epoch=0\).*loader\.seek\(12\)"
     for move in (lambda new: new.load_state_dict(state), lambda new: new.skip(5), lambda new: new.seek(10)):
         with pytest.warns(UserWarning, match=advice):
-            move(stream.loader())
+            move(TokenStream(corpus, PACK, dp_rank=0, dp_world_size=2).loader())
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*balance=")
         list(loader.steps(1))
@@ -174,6 +174,7 @@ def test_the_literal_order_of_each_option(corpus, layout, lanes, first, everythi
     stream = TokenStream(corpus, layout, seed=1, lanes=lanes)
     stream.set_epoch(2)
     documents = [batch.pieces.document[0] for batch in itertools.islice(stream, 6)]
+    stream.set_epoch(2)
     assert (documents, checksum(stream)) == (first, everything)
 
 

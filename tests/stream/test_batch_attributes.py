@@ -113,7 +113,9 @@ def test_both_are_no_keys_and_survive_workers_pickles_moves_and_rebuilding(texts
     batches = list(stream)
     expected = facts(batches)
     assert sorted(batches[0]) == ["input_ids", "labels", "position_ids", "use_cache"]
-    assert facts(stream.loader(1)) == facts(DataLoader(stream, batch_size=None, num_workers=1)) == expected
+    for loader in (stream.loader(1), DataLoader(stream, batch_size=None, num_workers=1)):
+        stream.set_epoch(0)
+        assert facts(loader) == expected
     assert facts(type(batch)(trace(batch).items()) for batch in batches) == expected
     assert facts(batch.to("cpu") for batch in batches) == expected
     assert batches[0].to("meta").source_ids.is_meta

@@ -85,6 +85,7 @@ def test_trainer_counts_updates_and_rows_in_each_epoch(data, checkpoints, tmp_pa
         tmp_path, causal_model(), stream, num_train_epochs=1.5, gradient_accumulation_steps=4
     )
     assert marked(trainer.run().batches) == expected[: first + 12]
+    stream.set_epoch(0)
     assert trainer.num_examples(stream.loader()) == sum(len(batch["input_ids"]) for batch in stream)
     with pytest.raises(UsageError, match="Set num_train_epochs=2"):
         make_trainer(tmp_path, causal_model(), forked(data, "corpus_to_mixture"), num_train_epochs=3).run()
