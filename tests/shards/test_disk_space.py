@@ -1,15 +1,19 @@
 """What tokenfeed leaves on a disk is bounded: the user's cache, and the files of killed commands."""
 
+import contextlib
 import os
 import signal
 
 import pytest
 
+from support.chats import byte_tokenizer
 from support.corpora import make_documents, write_corpus
 from tokenfeed.shards import UsageError
+from tokenfeed.shards.block_cache import open_cache
 from tokenfeed.shards.cache import user_cache
 from tokenfeed.shards.views import choice
 from tokenfeed.tools import export_megatron
+from tokenfeed.tools.cli import main
 from tokenfeed.tools.converters.megatron import IndexWriter
 
 
@@ -50,6 +54,16 @@ def test_a_limit_that_is_no_size_is_refused(cache, monkeypatch):
     monkeypatch.setenv("TOKENFEED_CACHE_LIMIT", "lots")
     with pytest.raises(UsageError, match="TOKENFEED_CACHE_LIMIT is 'lots'"):
         cache.write("plans/a", b"")
+
+
+@pytest.mark.parametrize(("size", "most"), [("1KB", 1000), ("1k", 1000), ("1KiB", 1024)])
+def test_a_size_means_the_same_in_every_option(tmp_path, size, most):
+    assert open_cache(tmp_path, f"100{size[1:]}").limit == 100 * most
+    (tmp_path / "a.txt").write_text("a" * 1010 + "\n")
+    byte_tokenizer().save(str(tmp_path / "tokenizer.json"))
+    words = ["build", "a.txt", "--out", "out", "--tokenizer", "tokenizer.json", "--workers", "1"]
+    with contextlib.chdir(tmp_path):
+        assert main([*words, "--max-record-bytes", size]) == (most < 1010)
 
 
 def kill_an_export(corpus, prefix):

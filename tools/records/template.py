@@ -127,9 +127,8 @@ class Template:
         arguments: dict[str, Any] = {**self._variables, **extras, "chat_template": self._source}
         with template_time_limit(len(messages)):
             try:
-                return render_jinja_template([list(messages)], add_generation_prompt=prompt, **arguments)[0][
-                    0
-                ]
+                texts = render_jinja_template([list(messages)], add_generation_prompt=prompt, **arguments)[0]
+                return texts[0]
             except jinja2.TemplateSyntaxError as error:
                 raise UsageError(
                     f"The chat template is broken at line {error.lineno}: {error.message}. "
