@@ -84,9 +84,10 @@ def _records(lines: Iterator[str], reading: Reading, file: File, usual: str) -> 
     found = [spelled.get(key, cell.strip()) for key, cell in zip(names, header.cells, strict=True)]
     columns = {name: found.index(name) for name in wanted_columns(list(filter(None, found)), reading)}
     delimiter = header.delimiter if width > 1 else _NO_DELIMITER
-    quoting = reading.quoting or (
-        _quoting(file, header, delimiter, reading) if header.delimiter == "\t" else "csv"
-    )
+    # A writer that quotes the whole first row quotes the others too.
+    is_quoted = all(cell.startswith('"') for cell in top[header.start].strip().split("\t"))
+    is_in_doubt = header.delimiter == "\t" and not is_quoted
+    quoting = reading.quoting or (_quoting(file, header, delimiter, reading) if is_in_doubt else "csv")
     # With `id, text` as the header and a space after each delimiter below it, the spaces are not text.
     unquoted = re.sub(r'"[^"]*"?', '"', "".join(top[header.start :]))
     is_spaced = set(re.findall(f"{re.escape(delimiter)}(?=(.))", unquoted)) - {'"'} == {" "}
@@ -156,11 +157,8 @@ def _quoting(file: File, header: _Row, delimiter: str, reading: Reading) -> str:
         )
     width, doubt, shows_quoting = len(header.cells), None, False
     with dataclasses.replace(file).stream(reading.step) as stream:
-        lines, copies = itertools.tee(_lines(as_text(stream, reading.encoding), reading))
-        above = [(next(lines), next(copies)) for _ in range(header.stop)]
-        # A writer that quotes the header quotes the rows too.
-        if header.stop > header.start and above[header.start][0].startswith('"'):
-            return "csv"
+        rows = itertools.islice(_lines(as_text(stream, reading.encoding), reading), header.stop, None)
+        lines, copies = itertools.tee(rows)
         reader, done = csv.reader(lines, delimiter=delimiter, strict=True), 0
         try:
             for cells in reader:
