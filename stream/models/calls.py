@@ -30,6 +30,9 @@ class Listener(Protocol):
 
 _lock = threading.RLock()
 _listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
+#: The latest listeners are kept alive, since copies of a batch can outlive the batch and its stream.
+_latest: list[Listener] = []
+_KEPT = 2
 #: The threads that are inside a model or a check. The hook is away while there are any.
 _busy: set[int] = set()
 _handles: list[RemovableHandle] = []
@@ -58,6 +61,7 @@ def listen(listener: Listener) -> None:
     warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
     with _lock:
         _listeners.add(listener)
+        _latest[:] = [*(each for each in _latest if each is not listener), listener][-_KEPT:]
     # A KeyboardInterrupt inside a model leaves its thread marked as busy.
     _set_busy(False)
 
@@ -65,6 +69,7 @@ def listen(listener: Listener) -> None:
 def stop(listener: Listener) -> None:
     with _lock:
         _listeners.discard(listener)
+        _latest[:] = [each for each in _latest if each is not listener]
         _place_hook()
 
 
@@ -97,7 +102,7 @@ def _global_hook() -> Callable[[nn.Module, Any], None]:
     """It is made on first use, since torch's compiler takes seconds to import."""
     from torch._dynamo.eval_frame import skip_code
 
-    follow_call = torch.compiler.disable(_follow_call)
+    follow_call = torch.compiler.disable(_follow_call)  # type: ignore[no-untyped-call]
 
     def before_call(module: nn.Module, args: Any) -> None:
         # Inside a compiled function, anything more would break the graph.
@@ -131,7 +136,7 @@ def _follow_call(module: nn.Module) -> None:
             for listener in listeners():
                 listener.model_called(model, arguments, output)
 
-    hook = torch.compiler.disable(after_call)
+    hook = torch.compiler.disable(after_call)  # type: ignore[no-untyped-call]
     handle = module.register_forward_hook(hook, with_kwargs=True, always_call=True)
     return _set_busy(True)
 

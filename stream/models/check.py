@@ -108,7 +108,7 @@ def find_problems(
 
 def _kind_of(pipeline: Pipeline) -> tuple[object, ...]:
     """All that a check depends on, so that the many forks of a batch-size ramp are not each checked."""
-    settings = dataclasses.asdict(pipeline.layout) | {"max_tokens": None}
+    settings = dataclasses.asdict(pipeline.layout) | {"max_tokens": None}  # type: ignore[call-overload]
     # Flash attention finds the documents of one row by itself, and those of several rows only with its keys.
     settings["batch_size"] = settings.get("batch_size") == 1
     return type(pipeline.layout), *settings.values(), pipeline.objective, pipeline.context.used

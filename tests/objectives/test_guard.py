@@ -79,7 +79,7 @@ def test_a_model_that_mixes_documents_is_refused_before_backward_until_the_advic
         lambda stream: [stream.batch_at(7)],
         lambda stream: stream.map(dict).loader(),
         lambda stream: copy.deepcopy(stream),
-        lambda stream: [next(iter(stream.fork(3, seed=1)))],
+        lambda stream: [dict(next(iter(stream.fork(3, seed=1))))],
     ],
     ids=["bare", "loader", "workers", "DataLoader", "list", "batch_at", "map", "copy", "freed stream"],
 )
