@@ -184,7 +184,8 @@ class LoopRecord:
         """The rows of the workers that have begun the latest loop since the place was written."""
         rows = self._table().reshape(-1, _ROW)
         rows = rows[rows[:, _LOOP] >> _LOOP_BITS == self._version]
-        return rows[rows[:, _LOOP] == rows[:, _LOOP].max(initial=0)]
+        latest: Ints = rows[rows[:, _LOOP] == rows[:, _LOOP].max(initial=0)]
+        return latest
 
 
 _ALL: "weakref.WeakSet[LoopRecord]" = weakref.WeakSet()
