@@ -1,9 +1,10 @@
 """Many documents as flat arrays: what the builder hands to the writer."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+import xxhash
 
 from .arrays import Array, Ints, starts_of
 
@@ -25,6 +26,8 @@ class Documents:
     token_columns: dict[str, Array] = field(default_factory=dict)
     #: (n,) each. A text column is an object array of `str`.
     document_columns: dict[str, Array] = field(default_factory=dict)
+    #: (n,) uint64, equal for documents that must stay on one side of a split.
+    hashes: Array | None = None
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -43,6 +46,7 @@ class Documents:
             **{name: getattr(self, name)[documents] for name in _PER_DOCUMENT},
             token_columns={name: values[tokens] for name, values in self.token_columns.items()},
             document_columns={name: values[documents] for name, values in self.document_columns.items()},
+            hashes=None if self.hashes is None else self.hashes[documents],
         )
 
     @property
@@ -55,15 +59,22 @@ class Documents:
         """One or more groups with the same columns, end to end."""
         if len(groups) == 1:
             return groups[0]
+        hashes = [each.hashes for each in groups if each.hashes is not None]
         return Documents(
             ids=np.concatenate([each.ids for each in groups]),
             **{name: np.concatenate([getattr(each, name) for each in groups]) for name in _PER_DOCUMENT},
             token_columns=join_columns([each.token_columns for each in groups]),
             document_columns=join_columns([each.document_columns for each in groups]),
+            hashes=np.concatenate(hashes) if hashes else None,
         )
 
 
 _PER_DOCUMENT = ("lengths", "prefix", "suffix", "inputs", "lines")
+
+
+def hashes_of(contents: Iterable[bytes]) -> Array:
+    """The XXH3-64 of each. Holdouts and splits depend on it, so it must never change."""
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, contents), np.uint64)
 
 
 def join_columns(groups: Sequence[dict[str, Array]]) -> dict[str, Array]:

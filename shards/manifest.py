@@ -42,11 +42,15 @@ class Annotation(msgspec.Struct, frozen=True):
     file: int = msgspec.field(name="slot")
 
 
-class Ancestors(msgspec.Struct, frozen=True):
+class Ancestors(msgspec.Struct, frozen=True, omit_defaults=True):
     """Fingerprints: of the corpora that a stored view was copied from, and of those first built from text."""
 
     parents: list[str]
     roots: list[str]
+    #: For each seed, how many splits chose the documents. A split of the copy is salted as the next of them.
+    splits: dict[str, int] = {}
+    #: If the copy replaced one of its own parents, a hash of each step of the selection that made it.
+    selection: list[str] = []
 
 
 class Labels(msgspec.Struct, frozen=True):
@@ -70,6 +74,10 @@ def lineage_file(file_hash: str) -> str:
     return f"lineage/{file_hash}.zst"
 
 
+def hashes_file(file_hash: str) -> str:
+    return f"hashes/{file_hash}.zst"
+
+
 class Shard(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     #: The hash of the uncompressed blocks. Each block repeats it.
     id: Hash
@@ -89,6 +97,8 @@ class Shard(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     annotations: tuple[Hash | None, ...] = ()
     #: The hash of the file with its documents' numbers in the ancestors, if they were copied from any.
     lineage: Hash | None = None
+    #: The hash of the file with each document's hash, which `split` goes by. Without it, it goes by numbers.
+    hashes: Hash | None = None
 
     def annotation_hash(self, file: int) -> str | None:
         return self.annotations[file] if file < len(self.annotations) else None
@@ -96,6 +106,7 @@ class Shard(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     def side_files(self) -> dict[str, str]:
         """The name and hash of each of its files other than the tar file and the index."""
         files = {annotation_file(each): each for each in self.annotations if each}
+        files |= {hashes_file(self.hashes): self.hashes} if self.hashes else {}
         return files | ({lineage_file(self.lineage): self.lineage} if self.lineage else {})
 
     def files(self) -> set[str]:
@@ -110,11 +121,23 @@ class Shard(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         return f"index/{self.index}.zst"
 
 
+class RecordHashes(msgspec.Struct, frozen=True):
+    """What an input held, whatever its name, format and compression. Each hash has 16 hex digits."""
+
+    count: int
+    #: Of its first record, of all its records in order, and of their kept values.
+    first: str
+    all: str
+    kept: str
+
+
 class Input(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One source of records. `name` holds no credentials."""
 
     name: str
     size: int | None = None
+    #: None for an input that was imported, or stored before version 0.3.0.
+    records: RecordHashes | None = None
 
 
 class Counts(msgspec.Struct, frozen=True, kw_only=True):
@@ -133,8 +156,12 @@ class Provenance(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     inputs: list[Input]
     options: dict[str, Any]
     counts: Counts
-    #: A hash of the values that the first build kept, by which it is recognised when it is run again.
+    #: Before version 0.3.0: a hash of the values that the first build kept, by which it is recognised.
     kept: str | None = None
+    #: A hash of the tokenizer's chat template, if the build had no other.
+    template: str | None = None
+    #: Where the held-out documents went: a path from this corpus, or a full one on another kind of storage.
+    holdout: str | None = None
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):

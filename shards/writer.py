@@ -21,6 +21,7 @@ from .manifest import (
     Shard,
     digest,
     fingerprint_of,
+    hashes_file,
     write_manifest,
 )
 from .store import Store
@@ -65,6 +66,7 @@ class ShardWriter:
         self._blocks: list[bytes] = []
         self._extents: list[Extent] = []
         self._indexed: list[list[Array]] = []
+        self._hashes: list[Array] = []
         self._documents = 0
 
     def add(self, documents: Documents) -> None:
@@ -113,6 +115,8 @@ class ShardWriter:
         held = slice(extents[-1].first, extents[-1].first + extents[-1].count)
         indexed = (documents.lengths, documents.prefix, documents.suffix, documents.inputs, documents.lines)
         self._indexed.append([values[held].copy() for values in indexed])
+        if documents.hashes is not None:
+            self._hashes.append(documents.hashes[held].copy())
         self._documents += extents[-1].count
         # With very short documents the index outweighs the ids, so it too can fill a shard.
         if len(self._blocks) >= schema.shard_blocks or self._documents >= _SHARD_DOCUMENTS:
@@ -142,11 +146,19 @@ class ShardWriter:
             blocks=len(members),
             documents=self._documents,
             tokens=int(tokens.sum()),
+            hashes=write_hashes(self._store, np.concatenate(self._hashes)) if self._hashes else None,
         )
         self._store.write(shard.file, archive)
         self._store.write(shard.index_file, index)
         self._written.append(WrittenShard(shard, [len(member) // SECTOR for member in members]))
         self._begin_shard()
+
+
+def write_hashes(store: Store, hashes: Array) -> str:
+    """Store the hash of each document of one shard. Returns the file's hash."""
+    data = dump_arrays({"hash": hashes})
+    store.write(hashes_file(digest(data)), data)
+    return digest(data)
 
 
 def _check(documents: Documents, schema: Schema) -> None:

@@ -1,11 +1,15 @@
 """Declaring an option of the build, once, as a field of the dataclass that uses it."""
 
 import dataclasses
-from collections.abc import Callable, Collection
+import types
+import typing
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from ..shards import UsageError
 from ..shards.advice import option
+
+_TYPES = {bool: "True or False", str: "a string", int: "a whole number", float: "a number", Mapping: "a dict"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +30,8 @@ class Option:
     content: bool = True
     #: Whether the flag takes several words and may be repeated. `convert` then gets them all in a list.
     many: bool = False
+    #: The annotation of its field, which `declared` fills in. A `convert` checks the type itself.
+    annotation: Any = object
 
     def check(self, name: str, value: Any) -> Any:
         """The value to use. Raises a `UsageError` unless it is allowed."""
@@ -36,7 +42,35 @@ class Option:
         if self.least is not None and (type(value) is not int or value < self.least):
             advice = f"Give a whole number of at least {self.least}."
             raise UsageError(f"{option(name)} cannot be {value!r}. {advice}")
-        return self.convert(value) if self.convert else value
+        if self.convert:
+            return self.convert(value)
+        require_type(name, value, self.annotation)
+        return value
+
+
+def require_type(name: str, value: Any, annotation: Any) -> None:
+    """Raise a `UsageError` unless an option's value has this type. As text, "false" would count as true."""
+    is_union = typing.get_origin(annotation) in (types.UnionType, typing.Union)
+    members = typing.get_args(annotation) if is_union else (annotation,)
+    allowed = tuple(typing.get_origin(each) or each for each in members)
+    fits = isinstance(value, (*allowed, int) if float in allowed else allowed)
+    # To Python a bool is a whole number, but `fim=True` is no share.
+    if not fits or (isinstance(value, bool) and not {bool, object} & set(allowed)):
+        words = [
+            _TYPES.get(each, f"an instance of {each.__name__}")
+            for each in allowed
+            if each is not types.NoneType
+        ]
+        # Only the type is named, since a value in the wrong place may hold a password.
+        raise UsageError(
+            f"{option(name)} cannot be of the type {type(value).__name__}. Give {' or '.join(words)}."
+        )
+
+
+def require_switches(**switches: Any) -> None:
+    """Raise a `UsageError` unless each of these arguments is True or False."""
+    for name, value in switches.items():
+        require_type(name, value, bool)
 
 
 def declare(default: Any, help: str | None = None, metavar: str | None = None, **rest: Any) -> Any:
@@ -47,4 +81,8 @@ def declare(default: Any, help: str | None = None, metavar: str | None = None, *
 def declared(*groups: Any) -> dict[str, Option]:
     """The options of some dataclasses, by name."""
     fields = [field for group in groups for field in dataclasses.fields(group)]
-    return {field.name: field.metadata[Option] for field in fields if field.metadata}
+    return {
+        field.name: dataclasses.replace(field.metadata[Option], annotation=field.type)
+        for field in fields
+        if field.metadata
+    }

@@ -6,6 +6,7 @@ from ..arrays import Array, Ints, dump_arrays, load_arrays, starts_of
 from ..manifest import Ancestors, digest, lineage_file
 from ..reader import ShardReader
 from ..store import Store
+from .table import ShardTable
 
 
 class Lineage:
@@ -29,6 +30,12 @@ class Lineage:
         arrays = load_arrays(self._reader.read_checked(lineage_file(file_hash), file_hash))
         steps = arrays[f"{kind}_step"].astype(np.int64)
         return arrays[kind].astype(np.int64), starts_of((steps >> 1) ^ -(steps & 1))[1:]
+
+
+def lasting_hashes(table: ShardTable, lineage: Lineage) -> Array:
+    """What a copy stores as a shard's hashes. A document that has none gets its number in its root."""
+    stored = table.hashes()
+    return lineage.of_shard(table.number)[1].astype(np.uint64) if stored is None else stored
 
 
 def write_lineage(store: Store, parents: tuple[Ints, Ints], roots: tuple[Ints, Ints]) -> str:

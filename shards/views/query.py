@@ -1,6 +1,7 @@
 """The arguments of `select` and `split`, as steps that are run only when their result is needed."""
 
 import numbers
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -128,4 +129,12 @@ class Query:
             if column_types(self.reader.manifest)[by].startswith("list<"):
                 raise UsageError(f"{option('by', by)} names a column of lists. Name one of single values.")
         earlier = [(each.use, each.seed, each.by) for each in self.steps if isinstance(each, Sample)]
-        return Sample(use, int(seed), by, earlier.count((use, int(seed), by)), float(fraction), inside)
+        is_split = use == "split" and by is None
+        repeat = self.splits()[str(int(seed))] if is_split else earlier.count((use, int(seed), by))
+        return Sample(use, int(seed), by, repeat, float(fraction), inside)
+
+    def splits(self) -> Counter[str]:
+        """For each seed, how many splits chose these documents, also before they were copied."""
+        ancestors = self.reader.manifest.ancestors
+        own = Counter(str(each.seed) for each in self.steps if isinstance(each, Sample) and each.by_content)
+        return own + Counter(ancestors.splits if ancestors else {})

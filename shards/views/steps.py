@@ -10,6 +10,7 @@ import xxhash
 from ..advice import option
 from ..arrays import Array, owner_of
 from ..errors import UsageError
+from ..manifest import digest
 from ..reader import ShardReader
 from .bitmaps import Bitmap, Bitmaps
 from .extras import arrow
@@ -32,6 +33,10 @@ class Among:
 
     bitmaps: Bitmaps
     inside: bool = True
+    #: A hash of the numbers that the user gave, which is the same whatever corpus they are applied to.
+    given: str | None = None
+    #: The error for numbers that do not exist, where it waits until the step is run. See `of_numbers`.
+    refusal: str | None = None
 
     @staticmethod
     def of_numbers(reader: ShardReader, given: Iterable[int], name: str, inside: bool) -> "Among":
@@ -42,21 +47,30 @@ class Among:
         if numbers.ndim != 1 or (numbers.size and numbers.dtype.kind not in "iu"):
             advice = ", as numpy.flatnonzero gives them" if numbers.dtype == bool else ", such as [17, 99]"
             raise UsageError(f"{option(name)} takes a list of document numbers{advice}.")
-        if len(outside := numbers[(numbers < 0) | (numbers >= starts[-1])]):
-            raise UsageError(
+        outside = numbers[(numbers < 0) | (numbers >= starts[-1])]
+        numbers = np.unique(numbers.astype(np.int64))
+        listed_hash = digest(name.encode() + numbers.astype("<i8").tobytes())
+        totals, bounds = np.diff(starts), numbers.searchsorted(starts)
+        bitmaps = [Bitmap()] * len(totals)
+        if len(outside):
+            refusal = (
                 f"{option(name)} has {outside[0]:,}, and the documents of {reader.store.url} are numbered "
                 f"from 0 to {starts[-1] - 1:,}. Give the stored corpus's numbers."
             )
-        numbers = np.sort(numbers.astype(np.int64))
-        totals, bounds = np.diff(starts), numbers.searchsorted(starts)
-        bitmaps = [Bitmap()] * len(totals)
+            # The selection that shrank this corpus may name numbers that are now gone. Storing it in place
+            # once more must be recognised as a repeat, so only using its documents raises the error.
+            if not reader.manifest.ancestors or listed_hash not in reader.manifest.ancestors.selection:
+                raise UsageError(refusal)
+            return Among(Bitmaps.of(totals, bitmaps), inside, listed_hash, refusal)
         for shard in np.unique(owner_of(starts, numbers)).tolist():
             mask = np.zeros(totals[shard], bool)
             mask[numbers[bounds[shard] : bounds[shard + 1]] - starts[shard]] = True
             bitmaps[shard] = Bitmap.of(mask)
-        return Among(Bitmaps.of(totals, bitmaps), inside)
+        return Among(Bitmaps.of(totals, bitmaps), inside, listed_hash)
 
     def key(self, reader: ShardReader) -> Any:
+        if self.refusal:
+            raise UsageError(self.refusal)
         return ["among", self.bitmaps.digest(), self.inside]
 
     def passes(self, table: ShardTable) -> Array:
@@ -80,12 +94,21 @@ class Sample:
     fraction: float
     inside: bool = True
 
+    @property
+    def by_content(self) -> bool:
+        """Whether it goes by the documents' stored hashes, so that duplicates stay on one side."""
+        return self.use == "split" and self.by is None
+
     def key(self, reader: ShardReader) -> Any:
         values = self.by and columns_digest(reader.manifest, [self.by])
+        # The fingerprint does not cover the hashes, so a corpus that is built again with them keeps it.
+        if self.by_content and any(files := [shard.hashes for shard in reader.manifest.shards]):
+            values = digest(" ".join(each or "-" for each in files).encode())
         return [self.use, str(self.seed), self.by, values, self.repeat, self.fraction, self.inside]
 
     def passes(self, table: ShardTable) -> Array:
-        values = table.documents().astype(np.uint64)
+        stored = table.hashes() if self.by_content else None
+        values = table.documents().astype(np.uint64) if stored is None else stored
         if self.by is not None:
             _hash_values(table.column(self.by), values)
         salt = xxhash.xxh3_64_intdigest(f"{self.use} {self.seed} {self.repeat}".encode())

@@ -9,11 +9,11 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ..arrays import Ints
+from ..arrays import Array, Ints, load_arrays
 from ..errors import UsageError
 from ..index import ShardIndex
 from ..lazy import cached_property
-from ..manifest import Manifest, annotation_file, digest
+from ..manifest import Manifest, annotation_file, digest, hashes_file
 from ..reader import ShardReader
 from ..store import Store
 from .extras import arrow
@@ -123,6 +123,14 @@ class ShardTable:
     def documents(self) -> Ints:
         """Each document's number in the corpus."""
         return np.arange(*self.reader.document_starts[self.number : self.number + 2], dtype=np.int64)
+
+    def hashes(self) -> Array | None:
+        """Each document's stored hash, as uint64. A shard from before version 0.3.0 has none."""
+        if (file_hash := self.shard.hashes) is None:
+            return None
+        return load_arrays(self.reader.read_checked(hashes_file(file_hash), file_hash))["hash"].astype(
+            np.uint64
+        )
 
     def inputs(self) -> Ints:
         """Each document's input, as its number in the manifest's list."""

@@ -1,6 +1,7 @@
 """What the tests of inputs and builds share."""
 
 import bz2
+import errno
 import gzip
 import io
 import json
@@ -10,8 +11,12 @@ import sys
 import tarfile
 from pathlib import Path
 
+import msgspec
 import zstandard
 
+from tokenfeed.shards import Corpus
+from tokenfeed.shards.corpus import reader_of
+from tokenfeed.shards.manifest import write_manifest
 from tokenfeed.tools.building.jobs import Job
 from tokenfeed.tools.building.tasks import cut_tasks
 from tokenfeed.tools.inputs import Reading, find_sources
@@ -82,6 +87,22 @@ def values(inputs, **options):
 
 def texts_of(corpus):
     return corpus.load_tokenizer().decode_batch([ids.tolist() for ids in corpus])
+
+
+def no_locks(*_):
+    """Stands in for `flock` on a file system that has none."""
+    raise OSError(errno.ENOLCK, "No locks available")
+
+
+def as_earlier_release(corpus):
+    """Take from a local corpus's manifest what versions before 0.3.0 did not write."""
+    reader, replace = reader_of(corpus), msgspec.structs.replace
+    made = reader.manifest.provenance
+    inputs = [replace(each, records=None) for each in made.inputs]
+    made = replace(made, inputs=inputs, template=None, holdout=None)
+    shards = [replace(each, hashes=None) for each in reader.manifest.shards]
+    write_manifest(reader.store, replace(reader.manifest, provenance=made, shards=shards))
+    return Corpus(corpus.url)
 
 
 def snapshot(folder):

@@ -12,6 +12,7 @@ from support.vocabularies import CODE, loaded, resolved
 from tokenfeed.shards import Corpus, DataError, UsageError
 from tokenfeed.shards.corpus import reader_of
 from tokenfeed.shards.manifest import Counts
+from tokenfeed.tools.building.options import OPTIONS
 from tokenfeed.tools.tokenizing import guard
 from tokenfeed.tools.tokenizing.reference import Reference
 
@@ -63,7 +64,7 @@ def test_the_bytes_do_not_depend_on_where_the_files_are(tmp_path, build):
         build(save(tmp_path / place / "in/a.txt", as_lines(TEXTS)).parent, tmp_path / place / "out")
     assert snapshot(tmp_path / "here/out") == snapshot(tmp_path / "and/there/out")
     assert sorted(path.name for path in (tmp_path / "here/out").iterdir()) == [
-        *("index", "manifest.json", "shards", "tables", "tokenizer")
+        *("hashes", "index", "manifest.json", "shards", "tables", "tokenizer")
     ]
 
 
@@ -287,4 +288,13 @@ def test_a_call_that_cannot_work_is_refused_before_anything_is_written(
     monkeypatch.chdir(tmp_path)
     with pytest.raises(UsageError, match=message):
         build(TEXTS, "out", **options)
+    assert snapshot(tmp_path) == {}
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_an_option_of_the_wrong_type_is_refused_before_any_harm(tmp_path, build, name):
+    is_switch = isinstance(OPTIONS[name].default, bool)
+    for value in ("false", 0, None) if is_switch else (object(), b"1", 1j):
+        with pytest.raises(UsageError):
+            build(TEXTS, tmp_path / "out", **{name: value})
     assert snapshot(tmp_path) == {}

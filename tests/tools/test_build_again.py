@@ -15,7 +15,7 @@ from support.building import as_jsonl, as_lines, make_texts, save, snapshot, tex
 from support.corpora import make_documents
 from support.vocabularies import resolved
 from tokenfeed import tools
-from tokenfeed.shards import Corpus, UsageError
+from tokenfeed.shards import Corpus, DataError, UsageError
 from tokenfeed.shards.documents import Documents
 from tokenfeed.stream import Pad, TokenStream
 from tokenfeed.tools.building import running, tally
@@ -141,17 +141,17 @@ def test_a_script_that_builds_and_appends_can_run_twice(build, tmp_path):
 
 def test_append_knows_the_documents_under_any_name_and_in_any_format(build, tmp_path, cache):
     build([save(tmp_path / "a.txt", as_lines(A)), save(tmp_path / "b.txt", as_lines(B))], "out")
-    shutil.rmtree(cache)  # What is left is all that a corpus from the first release has.
+    shutil.rmtree(cache)
     before = snapshot(tmp_path / "out")
     copy = save(tmp_path / "elsewhere/copy.jsonl.gz", gzip.compress(as_jsonl(A)))
     for same in ("./b.txt", copy, A, iter(B), as_dataset(B)):
         with pytest.warns(UserWarning, match="so nothing is added"):
             build(same, "out", append=True)
     assert snapshot(tmp_path / "out") == before
-    new = save(tmp_path / "b.txt", as_lines(swapped(B)))
-    assert texts_of(build(new, "out", append=True)) == A + B + swapped(B)
-    with pytest.warns(UserWarning, match=r"name and size of a\.txt.*`min_tokens` was 0.*stored twice"):
-        build("a.txt", "out", append=True, min_tokens=20)
+    edited = save(tmp_path / "b.txt", as_lines(swapped(B)))
+    with pytest.raises(DataError, match=r"b\.txt has the name and first record .* give it another name"):
+        build(edited, "out", append=True)
+    assert texts_of(build(edited.rename("c.txt"), "out", append=True)) == A + B + swapped(B)
 
 
 @pytest.mark.parametrize("forget", [False, True])

@@ -1,6 +1,7 @@
 """A build that is stopped, in any way and at any point, goes on to the bytes of a clean one."""
 
 import contextlib
+import fcntl
 import functools
 import os
 import random
@@ -12,7 +13,17 @@ import warnings
 import psutil
 import pytest
 
-from support.building import COMPRESSORS, as_jsonl, as_lines, command, make_texts, save, snapshot, texts_of
+from support.building import (
+    COMPRESSORS,
+    as_jsonl,
+    as_lines,
+    command,
+    make_texts,
+    no_locks,
+    save,
+    snapshot,
+    texts_of,
+)
 from tokenfeed.shards import Corpus, DataError
 from tokenfeed.shards.store import LocalStore
 from tokenfeed.tools.building import destination
@@ -178,7 +189,8 @@ def test_a_file_that_grows_during_the_build_is_an_error(tmp_path, build, monkeyp
 @pytest.mark.parametrize("locks", [True, False])
 def test_of_two_builds_into_one_folder_one_fails_and_the_corpus_is_whole(tmp_path, build, monkeypatch, locks):
     if not locks:
-        monkeypatch.setattr(destination, "_locked", lambda *_: contextlib.nullcontext())
+        monkeypatch.setattr(fcntl, "flock", no_locks)
+    monkeypatch.setattr(destination, "_HANDOVER_SECONDS", 0.1)
     errors = []
 
     def attempt(inputs):
@@ -190,7 +202,7 @@ def test_of_two_builds_into_one_folder_one_fails_and_the_corpus_is_whole(tmp_pat
 
     def interrupted():
         yield from TEXTS[:500]
-        attempt(TEXTS[:9])
+        attempt(save(tmp_path / "other.txt", as_lines(TEXTS[:9])))
         yield from TEXTS[500:]
 
     attempt(interrupted())

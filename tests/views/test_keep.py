@@ -84,6 +84,9 @@ def test_an_append_widens_types_and_leaves_other_columns_null(build, tmp_path):
     old, new = RECORDS[:50], make_records(30, first=200)
     corpus = build(old, tmp_path, keep=KEEP[1:])
     annotate(corpus, {"lang": ["xx"] * 50, "loss": range(50)}, overwrite=True)
+    with pytest.raises(UsageError, match=r"has no column id.*annotate first"):
+        build(new, tmp_path, keep=KEEP, append=True)
+    annotate(corpus, {"id": [None] * 50})
     with pytest.warns(UserWarning, match="no value for loss"):
         corpus = build(new, tmp_path, keep=KEEP, append=True)
     assert kept(corpus) == {
@@ -93,7 +96,7 @@ def test_an_append_widens_types_and_leaves_other_columns_null(build, tmp_path):
         "id": [None] * 50 + columns_of(new)["id"],
     }
     with pytest.raises(DataError, match=r'line 1: "loss" is text, and earlier it is a number'):
-        build([{"text": "new", "loss": "high"}], tmp_path, keep=["loss", *KEEP], append=True)
+        build([new[0] | {"text": "new one", "loss": "high"}], tmp_path, keep=["loss", *KEEP], append=True)
 
 
 @pytest.mark.parametrize("line", [102, 391])
@@ -168,7 +171,19 @@ def test_what_cannot_be_kept_is_refused(build, tmp_path, keep, error, message):
         build(RECORDS[:3], tmp_path, keep=keep)
 
 
-def test_a_path_that_no_record_has_gets_a_warning(build, tmp_path):
-    with pytest.warns(UserWarning, match='No stored record has a value at "meta.scor"'):
-        corpus = build(RECORDS[:3], tmp_path, keep="meta.scor")
-    assert len(corpus.select("scor > 0")) == 0
+def test_a_path_that_no_record_has_is_refused(build, tmp_path):
+    with pytest.raises(DataError, match=r'No stored record has a value at "meta\.scor"'):
+        build(RECORDS[:3], tmp_path, keep="meta.scor")
+    assert not (tmp_path / "manifest.json").exists()
+
+
+@pytest.mark.parametrize("depth", [32, 33, 50])
+def test_a_list_is_kept_as_deep_as_it_can_be_read(build, tmp_path, depth):
+    value = json.loads("[" * depth + "1" + "]" * depth)
+    records = [{"text": "a text", "deep": value}]
+    if depth > 32:
+        with pytest.raises(DataError, match=r"nested more than 32 deep.*deep::text"):
+            build(records, tmp_path / "refused", keep="deep")
+    corpus = build(records, tmp_path / "out", keep="deep::text" if depth > 32 else "deep")
+    stored = corpus.select("deep IS NOT NULL").table()["deep"].to_pylist()
+    assert stored == [json.dumps(value) if depth > 32 else value]

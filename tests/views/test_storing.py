@@ -118,5 +118,5 @@ def test_what_cannot_be_stored_is_refused(corpus, tmp_path):
     ]:
         with pytest.raises(UsageError, match=message):
             tools.build(inputs, out, **options)
-    with pytest.warns(UserWarning, match="stored more than once: 2"):
+    with pytest.raises(UsageError, match=r"2 documents of .* would be stored more than once"):
         tools.build([corpus.select("n < 5"), corpus.select("n > 2")], out)

@@ -20,7 +20,7 @@ from ...shards.views.table import BUILT_IN, ShardTable, conform, write_annotatio
 from ..building.column_types import check_names
 from ..building.destination import Destination
 from ..building.progress import show_progress
-from ..declaring import declared
+from ..declaring import declared, require_switches
 from ..inputs import EVERY_KEY, NamedPath, Reading, joined, named_paths
 from .matching import Matches, match
 from .values import Given, Values
@@ -108,6 +108,7 @@ def run_annotate(
     storage_options: Mapping[str, Any] | None,
     reading: Mapping[str, Any],
 ) -> Annotated:
+    require_switches(repeats=repeats, allow_unmatched=allow_unmatched, overwrite=overwrite)
     pa = arrow()
     corpus = (
         reopened(corpus) if isinstance(corpus, Corpus) else Corpus(corpus, storage_options=storage_options)
@@ -215,7 +216,7 @@ def _store(
     """Write a file for each shard, then the manifest. Replaced files stay, since running jobs read them."""
     store, shards = reader.store, reader.manifest.shards
     total = sum(each.size for each in shards)
-    with Destination(store).claim(), show_progress("Annotating", total) as advance:
+    with Destination(store).claim("annotate"), show_progress("Annotating", total) as advance:
 
         def write(number: int) -> str:
             file_hash = write_annotations(store, table_of(number))

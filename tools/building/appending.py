@@ -1,57 +1,123 @@
-"""What may be added to a corpus."""
+"""The options of an append: those that it inherits from the corpus, and those that it may not change."""
 
-import os
-import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
+
+import msgspec
 
 from ...shards import UsageError
 from ...shards.advice import option
-from ...shards.manifest import Manifest
-from ...shards.store import Store
+from ...shards.manifest import MANIFEST, Manifest, read_manifest
+from ...shards.opening import open_store
+from ...shards.store import Location, Store
 from ...shards.writer import Schema
-from ..inputs import Source
-from ..inputs.folders import some_of
-from ..tokenizing import ResolvedTokenizer
-from .options import describe_change
-from .repeating import option_changes, tokenizer_change
+from ..inputs import joined, named_paths
+from .holdouts import holdout_location, holds_out
+from .journal import PUBLISHING
+from .options import ALWAYS_RECORDED, GROUPS, OPTIONS, Options, describe_change
+
+# These describe the inputs and not the documents, so an append may give other values for its own files.
+_ABOUT_INPUTS = {
+    *GROUPS["reading"],
+    *("label", "label_names", "target", "prompt", "chosen", "rejected", "special_tokens", "leave_out"),
+}
 
 
-def schema_for_append(
-    store: Store, base: Manifest, schema: Schema, tokenizer: ResolvedTokenizer, options: dict[str, Any]
-) -> Schema:
-    """The schema that continues `base`. Raises a `UsageError` if this build does not belong there."""
-    url, made = store.url, base.provenance.options
-    if change := tokenizer_change(store, base, tokenizer):
-        raise UsageError(f"{url} {change}. Append with the tokenizer that built it, or build a new corpus.")
-    for name in ("kind", "eos"):
-        if made.get(name, options[name]) != options[name]:
-            change = describe_change(name, made[name], options[name])
-            raise UsageError(f"{url} was built with other options: {change}. Append with the same ones.")
-    # These are recorded only where they were given. Streams go by the stretches of the first build.
-    for name in ("bos", "fim_span"):
-        if made.get(name) != options.get(name) and (name == "bos" or options.get("fim")):
-            change = describe_change(name, made.get(name), options.get(name))
-            raise UsageError(f"{url} was built with other options: {change}. Append with the same ones.")
-    if base.labels and (base.labels.problem == "regression") != bool(options.get("regression")):
-        advice = "Leave it out" if options.get("regression") else "Give it"
-        raise UsageError(f"{url} was built with another choice of {option('regression')}. {advice}.")
-    if tuple(base.columns) != schema.columns:
-        advice = f"Append with the {option('kind')} that built it."
-        raise UsageError(f"{url} holds another kind of record. {advice}")
-    if made.get("holdout") != options["holdout"]:
-        change = describe_change("holdout", made.get("holdout"), options["holdout"])
-        warnings.warn(f"{change}, so a text may now be in both {url} and its holdout.", stacklevel=2)
-    return Schema(base.tokenizer, schema.columns, base.block_tokens, schema.shard_blocks)
+def options_for(out: Location, keywords: Mapping[str, Any]) -> Options:
+    """The options of a call. An append gets those that it does not give from the corpus's first build."""
+    if keywords.get("append") is not True:
+        return Options.of(keywords)
+    storage_options = OPTIONS["storage_options"].check("storage_options", keywords.get("storage_options"))
+    store = open_store(out, storage_options)
+    if not store.exists(MANIFEST):
+        return Options.of(keywords)
+    base = read_manifest(store)
+    given = {
+        name: value for name, value in keywords.items() if value is not None or name in GROUPS["reading"]
+    }
+    # With another kind or holdout, the inherited options would be refused first, for a less helpful reason.
+    refuse_conflicts(
+        store.url,
+        base,
+        {name: OPTIONS[name].check(name, given[name]) for name in ("kind", "holdout") if name in given},
+    )
+    inherited = {
+        name: value
+        for name, value in _recorded(base).items()
+        if name in OPTIONS and name != "label_names" and value != OPTIONS[name].default
+    }
+    if given.keys() & {"unit", "separator"}:
+        inherited = {name: value for name, value in inherited.items() if name not in ("unit", "separator")}
+    if holds_out(base) and "holdout_out" not in given:
+        inherited["holdout_out"] = _holdout_of(store, base, storage_options)
+    return Options.of(inherited | given | {"keep": _kept(store.url, base, given.get("keep"))})
 
 
-def warn_of_lookalikes(url: str, base: Manifest, options: dict[str, Any], sources: Sequence[Source]) -> None:
-    """Under other options the same file gives other documents, so it cannot be recognised by them."""
-    known = {(os.path.basename(each.name), each.size) for each in base.provenance.inputs if each.size}
-    alike = [each.label for each in sources if (os.path.basename(each.name), each.size) in known]
-    if alike and (changes := option_changes(base, options)):
-        warnings.warn(
-            f"{url} was built from a file with the name and size of {some_of(alike)}, under other options "
-            f"({'; '.join(changes)}). If that is the same file, its records may now be stored twice.",
-            stacklevel=2,
+def _recorded(base: Manifest) -> dict[str, Any]:
+    made = base.provenance.options
+    return made if holds_out(base) else made | {"holdout": None}
+
+
+def _holdout_of(store: Store, base: Manifest, storage_options: Mapping[str, Any] | None) -> str:
+    """Where the corpus's holdout is. If the corpus was moved or copied, another may lie at that place."""
+    if location := holdout_location(store, base):
+        holdout, inputs = open_store(location, storage_options), base.provenance.inputs
+        # An append publishes the holdout first, so after a kill that may list more inputs.
+        if holdout.exists(MANIFEST):
+            theirs = read_manifest(holdout).provenance.inputs
+            if theirs == inputs or (theirs[: len(inputs)] == inputs and store.exists(PUBLISHING)):
+                return location
+    share = option("holdout", base.provenance.options["holdout"])
+    finding = (
+        f"its holdout is no longer at {location}" if location else "has not recorded where the holdout is"
+    )
+    raise UsageError(
+        f"{store.url} was built with {share}, and {finding}. Name it with {option('holdout_out')}."
+    )
+
+
+def _kept(url: str, base: Manifest, keep: Any) -> list[str] | None:
+    """Every column that the corpus has kept, at the path that this call gives or else the earlier one."""
+    made, columns = base.provenance.options, [each.name for each in base.annotations]
+    paths: dict[str, str] = {}
+    for text in [
+        *(each.get("keep") for each in made.get("appended", ())),
+        made.get("keep"),
+        joined(keep or ()),
+    ]:
+        paths |= zip((each.name for each in named_paths(text)), (text or "").split(","), strict=False)
+    for name in (name for name in paths if name not in columns):
+        raise UsageError(
+            f"{url} has no column {name}, so its documents would have no value for it. Add the column with "
+            f"annotate first, or leave it out of {option('keep')}."
         )
+    return [paths[name] for name in columns if name in paths] or None
+
+
+def refuse_conflicts(url: str, base: Manifest, values: Mapping[str, Any]) -> None:
+    """Raise a `UsageError` if documents that are made with these options would not be like the corpus's."""
+    made = _recorded(base)
+    for name, value in values.items():
+        # A merge records only what its corpora agree on, and an import records none of these.
+        if (
+            not OPTIONS[name].content
+            or name in _ABOUT_INPUTS
+            or (name in ALWAYS_RECORDED and name not in made)
+        ):
+            continue
+        old, new = made.get(name, OPTIONS[name].default), msgspec.json.decode(msgspec.json.encode(value))
+        # The second text of a pair may be in another field, but it must be there.
+        if (bool(old) != bool(new)) if name == "pair" else (old or None) != (new or None):
+            raise UsageError(
+                f"{url} was built with other options: {describe_change(name, old, new)}. Leave that out, and "
+                "the append takes the corpus's own. Or build a new corpus."
+            )
+
+
+def schema_for_append(url: str, base: Manifest, schema: Schema) -> Schema:
+    """The schema that continues `base`."""
+    if tuple(base.columns) != schema.columns:
+        raise UsageError(
+            f"{url} holds another kind of record. Append with the {option('kind')} that built it."
+        )
+    return Schema(base.tokenizer, schema.columns, base.block_tokens, schema.shard_blocks)

@@ -1,6 +1,5 @@
 """`build`: from inputs to a corpus."""
 
-import contextlib
 import warnings
 from typing import Any, overload
 
@@ -12,12 +11,15 @@ from ..inputs import find_sources
 from ..inputs.folders import some_of
 from ..records import describe_losses
 from ..tokenizing import resolve_tokenizer
+from .appending import options_for
 from .builder import Builder
 from .copying import store_corpora
+from .destination import write_once
 from .executors import open_workers
 from .jobs import plan_jobs
 from .options import OPTIONS, Options
 from .pool import Pool
+from .recognising import rewindable
 from .summary import BuildSummary
 
 
@@ -34,7 +36,8 @@ def build(
 ) -> Corpus | None:
     """Tokenize records into a corpus, or store a view or several corpora as one.
 
-    A build that was stopped goes on when it is called again. One that was finished returns its corpus.
+    A build that was stopped goes on when it is called again. One that was finished returns its corpus. Of
+    several processes that make the same call at once, one builds, and the others wait and return its corpus.
 
     Args:
         inputs: A path, folder, pattern or URL, a list of those, an iterable of texts or dicts, or a Hugging
@@ -65,10 +68,11 @@ def build(
         >>> len(corpus), corpus[0].tolist()
         (2, [15496, 995, 50256])
     """
-    chosen = Options.of({**options, "part": part})
+    keywords = {**options, "part": part}
     corpora = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
     if any(isinstance(each, Corpus) for each in corpora):
-        return _copy(corpora, out, tokenizer, chosen)
+        return _copy(corpora, out, tokenizer, Options.of(keywords))
+    chosen = options_for(out, keywords)
     if tokenizer is None:
         raise UsageError(f"build() needs a tokenizer, as in {option('tokenizer', 'openai-community/gpt2')}.")
     summary = run_build(inputs, out, tokenizer, chosen)
@@ -101,14 +105,19 @@ def run_build(inputs: Any, out: Location, tokenizer: Any, options: Options) -> B
         finding = f"{option('holdout_out')} is the same folder as {option('out')}"
         raise UsageError(f"{finding}. Give each corpus its own.")
     sources = find_sources(inputs, reading, options.storage_options, urls)
-    jobs = plan_jobs(sources, reading)
+    if options.append or options.overwrite:
+        sources = list(map(rewindable, sources))
+    jobs = plan_jobs(sources, reading, {})
     in_memory = any(store.url.startswith("memory:") for store in stores)
-    with contextlib.ExitStack() as claims, open_workers(options, in_memory) as workers:
+    with open_workers(options, in_memory) as workers:
         if isinstance(workers.executor, Pool) and len(jobs) > 1:
             workers.executor.start(len(jobs))
         builder = Builder(options, sources, jobs, resolve_tokenizer(tokenizer), stores)
-        if summary := builder.repeat(workers):
-            return summary
-        for destination in builder.destinations:
-            claims.enter_context(destination.claim(shared=options.part is not None))
-        return builder.run(workers)
+        return write_once(
+            builder.destinations,
+            builder.work,
+            lambda waited: builder.finished(workers, waited),
+            lambda: builder.run(workers),
+            shared=options.part is not None,
+            rereadable=all(source.rereadable for source in sources),
+        )

@@ -9,7 +9,7 @@ import msgspec
 
 from ...shards import DataError, UsageError
 from ...shards.advice import option
-from ...shards.manifest import MANIFEST, Counts, Labels, Manifest, Shard, digest, read_manifest
+from ...shards.manifest import Counts, Labels, Manifest, Shard, digest, read_manifest
 from ...shards.store import Store
 from ...shards.writer import Schema, publish
 from ..inputs import Source
@@ -18,17 +18,29 @@ from ..records.labelled import LabelledEncoder
 from ..tokenizing import EngineMismatchError, ResolvedTokenizer
 from ..tokenizing.reference import REFERENCE
 from . import finishing
-from .appending import schema_for_append, warn_of_lookalikes
+from .appending import refuse_conflicts, schema_for_append
 from .classes import labels_of_build, warn_of_labels
 from .destination import Destination
 from .executors import WorkerSet
 from .finishing import FinishedTask
+from .holdouts import location_from
 from .jobs import Job, plan_jobs
 from .journal import FOLDER, PUBLISHING, Command, Journal, Publishing, in_order
-from .keeping import check_appended, warn_of_empty
+from .keeping import refuse_empty, warn_of_unkept
 from .options import Options, Part
 from .progress import show_progress
-from .repeating import Manifests, Receipts, changed_inputs, evident_change, held_inputs, tokenizer_change
+from .recognising import stop_saving
+from .repeating import (
+    Manifests,
+    Receipts,
+    change_of_records,
+    changed_inputs,
+    evident_change,
+    held_inputs,
+    stored_parts,
+    template_change,
+    tokenizer_change,
+)
 from .running import Runner, Work
 from .summary import BuildSummary
 from .tasks import BuildRecipe
@@ -37,7 +49,7 @@ _LARGE_BYTES = 32 << 20
 
 
 class Builder:
-    """Call `repeat`. If there is work to do, claim the `destinations` and call `run`."""
+    """One build, in the two steps that `write_once` takes: `finished`, and if there is work to do, `run`."""
 
     def __init__(
         self,
@@ -48,6 +60,7 @@ class Builder:
         stores: tuple[Store, ...],
     ) -> None:
         self.options, self.sources, self.jobs = options, sources, jobs
+        self._given = sources, jobs
         self.part = None if options.part is None else Part.parse(options.part)
         if self.part and (local := [job.sources[0].label for job in jobs if job.local]):
             raise UsageError(f"{option('part')} cannot divide {some_of(local)}. Save it to a file first.")
@@ -68,19 +81,47 @@ class Builder:
         settings = {**options.content(), "tokenizer": f"{tokenizer.info.name} {facts[:12]}"}
         self.command = Command(settings, [(source.name, source.stamp) for source in sources])
         self.receipts = Receipts(settings, self.recipe.reading)
+        #: Equal for the ranks of a job, even where each has its own copy of the files.
+        self.work = digest(msgspec.json.encode([settings, [(each.name, each.size) for each in sources]]))
+        is_templated = hasattr(encoder, "chat_template") and options.values["chat_template"] is None
+        self._template = digest(msgspec.json.encode(tokenizer.chat_template)) if is_templated else None
+        #: The manifests that an append adds to, or None for each.
+        self._bases: list[Manifest | None] = []
         #: The inputs that were taken out of `sources`, because the corpus holds their documents.
         self.held: list[Source] = []
+        #: For the inputs that have grown since the corpus stored them, by their `id`, the last line stored.
+        self._stored_lines: dict[int, int] = {}
+
+    def finished(self, workers: WorkerSet, waited: bool) -> BuildSummary | None:
+        """The summary, if the corpus is already what this build would make it. None if there is work to do.
+
+        It writes nothing to the corpus. A process that has `waited` for another does not overwrite its work.
+        """
+        (self.sources, self.jobs), self.held, self._stored_lines = self._given, [], {}
+        publishing = self.journal.publishing()
+        if publishing and publishing.command == self.command:
+            self._bases = publishing.bases
+        elif self.options.append:
+            self._bases = [each.existing() for each in self.destinations]
+        else:
+            self._bases = [None] * len(self.destinations)
+            if (waited or not self.options.overwrite) and (summary := self._repeat(workers)):
+                return summary
+            for destination in () if self.options.overwrite else self.destinations:
+                destination.refuse_existing()
+        self._continue_bases()
+        if self._bases[0]:
+            self._leave_out_stored(workers, self._bases[0])
+        return None if self.sources else self._append_nothing(quietly=waited)
 
     def run(self, workers: WorkerSet) -> BuildSummary:
-        bases = self._find_bases()
-        if any(bases) and not self.part and not self.journal.parts():
-            known = self.receipts.load(bases)
-            self._leave_out({at for at, each in enumerate(self.sources) if self.receipts.of(each) in known})
-            if not self.sources:
-                return self._append_nothing(bases)
+        bases = self._bases
+        stop_saving(self.sources)
+        if bases[0]:
+            warn_of_unkept(self.journal.store.url, bases[0], self.recipe.reading.kept)
         parts = self._begin()
         tasks, reused = self._work(workers, parts)
-        if any(bases) and not self.part and tasks:
+        if self.recipe.tally and not self.part and tasks:
             tallies = finishing.tally(tasks, len(self.sources))
             if held := held_inputs(self.recipe.stores, bases, tallies):
                 # A shard can hold several small files, so the tasks are planned again without the held ones.
@@ -92,60 +133,72 @@ class Builder:
             for destination in reversed(self.destinations):
                 destination.confirm()
                 destination.sweep(destination.existing(), appended=True)
-            return self._append_nothing(bases)
+            return self._append_nothing()
         shards = [written.shard for task in tasks for written in task.done.shards[0]]
         summary = self._summarize(finishing.count(tasks), shards, tasks, reused)
         if self.part is None:
             self._publish(tasks, bases, summary)
         return summary
 
-    def repeat(self, workers: WorkerSet) -> BuildSummary | None:
-        """The summary, if this very build has made the corpus before. None if there is work to do.
-
-        It writes nothing to the corpus and takes no lock, so all ranks of a training job may call it at once.
-        """
-        stores, publishing = self.recipe.stores, self.journal.publishing()
-        if self.options.overwrite or self.options.append or not stores[0].exists(MANIFEST):
+    def _repeat(self, workers: WorkerSet) -> BuildSummary | None:
+        """The summary, if this build has made the corpus before. Refuses one that it may not overwrite."""
+        if (manifest := self.destinations[0].existing()) is None:
             return None
-        if publishing and publishing.command == self.command:
-            return None
-        try:
-            manifests = list(map(read_manifest, stores))
-            for destination, manifest in zip(self.destinations, manifests, strict=True):
-                destination.require(manifest.shards)
-        except DataError:
-            change = evident_change(read_manifest(stores[0]), self.options.content(), self.sources)
-            raise self._occupied(change or "it lacks some of its files, or its holdout does") from None
-        if change := self._change_since(manifests, workers):
+        if change := self._change_since(manifest, workers):
+            if self.options.overwrite:
+                return None
             raise self._occupied(change)
-        if later := [each.name for each in manifests[0].provenance.inputs[len(self.sources) :]]:
-            warnings.warn(f"{stores[0].url} also holds {some_of(later)}, appended later.", stacklevel=4)
+        if later := [each.name for each in manifest.provenance.inputs[len(self.sources) :]]:
+            url = self.journal.store.url
+            warnings.warn(f"{url} also holds {some_of(later)}, appended later.", stacklevel=2)
         self.held = list(self.sources)
-        return self._summarize(manifests[0].provenance.counts, manifests[0].shards)
+        return self._summarize(manifest.provenance.counts, manifest.shards)
 
-    def _change_since(self, manifests: Sequence[Manifest], workers: WorkerSet) -> str | None:
-        """How this build differs from the one that began these corpora."""
-        stores = self.recipe.stores
-        if change := tokenizer_change(stores[0], manifests[0], self.tokenizer):
+    def _change_since(self, manifest: Manifest, workers: WorkerSet) -> str | None:
+        """How this build differs from the one that began the corpus."""
+        if change := self._tokenizer_change(self.journal.store, manifest):
             return f"it {change}"
-        if change := evident_change(manifests[0], self.options.content(), self.sources):
+        if change := evident_change(manifest, self.options.content(), self.sources):
             return change
+        try:
+            manifests = [manifest, *map(read_manifest, self.recipe.stores[1:])]
+            for destination, each in zip(self.destinations, manifests, strict=True):
+                destination.require(each.shards)
+        except DataError:
+            return "it lacks some of its files, or its holdout does"
         receipt = self.receipts.of_build(self.sources)
         # A part sees only some of the documents, so it leaves the rest to the build's last step.
         if self.part or receipt in self.receipts.load(manifests):
             return None
-        self.recipe = dataclasses.replace(self.recipe, tally=True, write=False)
+        stored = [[each.records for each in own.provenance.inputs[: len(self.sources)]] for own in manifests]
+        if None in stored[0]:
+            change = self._change_of_documents(manifests, workers)
+        elif stored[-1] != stored[0]:
+            change = "its holdout was made from other inputs"
+        else:
+            change = change_of_records(self.sources, stored[0], self.recipe, workers)
+        if change is None:
+            self.receipts.save(manifests, [receipt, *map(self.receipts.of, self.sources)])
+        return change
+
+    def _tokenizer_change(self, store: Store, manifest: Manifest) -> str | None:
+        return tokenizer_change(store, manifest, self.tokenizer) or template_change(manifest, self._template)
+
+    def _change_of_documents(self, manifests: Sequence[Manifest], workers: WorkerSet) -> str | None:
+        """A corpus from before version 0.3.0 has no hashes of records, so this tokenizes the inputs."""
+        recipe = self.recipe
+        self.recipe = dataclasses.replace(recipe, tally=True, write=False)
         tasks, _ = self._work(workers, None)
+        self.recipe = recipe
         by_corpus = finishing.tally(tasks, len(self.sources))
-        for store, manifest, tallies in zip(stores, manifests, by_corpus, strict=True):
+        for store, manifest, tallies in zip(recipe.stores, manifests, by_corpus, strict=True):
             if changed := changed_inputs(store, manifest, tallies):
                 return f"it has other documents than {some_of([self.sources[at].label for at in changed])}"
         is_appended = "appended" in manifests[0].provenance.options
-        if not is_appended and self._labels(tasks, [None] * len(stores))[0] != manifests[0].labels:
+        if not is_appended and self._labels(tasks, [None] * len(manifests))[0] != manifests[0].labels:
             return "it has other classes"
         if finishing.kept_digest(tasks) != manifests[0].provenance.kept:
             return f"it has other values for {option('keep')}"
-        self.receipts.save(manifests, [receipt, *map(self.receipts.of, self.sources)])
         return None
 
     def _occupied(self, change: str) -> UsageError:
@@ -155,56 +208,68 @@ class Builder:
             "or choose another folder."
         )
 
+    def _leave_out_stored(self, workers: WorkerSet, base: Manifest) -> None:
+        """Leave out of an append the inputs that the corpus holds, and the old lines of grown ones."""
+        # All parts must find the same inputs, and each machine has its own receipts.
+        known = set() if self.part or self.journal.parts() else self.receipts.load(self._bases)
+        held = {at for at, each in enumerate(self.sources) if self.receipts.of(each) in known}
+        unknown = [at for at in range(len(self.sources)) if at not in held]
+        matches = stored_parts([self.sources[at] for at in unknown], base, self.recipe, workers)
+        for at, match in zip(unknown, matches, strict=True):
+            if match.whole:
+                held.add(at)
+            elif match.line:
+                self._stored_lines[id(self.sources[at])] = match.line
+        self._leave_out(held)
+
     def _leave_out(self, held: set[int]) -> None:
         """Go on without these inputs of an append, whose documents the corpus holds already."""
-        if held:
+        if held or self._stored_lines:
             self.held += [self.sources[at] for at in sorted(held)]
             self.sources = [each for at, each in enumerate(self.sources) if at not in held]
-            self.jobs = plan_jobs(self.sources, self.options.reading())
+            lines = {
+                at: line for at, each in enumerate(self.sources) if (line := self._stored_lines.get(id(each)))
+            }
+            self.jobs = plan_jobs(self.sources, self.options.reading(), lines)
 
     def _holds_already(self) -> str:
         labels = some_of([each.label for each in self.held])
         return f"{self.journal.store.url} already holds the documents of {labels}"
 
-    def _append_nothing(self, bases: Manifests) -> BuildSummary:
-        warnings.warn(f"{self._holds_already()}, so nothing is added.", stacklevel=2)
+    def _append_nothing(self, quietly: bool = False) -> BuildSummary:
+        if not quietly:
+            warnings.warn(f"{self._holds_already()}, so nothing is added.", stacklevel=2)
+        bases = self._bases
         self.receipts.save(bases, map(self.receipts.of, self.held))
         summary = self._summarize(Counts(read=0, stored=0), [])
         summary.documents = bases[0].provenance.counts.stored if bases[0] else 0
         return summary
 
-    def _find_bases(self) -> list[Manifest | None]:
-        """The manifests that an append adds to, or None for each. Refuses a corpus that must not change."""
-        publishing = self.journal.publishing()
-        if publishing and publishing.command == self.command:
-            bases = publishing.bases
-        else:
-            if not (self.options.overwrite or self.options.append):
-                for destination in self.destinations:
-                    destination.refuse_existing()
-            bases = [each.existing() if self.options.append else None for each in self.destinations]
-        options = self.options.content()
-        for store, base in reversed(list(zip(self.recipe.stores, bases, strict=True))):
-            if base is not None:
-                schema = schema_for_append(store, base, self.recipe.schema, self.tokenizer, options)
-                self.recipe = dataclasses.replace(self.recipe, schema=schema, tally=True)
-        if bases[0]:
-            check_appended(self.journal.store.url, bases[0], self.recipe.reading.kept)
-            encoder, labels = self.recipe.encoder, bases[0].labels
-            if (
-                isinstance(encoder, LabelledEncoder)
-                and labels
-                and labels.declared
-                and not encoder.label_names
-            ):
-                encoder = dataclasses.replace(encoder, label_names=labels.names)
-                self.recipe = dataclasses.replace(self.recipe, encoder=encoder)
-        if publishing and publishing.command != self.command:
-            self.journal.store.delete(PUBLISHING)
-        return bases
+    def _continue_bases(self) -> None:
+        """Fit the recipe to the corpora that an append adds to, or refuse to add to them."""
+        for store, base in reversed(list(zip(self.recipe.stores, self._bases, strict=True))):
+            if base is None:
+                continue
+            if change := self._tokenizer_change(store, base):
+                advice = "Append with the tokenizer that built it, or build a new corpus."
+                raise UsageError(f"{store.url} {change}. {advice}")
+            # A holdout records the share that it is, and holds nothing out itself.
+            values = dict(self.options.values)
+            if store is not self.journal.store:
+                del values["holdout"]
+            refuse_conflicts(store.url, base, values)
+            schema = schema_for_append(store.url, base, self.recipe.schema)
+            tally = self.recipe.tally or any(each.records is None for each in base.provenance.inputs)
+            self.recipe = dataclasses.replace(self.recipe, schema=schema, tally=tally)
+        encoder, labels = self.recipe.encoder, self._bases[0].labels if self._bases[0] else None
+        if isinstance(encoder, LabelledEncoder) and labels and labels.declared and not encoder.label_names:
+            encoder = dataclasses.replace(encoder, label_names=labels.names)
+            self.recipe = dataclasses.replace(self.recipe, encoder=encoder)
 
     def _begin(self) -> int | None:
         """Record the command in the journal. Returns the number of parts, if this run has to join them."""
+        if (publishing := self.journal.publishing()) and publishing.command != self.command:
+            self.journal.store.delete(PUBLISHING)
         earlier = self.journal.command()
         if earlier and (changes := self.command.changes_since(earlier)) and self.journal.has_work():
             warnings.warn(
@@ -217,8 +282,6 @@ class Builder:
         if self.part:
             self.journal.begin_part(self.part)
             return None
-        for destination in self.destinations:
-            destination.begin()
         return None if self.journal.publishing() else self.journal.parts()
 
     def _work(self, workers: WorkerSet, parts: int | None) -> tuple[list[FinishedTask], int]:
@@ -300,11 +363,18 @@ class Builder:
     ) -> None:
         stores = self.recipe.stores
         contents = []
+        is_any_stored = any(shards for task in tasks for shards in task.done.shards)
         for corpus, base in enumerate(bases):
             content = finishing.content_of(tasks, corpus, self.sources, self.options.content(), base)
-            if not content.shards and (corpus == 0 or base is None):
+            if not content.shards and not (base and is_any_stored):
                 raise self._nothing_stored(tasks, corpus, summary)
+            holdout = location_from(stores[0], stores[1].url) if stores[1:] and corpus == 0 else None
+            provenance = msgspec.structs.replace(content.provenance, template=self._template, holdout=holdout)
+            content = content._replace(provenance=provenance)
             contents.append(finishing.appended(stores[corpus], base, content) if base else content)
+        refuse_empty(
+            self.recipe.reading.kept, [facts for task in tasks for facts in task.done.kept], any(bases)
+        )
         contents = [
             each._replace(labels=own) for each, own in zip(contents, self._labels(tasks, bases), strict=True)
         ]
@@ -325,9 +395,6 @@ class Builder:
         self.receipts.save([manifests[at] for at in range(len(stores))], receipts)
         if self.held:
             warnings.warn(f"{self._holds_already()}, so they are not added again.", stacklevel=2)
-        warn_of_empty(self.recipe.reading.kept, [facts for task in tasks for facts in task.done.kept])
-        if bases[0]:
-            warn_of_lookalikes(stores[0].url, bases[0], self.options.content(), self.sources)
         if isinstance(self.recipe.encoder, LabelledEncoder) and (labels := manifests[0].labels):
             warn_of_labels(self.recipe.encoder, labels, stores[0].url, bases[0])
             summary.label_names = labels.names or None

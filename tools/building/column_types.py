@@ -30,6 +30,8 @@ _CELL_KINDS = re.compile(
     r"|(?P<bool>true|True|TRUE|false|False|FALSE)",
     re.ASCII,
 )
+# Arrow writes lists of any depth to Parquet, but reads no file whose lists are nested about 50 deep.
+_DEEPEST_LIST = 32
 _WIDENING = ("int64", "uint64", "float32", "float64")
 _WORDS = {
     **dict.fromkeys(_WIDENING, "a number"),
@@ -134,7 +136,7 @@ def to_arrow(
         raise
 
 
-def _kind(value: Any) -> str:
+def _kind(value: Any, depth: int = 0) -> str:
     if type(value) is str:
         return (
             "string" if value.isascii() or _is_unicode(value) else f"{_UNFIT}text with half a surrogate pair"
@@ -148,8 +150,13 @@ def _kind(value: Any) -> str:
         found = _CELL_KINDS.fullmatch(value)
         return f"{_CELL}{found.lastgroup if found else 'null' if value in MISSING_CELLS else 'string'}"
     if type(value) is list:
+        too_deep = f"{_UNFIT}a list nested more than {_DEEPEST_LIST} deep"
+        if depth == _DEEPEST_LIST:
+            return too_deep
         inner: str | None = "null"
-        for kind in dict.fromkeys(map(_kind, value)):
+        for kind in dict.fromkeys(_kind(each, depth + 1) for each in value):
+            if kind == too_deep:
+                return too_deep
             inner = merged(inner, kind) if inner and not kind.startswith(_UNFIT) else None
         return f"list<{inner}>" if inner else f"{_UNFIT}a list of objects or of mixed values"
     return _KINDS.get(type(value)) or _UNFIT + (

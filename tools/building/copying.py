@@ -1,6 +1,10 @@
 """Storing a view, or merging corpora, by copying their documents. Nothing is tokenized."""
 
 import dataclasses
+import functools
+import operator
+import os
+import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -8,29 +12,29 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from ...shards import Corpus, UsageError
+from ...shards import Corpus, DataError, UsageError
 from ...shards.advice import option
 from ...shards.arrays import Array, Ints, starts_of
 from ...shards.columns import TWO_SIDED
-from ...shards.corpus import query_of, reader_of, whole_of
+from ...shards.corpus import choice_of, query_of, reader_of, whole_of
 from ...shards.manifest import (
     LOSS_MASK,
-    MANIFEST,
     Ancestors,
     Annotation,
     Column,
     Counts,
+    Manifest,
     Provenance,
     digest,
-    read_manifest,
 )
 from ...shards.opening import open_store
 from ...shards.scan import read_chosen
-from ...shards.store import Location, Store
+from ...shards.store import LocalStore, Location, Store
 from ...shards.tokenizer import tokenizer_difference
 from ...shards.views.choice import map_shards
 from ...shards.views.extras import arrow
-from ...shards.views.lineage import Lineage, write_lineage
+from ...shards.views.lineage import Lineage, lasting_hashes, write_lineage
+from ...shards.views.steps import Among, Sample
 from ...shards.views.table import (
     ShardTable,
     arrow_type,
@@ -39,10 +43,12 @@ from ...shards.views.table import (
     conform,
     write_annotations,
 )
-from ...shards.writer import SHARD_BLOCKS, Schema, ShardWriter, WrittenShard, publish
+from ...shards.views.where import Where
+from ...shards.writer import SHARD_BLOCKS, Schema, ShardWriter, WrittenShard, publish, write_hashes
 from .classes import labels_of_copy
 from .column_types import check_names, merged
-from .destination import Destination
+from .destination import Destination, write_once
+from .holdouts import holdout_location, holds_out, location_from
 from .progress import show_progress
 
 NOT_SELECTED = "not selected"
@@ -67,22 +73,36 @@ def store_corpora(
     label_names: list[str] | None = None,
 ) -> Corpus:
     """The documents of all `corpora`, in order, as a new corpus with their columns, origins and lineage."""
+    store = open_store(out, storage_options)
+    destination = Destination(store)
+    replaced = [reader_of(each).manifest for each in corpora if _is_in(each, store)]
+    selection = _selection(corpora, store, label_names) if replaced else []
+    if overwrite and replaced and _is_repeat(corpora, replaced[0], selection):
+        return _change_nothing(destination, out, storage_options)
     if not any(map(len, corpora)):
         raise UsageError("No document is chosen, and a corpus cannot be empty. Choose more.")
-    store = open_store(out, storage_options)
-    copier, destination = Copier(corpora, store), Destination(store)
-    provenance, labels = (
-        copier.provenance(),
-        labels_of_copy([each for each in corpora if len(each)], label_names),
-    )
-    old = read_manifest(store) if not overwrite and store.exists(MANIFEST) else None
-    if old and (old.provenance, old.labels) == (provenance, labels):
-        return Corpus(out, storage_options=storage_options)
-    _warn_of_overlap(corpora)
-    with destination.claim():
+    copier = Copier(corpora, store, selection)
+    provenance = copier.provenance()
+    labels = labels_of_copy([each for each in corpora if len(each)], label_names)
+    _refuse_overlap(corpora)
+    content = provenance.options["copied"]
+
+    def finished(waited: bool) -> Corpus | None:
+        old = destination.existing() if waited or replaced or not overwrite else None
+        if old and (old.provenance.options.get("copied"), old.labels) == (content, labels):
+            if replaced and not waited:
+                return _change_nothing(destination, out, storage_options)
+            return Corpus(out, storage_options=storage_options)
         if not overwrite:
             destination.refuse_existing()
-        destination.begin()
+        if any(each != old for each in replaced):
+            raise DataError(
+                f"{store.url} has changed since it was opened, and storing this view over it would delete "
+                "what was added. Open it again, and select from that."
+            )
+        return None
+
+    def write() -> Corpus:
         shards, first = copier.copy(), copier.readers[0]
         tokenizer = first.read_checked(copier.schema.tokenizer.file, copier.schema.tokenizer.digest)
         annotations = [Annotation(name, kind, 0) for name, kind in copier.types.items()]
@@ -91,13 +111,65 @@ def store_corpora(
             store, copier.schema, tokenizer, shards, provenance, annotations, copier.ancestors, labels
         )
         destination.sweep(manifest)
+        return Corpus(out, storage_options=storage_options)
+
+    return write_once([destination], content, finished, write)
+
+
+def _is_in(corpus: Corpus, store: Store) -> bool:
+    if isinstance(store, LocalStore):
+        return os.path.realpath(corpus.url) == os.path.realpath(store.url)
+    return corpus.url == store.url
+
+
+def _selection(corpora: Sequence[Corpus], store: Store, label_names: list[str] | None) -> list[str]:
+    """A hash of each step of a selection. They stay the same once its result has replaced the corpus."""
+    hashes = [digest(msgspec.json.encode(label_names))]
+    for corpus in corpora:
+        source = "itself" if _is_in(corpus, store) else reader_of(corpus).manifest.fingerprint
+        hashes.append(digest(source.encode()))
+        for step in query_of(corpus).steps:
+            if isinstance(step, Among):
+                hashes.append(step.given or step.bitmaps.digest())
+            else:
+                asked = dataclasses.replace(step, repeat=0) if isinstance(step, Sample) else step
+                facts = step.expression if isinstance(step, Where) else repr(asked)
+                hashes.append(digest(ascii(facts).encode()))
+    return hashes
+
+
+def _is_repeat(corpora: Sequence[Corpus], replaced: Manifest, selection: list[str]) -> bool:
+    """Whether this selection is the one that last rewrote the corpus, so that its numbers are out of date."""
+    if not replaced.ancestors or replaced.ancestors.selection != selection:
+        return False
+    # A filter on columns means the same after a rewrite, and may find more once they have new values.
+    first, *others = corpora
+    on_columns = all(
+        isinstance(step, Where) and not re.search(r"(?i)\bdocument\b", step.expression)
+        for step in query_of(first).steps
+    )
+    return bool(others) or not on_columns or choice_of(first) is None
+
+
+def _change_nothing(
+    destination: Destination, out: Location, storage_options: Mapping[str, Any] | None
+) -> Corpus:
+    """The run that made the corpus may have been killed before it deleted the old files, so that is done."""
+    with destination.claim("sweep"):
+        if (manifest := destination.existing()) and "appended" not in manifest.provenance.options:
+            destination.sweep(manifest)
+    warnings.warn(
+        f"This selection is the one that last rewrote {destination.store.url}, so nothing was changed. To "
+        "apply it to the documents as they are numbered now, store it in another folder.",
+        stacklevel=5,
+    )
     return Corpus(out, storage_options=storage_options)
 
 
 class Copier:
     """Writes the shards of the new corpus. Making one refuses corpora that cannot be merged."""
 
-    def __init__(self, corpora: Sequence[Corpus], store: Store) -> None:
+    def __init__(self, corpora: Sequence[Corpus], store: Store, selection: list[str]) -> None:
         self.readers = [reader_of(corpus) for corpus in corpora]
         first = self.readers[0].manifest
         self.schema = Schema(first.tokenizer, _shared_columns(corpora), first.block_tokens)
@@ -108,6 +180,8 @@ class Copier:
         self.ancestors = Ancestors(
             parents=list(dict.fromkeys(reader.manifest.fingerprint for reader in self.readers)),
             roots=list(dict.fromkeys(root for lineage in self._lineages for root in lineage.roots)),
+            splits=dict(functools.reduce(operator.or_, (query_of(each).splits() for each in corpora))),
+            selection=selection,
         )
         if self.types:
             arrow()
@@ -120,6 +194,11 @@ class Copier:
             if name not in ("appended", "label_names")
             and all(each.provenance.options.get(name) == value for each in manifests)
         }
+        holdouts = {holdout_location(reader.store, reader.manifest) for reader in self.readers}
+        holdout = holdouts.pop() if len(holdouts) == 1 else None
+        if "holdout" in options and not all(map(holds_out, manifests)):
+            options["holdout"] = None
+        templates = {manifest.provenance.template for manifest in manifests}
         contents = [
             [corpus.fingerprint, columns_digest(manifest, list(column_types(manifest)))]
             for corpus, manifest in zip(self._corpora, manifests, strict=True)
@@ -130,6 +209,8 @@ class Copier:
             inputs=[each for manifest in manifests for each in manifest.provenance.inputs],
             options=options | {"copied": digest(msgspec.json.encode(contents))},
             counts=Counts(read=read, stored=stored, skipped=skipped),
+            template=templates.pop() if len(templates) == 1 else None,
+            holdout=holdout and location_from(self._store, holdout),
         )
 
     def copy(self) -> list[WrittenShard]:
@@ -168,15 +249,16 @@ class Copier:
     def _copy(self, run: ShardRun) -> list[WrittenShard]:
         reader, query = self.readers[run.corpus], query_of(self._corpora[run.corpus])
         input_base, writer = int(self._input_starts[run.corpus]), ShardWriter(self._store, self.schema)
-        lineages, tables = [], []
+        lineages, hashes, tables = [], [], []
         for number in run.shards:
             table, mask = ShardTable(reader, number), query.mask(number)
             for documents in () if run.whole else read_chosen(table, mask, self.schema.columns):
                 writer.add(dataclasses.replace(documents, inputs=documents.inputs + input_base))
             lineages.append(self._lineage(run.corpus, table)[:, mask])
+            hashes.append(lasting_hashes(table, self._lineages[run.corpus])[mask])
             tables.append(self._annotations(table).filter(mask) if self.types else None)
         shards = [self._copy_whole(table, input_base)] if run.whole else writer.close()
-        lineage = np.concatenate(lineages, axis=1)
+        lineage, all_hashes = np.concatenate(lineages, axis=1), np.concatenate(hashes)
         values = arrow().concat_tables(tables) if self.types else None
         starts = starts_of([each.shard.documents for each in shards]).tolist()
         for at, written in enumerate(shards):
@@ -185,6 +267,7 @@ class Copier:
             shard = msgspec.structs.replace(
                 written.shard,
                 lineage=write_lineage(self._store, (parent, parent_number), (root, root_number)),
+                hashes=write_hashes(self._store, all_hashes[own]),
                 annotations=() if values is None else (write_annotations(self._store, values[own]),),
             )
             shards[at] = WrittenShard(shard, written.sectors)
@@ -249,7 +332,7 @@ def _shared_types(corpora: Sequence[Corpus]) -> dict[str, str]:
     return types
 
 
-def _warn_of_overlap(corpora: Sequence[Corpus]) -> None:
+def _refuse_overlap(corpora: Sequence[Corpus]) -> None:
     by_content: dict[str, list[Corpus]] = {}
     for corpus in corpora:
         by_content.setdefault(reader_of(corpus).manifest.fingerprint, []).append(corpus)
@@ -258,6 +341,7 @@ def _warn_of_overlap(corpora: Sequence[Corpus]) -> None:
         for view in views:
             seen[view.documents] = True
         if again := sum(map(len, views)) - int(seen.sum()):
-            warnings.warn(
-                f"Documents of {views[0].url} that are stored more than once: {again:,}.", stacklevel=4
+            raise UsageError(
+                f"{again:,} documents of {views[0].url} would be stored more than once. Merge views that "
+                "share none. To train on some documents more often, give their view more weight in a Mix."
             )

@@ -10,13 +10,15 @@ import msgspec
 from ...shards.manifest import Ancestors, Annotation, Counts, Input, Labels, Manifest, Provenance, digest
 from ...shards.reader import ShardReader
 from ...shards.store import Store
-from ...shards.writer import WrittenShard
+from ...shards.views.lineage import Lineage, lasting_hashes
+from ...shards.views.table import ShardTable
+from ...shards.writer import WrittenShard, write_hashes
 from ..inputs import Source
 from ..inputs.kept import named_paths
 from .journal import Done, Journal, in_order
 from .keeping import in_slots, settled_annotations
 from .running import Work
-from .tally import Tally
+from .tally import RecordTally, Tally
 
 _LISTED_A_FILE = 200_000
 
@@ -97,9 +99,16 @@ def content_of(
     shards = [
         _rebased(each, task.input_base, task.line_base) for task in tasks for each in task.done.shards[corpus]
     ]
-    inputs = [Input(name=source.name, size=source.size) for source in sources]
+    records = [RecordTally()] * len(sources)
+    for task in tasks:
+        for source, each in task.done.records.items():
+            records[task.input_base + source] += each
+    inputs = [
+        Input(name=source.name, size=source.size, records=each.stored())
+        for source, each in zip(sources, records, strict=True)
+    ]
     counts = count(tasks, corpus)
-    provenance = Provenance(inputs=inputs, options=options, counts=counts, kept=kept_digest(tasks))
+    provenance = Provenance(inputs=inputs, options=options, counts=counts)
     columns = named_paths(options.get("keep"))
     # The corpus and its holdout get the same types.
     sightings = [
@@ -132,11 +141,15 @@ def _rebased(written: WrittenShard, inputs: int, lines: int) -> WrittenShard:
 def appended(store: Store, base: Manifest, new: Content) -> Content:
     """The content of the corpus `base` followed by `new`. No shard of `base` is rewritten."""
     reader = ShardReader(store, base)
-    bounds = itertools.pairwise(reader.block_starts.tolist())
-    kept = [
-        WrittenShard(shard, reader.sectors[first:stop].tolist())
-        for shard, (first, stop) in zip(base.shards, bounds, strict=True)
-    ]
+    lineage, kept = Lineage(reader), []
+    for number, shard in enumerate(base.shards):
+        # Without hashes a document goes by its number here, which for a copied one is not that in its root.
+        if shard.lineage and not shard.hashes:
+            hashes = write_hashes(store, lasting_hashes(ShardTable(reader, number), lineage))
+            shard = msgspec.structs.replace(shard, hashes=hashes)
+        kept.append(
+            WrittenShard(shard, reader.sectors[slice(*reader.block_starts[number : number + 2])].tolist())
+        )
     old, added = base.provenance, new.provenance
     options = dict(old.options)
     given = {name: None for name in options if name != "appended"} | added.options
@@ -145,7 +158,14 @@ def appended(store: Store, base: Manifest, new: Content) -> Content:
     counts = _added([old.counts, added.counts], old.counts.stored + added.counts.stored)
     return Content(
         kept + [_rebased(written, len(old.inputs), 0) for written in new.shards],
-        Provenance(inputs=old.inputs + added.inputs, options=options, counts=counts, kept=old.kept),
+        msgspec.structs.replace(
+            old,
+            inputs=old.inputs + added.inputs,
+            options=options,
+            counts=counts,
+            template=old.template or added.template,
+            holdout=added.holdout,
+        ),
         new.annotations,
         base.ancestors,
     )

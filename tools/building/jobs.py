@@ -1,8 +1,8 @@
 """Dividing the inputs into jobs. The result depends on the inputs alone, never on who will do the work."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import msgspec
 
@@ -27,6 +27,8 @@ class Job:
     first_input: int
     sources: list[Source]
     task_bytes: int
+    #: For each source that has grown since the corpus stored it, by its number here, the last line stored.
+    stored_lines: dict[int, int] = field(default_factory=dict)
 
     @property
     def local(self) -> bool:
@@ -50,7 +52,7 @@ class Job:
         """The job's name in the journal: a hash of everything that could change its result."""
         facts = [[source.name, source.stamp, source.section] for source in self.sources]
         number = self.local and self.first_input
-        return digest(msgspec.json.encode([settings, self.task_bytes, facts, number]))
+        return digest(msgspec.json.encode([settings, self.task_bytes, facts, number, self.stored_lines]))
 
     def task_limit(self, read: int) -> int:
         """The size at which a task ends, after `read` bytes. It grows for an input of unknown length."""
@@ -62,7 +64,8 @@ def _task_bytes(total: int, least: int) -> int:
     return min(max(1 << (total // _TASKS_WANTED).bit_length() >> 1, least), MOST_TASK_BYTES)
 
 
-def plan_jobs(sources: Sequence[Source], reading: Reading) -> list[Job]:
+def plan_jobs(sources: Sequence[Source], reading: Reading, stored_lines: Mapping[int, int]) -> list[Job]:
+    """A file that has `stored_lines` is read whole, since a section does not know its lines' numbers."""
     size = _task_bytes(sum(source.text_bytes for source in sources), LEAST_TASK_BYTES)
 
     def sections(file: File) -> list[File]:
@@ -74,11 +77,19 @@ def plan_jobs(sources: Sequence[Source], reading: Reading) -> list[Job]:
     large = {
         number: source
         for number, source in enumerate(sources)
-        if isinstance(source, File) and source.stamp and source.text_bytes > size
+        if isinstance(source, File)
+        and source.stamp
+        and source.text_bytes > size
+        and number not in stored_lines
     }
     with ThreadPoolExecutor(_THREADS) as threads:
         divided = dict(zip(large, threads.map(sections, large.values()), strict=True))
-    return list(_jobs(sources, divided, size))
+
+    def grown(job: Job) -> dict[int, int]:
+        lines = (stored_lines.get(job.first_input + at) for at in range(len(job.sources)))
+        return {at: line for at, line in enumerate(lines) if line}
+
+    return [replace(job, stored_lines=grown(job)) for job in _jobs(sources, divided, size)]
 
 
 def _jobs(sources: Sequence[Source], divided: dict[int, list[File]], size: int) -> Iterator[Job]:

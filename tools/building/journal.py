@@ -16,10 +16,10 @@ from ..inputs.folders import some_of
 from ..records.labelled import Seen
 from .keeping import KeptFacts
 from .options import Part, describe_changes
-from .tally import Tally
+from .tally import RecordTally, Tally
 
 FOLDER = "unfinished"
-SHARD_FOLDERS = ("shards", "index", "columns", "lineage")
+SHARD_FOLDERS = ("shards", "index", "hashes", "columns", "lineage")
 _COMMAND = f"{FOLDER}/command.json"
 #: Deleted last. While it exists, the same command may finish publishing over an existing manifest.
 PUBLISHING = f"{FOLDER}/publishing.json"
@@ -46,6 +46,8 @@ class Done(msgspec.Struct, frozen=True, kw_only=True):
     engine: str | None
     strict: bool
     max_record_bytes: int
+    #: The hashes of the records of each input, by its number in the job.
+    records: dict[int, RecordTally] = {}
     #: For the corpus and any holdout, the tally of each input by its number in the job, if asked for.
     tallies: list[dict[int, Tally]] = []
     #: For the corpus and any holdout, if the build keeps columns.

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from ...shards import DataError
 from ...shards.advice import option
 from ...shards.arrays import Ints, starts_of
 from ...shards.manifest import Annotation, Manifest, digest
@@ -15,7 +16,7 @@ from ...shards.views.extras import arrow
 from ...shards.views.table import write_annotations
 from ...shards.writer import WrittenShard
 from ..inputs.kept import NamedPath
-from .column_types import Sighting, check_names, settle, to_arrow, type_of
+from .column_types import Sighting, settle, to_arrow, type_of
 
 
 class KeptFacts(msgspec.Struct, frozen=True):
@@ -65,11 +66,10 @@ def with_annotations(written: WrittenShard, files: tuple[str | None, ...]) -> Wr
     return WrittenShard(msgspec.structs.replace(written.shard, annotations=files), written.sectors)
 
 
-def check_appended(url: str, base: Manifest, columns: Sequence[NamedPath]) -> None:
-    """Refuse names that clash with those of the corpus, and warn of columns that an append leaves empty."""
-    old, new = [each.name for each in base.annotations], [each.name for each in columns]
-    check_names([name for name in new if name not in old], old)
-    if empty := [name for name in old if name not in new]:
+def warn_of_unkept(url: str, base: Manifest, columns: Sequence[NamedPath]) -> None:
+    """Say which columns an append cannot fill, because they came from `annotate` and not from the records."""
+    names = {each.name for each in columns}
+    if empty := [each.name for each in base.annotations if each.name not in names]:
         warnings.warn(
             f"The documents appended to {url} get no value for {', '.join(empty)}, so filters on that leave "
             f"them out. Give {option('keep')}, or annotate the corpus again.",
@@ -77,13 +77,18 @@ def check_appended(url: str, base: Manifest, columns: Sequence[NamedPath]) -> No
         )
 
 
-def warn_of_empty(columns: Sequence[NamedPath], facts: Sequence[KeptFacts]) -> None:
+def refuse_empty(columns: Sequence[NamedPath], facts: Sequence[KeptFacts], appending: bool) -> None:
+    """A path that no record has is probably mistyped, and any filter on its column would choose nothing."""
     for at, column in enumerate(columns):
         if all(seen.kind == "null" for each in facts for seen in each.sightings[at]):
-            warnings.warn(
-                f'No stored record has a value at "{column.path}", so the column {column.name} is null. '
-                f"Check {option('keep')}. The values can also be added with annotate.",
-                stacklevel=2,
+            other = (
+                "build these inputs as a corpus of their own and merge the two"
+                if appending
+                else "leave it out"
+            )
+            raise DataError(
+                f'No stored record has a value at "{column.path}", so the column {column.name} would be '
+                f"null. Name the right path, as in {option('keep', f'{column.name}=PATH')}, or {other}."
             )
 
 

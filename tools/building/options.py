@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 # Every manifest has these, in this order. Any other option is recorded only when it is not at its default, so
 # that adding an option changes nothing for a corpus or an unfinished build that was made without it.
-_ALWAYS_RECORDED = (
+ALWAYS_RECORDED = (
     *("format", "field", "unit", "separator", "encoding"),
     *("kind", "eos", "special_tokens", "loss_on", "min_tokens", "holdout"),
 )
@@ -72,7 +72,7 @@ class Options:
     overwrite: bool = declare(
         False, "replace an existing corpus, once the new one is complete", content=False
     )
-    append: bool = declare(False, "add the inputs to an existing corpus", content=False)
+    append: bool = declare(False, "add the inputs to an existing corpus, with its options", content=False)
     storage_options: Mapping[str, Any] | None = declare(None, content=False)
     workers: int | None = declare(
         None, "processes on this machine (default: one for each core)", "N", parse=int, least=1, content=False
@@ -136,7 +136,7 @@ class Options:
         """What the manifest records."""
         known = OPTIONS | kind_options(self.kind)
         chosen = [key for key, each in known.items() if each.content and self.values[key] != each.default]
-        return {name: self.values[name] for name in (*_ALWAYS_RECORDED, *chosen)}
+        return {name: self.values[name] for name in (*ALWAYS_RECORDED, *chosen)}
 
     def _of(self, *groups: type) -> dict[str, Any]:
         return {name: self.values[name] for name in declared(*groups)}

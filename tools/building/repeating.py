@@ -1,21 +1,28 @@
 """Recognising inputs that a corpus holds already: in a build that is run again, and in an append."""
 
 import contextlib
+import functools
+import posixpath
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import msgspec
 
 from ...shards import DataError
+from ...shards.advice import option
 from ...shards.cache import user_cache
-from ...shards.manifest import Manifest, digest
+from ...shards.manifest import Manifest, RecordHashes, digest
 from ...shards.reader import ShardReader
 from ...shards.store import Store
 from ...shards.tokenizer import tokenizer_difference
-from ..inputs import File, Reading, Source
+from ..inputs import File, Reading, Source, some_of
 from ..tokenizing import ResolvedTokenizer
+from .executors import WorkerSet
 from .options import describe_changes
+from .recognising import Match, hashes_of_input, match_input
+from .running import map_inputs
 from .tally import Tally, stored_tallies
+from .tasks import BuildRecipe
 
 #: The manifest of the corpus, then that of any holdout. None stands for one that does not exist yet.
 Manifests = Sequence[Manifest | None]
@@ -24,7 +31,7 @@ Manifests = Sequence[Manifest | None]
 class Receipts:
     """Notes in the user's cache that say "this file, read with these settings, is in this corpus".
 
-    A receipt saves tokenizing an unchanged file again just to recognise it. It names the file's path and
+    A receipt saves reading an unchanged file again just to recognise it. It names the file's path and
     modification time, which the manifest must not, since a build gives the same bytes on every machine.
     """
 
@@ -73,6 +80,13 @@ def tokenizer_change(store: Store, manifest: Manifest, tokenizer: ResolvedTokeni
     return difference and f"was built with the tokenizer {old.name}, and {new.name} is another: {difference}"
 
 
+def template_change(manifest: Manifest, template: str | None) -> str | None:
+    """Like `tokenizer_change`, for the hash of the tokenizer's chat template."""
+    if None in (old := manifest.provenance.template, template) or old == template:
+        return None
+    return "was built with a tokenizer that has another chat template"
+
+
 def evident_change(manifest: Manifest, options: dict[str, Any], sources: Sequence[Source]) -> str | None:
     """Why a corpus cannot have begun with these options and inputs, as far as its manifest can tell."""
     made = manifest.provenance
@@ -89,6 +103,41 @@ def evident_change(manifest: Manifest, options: dict[str, Any], sources: Sequenc
         if None not in (old.size, new.size) and old.size != new.size:
             return f"{old.name} had {old.size:,} bytes, and {new.label} has {new.size:,}"
     return None
+
+
+def change_of_records(
+    sources: Sequence[Source], stored: Sequence[RecordHashes | None], recipe: BuildRecipe, workers: WorkerSet
+) -> str | None:
+    """How the records of `sources` differ from those that a corpus has noted for its first inputs."""
+    read = functools.partial(hashes_of_input, reading=recipe.reading, encoder=recipe.encoder)
+    found = map_inputs(workers, read, sources)
+    triples = zip(sources, stored, found, strict=True)
+    if changed := [source.label for source, old, new in triples if old and old.all != new.all]:
+        return f"it has other documents than {some_of(changed)}"
+    return None if found == stored else f"it has other values for {option('keep')}"
+
+
+def stored_parts(
+    sources: Sequence[Source], base: Manifest, recipe: BuildRecipe, workers: WorkerSet
+) -> list[Match]:
+    """How much of each input of an append the corpus `base` holds. Refuses a file that has been edited."""
+    stored: dict[str, set[RecordHashes]] = {}
+    names = set()
+    for each in base.provenance.inputs:
+        if each.records and each.records.count:
+            stored.setdefault(each.records.first, set()).add(each.records)
+            names.add((posixpath.basename(each.name), each.records.first))
+    read = functools.partial(match_input, reading=recipe.reading, encoder=recipe.encoder, stored=stored)
+    matches = map_inputs(workers, read, sources) if stored else [Match()] * len(sources)
+    for source, match in zip(sources, matches, strict=True):
+        looks_stored = source.stamp and (posixpath.basename(source.name), match.first) in names
+        if looks_stored and not (match.whole or match.line):
+            raise DataError(
+                f"{source.label} has the name and first record of a file in the corpus, but has changed in "
+                "other ways than by new records at its end, so some would be stored twice. Build again with "
+                f"{option('overwrite', True)}. If it is another file, give it another name."
+            )
+    return matches
 
 
 def changed_inputs(store: Store, manifest: Manifest, tallies: Sequence[Tally]) -> list[int]:

@@ -1,21 +1,24 @@
 """Handing jobs and tasks to workers, in bounded memory, and stopping well when one fails."""
 
+import functools
 import itertools
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, CancelledError, Future, wait
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from ...shards import DataError
-from ...shards.advice import option
+from ...shards.advice import is_command_line, option, set_command_line
+from ..inputs import Source
 from ..tokenizing import EngineMismatchError
 from ..tokenizing.fast import FAST_ENGINES
 from .executors import WorkerSet
 from .jobs import Job
 from .journal import Done, Journal, in_order
 from .pool import Pool
+from .progress import show_progress
 from .tasks import BuildRecipe, cut_tasks, run_job, run_task
 
 # The most input that this process holds for unfinished tasks, on an executor other than `Pool`.
@@ -28,6 +31,7 @@ _FED_BY_ONE = 6
 _LOOK_SECONDS = 2.0
 _AGAIN = "Run the same build again: the work done so far is kept."
 _DOUBTS_SHOWN = 5
+_T = TypeVar("_T")
 
 
 @dataclass
@@ -181,6 +185,29 @@ class Runner:
                 self._advance(done.progress, running.next_task in running.work.done)
                 running.progress -= done.progress
                 running.next_task += 1
+
+
+def map_inputs(workers: WorkerSet, read: Callable[[Source], _T], sources: Sequence[Source]) -> list[_T]:
+    """`read` for each input, in order. Where there are several files, the workers share them."""
+    size = max(len(sources) // (4 * workers.width), 1)
+    groups = [sources[first : first + size] for first in range(0, len(sources), size)]
+    executor = workers.executor if len(groups) > 1 and all(each.stamp for each in sources) else None
+    work = functools.partial(_read_each, read, is_command_line())
+    results: list[_T] = []
+    with show_progress("Comparing with the corpus", sum(each.stored_bytes for each in sources)) as advance:
+        try:
+            found: Iterator[list[_T]] = executor.map(work, groups) if executor else map(work, groups)
+            for group, some in zip(groups, found, strict=True):
+                results += some
+                advance(sum(each.stored_bytes for each in group))
+        except Exception as error:
+            raise _explained(error) from error.__cause__
+    return results
+
+
+def _read_each(read: Callable[[Source], _T], command_line: bool, sources: Sequence[Source]) -> list[_T]:
+    set_command_line(command_line)
+    return list(map(read, sources))
 
 
 def _explained(error: BaseException) -> BaseException:

@@ -1,16 +1,16 @@
 """Sorting records: each goes into the corpus or the holdout, or is skipped and counted under a reason."""
 
+import itertools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-import xxhash
 
 from ...shards import DataError
 from ...shards.advice import option
 from ...shards.arrays import Ints
-from ...shards.documents import Documents
+from ...shards.documents import Documents, hashes_of
 from ...shards.labels import count_labelled
 from ..inputs import Problem, Records
 from ..inputs.chunks import EMPTY
@@ -18,11 +18,12 @@ from ..inputs.kept import Kept
 from ..records import Encoder
 from ..records.label_values import MOST_CLASSES
 from ..records.labelled import EncodedLabels, Seen
+from .holdouts import HELD_OUT
 from .journal import Listed
 from .keeping import KeptRows
 
 TOO_SHORT = "too short"
-HELD_OUT = "held out"
+ALREADY_STORED = "already stored"
 _WRONG_FIELD = ("missing field", "not text", "wrong shape")
 
 
@@ -53,6 +54,7 @@ class RecordGroup:
         self.empty = 0
         self.nouns: dict[int, str] = {}
         self.last_line = 0
+        self.already_stored = 0
 
     def add(self, source: int, noun: str, records: Records, expander: Encoder | None) -> None:
         values, lines = records.values, _as_array(records.lines)
@@ -73,6 +75,20 @@ class RecordGroup:
         self.rejected += [(source, line, problem) for line, problem in records.rejected]
         self.empty += records.empty
         self.nouns[source] = noun
+
+    def drop_stored(self, stored_lines: Mapping[int, int]) -> None:
+        """Take out the records that the corpus has. `stored_lines` has its last line of each grown input."""
+        new = [
+            lines > (stored_lines.get(int(sources[0]), 0) if len(sources) else 0)
+            for sources, lines in zip(self.sources, self.lines, strict=True)
+        ]
+        before, is_new = len(self.values) + len(self.rejected), np.concatenate(new).tolist()
+        self.values = list(itertools.compress(self.values, is_new))
+        self.kept = list(itertools.compress(self.kept, is_new))
+        self.sources = [each[own] for each, own in zip(self.sources, new, strict=True)]
+        self.lines = [each[own] for each, own in zip(self.lines, new, strict=True)]
+        self.rejected = [each for each in self.rejected if each[1] > stored_lines.get(each[0], -1)]
+        self.already_stored = before - len(self.values) - len(self.rejected)
 
 
 def _as_array(lines: Sequence[int]) -> Ints:
@@ -106,7 +122,7 @@ class Sorter:
         sources, lines = np.concatenate(group.sources), np.concatenate(group.lines)
         encoded = self.encoder.encode(group.values)
         self.engine = encoded.engine
-        self.read += len(group.values) + len(group.rejected) + group.empty
+        self.read += len(group.values) + len(group.rejected) + group.empty + group.already_stored
         self.noted.update(encoded.noted)
 
         problems = [(at, Problem(reason, message)) for at, reason, message in encoded.bad]
@@ -121,15 +137,18 @@ class Sorter:
             self.bad += problem.bad
             self.skipped[problem.reason] += 1
 
-        documents = encoded.documents
+        records = map(group.values.__getitem__, encoded.documents.lines.tolist())
+        hashes = hashes_of(map(self.encoder.identity, records))
+        documents = replace(encoded.documents, hashes=hashes)
         long_enough = documents.lengths >= self.min_tokens
         self.skipped += {
             EMPTY: group.empty + sum(reason == EMPTY for _, reason in encoded.skipped),
+            ALREADY_STORED: group.already_stored,
             TOO_SHORT: len(documents) - int(long_enough.sum()),
         }
         stored = [documents if long_enough.all() else documents.select(long_enough)]
         if self.holdout is not None:
-            held = self._held_out(group.values, stored[0].lines, self.holdout)
+            held = hashes[long_enough] < np.uint64(int(self.holdout * 2**64))
             self.skipped += {HELD_OUT: int(held.sum())}
             stored = [stored[0].select(~held), stored[0].select(held)]
         if isinstance(encoded, EncodedLabels):
@@ -142,8 +161,3 @@ class Sorter:
             rows.add(group.kept, each.lines, sources, lines)
         stored = [replace(each, inputs=sources[each.lines], lines=lines[each.lines]) for each in stored]
         return stored, [Listed(source, line, each.reason, each.message) for source, line, each in rejected]
-
-    def _held_out(self, values: list[object], indexes: Ints, fraction: float) -> np.typing.NDArray[np.bool_]:
-        identities = map(self.encoder.identity, map(values.__getitem__, indexes.tolist()))
-        hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, identities), np.uint64, len(indexes))
-        return hashes < np.uint64(int(fraction * 2**64))

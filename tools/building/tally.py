@@ -1,7 +1,7 @@
-"""Telling whether two inputs give the same documents, whatever their names, formats and division into tasks.
+"""Hashes of an input that do not depend on its name, its format or how it is divided into tasks.
 
-A corpus's tallies are computed from its shards when they are needed. So an ordinary build pays nothing for
-them, and they exist for a corpus from any release.
+A `RecordTally` is of its records, and goes into the manifest. A `Tally` is of the documents that they give.
+It serves for inputs that were imported, or stored before version 0.3.0, and is computed from the shards.
 """
 
 import functools
@@ -14,6 +14,7 @@ import xxhash
 
 from ...shards.arrays import Array, starts_of
 from ...shards.documents import Documents
+from ...shards.manifest import RecordHashes
 from ...shards.reader import ShardReader
 from ...shards.scan import read_chosen
 from ...shards.views.table import ShardTable
@@ -39,9 +40,34 @@ class Tally(msgspec.Struct, frozen=True, array_like=True):
         return Tally(
             self.documents + later.documents,
             self.tokens + later.tokens,
-            (self.document_hash + later.document_hash * pow(_BASE, self.documents, _MODULUS)) % _MODULUS,
-            (self.token_hash + later.token_hash * pow(_BASE, self.tokens, _MODULUS)) % _MODULUS,
+            joined_hash(self.document_hash, self.documents, later.document_hash),
+            joined_hash(self.token_hash, self.tokens, later.token_hash),
         )
+
+
+class RecordTally(msgspec.Struct, frozen=True, array_like=True):
+    """The hashes of a sequence of records. `a + b` is the tally of a's records, followed by b's."""
+
+    count: int = 0
+    first: int = 0
+    all: int = 0
+    kept: int = 0
+
+    @staticmethod
+    def of(values: Array, kept: Array) -> "RecordTally":
+        first = int(values[0]) if len(values) else 0
+        return RecordTally(len(values), first, sequence_hash(values), sequence_hash(kept))
+
+    def __add__(self, later: "RecordTally") -> "RecordTally":
+        return RecordTally(
+            self.count + later.count,
+            self.first if self.count else later.first,
+            joined_hash(self.all, self.count, later.all),
+            joined_hash(self.kept, self.count, later.kept),
+        )
+
+    def stored(self) -> RecordHashes:
+        return RecordHashes(self.count, *(f"{each:016x}" for each in (self.first, self.all, self.kept)))
 
 
 class Tallies(defaultdict[int, Tally]):
@@ -70,10 +96,22 @@ def _hash_columns(columns: Mapping[str, Array], chosen: slice) -> int:
             values = np.array([xxhash.xxh3_64_intdigest(text.encode()) for text in values], np.uint64)
         # Each column has its own odd weight, so that a change in one does not cancel a change in another.
         weight = xxhash.xxh3_64_intdigest(name.encode()) | 1
-        for first in range(0, len(values), _VALUES_AT_ONCE):
-            some = values[first : first + _VALUES_AT_ONCE].astype(np.uint64)
-            total += int(some @ _powers()[: len(some)]) * pow(_BASE, first, _MODULUS) * weight
+        total += sequence_hash(values) * weight
     return total % _MODULUS
+
+
+def sequence_hash(values: Array) -> int:
+    """The hash of whole numbers in order. Manifests hold such hashes, so it must never change."""
+    total = 0
+    for first in range(0, len(values), _VALUES_AT_ONCE):
+        some = values[first : first + _VALUES_AT_ONCE].astype(np.uint64)
+        total = joined_hash(total, first, int(some @ _powers()[: len(some)]))
+    return total
+
+
+def joined_hash(earlier: int, length: int, later: int) -> int:
+    """The hash of two sequences end to end, from their own hashes and the length of the first."""
+    return (earlier + later * pow(_BASE, length, _MODULUS)) % _MODULUS
 
 
 @functools.cache

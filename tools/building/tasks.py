@@ -18,8 +18,9 @@ from ..records.label_values import MOST_CLASSES
 from .jobs import Job
 from .journal import Done, Journal, SkipList
 from .keeping import KeptRows
+from .recognising import note_records
 from .sorting import RecordGroup, Sorter, bad_record, too_many_classes
-from .tally import Tallies
+from .tally import RecordTally, Tallies
 
 # The engines are fastest on about this much text a call.
 _GROUP_BYTES = 1 << 19
@@ -54,6 +55,8 @@ class Task:
     #: Each chunk with the number of its source in the job. A task that is sent to a worker has a list.
     chunks: Iterable[tuple[int, Chunk]]
     labels: dict[int, str]
+    #: As the job has them.
+    stored_lines: dict[int, int]
     #: Set if the job is a section (a byte range) of a file. Its lines then count from the section's start.
     section: File | None
     #: The hash of the chunks. For stdin or an iterable, only this shows whether the task has changed.
@@ -85,6 +88,7 @@ def cut_tasks(job: Job, key: str, reading: Reading, *, lazily: bool = False) -> 
             opens_build=number == job.first_input == 0 and (first.section is None or first.section.first),
             chunks=chunks,
             labels={source: job.sources[source].label for source, _ in chunks},
+            stored_lines=job.stored_lines,
             section=section,
             content=_hash(chunks, last) if job.local else None,
             progress=progress,
@@ -145,12 +149,16 @@ def run_task(recipe: BuildRecipe, task: Task) -> dict[int, Done]:
     kept = [KeptRows(recipe.reading.kept) for _ in recipe.stores if recipe.reading.keep]
     blame = where if recipe.reading.strict else None
     sorter = Sorter(recipe.encoder, recipe.min_tokens, recipe.holdout, blame, kept)
+    records: dict[int, RecordTally] = {}
     nouns: dict[int, str] = {}
     doubts: list[str] = []
     lines = 0
     for number, group in enumerate(_groups(task, recipe, doubts)):
         lines = group.last_line
         nouns |= group.nouns
+        note_records(records, group)
+        if task.stored_lines:
+            group.drop_stored(task.stored_lines)
         if task.opens_build and number == 0:
             recipe.encoder.refuse_templated(group.values)
         stored, listed = sorter.sort(group)
@@ -182,6 +190,7 @@ def run_task(recipe: BuildRecipe, task: Task) -> dict[int, Done]:
         engine=sorter.engine,
         strict=recipe.reading.strict,
         max_record_bytes=recipe.reading.max_record_bytes,
+        records=records,
         tallies=list(map(dict, tallies)),
         kept=facts,
         doubts=doubts,

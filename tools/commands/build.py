@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from ..building.options import GROUPS, OPTIONS, Options
+from ..building.options import GROUPS, OPTIONS
 from ..declaring import Option
 from ..inputs import Locations
 
@@ -51,13 +51,14 @@ def _value_of(option: Option) -> dict[str, Any]:
 def run(arguments: argparse.Namespace) -> None:
     import msgspec
 
+    from ..building.appending import options_for
     from ..building.build import run_build
     from ..terminal import printable
 
     given = {name: value for name, value in vars(arguments).items() if name in OPTIONS}
     try:
         inputs = Locations(arguments.inputs)
-        summary = run_build(inputs, arguments.out, arguments.tokenizer, Options.of(given))
+        summary = run_build(inputs, arguments.out, arguments.tokenizer, options_for(arguments.out, given))
     except KeyboardInterrupt:
         print("The work done so far is kept. Run the same command to go on.", file=sys.stderr)
         raise

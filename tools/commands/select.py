@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from ...shards import UsageError
-    from ...shards.corpus import whole_of
+    from ...shards.corpus import reader_of, whole_of
     from ..building.copying import store_corpora
     from ..inspection.printing import percent, print_lines
 
@@ -25,18 +25,21 @@ def run(arguments: argparse.Namespace) -> None:
         raise UsageError("--overwrite goes with --out, which names the corpus to replace.")
     refuse_numbers(arguments, len(arguments.corpora))
     views = [open_view(location, arguments) for location in arguments.corpora]
+    stored = store_corpora(views, arguments.out, arguments.overwrite, None) if arguments.out else None
+    out, unchanged = None if stored is None else stored.url, False
+    if stored is not None and reader_of(stored).manifest in [reader_of(view).manifest for view in views]:
+        views, unchanged = [stored], True
     counts = {
         "documents": sum(map(len, views)),
         "tokens": sum(view.num_tokens for view in views),
         "of_documents": sum(len(whole_of(view)) for view in views),
         "of_tokens": sum(whole_of(view).num_tokens for view in views),
     }
-    out = store_corpora(views, arguments.out, arguments.overwrite, None).url if arguments.out else None
     if arguments.json:
         print(json.dumps({**counts, "out": out}))
         return
     for noun in ("documents", "tokens"):
-        chosen, stored = counts[noun], counts[f"of_{noun}"]
-        print_lines([f"{chosen:,} of {stored:,} {noun} ({percent(chosen / stored)})"])
+        chosen, total = counts[noun], counts[f"of_{noun}"]
+        print_lines([f"{chosen:,} of {total:,} {noun} ({percent(chosen / total)})"])
     if out:
-        print_lines([f"Stored in {out}."])
+        print_lines([f"{out} is unchanged." if unchanged else f"Stored in {out}."])

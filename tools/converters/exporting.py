@@ -14,6 +14,7 @@ from ...shards.scan import scan
 from ...shards.store import Location, whole_file
 from ...shards.urls import is_url, without_credentials
 from ..building.progress import show_progress
+from ..declaring import require_switches
 from .megatron import IndexWriter, id_type
 
 
@@ -51,6 +52,7 @@ def export_megatron(
         >>> sorted(path.name for path in prefix.parent.iterdir())
         ['web.bin', 'web.idx']
     """
+    require_switches(ids_only=ids_only, overwrite=overwrite)
     prefix = _prefix(os.fspath(out))
     data_path, index_path = Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
     for path in (data_path, index_path):

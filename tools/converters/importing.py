@@ -1,6 +1,8 @@
 """Making a corpus from ids that another tool wrote."""
 
 import contextlib
+import dataclasses
+import itertools
 import operator
 import os
 from collections import Counter
@@ -14,16 +16,17 @@ from numpy.typing import DTypeLike
 from ...shards import Corpus, DataError, UsageError
 from ...shards.advice import option
 from ...shards.arrays import owner_of, starts_of
-from ...shards.documents import Documents
-from ...shards.manifest import MANIFEST, Counts, Input, Provenance, read_manifest
+from ...shards.documents import Documents, hashes_of
+from ...shards.manifest import Counts, Input, Provenance, digest, read_manifest
 from ...shards.opening import open_store
 from ...shards.store import Location, Store
 from ...shards.tokenizer import TokenizerInfo
 from ...shards.writer import Schema, ShardWriter, publish
-from ..building.destination import Destination
+from ..building.destination import Destination, write_once
 from ..building.progress import show_progress
 from ..building.repeating import changed_inputs, tokenizer_change
 from ..building.tally import Tallies
+from ..declaring import require_switches
 from ..records.encoder import EMPTY
 from ..tokenizing import ResolvedTokenizer, resolve_tokenizer
 from ..tokenizing.tokens import Tokens
@@ -71,6 +74,7 @@ def import_tokens(
         >>> [ids.tolist() for ids in corpus]
         [[15496, 995, 50256], [10248, 50256]]
     """
+    require_switches(allow_no_eos=allow_no_eos, overwrite=overwrite)
     type_name = _type_name(dtype)
     paths = find_token_files(inputs)
     store = open_store(out, storage_options)
@@ -82,20 +86,26 @@ def import_tokens(
         raise DataError(f"There are no tokens in {paths[0]} or any other input. Check the inputs.")
 
     schema, destination = Schema(resolved.info), Destination(store)
-    if not overwrite and store.exists(MANIFEST) and _holds(store, files, resolved):
-        return Corpus(out, storage_options=storage_options)
-    with destination.claim():
+    options = {"imported": True, "eos_id": eos_id}
+
+    def finished(waited: bool) -> Corpus | None:
+        if (waited or not overwrite) and destination.existing() and _holds(store, files, resolved):
+            return Corpus(out, storage_options=storage_options)
         if not overwrite:
             destination.refuse_existing()
-        destination.begin()
+        return None
+
+    def write() -> Corpus:
         writer = ShardWriter(store, schema)
         counts = _store_documents(files, resolved, writer)
         shards = writer.close()
-        options = {"imported": True, "eos_id": eos_id}
         provenance = Provenance(inputs=_inputs(files), options=options, counts=counts)
         destination.confirm()
         destination.sweep(publish(store, schema, resolved.json, shards, provenance))
-    return Corpus(out, storage_options=storage_options)
+        return Corpus(out, storage_options=storage_options)
+
+    work = digest(repr([resolved.info.digest, options, _inputs(files)]).encode())
+    return write_once([destination], work, finished, write)
 
 
 def _holds(store: Store, files: Sequence[TokenFile], tokenizer: ResolvedTokenizer) -> bool:
@@ -175,7 +185,10 @@ def _as_documents(tokens: Tokens, source: int, before: int, tokenizer: ResolvedT
     """The documents that are not empty. `before` is the number that the file has given so far."""
     filled = np.flatnonzero(tokens.lengths)
     ids, lengths = tokens.ids.astype(tokenizer.info.dtype, copy=False), tokens.lengths[filled]
-    return tokenizer.wrapping.documents(ids, lengths, source, before + 1 + filled)
+    documents = tokenizer.wrapping.documents(ids, lengths, source, before + 1 + filled)
+    wide, bounds = ids.astype("<u4"), itertools.pairwise(documents.starts.tolist())
+    hashes = hashes_of(wide[start:stop].tobytes() for start, stop in bounds)
+    return dataclasses.replace(documents, hashes=hashes)
 
 
 def _inputs(files: Sequence[TokenFile]) -> list[Input]:

@@ -1,0 +1,37 @@
+"""How a corpus remembers where its held-out documents went, so that an append can send its own there."""
+
+import posixpath
+
+from ...shards.manifest import Manifest
+from ...shards.store import Store
+
+#: The reason under which a corpus counts the records that went to its holdout.
+HELD_OUT = "held out"
+
+
+def holds_out(manifest: Manifest) -> bool:
+    """Whether a share of the records was kept from this corpus. Its holdout records the same option."""
+    made = manifest.provenance
+    return bool(made.options.get("holdout") and (HELD_OUT in made.counts.skipped or manifest.ancestors))
+
+
+def location_from(store: Store, url: str) -> str:
+    """A location as a corpus records it. It is relative where it can be, so that both may be moved."""
+    (host, here), (other_host, there) = _host_and_path(store.url), _host_and_path(url)
+    return posixpath.relpath(there, here) if host == other_host else url
+
+
+def holdout_location(store: Store, manifest: Manifest) -> str | None:
+    """The path or URL of a corpus's holdout, if it has recorded one."""
+    recorded = manifest.provenance.holdout
+    if recorded is None or "://" in recorded or posixpath.isabs(recorded):
+        return recorded
+    host, here = _host_and_path(store.url)
+    return host + posixpath.normpath(posixpath.join(here, recorded))
+
+
+def _host_and_path(url: str) -> tuple[str, str]:
+    """As in ("s3://bucket", "/train"), or ("", "/data/train") for a folder."""
+    protocol, slashes, rest = url.rpartition("://")
+    host, _, path = rest.partition("/")
+    return protocol + slashes + host, f"/{path}"
