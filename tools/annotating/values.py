@@ -10,7 +10,6 @@ from ...shards.views.extras import arrow
 from ..building.column_types import settle, to_arrow, type_of
 from ..inputs import (
     BadRecordError,
-    File,
     NamedPath,
     Reading,
     Source,
@@ -18,6 +17,7 @@ from ..inputs import (
     kept_value,
     plain,
     read_records,
+    read_table,
     table_name,
     value_at,
 )
@@ -65,7 +65,7 @@ class Given:
     def _read(self, sources: list[Source]) -> None:
         pa, tables, self._sources = arrow(), [], sources
         for number, source in enumerate(sources):
-            table = source.table(self._reading) if isinstance(source, File) else None
+            table = read_table(source, self._reading)
             if table is not None:
                 tables.append(table)
                 continue

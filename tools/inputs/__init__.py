@@ -9,6 +9,7 @@ from .files import File as File
 from .finding import Source as Source
 from .finding import find_sources as find_sources
 from .finding import read_records as read_records
+from .finding import read_table as read_table
 from .formats import FORMATS as FORMATS
 from .kept import Cell as Cell
 from .kept import Kept as Kept

@@ -97,15 +97,6 @@ class File:
                 found, stream = identify(stream, found, reading)
             yield from FORMATS[found].read(stream, reading, self)
 
-    def table(self, reading: Reading) -> Any:
-        """A Parquet or Arrow file as a pyarrow table with all its columns. None for any other format."""
-        from .formats.arrow import whole_table
-
-        if (found := format_of(self.label, reading)) not in ("parquet", "arrow"):
-            return None
-        with self.seekable() as file:
-            return whole_table(file, found)
-
     def sections(self, size: int, reading: Reading) -> list["File"]:
         """Sections of at most `size` bytes that can be read alone, or the whole file if there are none."""
         found, total = format_of(self.label, reading), self.size or 0

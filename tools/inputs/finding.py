@@ -15,6 +15,8 @@ from ...shards.manifest import MANIFEST
 from ...shards.urls import is_url, without_credentials
 from .choosing import Group, choose, refuse_unused_options, some_of
 from .files import STDIN, File, version_of
+from .formats import format_of
+from .formats.arrow import whole_table
 from .objects import Objects, locations_or_objects
 from .reading import Reading
 from .records import Records
@@ -70,6 +72,15 @@ def find_sources(
 def read_records(source: Source, reading: Reading) -> Iterator[Records]:
     """All the records of one input, parsed in this process. Raises a `DataError` if it cannot be read."""
     return (chunk.parse(reading) for chunk in source.chunks(reading))
+
+
+def read_table(source: Source, reading: Reading) -> Any:
+    """A Parquet or Arrow file as a pyarrow table with all its columns. None for any other input."""
+    found = format_of(source.label, reading)
+    if not isinstance(source, File) or found not in ("parquet", "arrow"):
+        return None
+    with source.seekable() as file:
+        return whole_table(file, found)
 
 
 def _find(location: str, options: _Options, outputs: Sequence[str]) -> Group:

@@ -4,15 +4,12 @@ import pkgutil
 import posixpath
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ....shards.advice import option
 from ..reading import Reading
 from ..records import Chunk, UnreadableError
 from ..streams import Stream, as_text, encoding_of, plain_name
-
-if TYPE_CHECKING:
-    from ..files import File
 
 
 class Format(NamedTuple):
@@ -28,7 +25,8 @@ class Format(NamedTuple):
     #: Whether each line is a record, so that a large file can be read in sections.
     by_line: bool = False
 
-    def read(self, stream: Any, reading: Reading, file: "File") -> Iterator[Chunk]:
+    def read(self, stream: Any, reading: Reading, file: Any) -> Iterator[Chunk]:
+        """`file` is the `File` that is read, for a reader that needs its name or a second pass."""
         yield from pkgutil.resolve_name(f"{__name__}.{self.reader}")(stream, reading, file)
 
 

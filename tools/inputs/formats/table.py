@@ -105,19 +105,12 @@ def _records(lines: Iterator[str], reading: Reading, file: File, usual: str) -> 
         elif any(row[width:]) or any(names[len(row) :]):
             # Half of a row, as an unquoted line end leaves it, may have another value as its text.
             finding = f"the header has {width} cells, and the row has {len(row)}"
-            yield (
-                number,
-                BadRecordError(
-                    "broken CSV", f"{finding}. Quote each cell that holds the delimiter or a line end"
-                ),
-            )
+            advice = "Quote each cell that holds the delimiter or a line end"
+            yield number, BadRecordError("broken CSV", f"{finding}. {advice}")
         else:
             cells = Cells((name, row[at]) for name, at in columns.items())
-            invalid = next(filter(_UNDECODED.search, cells.values()), None)
-            yield (
-                number,
-                decode(invalid.encode("utf-8", "surrogateescape"), reading.encoding) if invalid else cells,
-            )
+            invalid = next(filter(_UNDECODED.search, cells.values()), "").encode("utf-8", "surrogateescape")
+            yield number, decode(invalid, reading.encoding) if invalid else cells
 
 
 def _rows(
