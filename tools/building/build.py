@@ -9,7 +9,6 @@ from ...shards.opening import open_store
 from ...shards.store import Location
 from ..inputs import find_sources
 from ..inputs.folders import some_of
-from ..records import describe_losses
 from ..tokenizing import resolve_tokenizer
 from .appending import options_for
 from .builder import Builder
@@ -19,6 +18,7 @@ from .executors import open_workers
 from .jobs import plan_jobs
 from .options import OPTIONS, Options
 from .pool import Pool
+from .ready_masks import for_masks, may_have_masks
 from .recognising import rewindable
 from .summary import BuildSummary
 
@@ -78,8 +78,6 @@ def build(
     summary = run_build(inputs, out, tokenizer, chosen)
     if summary.skipped_files:
         warnings.warn(f"Some records were skipped. See {some_of(summary.skipped_files)}.", stacklevel=2)
-    if losses := describe_losses(summary.noted, chosen.kind):
-        warnings.warn(losses, stacklevel=2)
     return None if part is not None else Corpus(out, storage_options=chosen.storage_options)
 
 
@@ -105,6 +103,9 @@ def run_build(inputs: Any, out: Location, tokenizer: Any, options: Options) -> B
         finding = f"{option('holdout_out')} is the same folder as {option('out')}"
         raise UsageError(f"{finding}. Give each corpus its own.")
     sources = find_sources(inputs, reading, options.storage_options, urls)
+    if may_have_masks(options):
+        tokenizer = resolve_tokenizer(tokenizer)
+        sources[0], options = for_masks(sources[0], tokenizer, options)
     if options.append or options.overwrite:
         sources = list(map(rewindable, sources))
     jobs = plan_jobs(sources, reading, {})

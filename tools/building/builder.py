@@ -19,7 +19,7 @@ from ..tokenizing import EngineMismatchError, ResolvedTokenizer
 from ..tokenizing.reference import REFERENCE
 from . import finishing
 from .appending import refuse_conflicts, schema_for_append
-from .classes import labels_of_build, warn_of_labels
+from .classes import labels_of_build
 from .destination import Destination
 from .executors import WorkerSet
 from .finishing import FinishedTask
@@ -396,7 +396,6 @@ class Builder:
         if self.held:
             warnings.warn(f"{self._holds_already()}, so they are not added again.", stacklevel=2)
         if isinstance(self.recipe.encoder, LabelledEncoder) and (labels := manifests[0].labels):
-            warn_of_labels(self.recipe.encoder, labels, stores[0].url, bases[0])
             summary.label_names = labels.names or None
         summary.documents = manifests[0].provenance.counts.stored
         summary.holdout_out = stores[1].url if stores[1:] else None

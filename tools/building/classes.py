@@ -221,7 +221,3 @@ def _is_list_as_text(name: str, problem: str) -> bool:
     if problem == "tags":
         return "," in name and any(map(str.isalnum, name))
     return problem == "single" and "," in name and name[0] + name[-1] in ("[]", "()", "{}")
-
-
-def warn_of_labels(*_: object) -> None:
-    """Every doubt is now an error. This goes with its last caller."""

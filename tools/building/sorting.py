@@ -18,6 +18,7 @@ from ..inputs.kept import Kept
 from ..records import Encoder
 from ..records.label_values import MOST_CLASSES
 from ..records.labelled import EncodedLabels, Seen
+from ..records.structured import FURTHER_DOCUMENTS
 from .holdouts import HELD_OUT
 from .journal import Listed
 from .keeping import KeptRows
@@ -123,6 +124,8 @@ class Sorter:
         encoded = self.encoder.encode(group.values)
         self.engine = encoded.engine
         self.read += len(group.values) + len(group.rejected) + group.empty + group.already_stored
+        # A record that gives several documents counts once for each, so that the counts add up.
+        self.read += encoded.noted.get(FURTHER_DOCUMENTS, 0)
         self.noted.update(encoded.noted)
 
         problems = [(at, Problem(reason, message)) for at, reason, message in encoded.bad]

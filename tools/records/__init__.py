@@ -83,8 +83,3 @@ def suggest_kind(keys: Iterable[str]) -> str | None:
     """The kind that a record with these keys probably needs."""
     present = set(keys)
     return next((kind for kind in KINDS if any(map(present.issuperset, KINDS[kind].telling_keys))), None)
-
-
-def describe_losses(noted: Any, kind: str) -> str | None:
-    """Nothing is lost without `leave_out`. This goes with its last caller."""
-    return None
