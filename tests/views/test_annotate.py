@@ -3,6 +3,7 @@
 import io
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
@@ -182,6 +183,26 @@ def test_of_two_calls_at_once_the_later_does_not_replace_the_earliers_column(cor
 def test_two_calls_at_once_that_do_not_clash_both_succeed(corpus, first):
     table = annotate(corpus, overtaken(corpus, "rank", first)).table()
     assert table.select(table.column_names[5:]).to_pydict() == first | {"rank": list(range(COUNT))}
+
+
+@pytest.mark.parametrize("in_bucket", [False, True])
+def test_calls_from_several_threads_take_turns_and_lose_no_column(corpus, monkeypatch, in_bucket):
+    if in_bucket:
+        for name, value in s3_environment(s3_endpoint()).items():
+            monkeypatch.setenv(name, value)
+        corpus = build(corpus.select("document < 3"), new_bucket())
+    columns = {f"c{at}": [at] * len(corpus) for at in range(3)}
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda name: annotate(corpus, {name: columns[name]}), columns))
+    assert Corpus(corpus.url).table(list(columns)).to_pydict() == columns
+
+
+def test_an_arrow_list_too_deep_to_read_back_is_refused_and_can_be_stored_as_text(corpus):
+    text = "[" * 60 + "1" + "]" * 60
+    values = pa.table({"deep": [json.loads(text)] * COUNT})
+    with pytest.raises(DataError, match="deep::text"):
+        annotate(corpus, values)
+    assert column(annotate(corpus, values, columns="deep::text"), "deep") == [text] * COUNT
 
 
 def test_a_bad_line_is_named(corpus, tmp_path):

@@ -216,7 +216,8 @@ def _store(
     """Write a file for each shard, then the manifest. Replaced files stay, since running jobs read them."""
     store, shards = reader.store, reader.manifest.shards
     total = sum(each.size for each in shards)
-    with Destination(store).claim("annotate"), show_progress("Annotating", total) as advance:
+    destination = Destination(store)
+    with destination.claim("annotate"), show_progress("Annotating", total) as advance:
 
         def write(number: int) -> str:
             file_hash = write_annotations(store, table_of(number))
@@ -235,7 +236,11 @@ def _store(
             if not _is_needed(ShardReader(store, latest, reader.cache), types, table_of, overwrite):
                 return
             checked = latest
-        write_manifest(store, _with_columns(checked, types, files))
+        if destination.is_held():
+            write_manifest(store, _with_columns(checked, types, files))
+            return
+    # In a bucket, another call can take over the claim. This one then waits for its next turn.
+    _store(reader, types, table_of, overwrite)
 
 
 def _with_columns(manifest: Manifest, types: dict[str, str], files: Sequence[str]) -> Manifest:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ...shards import DataError, UsageError
 from ...shards.views.extras import arrow
-from ..building.column_types import settle, to_arrow, type_of
+from ..building.column_types import DEEPEST_LIST, settle, to_arrow, type_of
 from ..inputs import (
     BadRecordError,
     NamedPath,
@@ -139,7 +139,7 @@ def _type_name(kind: Any) -> str | None:
         return _type_name(kind.value_type)
     if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
         inner = _type_name(kind.value_type)
-        return inner and f"list<{inner}>"
+        return f"list<{inner}>" if inner and inner.count("list<") < DEEPEST_LIST else None
     for name, tests in {
         "null": [types.is_null],
         "bool": [types.is_boolean],

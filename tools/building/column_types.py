@@ -31,7 +31,7 @@ _CELL_KINDS = re.compile(
     re.ASCII,
 )
 # Arrow writes lists of any depth to Parquet, but reads no file whose lists are nested about 50 deep.
-_DEEPEST_LIST = 32
+DEEPEST_LIST = 32
 _WIDENING = ("int64", "uint64", "float32", "float64")
 _WORDS = {
     **dict.fromkeys(_WIDENING, "a number"),
@@ -150,8 +150,8 @@ def _kind(value: Any, depth: int = 0) -> str:
         found = _CELL_KINDS.fullmatch(value)
         return f"{_CELL}{found.lastgroup if found else 'null' if value in MISSING_CELLS else 'string'}"
     if type(value) is list:
-        too_deep = f"{_UNFIT}a list nested more than {_DEEPEST_LIST} deep"
-        if depth == _DEEPEST_LIST:
+        too_deep = f"{_UNFIT}a list nested more than {DEEPEST_LIST} deep"
+        if depth == DEEPEST_LIST:
             return too_deep
         inner: str | None = "null"
         for kind in dict.fromkeys(_kind(each, depth + 1) for each in value):
