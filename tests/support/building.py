@@ -20,6 +20,7 @@ from tokenfeed.shards.manifest import write_manifest
 from tokenfeed.tools.building.jobs import Job
 from tokenfeed.tools.building.tasks import cut_tasks
 from tokenfeed.tools.inputs import Reading, find_sources
+from tokenfeed.tools.records import suggest_kind
 
 COMPRESSORS = {
     "gz": lambda data: gzip.compress(data, mtime=0),
@@ -67,7 +68,7 @@ def save(path, data):
 
 def read(inputs, **options):
     """Each record's line and value, or its line and `BadRecordError`, as a build would get them."""
-    reading = Reading(**options)
+    reading = Reading(**options, suggest_kind=suggest_kind)
     found = []
     for source in find_sources(inputs, reading, None, []):
         for task in cut_tasks(Job(0, [source], 1 << 30), "key", reading):

@@ -7,8 +7,7 @@ from ...shards import Corpus, UsageError
 from ...shards.advice import option
 from ...shards.opening import open_store
 from ...shards.store import Location
-from ..inputs import find_sources
-from ..inputs.folders import some_of
+from ..inputs import find_sources, some_of
 from ..tokenizing import resolve_tokenizer
 from .appending import options_for
 from .builder import Builder

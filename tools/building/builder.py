@@ -12,8 +12,7 @@ from ...shards.advice import option
 from ...shards.manifest import Counts, Labels, Manifest, Shard, digest, read_manifest
 from ...shards.store import Store
 from ...shards.writer import Schema, publish
-from ..inputs import Source
-from ..inputs.folders import some_of
+from ..inputs import Source, some_of
 from ..records.labelled import LabelledEncoder
 from ..tokenizing import EngineMismatchError, ResolvedTokenizer
 from ..tokenizing.reference import REFERENCE

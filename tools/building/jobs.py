@@ -6,9 +6,8 @@ from dataclasses import dataclass, field, replace
 
 import msgspec
 
-from ...shards import DataError
 from ...shards.manifest import digest
-from ..inputs import File, Reading, Source, UnreadableError
+from ..inputs import File, Reading, Source
 
 LEAST_TASK_BYTES = 2 << 20
 MOST_TASK_BYTES = 64 << 20
@@ -67,13 +66,6 @@ def _task_bytes(total: int, least: int) -> int:
 def plan_jobs(sources: Sequence[Source], reading: Reading, stored_lines: Mapping[int, int]) -> list[Job]:
     """A file that has `stored_lines` is read whole, since a section does not know its lines' numbers."""
     size = _task_bytes(sum(source.text_bytes for source in sources), LEAST_TASK_BYTES)
-
-    def sections(file: File) -> list[File]:
-        try:
-            return file.sections(size, reading)
-        except UnreadableError as error:
-            raise DataError(f"{file.label} {error}.") from None
-
     large = {
         number: source
         for number, source in enumerate(sources)
@@ -83,7 +75,9 @@ def plan_jobs(sources: Sequence[Source], reading: Reading, stored_lines: Mapping
         and number not in stored_lines
     }
     with ThreadPoolExecutor(_THREADS) as threads:
-        divided = dict(zip(large, threads.map(sections, large.values()), strict=True))
+        divided = dict(
+            zip(large, threads.map(lambda file: file.sections(size, reading), large.values()), strict=True)
+        )
 
     def grown(job: Job) -> dict[int, int]:
         lines = (stored_lines.get(job.first_input + at) for at in range(len(job.sources)))

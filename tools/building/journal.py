@@ -11,8 +11,7 @@ import zstandard
 from ...shards.manifest import Manifest
 from ...shards.store import MissingFileError, Store
 from ...shards.writer import WrittenShard
-from ..inputs import Reading
-from ..inputs.folders import some_of
+from ..inputs import Reading, some_of
 from ..records.labelled import Seen
 from .keeping import KeptFacts
 from .options import Part, describe_changes
@@ -52,8 +51,6 @@ class Done(msgspec.Struct, frozen=True, kw_only=True):
     tallies: list[dict[int, Tally]] = []
     #: For the corpus and any holdout, if the build keeps columns.
     kept: list[KeptFacts] = []
-    #: Warnings about how its inputs were read. A worker's own warnings would not reach the caller.
-    doubts: list[str] = []
     #: What it saw of the classes, each with an input and line.
     seen: list[tuple[Seen, int, int]] = []
     #: For the corpus and any holdout, the documents that have a label, and all documents.

@@ -14,9 +14,8 @@ from ...shards.advice import option
 from ...shards.store import Location
 from ...shards.views.extras import arrow
 from ..declaring import Option, declare, declared
-from ..inputs import FORMATS, Reading
-from ..inputs.reading import STEP_BYTES
-from ..records import KINDS, Encoder, has_no_use, kind_options, make_encoder
+from ..inputs import FORMATS, STEP_BYTES, Reading
+from ..records import KINDS, Encoder, has_no_use, kind_options, make_encoder, suggest_kind
 from .column_types import check_names
 
 if TYPE_CHECKING:
@@ -123,9 +122,10 @@ class Options:
 
     def reading(self, keys: tuple[str, ...] = ()) -> Reading:
         """How to read the inputs. With `keys`, a record is a dict of them."""
-        label = self.values["label"] if keys and "label_names" in declared(KINDS[self.kind]) else None
         strict = self.on_error == "fail"
-        return Reading(**self._of(Reading), keys=keys, label=label, strict=strict, step=STEP_BYTES)
+        return Reading(
+            **self._of(Reading), keys=keys, suggest_kind=suggest_kind, strict=strict, step=STEP_BYTES
+        )
 
     def encoder(self, tokenizer: "ResolvedTokenizer") -> Encoder:
         """What turns this kind of record into documents."""

@@ -30,7 +30,6 @@ _FED_BY_ONE = 6
 # How often the journal is asked how far the long jobs have got.
 _LOOK_SECONDS = 2.0
 _AGAIN = "Run the same build again: the work done so far is kept."
-_DOUBTS_SHOWN = 5
 _T = TypeVar("_T")
 
 
@@ -90,10 +89,6 @@ class Runner:
             if not self._ours or isinstance(self._first[1], EngineMismatchError):
                 wait([future for future in self._running if future.running()])
             raise _explained(self._first[1])
-        doubts = [each for work in works for _, done in sorted(work.done.items()) for each in done.doubts]
-        if doubts:
-            rest = [f"{len(doubts) - _DOUBTS_SHOWN:,} more are not shown."] * (len(doubts) > _DOUBTS_SHOWN)
-            warnings.warn("\n".join(doubts[:_DOUBTS_SHOWN] + rest), stacklevel=2)
 
     @property
     def _first(self) -> tuple[int, BaseException]:

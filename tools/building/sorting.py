@@ -12,9 +12,7 @@ from ...shards.advice import option
 from ...shards.arrays import Ints
 from ...shards.documents import Documents, hashes_of
 from ...shards.labels import count_labelled
-from ..inputs import Problem, Records
-from ..inputs.chunks import EMPTY
-from ..inputs.kept import Kept
+from ..inputs import EMPTY, BadRecordError, Kept, Records
 from ..records import Encoder
 from ..records.label_values import MOST_CLASSES
 from ..records.labelled import EncodedLabels, Seen
@@ -51,7 +49,7 @@ class RecordGroup:
         self._nothing_kept = (None,) * kept_columns
         self.sources: list[Ints] = []
         self.lines: list[Ints] = []
-        self.rejected: list[tuple[int, int, Problem]] = []
+        self.rejected: list[tuple[int, int, BadRecordError]] = []
         self.empty = 0
         self.nouns: dict[int, str] = {}
         self.last_line = 0
@@ -128,8 +126,8 @@ class Sorter:
         self.read += encoded.noted.get(FURTHER_DOCUMENTS, 0)
         self.noted.update(encoded.noted)
 
-        problems = [(at, Problem(reason, message)) for at, reason, message in encoded.bad]
-        problems += [(at, Problem(why, why, bad=False)) for at, why in encoded.skipped if why != EMPTY]
+        problems = [(at, BadRecordError(reason, message)) for at, reason, message in encoded.bad]
+        problems += [(at, BadRecordError(why, why, bad=False)) for at, why in encoded.skipped if why != EMPTY]
         located = [(int(sources[at]), int(lines[at]), each) for at, each in problems]
         rejected = sorted(group.rejected + located)
         for source, line, problem in rejected:

@@ -8,18 +8,17 @@ from dataclasses import dataclass
 
 import xxhash
 
-from ...shards import DataError
 from ...shards.advice import is_command_line, set_command_line
 from ...shards.store import Store
 from ...shards.writer import Schema, ShardWriter
-from ..inputs import Chunk, File, Reading, RejectedError, UnreadableError
+from ..inputs import Chunk, File, Reading
 from ..records import Encoder
 from ..records.label_values import MOST_CLASSES
 from .jobs import Job
 from .journal import Done, Journal, SkipList
 from .keeping import KeptRows
 from .recognising import note_records
-from .sorting import RecordGroup, Sorter, bad_record, too_many_classes
+from .sorting import RecordGroup, Sorter, too_many_classes
 from .tally import RecordTally, Tallies
 
 # The engines are fastest on about this much text a call.
@@ -108,15 +107,8 @@ def cut_tasks(job: Job, key: str, reading: Reading, *, lazily: bool = False) -> 
 
 def _chunks(job: Job, reading: Reading) -> Iterator[tuple[int, Chunk]]:
     for number, source in enumerate(job.sources):
-        try:
-            for chunk in source.chunks(reading):
-                yield number, chunk
-        except UnreadableError as error:
-            raise DataError(f"{source.label} {error}.") from None
-        except RejectedError as error:
-            line, problem = error.rejected
-            where = f"{source.label} line {source.lines_before() + line:,}" if line else source.label
-            raise bad_record(where, problem.message, error.skippable) from None
+        for chunk in source.chunks(reading):
+            yield number, chunk
 
 
 def _hash(chunks: list[tuple[int, Chunk]], last: bool) -> str:
@@ -151,9 +143,8 @@ def run_task(recipe: BuildRecipe, task: Task) -> dict[int, Done]:
     sorter = Sorter(recipe.encoder, recipe.min_tokens, recipe.holdout, blame, kept)
     records: dict[int, RecordTally] = {}
     nouns: dict[int, str] = {}
-    doubts: list[str] = []
     lines = 0
-    for number, group in enumerate(_groups(task, recipe, doubts)):
+    for number, group in enumerate(_groups(task, recipe)):
         lines = group.last_line
         nouns |= group.nouns
         note_records(records, group)
@@ -193,7 +184,6 @@ def run_task(recipe: BuildRecipe, task: Task) -> dict[int, Done]:
         records=records,
         tallies=list(map(dict, tallies)),
         kept=facts,
-        doubts=doubts,
         seen=[(what, *origin) for what, origin in sorter.seen.items()],
         labelled=sorter.labelled,
     )
@@ -202,13 +192,10 @@ def run_task(recipe: BuildRecipe, task: Task) -> dict[int, Done]:
     return {task.number: done}
 
 
-def _groups(task: Task, recipe: BuildRecipe, doubts: list[str]) -> Iterator[RecordGroup]:
-    """The task's records. What its readers were unsure of is added to `doubts`."""
+def _groups(task: Task, recipe: BuildRecipe) -> Iterator[RecordGroup]:
+    """The task's records."""
     group, size = RecordGroup(len(recipe.reading.kept)), 0
     for source, chunk in task.chunks:
-        if chunk.doubt:
-            doubts.append(f"{task.labels[source]} {chunk.doubt}")
-            continue
         expander = recipe.encoder if recipe.reading.keys else None
         group.add(source, chunk.noun, chunk.parse(recipe.reading), expander)
         size, group.last_line = size + chunk.size, chunk.lines.stop - 1

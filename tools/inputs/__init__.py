@@ -26,7 +26,3 @@ from .records import EMPTY as EMPTY
 from .records import BadRecordError as BadRecordError
 from .records import Chunk as Chunk
 from .records import Records as Records
-from .records import UnreadableError as UnreadableError
-
-Problem = BadRecordError
-RejectedError = UnreadableError

@@ -86,7 +86,7 @@ def pick(record: Any, reading: Reading) -> Any:
             content = dict(record)
         elif (value := value_at(record, reading.field, _ABSENT)) is _ABSENT:
             return BadRecordError(
-                "missing field", missing(reading.field, list(_paths(record, reading.field)))
+                "missing field", missing(reading.field, list(_paths(record, reading.field)), reading)
             )
         else:
             content = _checked(value, reading)
@@ -160,15 +160,13 @@ def _paths(record: Mapping[Any, Any], field: str) -> Iterator[str]:
             yield str(key)
 
 
-def missing(field: str, keys: Sequence[str], noun: str = "field") -> str:
+def missing(field: str, keys: Sequence[str], reading: Reading, noun: str = "field") -> str:
     """A message that says which `keys` there are in place of the field, and which option would read them."""
-    from ..records import suggest_kind
-
     shown = ", ".join(_quoted(key) for key in keys[:_KEYS_SHOWN]) + ", ..." * (len(keys) > _KEYS_SHOWN)
     names = (field.rpartition(".")[2].casefold(), *_USUAL_FIELDS)
     likely = [key for name in names for key in keys if key.rpartition(".")[2].strip().casefold() == name]
     likely += keys if len(keys) == 1 else []
-    if kind := suggest_kind([key.partition(".")[0] for key in keys]):
+    if kind := reading.suggest_kind and reading.suggest_kind([key.partition(".")[0] for key in keys]):
         advice = f"Pass {option('kind', kind)}"
     elif likely and likely[0].replace(".", "_").isidentifier():
         advice = f"Pass {option('field', likely[0])}"
@@ -185,7 +183,7 @@ def wanted_columns(names: Sequence[str], reading: Reading) -> list[str]:
     """Those of a table's columns that have to be read."""
     found = [name for name in names if name in reading.columns or EVERY_KEY in reading.keys]
     if set(names).isdisjoint(reading.needed) and EVERY_KEY not in reading.keys:
-        raise UnreadableError(f"has {missing(', '.join(reading.needed), names, 'column')}")
+        raise UnreadableError(f"has {missing(', '.join(reading.needed), names, reading, 'column')}")
     if twice := [name for name in found if found.count(name) > 1]:
         count = found.count(twice[0])
         raise UnreadableError(f"has {count} columns named {_quoted(twice[0])}. Rename all but one")

@@ -3,14 +3,16 @@
 import argparse
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from ...shards import UsageError
 from ...shards.advice import option
 from ...shards.sizes import parse_size
 from ..declaring import declare
-from .kept import NamedPath, joined, named_paths
+from .kept import NamedPath, joined, named_paths, plain
 
 #: How much is read at once, and so about the size of a chunk.
 STEP_BYTES = 1 << 20
@@ -30,8 +32,13 @@ def _size(text: str) -> int:
     return size
 
 
-def _strings(given: Any) -> list[str]:
-    return list(map(str, [given] if isinstance(given, str | os.PathLike) else given))
+def _strings(name: str, given: Any) -> list[str]:
+    items = [given] if isinstance(given, str | os.PathLike) else plain(given)
+    if not isinstance(items, list) or not all(isinstance(each, str | os.PathLike) for each in items):
+        raise UsageError(
+            f"{option(name)} cannot be of the type {type(given).__name__}. Give a list of strings."
+        )
+    return list(map(str, items))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +67,7 @@ class Reading:
         None,
         "for each input, a file with each line's target",
         "PATH",
-        convert=_strings,
+        convert=partial(_strings, "target_file"),
         many=True,
         content=False,
     )
@@ -75,14 +82,19 @@ class Reading:
         None, "the line of a table's header (default: found by the field's name)", "N", parse=int, least=1
     )
     column_names: list[str] | None = declare(
-        None, "the columns of a table that has no header", "NAME", convert=_strings, many=True
+        None,
+        "the columns of a table that has no header",
+        "NAME",
+        convert=partial(_strings, "column_names"),
+        many=True,
     )
     max_record_bytes: int = declare(
         256 << 20, "a larger record is bad (default: 256MiB)", "SIZE", parse=_size, least=1, content=False
     )
     #: The paths that a kind of record picks by itself. If there are any, a record is passed on as a dict.
     keys: tuple[str, ...] = ()
-    label: Any = None
+    #: For the message about a missing field: the kind of record that some keys suggest, if any does.
+    suggest_kind: Callable[[list[str]], str | None] | None = None
     #: Whether a bad record ends the build. A reader then need not look for the end of one that is too large.
     strict: bool = True
     step: int = STEP_BYTES

@@ -103,10 +103,6 @@ class Chunk(NamedTuple):
     #: What a line is called in this format.
     noun: str = "line"
 
-    @property
-    def doubt(self) -> None:
-        return None
-
     def parse(self, reading: Reading) -> Records:
         return self.parser(self.data, self.lines.start, reading)
 

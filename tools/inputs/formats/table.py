@@ -212,7 +212,8 @@ def _find_header(top: Sequence[str], reading: Reading, usual: str) -> _Row:
         advice = f"If the file has no header, name its columns with {option('column_names')}"
         advice += f". If that is several columns, name the {option('delimiter')}" * (len(likely.cells) == 1)
         raise UnreadableError(
-            f"{missing(', '.join(reading.needed), likely.cells, 'column')}. {advice}", likely.start + 1
+            f"{missing(', '.join(reading.needed), likely.cells, reading, 'column')}. {advice}",
+            likely.start + 1,
         )
     if rival := _rival(header, rows, top, reading):
         finding = f"it has the field's name, but line {rival.start + 1} would also do as the header"
