@@ -96,7 +96,7 @@ def test_a_second_epoch_and_a_second_run_download_nothing(site, web, tmp_path, w
     assert epoch(TokenStream(f"{web.url}/small", LAYOUT, lanes=2, cache_dir=tmp_path), 2) == epoch(local, 2)
     assert epoch(pickle.loads(pickle.dumps(stream)), 3) == epoch(local, 3)
     assert downloads(web) == []
-    local.set_epoch(1)
+    local.set_epoch(2)
     assert stream.loader().state_dict() == local.loader().state_dict()
 
 

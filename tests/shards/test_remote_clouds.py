@@ -180,6 +180,7 @@ def test_forked_workers_read_from_google_after_their_parent_has(google):
     stream = TokenStream("gs://bucket/corpus", Pack(32, batch_size=1), storage_options=google.options)
     expected = [batch["input_ids"].tolist() for batch in stream]
     assert len(expected) == len(stream) > 2
+    stream.set_epoch(0)
     loader = stream.loader(num_workers=2, multiprocessing_context="fork", timeout=60)
     assert [batch["input_ids"].tolist() for batch in loader] == expected
 

@@ -145,6 +145,7 @@ def test_spans_of_joined_texts_train_and_evaluate_but_belong_to_no_one_line(fold
     trainer = plain_trainer(tmp_path, make_model("texts"), stream, gradient_accumulation_steps=2)
     assert_same_training(trainer.run(), plain_loop(model, stream, 1, 2))
     output = trainer.predict(stream)
+    stream.set_epoch(0)
     assert output.metrics["test_loss"] == pytest.approx(mean_loss(model, list(stream)).item(), rel=1e-4)
     with pytest.raises(UsageError, match="share one target"):
         in_input_order(stream, output)
