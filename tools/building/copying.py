@@ -28,6 +28,8 @@ from ...shards.manifest import (
     digest,
 )
 from ...shards.opening import open_store
+from ...shards.reader import ShardReader
+from ...shards.records import fim_span_of
 from ...shards.scan import read_chosen
 from ...shards.store import LocalStore, Location, Store
 from ...shards.tokenizer import tokenizer_difference
@@ -194,6 +196,7 @@ class Copier:
             if name not in ("appended", "label_names")
             and all(each.provenance.options.get(name) == value for each in manifests)
         }
+        options |= _fim_options(self.readers)
         holdouts = {holdout_location(reader.store, reader.manifest) for reader in self.readers}
         holdout = holdouts.pop() if len(holdouts) == 1 else None
         if "holdout" in options and not all(map(holds_out, manifests)):
@@ -314,6 +317,21 @@ def _shared_columns(corpora: Sequence[Corpus]) -> tuple[Column, ...]:
             raise UsageError(f"{names} hold different kinds of record, so they cannot be merged.")
         columns = max(columns, tuple(theirs.columns), key=len)
     return columns
+
+
+def _fim_options(readers: Sequence[ShardReader]) -> dict[str, Any]:
+    """A stream must not cut a stretch that is filled in the middle, so a merge records that it has some."""
+    filled = [reader for reader in readers if fim_span_of(reader.manifest)]
+    for other in filled[1:]:
+        if (ours := fim_span_of(filled[0].manifest)) != (theirs := fim_span_of(other.manifest)):
+            raise UsageError(
+                f"{filled[0].store.url} is filled in the middle in stretches of {ours:,} tokens, and "
+                f"{other.store.url} in stretches of {theirs:,}. Build both with one {option('fim_span')}."
+            )
+    made = filled[0].manifest.provenance.options if filled else {}
+    builds = [made, *made.get("appended", ())]
+    first = next((each for each in builds if each.get("fim")), {})
+    return {name: value for name, value in first.items() if name.startswith("fim")}
 
 
 def _shared_types(corpora: Sequence[Corpus]) -> dict[str, str]:
