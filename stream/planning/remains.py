@@ -7,23 +7,28 @@ passes that have the same tokens are a level.
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from ...shards import UsageError
+from ...shards import Corpus, UsageError
 from ...shards.arrays import Array, Ints, join_fields, owner_of, starts_of
 from ..core.cutting import Cutting, Pieces, Segments
 from ..core.kernels import kernel
 from ..core.sources import Sources
 from .runs import Runs, token_keys
-from .seen import least_value, times_in_epoch, times_in_run
-
-if TYPE_CHECKING:
-    from .history import History
+from .seen import Seen, least_value, times_in_epoch, times_in_run
 
 #: A reader keeps the stretches of the shards that it has met, up to this many.
 _STRETCHES_KEPT = 1 << 21
+
+
+class Past(Protocol):
+    """What a run has delivered. `History` is the one that there is, and it imports this file."""
+
+    def seen(self, corpus: Corpus) -> Seen: ...
+
+    def save(self) -> list[str]: ...
 
 
 class Level(NamedTuple):
@@ -70,8 +75,8 @@ def left_in_pass(levels: Sequence[Level], size_of: Callable[[int], int], used: i
 class Remains:
     """Cuts documents into pieces that hold only the tokens which a level wants."""
 
-    def __init__(self, sources: Sources, levels: Mapping[int, Sequence[Level]], past: "History") -> None:
-        """`levels` goes by a source's number. `past` is what the run has delivered."""
+    def __init__(self, sources: Sources, levels: Mapping[int, Sequence[Level]], past: Past) -> None:
+        """`levels` goes by a source's number."""
         self._sources, self.levels, self.past = sources, levels, past
         self._kept: dict[tuple[int, int], tuple[Ints, Ints]] = {}
         self._kept_size = 0

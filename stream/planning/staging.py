@@ -96,7 +96,7 @@ class Staging(NamedTuple):
         stages: list[Stage] = []
         past = self.past
         for first, stop in itertools.pairwise([*self._carry_overs(blends), len(blends)]):
-            planned = self._replace(past=past)._consecutive(blends[first:stop])
+            planned = self._consecutive(blends[first:stop], past)
             for number, stage in enumerate(planned, first):
                 if not stage.items and (number or not first_may_vanish):
                     finding = f"Stage {number + 1} of the mixture is too small for one piece"
@@ -128,18 +128,18 @@ class Staging(NamedTuple):
             )
         return firsts
 
-    def _consecutive(self, blends: Sequence[Blend]) -> list[Stage]:
+    def _consecutive(self, blends: Sequence[Blend], past: History | None) -> list[Stage]:
         """Stages of a mixture, each of which goes on in each source where the one before stopped."""
         recipe = self._keeping_documents(mixture_buffer_tokens)
         deal, corpora = deal_sources(recipe.sources, self.seed), recipe.sources.corpora
         # However short a stage is, planning it reads a region of each source's indexes.
         worth_caching = len(blends) > 1 or recipe.sources.document_starts[-1] >= _MANY_DOCUMENTS
-        if self.past:
+        if past:
             used = sorted({source for shares, _ in blends for source in shares})
-            levels = {source: mixture_levels(self.past.histogram(corpora[source])) for source in used}
-            recipe = self._taking(recipe, Remains(recipe.sources, levels, self.past))
-        past, prints = self.past.key if self.past else None, [corpus.fingerprint for corpus in corpora]
-        key = keys.mixture_key(keys.settings_key(recipe.layout, recipe.cutting, self.seed), past)
+            levels = {source: mixture_levels(past.histogram(corpora[source])) for source in used}
+            recipe = self._taking(recipe, Remains(recipe.sources, levels, past))
+        past_key, prints = past.key if past else None, [corpus.fingerprint for corpus in corpora]
+        key = keys.mixture_key(keys.settings_key(recipe.layout, recipe.cutting, self.seed), past_key)
         keep_freed_memory()
         stages: list[Stage] = []
         measured = MeasuredSources(recipe, deal)
@@ -148,7 +148,7 @@ class Staging(NamedTuple):
             before = [stage.plan for stage in stages if stage.items]
             make = partial(plan_stage, measured, blend, before)
             plan, totals = find_plan(key, recipe.store, make, always_cache=worth_caching)
-            seed = None if self.seed is None else keys.stage_seed(self.seed, number, past)
+            seed = None if self.seed is None else keys.stage_seed(self.seed, number, past_key)
             repeats = begins_a_pass(recipe, plan, before)
             dealing = Dealing(seed, self.lanes, in_order=repeats and self.version > 1, repeats=repeats)
             stages.append(Stage(recipe, MixtureBuffers(recipe, deal, plan), plan, key, totals, dealing))
