@@ -81,9 +81,10 @@ def test_an_append_moves_no_class(tmp_path):
     make(with_labels("b", "c"), tmp_path)
     for options in ({"label_names": ["a", "b", "c"]}, {}):
         with pytest.raises(DataError, match="must keep its number") as error:
-            make(with_labels("a"), tmp_path, append=True, **options)
+            make(with_labels("a", "NA"), tmp_path, append=True, **options)
     assert numbers(Corpus(tmp_path)) == [0, 1]
-    assert numbers(make(with_labels("a"), tmp_path, append=True, label_names=advised(error)[0])) == [0, 1, 2]
+    grown = make(with_labels("a", "NA"), tmp_path, append=True, label_names=advised(error)[0])
+    assert numbers(grown) == [0, 1, 2, -100]
 
 
 def test_a_merge_that_leaves_a_gap_is_refused(tmp_path):

@@ -221,7 +221,7 @@ def test_the_same_build_is_recognised_and_other_labels_are_not(tmp_path):
     with pytest.raises(UsageError, match="other documents"):
         make(with_labels(0.5, 1.5), tmp_path / "numbers", regression=True)
     with pytest.raises(UsageError, match="regression"):
-        make(with_labels(1), tmp_path / "numbers", append=True)
+        make(with_labels(1), tmp_path / "numbers", append=True, regression=False)
 
     def ordered(*names):
         dataset = datasets.Dataset.from_list(with_labels(names.index("a")))

@@ -75,9 +75,11 @@ def _require_same_numbers(url: str, old: Labels, new: Classes, seen: dict[Seen, 
     )
     if added and (where := seen.get(("name", added[0]))):
         finding = f"{where} has the label {added[0]!r}. {finding}"
+    # Once the classes are listed, a mark such as -1 that is not among them means no label.
+    advised = [*old.names, *(name for name in added if name not in NO_LABEL_MARKS)]
     raise DataError(
         f"{finding}. Each class must keep its number, so list those first, and any new ones after them, with "
-        f"{_naming([*old.names, *added])}."
+        f"{_naming(advised)}."
     )
 
 

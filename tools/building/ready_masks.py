@@ -4,11 +4,9 @@ A corpus's columns are fixed before its first record is stored, so the first rec
 """
 
 import dataclasses
-from collections.abc import Iterable
 from itertools import chain, islice
-from typing import Any
 
-from ..inputs import Kept, Source, read_records
+from ..inputs import File, Kept, Source, read_records
 from ..records.ready_ids import keys_beside
 from ..records.text import TextEncoder
 from ..tokenizing import ResolvedTokenizer
@@ -26,12 +24,12 @@ def for_masks(first: Source, tokenizer: ResolvedTokenizer, options: Options) -> 
     """The first input, none of which is used up, and the options with the kind that its records need."""
     sample = first
     if not first.rereadable:
-        given: Iterable[Any] | None = getattr(first, "records", None)
-        if given is None:
+        if isinstance(first, File):
             return first, options
-        rest = iter(given)
+        rest = iter(first.records)
         head = list(islice(rest, _RECORDS_LOOKED_AT))
-        sample, first = (dataclasses.replace(first, records=each) for each in (head, chain(head, rest)))
+        sample = dataclasses.replace(first, records=head)
+        first = dataclasses.replace(first, records=chain(head, rest))
     encoder = options.encoder(tokenizer)
     assert isinstance(encoder, TextEncoder)
     groups = read_records(dataclasses.replace(sample), options.reading(encoder.fields))

@@ -66,7 +66,7 @@ class Seq2SeqEncoder(Encoder):
             spells(texts, sizes, self.tokenizer.specials).reshape(-1, 2).sum(axis=1)[kept] if texts else sizes
         )
         noted = Counter({NO_TARGET: int(np.sum(kept & ~has_target))})
-        noted[TRIMMED] = int((sizes < sizes_of(given)).reshape(-1, 2).any(axis=1)[kept].sum())
+        noted[TRIMMED] = int(np.count_nonzero((sizes_of(given) - sizes).reshape(-1, 2)[kept].sum(axis=1)))
         noted[SPELLS_SPECIAL] = int(np.count_nonzero(spelled))
         noted[SPECIALS_AS_TEXT] = 0 if self._parses else int(spelled.sum())
         noted[UNKNOWN_TOKENS] = self._count_unknown(documents.ids)
