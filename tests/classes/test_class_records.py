@@ -228,7 +228,7 @@ def test_the_same_build_is_recognised_and_other_labels_are_not(tmp_path):
         return dataset.cast_column("label", datasets.ClassLabel(names=list(names)))
 
     make(ordered("a", "b"), tmp_path / "named")
-    with pytest.raises(UsageError, match="other classes"):
+    with pytest.raises(UsageError, match="already holds a corpus from another build"):
         make(ordered("b", "a"), tmp_path / "named")
 
 
