@@ -100,7 +100,8 @@ def test_every_container_gives_the_same_chat_corpus(tmp_path, build):
     tokenizer = AutoTokenizer.from_pretrained("openai-community/gpt2")
     tokenizer.chat_template = (
         "{% for m in messages %}{{ m.role }}: {{ m.content }}"
-        "{% for call in m.tool_calls or [] %}{{ call.function.arguments | tojson }}{% endfor %}"
+        "{% for call in m.tool_calls or [] %}{{ call.function.name }}"
+        "{{ call.function.arguments | tojson }}{% endfor %}"
         "{{ eos_token }}{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
     )
     found = containers(TWO_SHAPES, tmp_path)

@@ -273,3 +273,14 @@ def test_the_pattern_that_is_advised_for_a_zip_of_two_formats_works(tmp_path):
     with pytest.raises(UsageError, match="has jsonl files") as caught:
         values(tmp_path / "a.zip")
     assert values(re.search("such as '(.*)'", str(caught.value))[1]) == ["a"]
+
+
+def test_several_workers_read_one_zip_archive(tmp_path, build):
+    texts = [f"Review number {at}." for at in range(60)]
+    with zipfile.ZipFile(tmp_path / "a.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        for at, text in enumerate(texts):
+            archive.writestr(f"{'neg' if at < 30 else 'pos'}/{at:02}.txt", text)
+    corpus = build(
+        tmp_path / "a.zip", tmp_path / "out", kind="classify", unit="file", label="folder", workers=2
+    )
+    assert (texts_of(corpus), corpus.label_names) == (texts, ["neg", "pos"])

@@ -123,6 +123,8 @@ class File:
 
     def members(self) -> list["File"]:
         """The files in a zip archive, sorted."""
+        if self.version is None:  # It may have changed since an earlier build of this process opened it.
+            _open_zip.cache_clear()
         with naming(self.label), _reading():
             entries = _open_zip(self, os.getpid())[0].infolist()
         return [

@@ -93,10 +93,11 @@ def _records(lines: Iterator[str], reading: Reading, file: File, usual: str) -> 
     is_spaced = set(re.findall(f"{re.escape(delimiter)}(?=(.))", unquoted)) - {'"'} == {" "}
     rows = _rows(itertools.chain(top[header.stop :], lines), header.stop, delimiter, quoting, is_spaced)
     text_at = None if reading.keys or reading.keep else columns.get(reading.field)
-    for (number, row), following in itertools.pairwise(itertools.chain(rows, [(0, [])])):
+    end: tuple[int, Any] = (0, None)
+    for (number, row), following in itertools.pairwise(itertools.chain(rows, [end])):
         if type(row) is BadRecordError:
             yield number, row
-        elif not following[1] and (row == ["```"] or _TOTALS.fullmatch("\t".join(row))):
+        elif following is end and (row == ["```"] or _TOTALS.fullmatch("\t".join(row))):
             yield number, _BELOW_TABLE
         elif _key(row[0]) == names[0] and list(map(_key, row)) == names:
             yield number, _REPEATED_HEADER
