@@ -58,4 +58,4 @@ def test_what_cannot_work_is_refused(tmp_path):
         build(TEXTS[:2], tmp_path, tokenizer=train_byte_level(()), bos=True, eos=False)
     build(TEXTS[:2], tmp_path, tokenizer=resolved("trained"), bos=True, workers=1)
     with pytest.raises(UsageError, match="built with other options: `bos`"):
-        build(TEXTS[2:], tmp_path, tokenizer=resolved("trained"), append=True, workers=1)
+        build(TEXTS[2:], tmp_path, tokenizer=resolved("trained"), append=True, bos=False, workers=1)

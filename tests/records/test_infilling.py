@@ -14,6 +14,7 @@ from support.scripts import run_example
 from support.vocabularies import CODE, loaded, resolved, train_byte_level
 from tokenfeed.shards import DataError, UsageError
 from tokenfeed.shards.corpus import reader_of
+from tokenfeed.shards.records import fim_span_of
 from tokenfeed.stream import Bucket, Pack, TokenStream
 from tokenfeed.tools import build
 from tokenfeed.tools.cli import main
@@ -205,7 +206,14 @@ def test_an_append_goes_on_with_the_same_stretches_only(tmp_path):
     filled(TEXTS[:50], tmp_path)
     with pytest.raises(UsageError, match="fim_span` was 64 and is now 32"):
         filled(TEXTS[50:], tmp_path, append=True, fim_span=32)
-    assert decoded(filled(TEXTS[50:], tmp_path, append=True, fim=1)) == TEXTS
+    assert decoded(filled(TEXTS[50:], tmp_path, append=True)) == TEXTS
+
+
+def test_a_merge_remembers_the_stretches_and_refuses_two_sizes(tmp_path):
+    half, whole = filled(TEXTS[:5], tmp_path / "a"), filled(TEXTS[5:9], tmp_path / "b", fim=1)
+    assert fim_span_of(reader_of(build([half, whole], tmp_path / "merged")).manifest) == SPAN
+    with pytest.raises(UsageError, match=r"stretches of 64 tokens.* stretches of 32"):
+        build([half, filled(TEXTS[9:12], tmp_path / "c", fim_span=32)], tmp_path / "refused")
 
 
 @pytest.mark.parametrize(

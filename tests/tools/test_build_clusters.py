@@ -22,11 +22,11 @@ TEXTS = make_texts(6000)
 def clean(tmp_path, build):
     """Sections, a long stream, short streams and a run of small files. Returns the bytes that they give."""
     save(tmp_path / "in/a.jsonl", as_jsonl(TEXTS[:1000]))
-    save(tmp_path / "in/b.txt.zst", COMPRESSORS["zst"](as_lines(TEXTS[1000:5000])))
+    save(tmp_path / "in/b.jsonl.zst", COMPRESSORS["zst"](as_jsonl(TEXTS[1000:5000])))
     for at in (5000, 5400):
-        save(tmp_path / f"in/c{at}.csv", as_lines(["text", *TEXTS[at : at + 400]]))
+        save(tmp_path / f"in/c{at}.jsonl.gz", COMPRESSORS["gz"](as_jsonl(TEXTS[at : at + 400])))
     for at in range(5800, 6000, 20):
-        save(tmp_path / f"in/d{at}.txt", as_lines(TEXTS[at : at + 20]))
+        save(tmp_path / f"in/d{at}.jsonl", as_jsonl(TEXTS[at : at + 20]))
     assert texts_of(build(tmp_path / "in", tmp_path / "clean")) == TEXTS
     return snapshot(tmp_path / "clean")
 

@@ -216,7 +216,7 @@ def real(tmp_path, build, tokenizer_file):
     """The words of a command with two workers and many tasks, and the bytes that it should give."""
     texts = make_texts(9000)
     save(tmp_path / "in/a.jsonl.gz", COMPRESSORS["gz"](as_jsonl(texts[:5000])))
-    save(tmp_path / "in/b.txt", as_lines(texts[5000:]))
+    save(tmp_path / "in/b.jsonl", as_jsonl(texts[5000:]))
     build(tmp_path / "in", tmp_path / "clean")
     words = [
         "build",
