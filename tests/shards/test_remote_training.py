@@ -4,6 +4,7 @@ import json
 import pickle
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -132,6 +133,20 @@ def test_a_build_into_a_bucket_gives_the_bytes_of_a_local_one(bucket, tmp_path, 
     assert f"{bucket}/{shard.file} is damaged" in capsys.readouterr().err
 
 
+def test_ranks_build_and_append_in_a_bucket_together(bucket):
+    start = threading.Barrier(3, timeout=60)
+
+    def script(_):
+        start.wait()
+        build([{"text": "The first text."}], bucket, tokenizer=GPT2, workers=1)
+        start.wait()
+        return len(build([{"text": "Another text."}], bucket, tokenizer=GPT2, workers=1, append=True))
+
+    with ThreadPoolExecutor(3) as ranks:
+        assert list(ranks.map(script, range(3))) == [2, 2, 2]
+    Corpus(bucket).verify()
+
+
 def test_a_rebuild_through_faults_leaves_only_the_new_corpus_and_no_credentials(bucket, tmp_path):
     write_corpus(bucket, DOCUMENTS[:5])
     (tmp_path / "new.txt").write_text("One.\nTwo.\n")
@@ -144,7 +159,11 @@ def test_a_rebuild_through_faults_leaves_only_the_new_corpus_and_no_credentials(
         assert not proxy.faults
         signed = site.replace("://", "://me:pass-word@") + "/new.txt?sig=signature"
         corpus = build(signed, bucket, tokenizer=GPT2, append=True, workers=1)
-    assert corpus.load_tokenizer().decode_batch([ids.tolist() for ids in corpus]) == ["Old.", "One.", "Two."]
+    assert corpus.load_tokenizer().decode_batch([ids.tolist() for ids in corpus]) == [
+        "Old text.",
+        "One.",
+        "Two.",
+    ]
     assert corpus.origin(2) == (f"{site}/new.txt", 2)
     files = files_of(bucket)
     assert [name for name in files.keys() - reader_of(corpus).manifest.files() if "tables/" not in name] == []

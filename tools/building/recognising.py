@@ -26,7 +26,8 @@ from .tally import RecordTally
 
 def note_records(tallies: dict[int, RecordTally], group: RecordGroup) -> None:
     """Add a group's records to the tallies of their inputs."""
-    values, kept = _hashes(group.values), _hashes(group.kept)
+    values = group.hashes = _hashes(group.values)
+    kept = _hashes(group.kept)
     numbers, firsts = np.unique(np.concatenate(group.sources), return_index=True)
     bounds = [*firsts.tolist(), len(values)]
     for number, first, stop in zip(numbers.tolist(), bounds, bounds[1:], strict=False):

@@ -9,7 +9,7 @@ import numpy as np
 
 from ...shards import DataError
 from ...shards.advice import option
-from ...shards.arrays import Ints
+from ...shards.arrays import Array, Ints
 from ...shards.documents import Documents, hashes_of
 from ...shards.labels import count_labelled
 from ..inputs import EMPTY, BadRecordError, Kept, Records
@@ -17,6 +17,7 @@ from ..records import Encoder
 from ..records.label_values import MOST_CLASSES
 from ..records.labelled import EncodedLabels, Seen
 from ..records.structured import FURTHER_DOCUMENTS
+from ..records.text import TextEncoder
 from .holdouts import HELD_OUT
 from .journal import Listed
 from .keeping import KeptRows
@@ -54,6 +55,8 @@ class RecordGroup:
         self.nouns: dict[int, str] = {}
         self.last_line = 0
         self.already_stored = 0
+        #: The hash of each value, once `note_records` has seen the group.
+        self.hashes: Array = np.zeros(0, np.uint64)
 
     def add(self, source: int, noun: str, records: Records, expander: Encoder | None) -> None:
         values, lines = records.values, _as_array(records.lines)
@@ -83,6 +86,7 @@ class RecordGroup:
         ]
         before, is_new = len(self.values) + len(self.rejected), np.concatenate(new).tolist()
         self.values = list(itertools.compress(self.values, is_new))
+        self.hashes = self.hashes[np.concatenate(new)]
         self.kept = list(itertools.compress(self.kept, is_new))
         self.sources = [each[own] for each, own in zip(self.sources, new, strict=True)]
         self.lines = [each[own] for each, own in zip(self.lines, new, strict=True)]
@@ -138,8 +142,12 @@ class Sorter:
             self.bad += problem.bad
             self.skipped[problem.reason] += 1
 
-        records = map(group.values.__getitem__, encoded.documents.lines.tolist())
-        hashes = hashes_of(map(self.encoder.identity, records))
+        indexes = encoded.documents.lines
+        # A plain text is its own identity, so its hash is known. That matters where documents are short.
+        if isinstance(self.encoder, TextEncoder) and set(map(type, group.values)) == {str}:
+            hashes = group.hashes[indexes]
+        else:
+            hashes = hashes_of(map(self.encoder.identity, map(group.values.__getitem__, indexes.tolist())))
         documents = replace(encoded.documents, hashes=hashes)
         long_enough = documents.lengths >= self.min_tokens
         self.skipped += {
