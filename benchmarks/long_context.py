@@ -9,7 +9,7 @@ import numpy as np
 
 from tokenfeed.shards.arrays import Array
 from tokenfeed.stream import Concat, Loader, Mix, Pack, TokenStream
-from tokenfeed.stream.loading.feed import pipeline_of
+from tokenfeed.stream.loading.feed import timeline_of
 from tokenfeed.stream.reports.attention import dense_cost, estimate_idle, idle_share
 
 from .data import Data
@@ -41,7 +41,7 @@ def idle(data: Data, runs: int) -> Iterator[Table | Target]:
             layouts = (kind(width, batch_size=1, balance=run) for run in (None, _RANKS))
             streams = [TokenStream(corpus, layout) for layout in layouts]
             usual, balanced = (100 * _idle_in_epoch(stream) for stream in streams)
-            [span] = pipeline_of(streams[1]).sequence(0).spans
+            [span] = timeline_of(streams[1]).sequence(0).spans
             planned = estimate_idle(span, 0, _RANKS, _MODEL_WIDTH, causal=True)
             ratio, estimate = balanced / usual, f"{planned.unbalanced:.1%} and {planned.balanced:.1%}"
             rows.append([f"`{kind.__name__}`, {name}", usual, balanced, ratio, estimate])

@@ -18,7 +18,7 @@ from .objectives import (
     SpanCorruption,
     TokenClassification,
 )
-from .planning.mix import Mix
+from .planning.mixtures.mix import Mix
 
 __all__ = [
     "Batch",

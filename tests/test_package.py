@@ -6,7 +6,6 @@ import functools
 import graphlib
 import importlib
 import re
-import tomllib
 from pathlib import Path
 
 import pytest
@@ -114,12 +113,6 @@ def test_the_format_needs_no_torch():
     names = {name.split(".")[0] for path in (ROOT / "shards").rglob("*.py") for name in imports_of(path)}
     assert "numpy" in names
     assert not names & {"torch", "transformers", "numba"}
-
-
-def test_every_folder_of_source_is_installed():
-    folders = {path.parent.relative_to(ROOT) for part in PARTS for path in (ROOT / part).rglob("*.py")}
-    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
-    assert sorted(listed) == sorted(".".join(["tokenfeed", *folder.parts]) for folder in folders)
 
 
 @pytest.mark.parametrize(

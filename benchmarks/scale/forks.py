@@ -14,7 +14,7 @@ from pathlib import Path
 
 from tokenfeed.shards import Corpus
 from tokenfeed.stream import Mix, Pack, TokenStream
-from tokenfeed.stream.loading.feed import pipeline_of
+from tokenfeed.stream.loading.feed import timeline_of
 
 from ..data import Data
 from ..host import Host
@@ -48,7 +48,7 @@ def plan(source: str, at: int | None) -> Iterator[list[float]]:
             stream = stream if at is None else stream.fork(at, layout=_LONG)
             batches, taken = len(stream), time.perf_counter() - start
         if at is None:
-            pipeline_of(stream).save_plans()
+            timeline_of(stream).save_plans()
     yield [taken, memory.largest, batches]
 
 
@@ -76,7 +76,7 @@ def chain(large: str, small: str, budget: int, store: bool) -> Iterator[list[flo
         loader.seek(_FORKS * gap)
         position, taken = next(iter(loader)).position, time.perf_counter() - start
         if store:
-            pipeline_of(stream).save_plans()
+            timeline_of(stream).save_plans()
     require("The position of the first batch", position, _FORKS * gap)
     yield [taken, steps]
 

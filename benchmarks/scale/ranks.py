@@ -12,7 +12,7 @@ from tokenfeed.shards.corpus import reader_of
 from tokenfeed.shards.store import Range
 from tokenfeed.stream import TokenStream
 from tokenfeed.stream.core.rows import Rows
-from tokenfeed.stream.loading.feed import pipeline_of
+from tokenfeed.stream.loading.feed import timeline_of
 from tokenfeed.stream.planning.sequence import GlobalSequence
 from tokenfeed.stream.reading.batches import read_positions, read_steps
 from tokenfeed.stream.reports.costs import estimate_costs
@@ -128,16 +128,16 @@ def epoch_traffic(sequence: GlobalSequence, ranks: int, meter: Meter) -> Traffic
 def clusters(data: Data, runs: int) -> Iterator[Table | Target]:
     tokens = sizes(data)[-1]
     corpus = repeated(data, tokens)
-    sequence = pipeline_of(TokenStream(corpus, PACK)).sequence(0)
+    sequence = timeline_of(TokenStream(corpus, PACK)).sequence(0)
     if not Path(corpus.url, "plans", f"{sequence.stages[0].key}.zst").exists():
-        pipeline_of(TokenStream(corpus, PACK)).save_plans()
+        timeline_of(TokenStream(corpus, PACK)).save_plans()
     if not runs:
         return
     check_blocks(sequence)
     meter, stored = Meter(corpus), sum(shard.size for shard in reader_of(corpus).manifest.shards)
     rows = []
     for ranks, largest in _QUICK_CLUSTERS if data.quick else _CLUSTERS:
-        sequence = pipeline_of(TokenStream(corpus, PACK, lanes=largest and largest * _WORKERS)).sequence(0)
+        sequence = timeline_of(TokenStream(corpus, PACK, lanes=largest and largest * _WORKERS)).sequence(0)
         steps = check_epoch(sequence, ranks)
         check_last_step(sequence, ranks)
         traffic = epoch_traffic(sequence, ranks, meter)

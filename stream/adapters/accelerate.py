@@ -127,7 +127,7 @@ def _is_prepared(loader: Loader) -> bool:
 def _require_state(accelerator: Any, loader: Loader, models: Any, folder: str) -> None:
     """`load_state` passes over a prepared loader whose file is missing, and would leave it at position 0."""
     prepared, cursor = accelerator._dataloaders, cursor_of(loader)
-    if loader not in prepared or loader in accelerator._custom_objects or not cursor.pipeline.shuffle:
+    if loader not in prepared or loader in accelerator._custom_objects or not cursor.timeline.shuffle:
         return
     number = prepared.index(loader)
     name = f"dl_state_dict_{number}.bin" if number else "dl_state_dict.bin"

@@ -6,7 +6,7 @@ from typing import Any
 
 from ...shards import UsageError
 from ..core.batch import Batch
-from ..loading.feed import FedDataset, feed_of, pipeline_of
+from ..loading.feed import FedDataset, feed_of, timeline_of
 
 
 def check_ranks(stream: FedDataset, replicas: int, trainer: str) -> None:
@@ -22,18 +22,18 @@ def check_ranks(stream: FedDataset, replicas: int, trainer: str) -> None:
 
 def rows_in_a_batch(stream: FedDataset, epoch: int, position: int) -> int:
     """DeepSpeed counts samples and throughput by this number. A budget of tokens has none, and gives 1."""
-    return getattr(pipeline_of(stream).in_force(epoch, position).layout, "batch_size", None) or 1
+    return getattr(timeline_of(stream).at(epoch, position).layout, "batch_size", None) or 1
 
 
 def follow_ramp(engine: Any, stream: FedDataset, batch: Batch) -> None:
     """Tell DeepSpeed's engine of a batch size that forks may have changed."""
-    if pipeline_of(stream).fork:
+    if timeline_of(stream).is_forked:
         engine.set_train_micro_batch_size(rows_in_a_batch(stream, batch.epoch, batch.position))
 
 
 def check_split_rows(stream: FedDataset, cp_size: int) -> None:
     """Raise if accelerate's context parallelism over `cp_size` processes would misread the stream's rows."""
-    layouts = [pipeline.layout for pipeline in pipeline_of(stream).chain()]
+    layouts = [period.layout for period in timeline_of(stream).since()]
     cause = "Context parallelism drops the attention mask, so"
     if cp_size > 1 and any(layout.packed and layout.isolates for layout in layouts):
         raise UsageError(

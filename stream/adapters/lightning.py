@@ -14,7 +14,8 @@ from ..loading.cursor import Move
 from ..loading.feed import FedDataset, feed_of
 from ..loading.loader import Loader, adapter_of, attach, cursor_of
 from ..loading.seam import EPOCH_HOOKS, LENGTH_HOOKS, Adapter, answer
-from ..reading.pipeline import Pipeline
+from ..planning.state import read_state
+from ..planning.timeline import Timeline
 from .callers import callers
 from .checks import check_ranks, follow_ramp, require_names, rows_in_a_batch
 
@@ -69,8 +70,8 @@ def set_trainers_epoch(loader: Loader, trainer: Any, epoch: int) -> None:
     cursor = cursor_of(loader)
     if states:
         _take_settings(loader, states[0])
-    if not inside and cursor.pipeline.fork and (states or cursor.loaded):
-        saved = cursor.pipeline.read_state(states[0] if states else loader.state_dict())
+    if not inside and cursor.timeline.is_forked and (states or cursor.loaded):
+        saved = read_state(cursor.timeline, states[0] if states else loader.state_dict())
         inside = _fork_goes_on(*saved)
         loop.epoch_loop.batch_progress.is_last_batch = not inside
     if states and inside:
@@ -100,18 +101,18 @@ def read_checkpoint(loader: Loader, trainer: Any) -> None:
 
 
 def _take_settings(loader: Loader, state: Any) -> None:
-    cursor_of(loader).pipeline = feed_of(loader.dataset).load(state)[0]
+    cursor_of(loader).timeline = feed_of(loader.dataset).load(state)[0]
 
 
-def _fork_goes_on(pipeline: Pipeline, epoch: int, position: int) -> bool:
+def _fork_goes_on(timeline: Timeline, epoch: int, position: int) -> bool:
     """Whether an epoch ended at this position, until a fork there made it longer."""
-    before = pipeline.in_force(epoch, max(position - 1, 0))
-    return len(before.sequence(epoch)) == position < len(pipeline.sequence(epoch))
+    before = timeline.course(timeline.number_at(epoch, max(position - 1, 0)), epoch)
+    return before.origin + len(before.sequence) == position < len(timeline.sequence(epoch))
 
 
 def _measure_epoch(loader: Loader, loop: Any) -> None:
     """Lightning takes `len(loader)` once, and the epochs of a forked stream differ in length."""
-    if not cursor_of(loader).pipeline.fork:
+    if not cursor_of(loader).timeline.is_forked:
         return
     trainer, limit = loop.trainer, loop.trainer.limit_train_batches
     batches = min(len(loader), limit) if isinstance(limit, int) else max(int(len(loader) * limit), 1)
@@ -137,7 +138,7 @@ def _resume_between(loader: Loader, loop: Any, epoch: int) -> None:
     if batches.batch_progress.is_last_batch and epoch == following - 1:
         # Lightning has yet to close the epoch that the loader has left, and takes no more batches from it.
         cursor = cursor_of(loader)
-        cursor.go_to(epoch, len(cursor.pipeline.sequence(epoch)), Move.SEEK)
+        cursor.go_to(epoch, len(cursor.timeline.sequence(epoch)), Move.SEEK)
     else:
         loader.set_epoch(epoch)
         _open_epoch(loop, epoch)
@@ -213,7 +214,7 @@ def _set_fabrics_epoch(loader: Loader, loops_before: int) -> bool:
     if cursor.look and cursor.look.position:
         # A look at one batch must not use up the rest of an epoch that was loaded.
         cursor.go_to(*cursor.look)
-    if cursor.move is Move.LOAD and not (loader.remaining or cursor.pipeline.is_last(cursor.epoch)):
+    if cursor.move is Move.LOAD and not (loader.remaining or cursor.timeline.is_last(cursor.epoch)):
         loader.set_epoch(cursor.epoch + 1)
     elif loops_before and cursor.followed and not cursor.move:
         loader.set_epoch(cursor.followed.epoch + 1)

@@ -1,7 +1,7 @@
 """`MegatronLoader`: a stream as Megatron's external data loader. Importing this file imports Megatron."""
 
-import itertools
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -14,12 +14,14 @@ from ...shards.urls import is_url
 from ..core.batch import IGNORE, Batch
 from ..core.settings import flag, whole_number
 from ..loading.dataset import TokenStream
-from ..loading.feed import pipeline_of
+from ..loading.feed import timeline_of
 from ..loading.loader import cursor_of
 from ..loading.ranks import Ranks
+from ..planning.period import Period
 from ..planning.skips import Skips
-from ..reading.pipeline import Pipeline
-from .pretraining import Shifted, check_rest, on_rank, packing_of, still_to_come
+from ..planning.state import write_state
+from ..planning.timeline import Timeline
+from .pretraining import Shifted, check_rest, on_rank, packing_of
 
 __all__ = ["MegatronLoader"]
 
@@ -90,8 +92,8 @@ class MegatronLoader(Iterator[dict[str, Any]]):
         self._stream = on_rank(stream, self._rank, self._ranks, _NAME)
         self._loader = self._stream.loader(num_workers)
         self._pins = torch.cuda.is_available()
-        self._check(self._pipeline)
-        self._go_to(*_locate(self._pipeline, whole_number("consumed_samples", consumed_samples, least=0)))
+        self._check(self._timeline.last)
+        self._go_to(*_locate(self._timeline, whole_number("consumed_samples", consumed_samples, least=0)))
         self._needs_state = flag("check_resume", check_resume) and consumed_samples > 0
 
     @classmethod
@@ -134,7 +136,7 @@ class MegatronLoader(Iterator[dict[str, Any]]):
         trains, rows = split == "train", config.train.micro_batch_size
         if not trains:
             rows = config.validation.eval_micro_batch_size or rows
-            if (ours := packing_of(pipeline_of(stream), _NAME).shape[0]) != rows:
+            if (ours := packing_of(timeline_of(stream).last, _NAME).shape[0]) != rows:
                 raise UsageError(
                     f"Megatron evaluates microbatches of {rows:,} rows, and the layout's batch_size is "
                     f"{ours:,}. Use --eval-micro-batch-size {ours}, or batch_size={rows}."
@@ -152,18 +154,18 @@ class MegatronLoader(Iterator[dict[str, Any]]):
             loader.load_state_dict(saved)
         if trains:
             _save_states(get_args(), config, check_resume)
-        for pipeline in still_to_come(loader._pipeline, *loader._next):
-            _check_flags(config, pipeline.layout.isolates, trains)
+        for period in loader._timeline.since(*loader._next):
+            _check_flags(config, period.layout.isolates, trains)
         if trains:
             loader._check_length(config.train, state)
         return loader
 
     @property
-    def _pipeline(self) -> Pipeline:
-        return cursor_of(self._loader).pipeline
+    def _timeline(self) -> Timeline:
+        return cursor_of(self._loader).timeline
 
-    def _check(self, pipeline: Pipeline) -> None:
-        packing = packing_of(pipeline, _NAME)
+    def _check(self, period: Period) -> None:
+        packing = packing_of(period, _NAME)
         names = ("micro_batch_size", "batch_size"), ("seq_length", "seq_len")
         for (name, field), theirs, ours in zip(names, self._shape, packing.shape, strict=True):
             if theirs != ours:
@@ -180,11 +182,11 @@ class MegatronLoader(Iterator[dict[str, Any]]):
 
     def _check_length(self, train: Any, state: Any) -> None:
         """Megatron fails, with no last checkpoint, where an external loader ends."""
-        pipeline, (epoch, position) = self._pipeline, self._next
-        if not pipeline.blends:
+        timeline, (epoch, position) = self._timeline, self._next
+        if not timeline.last.blends:
             return
-        last = pipeline.start[0]
-        rows = (sum(len(pipeline.sequence(e)) for e in range(epoch, last + 1)) - position) * self._shape[0]
+        last = timeline.last.start.epoch
+        rows = (sum(len(timeline.sequence(e)) for e in range(epoch, last + 1)) - position) * self._shape[0]
         steps = rows // train.global_batch_size
         if train.train_samples:
             name, wanted = "--train-samples", train.train_samples
@@ -198,7 +200,7 @@ class MegatronLoader(Iterator[dict[str, Any]]):
             )
 
     def _go_to(self, epoch: int, position: int) -> None:
-        check_rest(self._pipeline, epoch, position, self._check)
+        check_rest(self._timeline, epoch, position, self._check)
         #: The epoch and position of the first rank's next batch.
         self._next = epoch, position
         #: The batches that `_loader` has been asked for. None of them is in an epoch's last two steps.
@@ -207,12 +209,8 @@ class MegatronLoader(Iterator[dict[str, Any]]):
 
     def _after(self, batches: int) -> tuple[int, int]:
         """The epoch and position so many batches on. Past a mixture's end, there is no such batch."""
-        pipeline, (epoch, position) = self._pipeline, self._next
-        position += batches
-        while position >= (length := len(pipeline.sequence(epoch))) and not pipeline.is_last(epoch):
-            pipeline.require_a_step(epoch, 1)
-            epoch, position = epoch + 1, position - length
-        return epoch, position
+        timeline, (epoch, position) = self._timeline, self._next
+        return timeline.pass_epochs(epoch, position + batches, partial(timeline.count_steps, ranks=1))
 
     def __next__(self) -> dict[str, Any]:
         if self._needs_state:
@@ -222,7 +220,7 @@ class MegatronLoader(Iterator[dict[str, Any]]):
             )
         if not self._due:
             epoch, position = self._after(0)
-            if even := self._pipeline.steps(epoch, position, self._ranks).even:
+            if even := self._timeline.steps(epoch, position, self._ranks).even:
                 cursor_of(self._loader).go_to(epoch, position, None)
                 self._batches, self._due = self._loader.steps(even), even
         if self._due:
@@ -230,7 +228,7 @@ class MegatronLoader(Iterator[dict[str, Any]]):
             self._due -= 1
         else:
             epoch, position = self._after(self._ranks - 1)
-            if position >= len(self._pipeline.sequence(epoch)):
+            if position >= len(self._timeline.sequence(epoch)):
                 raise StopIteration
             epoch, position = self._after(self._rank)
             batch = self._stream.batch_at(position, epoch=epoch)
@@ -246,7 +244,7 @@ class MegatronLoader(Iterator[dict[str, Any]]):
             "loss_mask": (shifted.labels != IGNORE).astype(np.float32),
             "position_ids": shifted.positions(),
         }
-        if self._pipeline.in_force(batch.epoch, batch.position).layout.isolates:
+        if self._timeline.at(batch.epoch, batch.position).layout.isolates:
             # As in Megatron's own data sets, these count the padding. It merges the rows of a microbatch by
             # finding `seq_length` in each, which a sum of real lengths does not reach.
             arrays["cu_seqlens"] = np.pad(shifted.spans, [(0, 0), (1, 0)]).cumsum(1, np.int32)
@@ -257,7 +255,7 @@ class MegatronLoader(Iterator[dict[str, Any]]):
 
     def save_state(self) -> dict[str, Any]:
         """What Megatron saves: a loader state, the same on all ranks. `TokenStream.fork` takes it."""
-        return self._pipeline.write_state(*self._next, Skips())
+        return write_state(self._timeline, *self._next, Skips())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from what `save_state` gave, with any number of ranks. A state of other data is refused."""
@@ -266,36 +264,20 @@ class MegatronLoader(Iterator[dict[str, Any]]):
         self._needs_state = False
 
 
-def _locate(pipeline: Pipeline, samples: int) -> tuple[int, int]:
+def _locate(timeline: Timeline, samples: int) -> tuple[int, int]:
     """The epoch and position that follow so many rows, through forks that change the rows of a batch."""
-    left = samples
-    for now, following in itertools.zip_longest(chain := pipeline.chain(), chain[1:]):
-        (epoch, first), rows = now.start, packing_of(now, _NAME).shape[0]
-        batches, rest = divmod(left, rows)
-        if following:
-            last, stop = following.start
-            # The epochs after that of a fork are all of one length.
-            between = (last - epoch - 1) * len(now.sequence(epoch + 1)) if last > epoch + 1 else 0
-            held = stop - first + (len(now.sequence(epoch)) + between if last > epoch else 0)
-            if batches >= held:
-                left -= held * rows
-                continue
-        if rest:
-            raise UsageError(
-                f"{samples:,} consumed samples end inside a batch of {rows:,} rows, so the run had another "
-                "layout. Make the stream with that one, and change it with stream.fork."
-            )
-        position, length = first + batches, len(now.sequence(epoch))
-        if position >= length and not now.is_last(epoch):
-            now.require_a_step(epoch + 1, 1)
-            epochs, position = divmod(position - length, len(now.sequence(epoch + 1)))
-            epoch += epochs + 1
-        elif position > length:
-            raise UsageError(
-                f"The mixture ends {(position - length) * rows:,} samples before the {samples:,} that were "
-                "consumed. Make the stream with the run's own stages and forks."
-            )
-        break
+    (epoch, position), excess = timeline.point_after(samples, lambda each: packing_of(each, _NAME).shape[0])
+    if excess < 0:
+        raise UsageError(
+            f"The mixture ends {-excess:,} samples before the {samples:,} that were consumed. Make the "
+            "stream with the run's own stages and forks."
+        )
+    if excess:
+        rows = packing_of(timeline.at(epoch, max(position - 1, 0)), _NAME).shape[0]
+        raise UsageError(
+            f"{samples:,} consumed samples end inside a batch of {rows:,} rows, so the run had another "
+            "layout. Make the stream with that one, and change it with stream.fork."
+        )
     return epoch, position
 
 

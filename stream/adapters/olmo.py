@@ -21,8 +21,9 @@ from ..core.batch import IGNORE, Batch
 from ..core.settings import whole_number
 from ..loading.dataset import TokenStream
 from ..loading.loader import cursor_of
-from ..reading.pipeline import Pipeline
-from .pretraining import Shifted, check_rest, on_rank, packing_of, still_to_come
+from ..planning.period import Period
+from ..planning.timeline import Timeline
+from .pretraining import Shifted, check_rest, on_rank, packing_of
 
 __all__ = ["OLMoDataLoader"]
 
@@ -94,28 +95,28 @@ class OLMoDataLoader(TextDataLoaderBase):  # type: ignore[misc]
         self._loader.set_epoch(0)
         #: The trainer's epoch minus the stream's. It grows when a fork prolongs an epoch that had ended.
         self._lead = 1
-        self._joined(self._pipeline)
+        self._joined(self._timeline.last)
         self._ignores_mask = isinstance(train_module, TransformerPipelineTrainModule)
-        if self._ignores_mask and not self._pipeline.drop_last:
+        if self._ignores_mask and not self._timeline.drop_last:
             raise UsageError(
                 f"{_DIVIDES}, and at an epoch's end a rank can have none. Give the stream drop_last=True."
             )
 
     @property
-    def _pipeline(self) -> Pipeline:
-        return cursor_of(self._loader).pipeline
+    def _timeline(self) -> Timeline:
+        return cursor_of(self._loader).timeline
 
-    def _joined(self, pipeline: Pipeline) -> int:
-        """How many of a pipeline's batches make one of a rank's. Raises unless the layout fits."""
-        rows, width = packing_of(pipeline, _NAME).shape
+    def _joined(self, period: Period) -> int:
+        """How many of a period's batches make one of a rank's. Raises unless the layout fits."""
+        rows, width = packing_of(period, _NAME).shape
         if width > self._longest:
             raise UsageError(
                 f"The layout's rows have {width:,} tokens, and the train module's max_sequence_length is "
                 f"{self._longest:,}. Use max_sequence_length={width}, or seq_len={self._longest}."
             )
-        if pipeline.layout.isolates and (obstacle := self._obstacle(width)):
+        if period.layout.isolates and (obstacle := self._obstacle(width)):
             raise UsageError(
-                f"{type(pipeline.layout).__name__} keeps documents apart with doc_lens, and {obstacle}, or "
+                f"{type(period.layout).__name__} keeps documents apart with doc_lens, and {obstacle}, or "
                 "Concat with isolate=False to let documents see each other."
             )
         tokens, ranks = self.global_batch_size, self.dp_world_size
@@ -131,22 +132,22 @@ class OLMoDataLoader(TextDataLoaderBase):  # type: ignore[misc]
 
     def _count_steps(self, epoch: int, position: int) -> int:
         """The steps from a position to the end of the stream's epoch. Raises unless all can be made."""
-        check_rest(self._pipeline, epoch, position, self._joined)
+        check_rest(self._timeline, epoch, position, self._joined)
         ranks, steps = self.dp_world_size, 0
-        left = self._pipeline.steps(epoch, position, ranks).count
-        coming = [each for each in still_to_come(self._pipeline, epoch, position) if each.start[0] <= epoch]
+        left = self._timeline.steps(epoch, position, ranks).count
+        coming = [each for each in self._timeline.since(epoch, position) if each.start.epoch <= epoch]
         for before, after in itertools.pairwise(coming):
             if _kind(before) == _kind(after):
                 continue
             joined = self._joined(before)
-            whole, rest = divmod(after.start[1] - position, ranks * joined)
+            whole, rest = divmod(after.start.position - position, ranks * joined)
             if rest:
                 raise UsageError(
-                    f"The fork at position {after.start[1]:,} of epoch {epoch} changes the kind of batch in "
+                    f"The fork at position {after.start.position:,} of epoch {epoch} changes the kind of batch in "
                     f"the middle of a step of {ranks * joined:,} positions. Fork at position "
-                    f"{after.start[1] - rest:,} or {after.start[1] - rest + ranks * joined:,}."
+                    f"{after.start.position - rest:,} or {after.start.position - rest + ranks * joined:,}."
                 )
-            steps, left, position = steps + whole, left - whole * joined, after.start[1]
+            steps, left, position = steps + whole, left - whole * joined, after.start.position
         return steps + -(-left // self._joined(coming[-1]))
 
     @property
@@ -155,7 +156,7 @@ class OLMoDataLoader(TextDataLoaderBase):  # type: ignore[misc]
         loader = self._loader
         if self._has_ended():
             return self.batches_processed
-        if not (self.tokens_processed or loader.remaining or self._pipeline.is_last(loader.epoch)):
+        if not (self.tokens_processed or loader.remaining or self._timeline.is_last(loader.epoch)):
             # An unshuffled loader waits at the end of its epoch, and the trainer is in the next.
             return self._count_steps(loader.epoch + 1, 0)
         return self.batches_processed + self._count_steps(loader.epoch, loader.position)
@@ -166,7 +167,7 @@ class OLMoDataLoader(TextDataLoaderBase):  # type: ignore[misc]
 
     def batches_in_epoch(self, epoch: int) -> int:
         """The steps of one of the trainer's epochs, which count from 1."""
-        return self._count_steps(self._pipeline.check_epoch(epoch - self._lead), 0)
+        return self._count_steps(self._timeline.check_epoch(epoch - self._lead), 0)
 
     def reshuffle(self, epoch: int | None = None, **kwargs: Any) -> None:
         """Go to one of the trainer's epochs, by default the next. One that was begun or loaded goes on."""
@@ -182,7 +183,7 @@ class OLMoDataLoader(TextDataLoaderBase):  # type: ignore[misc]
         checked, joined = None, 0
         while left:
             # A callback can change the batch size before any step, and a fork the layout.
-            settings = self.global_batch_size, self._pipeline.in_force(epoch, loader.position)
+            settings = self.global_batch_size, self._timeline.at(epoch, loader.position)
             if settings != checked:
                 self._check_run()
                 checked, joined = settings, self._joined(settings[1])
@@ -194,7 +195,7 @@ class OLMoDataLoader(TextDataLoaderBase):  # type: ignore[misc]
         """Raise now if a fork of this or a later epoch would stop the run."""
         epoch, position = self._loader.epoch, self._loader.position
         self._count_steps(epoch, position)
-        for later in {each.start[0] for each in self._pipeline.chain() if each.start[0] > epoch}:
+        for later in {each.start.epoch for each in self._timeline.since() if each.start.epoch > epoch}:
             self._count_steps(later, 0)
 
     def _join(self, batches: list[Batch]) -> dict[str, Any]:
@@ -220,7 +221,7 @@ class OLMoDataLoader(TextDataLoaderBase):  # type: ignore[misc]
             "labels": torch.from_numpy(labels),
             "instance_mask": torch.from_numpy(used),
         }
-        if self._pipeline.in_force(batches[0].epoch, batches[0].position).layout.isolates:
+        if self._timeline.at(batches[0].epoch, batches[0].position).layout.isolates:
             spans = _stacked([part.spans for part in parts], rows, 0)
             spans[height * len(parts) :, 0] = width
             joined |= {"doc_lens": torch.from_numpy(spans), "max_doc_lens": spans.max(1).tolist()}
@@ -230,10 +231,10 @@ class OLMoDataLoader(TextDataLoaderBase):  # type: ignore[misc]
         """Copies of the next batch, for the trainer's dry run. The loader does not move."""
         self._check_run()
         epoch, position = self._loader.epoch, self._loader.position
-        if position == len(self._pipeline.sequence(epoch)):
-            epoch, position = (epoch, position - 1) if self._pipeline.is_last(epoch) else (epoch + 1, 0)
+        if position == len(self._timeline.sequence(epoch)):
+            epoch, position = (epoch, position - 1) if self._timeline.is_last(epoch) else (epoch + 1, 0)
         batch = self._stream.batch_at(position, epoch=epoch)
-        return self._join([batch] * self._joined(self._pipeline.in_force(epoch, position)))
+        return self._join([batch] * self._joined(self._timeline.at(epoch, position)))
 
     def state_dict(self) -> dict[str, Any]:
         """What the trainer saves. Under "stream" is the state that `TokenStream.fork` takes."""
@@ -272,9 +273,9 @@ def _obstacle_to_doc_lens(train_module: Any, width: int) -> str | None:
     return None
 
 
-def _kind(pipeline: Pipeline) -> tuple[tuple[int, int], bool]:
+def _kind(period: Period) -> tuple[tuple[int, int], bool]:
     """What batches must share to be joined."""
-    packing = packing_of(pipeline, _NAME)
+    packing = packing_of(period, _NAME)
     return packing.shape, packing.isolates
 
 

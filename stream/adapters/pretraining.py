@@ -17,10 +17,11 @@ from ..loading.feed import feed_of
 from ..loading.ranks import Ranks
 from ..models.guard import Guard
 from ..objectives import CausalLM
-from ..reading.pipeline import Pipeline
+from ..planning.period import Period
+from ..planning.timeline import Timeline
 
-#: Raises a `UsageError` if a framework's settings disagree with a pipeline's layout.
-Check = Callable[[Pipeline], object]
+#: Raises a `UsageError` if a framework's settings disagree with a period's layout.
+Check = Callable[[Period], object]
 
 
 def on_rank(stream: TokenStream, rank: int, ranks: int, framework: str) -> TokenStream:
@@ -35,14 +36,14 @@ def on_rank(stream: TokenStream, rank: int, ranks: int, framework: str) -> Token
         )
     feed.ranks, stream = Ranks(rank, ranks), copy.copy(stream)
     # These frameworks have models of their own, which the guard would watch in vain.
-    feed.guard = Guard(feed.pipeline, enabled=False)
+    feed.guard = Guard(feed.timeline, enabled=False)
     vars(stream)["_feed"] = feed
     return stream
 
 
-def packing_of(pipeline: Pipeline, framework: str) -> Packing:
-    """The shape of a pipeline's batches. Raises unless they are what a pretraining framework takes."""
-    layout, objective = pipeline.layout, pipeline.objective
+def packing_of(period: Period, framework: str) -> Packing:
+    """The shape of a period's batches. Raises unless they are what a pretraining framework takes."""
+    layout, objective = period.layout, period.objective
     if layout.packing is None:
         raise UsageError(
             f"{framework} takes full rows in batches of one shape, and {type(layout).__name__} pads each "
@@ -51,7 +52,7 @@ def packing_of(pipeline: Pipeline, framework: str) -> Packing:
     if not isinstance(objective, CausalLM):
         found = f"{type(objective).__name__}()" if objective else None
         raise UsageError(f"{framework} predicts the next token. Use objective=CausalLM(), not {found}.")
-    if first := pipeline.context.first_position:
+    if first := period.context.first_position:
         raise UsageError(
             f"{framework} numbers each document from 0, and this stream from {first}. Use "
             "objective=CausalLM(first_position=0)."
@@ -59,21 +60,15 @@ def packing_of(pipeline: Pipeline, framework: str) -> Packing:
     return layout.packing
 
 
-def still_to_come(pipeline: Pipeline, epoch: int, position: int) -> list[Pipeline]:
-    """The pipelines that make the batches from a position on. Those before it may have had other shapes."""
-    now = pipeline.in_force(epoch, position)
-    return [each for each in pipeline.chain() if each.start >= now.start]
-
-
-def check_rest(pipeline: Pipeline, epoch: int, position: int, check: Check) -> None:
+def check_rest(timeline: Timeline, epoch: int, position: int, check: Check) -> None:
     """Check the layouts between a position and the last fork, which only a loaded checkpoint decides."""
-    for each, following in itertools.pairwise(still_to_come(pipeline, epoch, position)):
+    for each, following in itertools.pairwise(timeline.since(epoch, position)):
         try:
             check(each)
         except UsageError as error:
             raise UsageError(
-                f"{error} That layout lasts until the fork at position {following.start[1]:,} of epoch "
-                f"{following.start[0]}. To change the shape, train up to there without the fork, and resume "
+                f"{error} That layout lasts until the fork at position {following.start.position:,} of epoch "
+                f"{following.start.epoch}. To change the shape, train up to there without the fork, and resume "
                 "with it."
             ) from None
 

@@ -17,7 +17,7 @@ from ..core.batch import IGNORE, Batch
 from ..core.kernels import ranges
 from ..loading.dataset import TokenStream
 from ..loading.loader import cursor_of
-from ..reading.pipeline import Pipeline
+from ..planning.period import Period
 from .callers import callers
 from .pretraining import Shifted, check_rest, on_rank, packing_of
 
@@ -78,10 +78,10 @@ class TitanDataLoader(BaseDataLoader):  # type: ignore[misc]
         self._loader = on_rank(stream, dp_rank, dp_world_size, _NAME).loader(config.num_workers)
         self._first_epoch, self._ranks = self._loader.epoch, dp_world_size
         self._pins = torch.accelerator.is_available()
-        self._check(cursor_of(self._loader).pipeline)
+        self._check(cursor_of(self._loader).timeline.last)
 
-    def _check(self, pipeline: Pipeline) -> None:
-        packing = packing_of(pipeline, _NAME)
+    def _check(self, period: Period) -> None:
+        packing = packing_of(period, _NAME)
         rows, width = packing.shape
         if width > self._longest:
             raise UsageError(
@@ -94,7 +94,7 @@ class TitanDataLoader(BaseDataLoader):  # type: ignore[misc]
                 f"The layout's batches have {rows:,} x {width:,} tokens, and training.num_tokens_per_"
                 f"microbatch_per_dp_rank is {self._tokens:,}. Set it to {rows * width}{other}."
             )
-        most = (getattr(pipeline.layout, "max_pieces", None) or width) if packing.isolates else 1
+        most = (getattr(period.layout, "max_pieces", None) or width) if packing.isolates else 1
         if (allowed := self.max_num_documents) is not None and rows * most > allowed:
             other = f", or use Pack with max_pieces={allowed // rows}" if allowed >= rows else ""
             raise UsageError(
@@ -104,30 +104,32 @@ class TitanDataLoader(BaseDataLoader):  # type: ignore[misc]
 
     def __iter__(self) -> Iterator[TokenizedTrainingMicrobatch]:
         loader, cursor = self._loader, cursor_of(self._loader)
-        check_rest(cursor.pipeline, loader.epoch, loader.position, self._check)
+        check_rest(cursor.timeline, loader.epoch, loader.position, self._check)
         self._check_length()
         while self._config.repeat or loader.epoch == self._first_epoch:
             epoch = loader.epoch
             yield from map(self._microbatch, loader.steps(loader.remaining))
-            if cursor.pipeline.is_last(epoch) or not self._config.repeat:
+            if cursor.timeline.is_last(epoch) or not self._config.repeat:
                 return
             loader.set_epoch(epoch + 1)
 
     def _check_length(self) -> None:
         """Where the batches end before `training.steps`, torchtitan stops and saves no last checkpoint."""
-        loader, pipeline = self._loader, cursor_of(self._loader).pipeline
+        loader, timeline = self._loader, cursor_of(self._loader).timeline
         # torchtitan tells a loader nothing of the run's length, so only the call stack has it.
         trainer: Any = next((each.owner for each in callers("torchtitan.trainer")), None)
-        if getattr(trainer, "dataloader", None) is not self or (self._config.repeat and not pipeline.blends):
+        if getattr(trainer, "dataloader", None) is not self or (
+            self._config.repeat and not timeline.last.blends
+        ):
             return
-        last = pipeline.start[0] if self._config.repeat else self._first_epoch
-        later = (pipeline.steps(epoch, 0, self._ranks).count for epoch in range(loader.epoch + 1, last + 1))
+        last = timeline.last.start.epoch if self._config.repeat else self._first_epoch
+        later = (timeline.steps(epoch, 0, self._ranks).count for epoch in range(loader.epoch + 1, last + 1))
         left = (loader.remaining if loader.epoch <= last else 0) + sum(later)
         steps = left // (trainer.gradient_accumulation_steps * trainer.num_pp_microbatches)
         if (wanted := trainer.config.training.steps) > (most := trainer.engine.num_completed_steps + steps):
             raise UsageError(
                 f"The batches end after {steps:,} more steps, too soon for training.steps={wanted}. "
-                f"Set it to {most}, or {'mix more tokens' if pipeline.blends else 'set repeat=True'}."
+                f"Set it to {most}, or {'mix more tokens' if timeline.last.blends else 'set repeat=True'}."
             )
 
     def _microbatch(self, batch: Batch) -> TokenizedTrainingMicrobatch:

@@ -1,4 +1,4 @@
-"""`Rows`: a batch in compact form. An objective later widens it, which is to pad it into int64 tensors."""
+"""`Rows`: a batch in compact form. An objective later collates it, which is to pad it into int64 tensors."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -13,7 +13,7 @@ from ...shards.columns import CHAR_START, CHAR_STOP, CONTEXT, RECORD_ID
 from ..core.batch import Batch
 from ..core.settings import whole_number
 from ..loading.dataset import TokenStream
-from ..loading.feed import pipeline_of
+from ..loading.feed import timeline_of
 from ..objectives.extractive_qa import require_qa
 from .predicted import Predicted, pieces_with_predictions
 from .results import from_all_ranks
@@ -79,7 +79,7 @@ def best_answers(
         >>> best_answers(stream, [(batch, *logits)])[0].text
         'blue'
     """
-    context = pipeline_of(stream).context
+    context = timeline_of(stream).last.context
     require_qa(context)
     longest = whole_number("max_answer_tokens", max_answer_tokens)
     windows: dict[tuple[int, int], list[_Window]] = {}

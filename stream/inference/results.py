@@ -14,7 +14,7 @@ from ...shards.corpus import whole_of
 from ..core.batch import Batch
 from ..layouts import Concat, Layout
 from ..loading.dataset import TokenStream
-from ..loading.feed import feed_of, pipeline_of
+from ..loading.feed import feed_of, timeline_of
 from ..planning.plan import PIECES
 from .predicted import Predicted, pieces_with_predictions
 
@@ -64,8 +64,8 @@ def in_input_order(stream: TokenStream, results: Iterable[tuple[Batch, Any]] | P
         >>> [result.line for result in in_input_order(stream, lengths)[:3]]
         [1, 2, 3]
     """
-    pipeline = pipeline_of(stream)
-    if pipeline.blends or pipeline.fork:
+    timeline = timeline_of(stream)
+    if timeline.last.blends or timeline.is_forked:
         raise UsageError(
             "A mixture or fork repeats or leaves out documents. Stream a list of the corpora instead."
         )
@@ -83,10 +83,10 @@ def in_input_order(stream: TokenStream, results: Iterable[tuple[Batch, Any]] | P
         for row, column, *key in pieces.tolist()
     ]
     rows.sort(key=lambda row: row[0])
-    if pipeline.cutting.sides == "rows":
+    if timeline.last.cutting.sides == "rows":
         rows = [_pair(*both) for both in zip(rows[::2], rows[1::2], strict=True)]
     _require_each_once(stream, [key for key, _ in rows])
-    corpora = [whole_of(corpus) for corpus in pipeline.corpora]
+    corpora = [whole_of(corpus) for corpus in timeline.last.corpora]
     return [Result._make((value, *corpora[key[0]].origin(key[1]), *key)) for key, value in rows]
 
 
@@ -168,14 +168,14 @@ def _require_each_once(stream: TokenStream, keys: list[_Key]) -> None:
     for key, following in itertools.pairwise(keys):
         if key == following:
             raise _repeated(key)
-    pipeline = pipeline_of(stream)
+    timeline = timeline_of(stream)
     if isinstance(stream.layout, Concat):
         # Its pieces are cut where rows end, so the plan does not know their number.
         noun, found = "tokens", sum(key[-1] for key in keys)
-        expected = sum(pipeline.corpora[member].num_tokens for member in pipeline.members)
+        expected = sum(timeline.last.corpora[member].num_tokens for member in timeline.last.members)
     else:
         noun, found = "pieces" if stream.layout.packed else "rows", len(keys)
-        expected = pipeline.sequence(feed_of(stream).epoch_in_use).total(PIECES)
+        expected = timeline.sequence(feed_of(stream).epoch_in_use).total(PIECES)
     if found != expected:
         raise UsageError(
             f"There are results for {found:,} {noun}, and the stream has {expected:,}. Pass every batch "

@@ -13,7 +13,7 @@ from ...shards.view_settings import VIEW_SETTINGS, view_from
 from ..core.settings import whole_number
 from ..layouts import LAYOUTS
 from ..objectives import OBJECTIVES
-from ..planning.mix import Mix
+from ..planning.mixtures.mix import Mix
 
 _PLAIN = ("seed", "shuffle", "drop_last", "lanes", "plan_version", "cache_dir", "cache_limit")
 _FORK_CHANGES = ("source", "mix", "layout", "objective", "lanes", "seed")

@@ -2,14 +2,15 @@
 
 import dataclasses
 import enum
+from functools import partial
 from typing import NamedTuple
 
 from ...shards import UsageError
 from ..core.settings import whole_number
 from ..planning.skips import Skip, Skips
 from ..planning.steps import Steps
-from ..reading.pipeline import Pipeline
-from .progress import Place, Reached
+from ..planning.timeline import Timeline
+from .loop_record import Place, Reached
 
 
 class Move(enum.Enum):
@@ -47,7 +48,7 @@ class Cursor:
     to the cursor, and a new loop starts there. With no move, `begin` says where a new loop starts.
     """
 
-    pipeline: Pipeline
+    timeline: Timeline
     epoch: int
     position: int = 0
     move: Move | None = None
@@ -70,9 +71,9 @@ class Cursor:
     lost: str = ""
 
     @staticmethod
-    def at(pipeline: Pipeline, place: Place) -> "Cursor":
+    def at(timeline: Timeline, place: Place) -> "Cursor":
         """A cursor that goes on from a stream's place."""
-        cursor = Cursor(pipeline, place.epoch, place.position)
+        cursor = Cursor(timeline, place.epoch, place.position)
         cursor.inherited, cursor.has_looped = place.reached, place.has_looped
         if place.reached is Reached.ENDED:
             cursor.epoch, cursor.position = cursor.after_epoch(place.epoch, place.position)
@@ -96,7 +97,7 @@ class Cursor:
     def remaining(self, ranks: int) -> int:
         """The steps to the end of the epoch. A look at one batch has used none, once its loop is over."""
         start = self.look if self.look and not self.leg else self
-        return self.pipeline.steps(start.epoch, start.position, ranks).count
+        return self.timeline.steps(start.epoch, start.position, ranks).count
 
     def go_to(self, epoch: int, position: int, move: Move | None) -> None:
         self.epoch, self.position, self.move, self.leg, self.skipped = epoch, position, move, None, False
@@ -105,7 +106,7 @@ class Cursor:
             self.lost = ""
 
     def set_epoch(self, epoch: int) -> None:
-        epoch = self.pipeline.check_epoch(epoch)
+        epoch = self.timeline.check_epoch(epoch)
         if self.look and self.look.epoch == epoch:
             # A look at one batch must not use up a position that was loaded.
             self.go_to(*self.look)
@@ -127,7 +128,7 @@ class Cursor:
     def seek(self, position: int) -> None:
         # During an epoch's last batch the cursor is already in the next epoch, and the loop is not.
         epoch = self.leg.epoch if self.leg else self.epoch
-        position, end = whole_number("position", position, least=0), len(self.pipeline.sequence(epoch))
+        position, end = whole_number("position", position, least=0), len(self.timeline.sequence(epoch))
         if position > end:
             raise UsageError(f"There is no position {position:,}: the epoch ends at {end:,}.")
         self.go_to(epoch, position, self.move if self.loaded else Move.SEEK)
@@ -136,24 +137,20 @@ class Cursor:
         """Go to where so many more steps would leave the cursor, and record that."""
         if self.look and not self.leg:
             self.go_to(*self.look)
-        pipeline, epoch, left = self.pipeline, self.epoch, whole_number("steps", count, least=0)
+        timeline, epoch, left = self.timeline, self.epoch, whole_number("steps", count, least=0)
         if not left:
             return
-        skip, steps = Skip(epoch, self.position, left), pipeline.steps(epoch, self.position, ranks)
-        while left > steps.count:
-            left -= steps.count
-            if pipeline.is_last(epoch):
-                raise UsageError(
-                    f"The mixture ends after {skip.steps - left:,} more steps, so {skip.steps:,} cannot be "
-                    "skipped. Skip at most that many."
-                )
-            epoch += 1
-            pipeline.require_a_step(epoch, ranks)
-            steps = pipeline.steps(epoch, 0, ranks)
-            if epoch > pipeline.start[0]:
-                # The epochs after that of the last fork are all of one length.
-                passed = (left - 1) // steps.count
-                epoch, left = epoch + passed, left - passed * steps.count
+        skip, steps = Skip(epoch, self.position, left), timeline.steps(epoch, self.position, ranks)
+        if left > steps.count and not timeline.is_last(epoch):
+            # This finds the epoch of the last step that is skipped.
+            size_of = partial(timeline.count_steps, ranks=ranks)
+            epoch, left = timeline.pass_epochs(epoch + 1, left - steps.count - 1, size_of)
+            steps, left = timeline.steps(epoch, 0, ranks), left + 1
+        if left > steps.count:
+            raise UsageError(
+                f"The mixture ends after {skip.steps - left + steps.count:,} more steps, so {skip.steps:,} "
+                "cannot be skipped. Skip at most that many."
+            )
         self.go_to(*self._after(Leg(epoch, steps, left)), self.move if self.loaded else Move.SEEK)
         self.skips, self.skipped = self.skips.add(skip), True
 
@@ -165,7 +162,7 @@ class Cursor:
             self.go_to(*self.look)
         elif self.move:
             pass
-        elif self.pipeline.shuffle:
+        elif self.timeline.shuffle:
             self._require_known_place(ranks, counted)
         elif not counted:
             self.position = 0
@@ -181,7 +178,7 @@ class Cursor:
             )
         if self.position and not counted and not self.remaining(ranks):
             # Only a last epoch leaves a shuffling cursor at its end, so this raises.
-            self.pipeline.check_epoch(self.epoch + 1)
+            self.timeline.check_epoch(self.epoch + 1)
         if ranks == 1:
             return
         cause = f"and one of {ranks:,} ranks cannot know whether the others ran that loop too."
@@ -208,4 +205,4 @@ class Cursor:
 
     def after_epoch(self, epoch: int, end: int) -> tuple[int, int]:
         """A shuffled epoch's end is the next one's start."""
-        return (epoch + 1, 0) if self.pipeline.shuffle and not self.pipeline.is_last(epoch) else (epoch, end)
+        return (epoch + 1, 0) if self.timeline.shuffle and not self.timeline.is_last(epoch) else (epoch, end)

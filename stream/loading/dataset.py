@@ -11,16 +11,17 @@ from ...shards import Corpus, UsageError
 from ...shards.advice import option, spelled
 from ...shards.block_cache import open_cache
 from ...shards.store import Location
-from ...shards.tokenizer import TokenizerInfo
 from ..core.batch import Batch
 from ..core.settings import flag, whole_number
 from ..layouts import Concat, Layout
 from ..models.guard import Guard
 from ..objectives import CausalLM, Objective, SpanCorruption
 from ..objectives.defaults import default_objective
-from ..planning.opening import Source, open_sources
+from ..planning.opening import Opener, Source
+from ..planning.period import Period
 from ..planning.plan import PLAN_VERSION, check_version
-from ..reading.pipeline import Pipeline
+from ..planning.timeline import Timeline
+from ..reading.batches import read_batch
 from ..reports.consumption import find_consumed, find_unseen, summarize_epoch
 from ..reports.explain import ExplainedPiece, explain_batch
 from ..reports.finding import find_positions
@@ -28,7 +29,7 @@ from ..reports.overflow import refuse_overflow
 from ..reports.summary import SourceSummary, Summary
 from .config import make_stream, read_config
 from .feed import FedDataset, Feed
-from .forking import At, fork_pipeline, locate
+from .forking import At, fork_timeline, locate
 from .loader import Loader
 from .loop import StreamLoop
 from .mapping import BatchFunction
@@ -104,29 +105,33 @@ class TokenStream(FedDataset):
         plan_version: int = PLAN_VERSION,
         check_model: bool = True,
     ) -> None:
-        shuffle, unseeded, seed = flag("shuffle", shuffle), seed is None, 0 if seed is None else seed
-        settings = _checked({"layout": layout, "objective": objective, "seed": seed, "lanes": lanes}, shuffle)
+        given = {
+            "layout": layout,
+            "objective": objective,
+            "seed": 0 if seed is None else seed,
+            "lanes": lanes,
+        }
+        settings = _checked(given, shuffle := flag("shuffle", shuffle))
         ranks = Ranks(dp_rank, dp_world_size)
-        cache = open_cache(cache_dir, cache_limit)
-        corpora, members, blends = open_sources(source, storage_options, cache=cache)
+        self._opener = Opener(storage_options, open_cache(cache_dir, cache_limit))
+        corpora, members, blends = self._opener.open(source)
         if objective is _DEFAULT_OBJECTIVE:
-            settings["objective"] = objective = default_objective(corpora) or objective
-        _check_objective(objective, layout, corpora[0].tokenizer)
-        pipeline = Pipeline(
+            settings["objective"] = default_objective(corpora) or objective
+        period = Period(
             corpora=corpora,
             members=members,
             blends=blends,
+            has_own_seed=seed is not None,
             shuffle=shuffle,
             drop_last=flag("drop_last", drop_last),
-            plan_version=check_version(plan_version),
-            storage_options=storage_options,
-            cache=cache,
+            version=check_version(plan_version),
             **settings,
         )
-        self._admit(pipeline)
-        self._feed = Feed(pipeline, ranks)
-        self._feed.unseeded = int(unseeded)
-        self._feed.guard = Guard(pipeline, flag("check_model", check_model))
+        timeline = Timeline([period], fork_version=period.version)
+        _check_objective(period)
+        self._admit(timeline)
+        self._feed = Feed(timeline, ranks)
+        self._feed.guard = Guard(timeline, flag("check_model", check_model))
 
     @classmethod
     def from_config(cls, path: Location, **overrides: Any) -> "TokenStream":
@@ -155,17 +160,17 @@ class TokenStream(FedDataset):
     @property
     def layout(self) -> Layout:
         """The layout that the stream was given. After forks, it is that of the last."""
-        return self._feed.pipeline.layout
+        return self._feed.timeline.last.layout
 
     @property
     def objective(self) -> Objective | None:
         """The objective that the stream was given, or the default one."""
-        return self._feed.pipeline.objective
+        return self._feed.timeline.last.objective
 
     @property
     def pad_id(self) -> int:
         """The id that fills rows. It is already in the vocabulary, and may equal EOS."""
-        return self._feed.pipeline.sources.tokenizer.pad_id
+        return self._feed.timeline.last.sources.tokenizer.pad_id
 
     @property
     def epoch(self) -> int:
@@ -193,7 +198,7 @@ class TokenStream(FedDataset):
 
     def __len__(self) -> int:
         before_length(self)
-        return self._feed.pipeline.steps(self.epoch, 0, self._feed.rank().world_size).count
+        return self._feed.timeline.steps(self.epoch, 0, self._feed.rank().world_size).count
 
     def __iter__(self) -> StreamLoop:
         guard(self)
@@ -234,7 +239,7 @@ class TokenStream(FedDataset):
             True
         """
         epoch = self._feed.epoch_in_use
-        return summarize_epoch(self._feed.pipeline, epoch, self._feed.rank().world_size)
+        return summarize_epoch(self._feed.timeline, epoch, self._feed.rank().world_size)
 
     def batch_at(self, position: int, *, epoch: int | None = None) -> Batch:
         """One batch, with no loop. It is whole, also where an epoch's last steps split it among ranks.
@@ -257,9 +262,9 @@ class TokenStream(FedDataset):
             >>> batch.epoch, batch.position
             (2, 7)
         """
-        pipeline = self._feed.pipeline
-        rows = pipeline.rows_at(self._feed.epoch_in_use if epoch is None else epoch, position)
-        return self._feed.widener(pipeline)(rows)
+        timeline = self._feed.timeline
+        rows = read_batch(timeline, self._feed.epoch_in_use if epoch is None else epoch, position)
+        return self._feed.collator(timeline)(rows)
 
     def explain(self, position: int, *, epoch: int | None = None) -> list[ExplainedPiece]:
         """Where the tokens of `batch_at(position)` came from.
@@ -281,9 +286,9 @@ class TokenStream(FedDataset):
             >>> stream.explain(7)[0].input.endswith("part-0.jsonl")
             True
         """
-        pipeline = self._feed.pipeline
-        rows = pipeline.rows_at(self._feed.epoch_in_use if epoch is None else epoch, position)
-        return explain_batch(rows, pipeline.widen(rows), pipeline.sources)
+        timeline = self._feed.timeline
+        rows = read_batch(timeline, self._feed.epoch_in_use if epoch is None else epoch, position)
+        return explain_batch(rows, timeline.collate(rows), timeline.last.sources)
 
     def positions_of(
         self, documents: Iterable[int], source: int = 0, *, epoch: int | None = None
@@ -309,9 +314,9 @@ class TokenStream(FedDataset):
             >>> 17 in stream.batch_at(found.position).pieces.document
             True
         """
-        pipeline = self._feed.pipeline
-        epoch = pipeline.check_epoch(self._feed.epoch_in_use if epoch is None else epoch)
-        return find_positions(pipeline, epoch, documents, source)
+        timeline = self._feed.timeline
+        epoch = timeline.check_epoch(self._feed.epoch_in_use if epoch is None else epoch)
+        return find_positions(timeline, epoch, documents, source)
 
     def fork(
         self,
@@ -352,22 +357,14 @@ class TokenStream(FedDataset):
             >>> int(sum(batch.pieces.length.sum() for batch in stream)) == Corpus("corpus/").num_tokens
             True
         """
-        parent, epoch, position = locate(self._feed.pipeline_for(at), at, epoch)
-        if isinstance(at, Mapping) and position == len(parent.sequence(epoch)) and not parent.is_last(epoch):
-            # An unshuffled loader stays at the end of its epoch, where a shuffled one stands in the next.
-            epoch, position = epoch + 1, 0
         optional = {"layout": layout, "lanes": lanes, "seed": seed}
         given: dict[str, Any] = {name: value for name, value in optional.items() if value is not None}
         given |= {} if objective is _STAYS else {"objective": objective}
-        earlier = parent.in_force(epoch, position)
-        settings = {name: getattr(earlier, name) for name in ("layout", "objective", "seed", "lanes")}
-        pipeline = fork_pipeline(earlier, epoch, position, source, _checked(settings | given, parent.shuffle))
-        _check_objective(pipeline.objective, pipeline.layout, pipeline.corpora[0].tokenizer)
-        self._admit(pipeline)
-        # A state settles the seed. Otherwise a fork with no seed shares that of the settings before it.
-        kept = len(pipeline.earlier)
-        unseeded = kept + (seed is None) if self._feed.unseeded >= kept else self._feed.unseeded
-        return self._derive(pipeline, 0, self._feed.maps, 0 if isinstance(at, Mapping) else unseeded)
+        changes = _checked(given, self._feed.timeline.shuffle)
+        timeline = fork_timeline(self._feed.timeline, at, epoch, source, changes, self._opener)
+        _check_objective(timeline.last)
+        self._admit(timeline)
+        return self._derive(timeline, 0, self._feed.maps)
 
     def map(self, function: BatchFunction) -> "TokenStream":
         """A stream whose batches have passed through a function. It has this one's `len` and states.
@@ -395,23 +392,18 @@ class TokenStream(FedDataset):
         """
         if not callable(function):
             raise UsageError(f"stream.map takes a function of one batch, not {function!r}.")
-        return self._derive(
-            self._feed.pipeline, self.epoch, (*self._feed.maps, function), self._feed.unseeded
-        )
+        return self._derive(self._feed.timeline, self.epoch, (*self._feed.maps, function))
 
-    def _admit(self, pipeline: Pipeline) -> None:
+    def _admit(self, timeline: Timeline) -> None:
         """Plan a new stream or fork, or raise. `tokenfeed plan` overrides this, to report any overflow."""
         # An objective that cannot work at all has better advice. Planning comes last, since it can be slow.
-        _ = pipeline.widen
-        refuse_overflow(pipeline)
-        pipeline.prepare()
+        _ = timeline.last.collate
+        refuse_overflow(timeline)
+        timeline.prepare()
 
-    def _derive(
-        self, pipeline: Pipeline, epoch: int, maps: tuple[BatchFunction, ...], unseeded: int = 0
-    ) -> "TokenStream":
-        stream, feed = copy.copy(self), Feed(pipeline, copy.copy(self._feed.ranks), epoch)
-        feed.maps, feed.guard = maps, Guard(pipeline, self._feed.guard.enabled)
-        feed.unseeded = unseeded
+    def _derive(self, timeline: Timeline, epoch: int, maps: tuple[BatchFunction, ...]) -> "TokenStream":
+        stream, feed = copy.copy(self), Feed(timeline, copy.copy(self._feed.ranks), epoch)
+        feed.maps, feed.guard = maps, Guard(timeline, self._feed.guard.enabled)
         vars(stream)["_feed"] = feed
         return stream
 
@@ -433,7 +425,7 @@ class TokenStream(FedDataset):
             >>> TokenStream("corpus/", Concat(64, batch_size=2)).consumed(10)[0].tokens
             1280
         """
-        return find_consumed(*locate(self._feed.pipeline_for(at), at, epoch))
+        return find_consumed(*locate(self._feed.timeline, at, epoch))
 
     def unseen(self, at: At, *, epoch: int | None = None) -> tuple[Corpus, ...]:
         """The documents of which the run has had no token before `at`. It reads no tokens.
@@ -454,7 +446,7 @@ class TokenStream(FedDataset):
             >>> len(rest)
             260
         """
-        return find_unseen(*locate(self._feed.pipeline_for(at), at, epoch))
+        return find_unseen(*locate(self._feed.timeline, at, epoch))
 
     def check(self, model: Any) -> None:
         """Find out before training whether these batches work with a model.
@@ -483,19 +475,21 @@ class TokenStream(FedDataset):
         return vars(self)
 
     def __repr__(self) -> str:
-        urls = ", ".join(repr(corpus.url) for corpus in self._feed.pipeline.corpora)
+        urls = ", ".join(repr(corpus.url) for corpus in self._feed.timeline.last.corpora)
         return f"<TokenStream of {urls}: {self.layout.describe()}>"
 
 
 def _checked(settings: dict[str, Any], shuffle: bool) -> dict[str, Any]:
-    """A stream's or fork's `layout`, `objective`, `seed` and `lanes`, with plain numbers."""
-    layout, objective, lanes = settings["layout"], settings["objective"], settings["lanes"]
-    if not isinstance(layout, Layout):
+    """Any of `layout`, `objective`, `seed` and `lanes`, with plain numbers."""
+    settings, layout, objective = dict(settings), settings.get("layout"), settings.get("objective")
+    if "layout" in settings and not isinstance(layout, Layout):
         raise UsageError(f"layout must be a layout, such as Pack(2048, batch_size=8), not {layout!r}.")
     if not isinstance(objective, Objective | None):
         raise UsageError(f"objective must be None or an objective, such as CausalLM(), not {objective!r}.")
-    seed = whole_number("seed", settings["seed"], least=0)
-    lanes = None if lanes is None else whole_number("lanes", lanes)
+    if "seed" in settings:
+        settings["seed"] = whole_number("seed", settings["seed"], least=0)
+    if (lanes := settings.get("lanes")) is not None:
+        settings["lanes"] = lanes = whole_number("lanes", lanes)
     if (lanes or 0) > _MOST_LANES:
         raise UsageError(
             f"{option('lanes', lanes)} is more than the limit of {_MOST_LANES:,}. Give the number of ranks "
@@ -504,10 +498,11 @@ def _checked(settings: dict[str, Any], shuffle: bool) -> dict[str, Any]:
     if not shuffle and lanes not in (None, 1):
         off, many = option("shuffle", False), option("lanes")
         raise UsageError(f"{off} keeps the corpus order, which takes one lane. Leave out {many}.")
-    return settings | {"seed": seed, "lanes": lanes}
+    return settings
 
 
-def _check_objective(objective: Objective | None, layout: Layout, tokenizer: TokenizerInfo) -> None:
+def _check_objective(period: Period) -> None:
+    objective, layout, tokenizer = period.objective, period.layout, period.corpora[0].tokenizer
     if objective is _DEFAULT_OBJECTIVE and tokenizer.mask_id is not None:
         masked, qa, causal = (
             spelled(python=f"objective={name}()", command=option("objective", name))

@@ -13,7 +13,7 @@ from ...shards import UsageError
 from ..core.batch import Batch
 from ..core.rows import Rows
 from ..core.settings import whole_number
-from ..planning.state import skips_of
+from ..planning.state import skips_of, write_state
 from ..reports.consumption import find_consumed
 from ..reports.summary import SourceSummary
 from ..reports.waiting import warn_inside_run
@@ -110,7 +110,7 @@ class Loader(DataLoader[Batch]):
 
     def __len__(self) -> int:
         before_length(self)
-        return self._cursor.pipeline.steps(self.epoch, 0, self._feed.rank().world_size).count
+        return self._cursor.timeline.steps(self.epoch, 0, self._feed.rank().world_size).count
 
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
         return _LoaderLoop(self)
@@ -147,7 +147,7 @@ class Loader(DataLoader[Batch]):
             3
         """
         self._cursor.set_epoch(epoch)
-        self._feed.use(self._cursor.pipeline, self.epoch)
+        self._feed.use(self._cursor.timeline, self.epoch)
 
     def seek(self, position: int) -> None:
         """Go to a position of this epoch. Inside a loop, that is the epoch of the latest batch.
@@ -166,8 +166,8 @@ class Loader(DataLoader[Batch]):
             [40, 41]
         """
         self._cursor.seek(position)
-        self._feed.use(self._cursor.pipeline, self.epoch)
-        warn_inside_run(self._cursor.pipeline, self.epoch, self.position)
+        self._feed.use(self._cursor.timeline, self.epoch)
+        warn_inside_run(self._cursor.timeline, self.epoch, self.position)
 
     def skip(self, steps: int) -> None:
         """Pass over the next steps without reading them, also across the ends of epochs.
@@ -189,8 +189,8 @@ class Loader(DataLoader[Batch]):
             40
         """
         self._cursor.skip(steps, self._feed.rank().world_size)
-        self._feed.use(self._cursor.pipeline, self.epoch)
-        warn_inside_run(self._cursor.pipeline, self.epoch, self.position)
+        self._feed.use(self._cursor.timeline, self.epoch)
+        warn_inside_run(self._cursor.timeline, self.epoch, self.position)
 
     def consumed(self) -> tuple[SourceSummary, ...]:
         """What lies before the present position, over all ranks and epochs. Skipped steps count too.
@@ -205,7 +205,7 @@ class Loader(DataLoader[Batch]):
             >>> loader.consumed()[0].tokens
             1280
         """
-        return find_consumed(self._cursor.pipeline, self.epoch, self.position)
+        return find_consumed(self._cursor.timeline, self.epoch, self.position)
 
     def state_dict(self) -> dict[str, Any]:
         """The epoch and position, with enough to recognise the stream.
@@ -220,7 +220,7 @@ class Loader(DataLoader[Batch]):
             >>> loader.state_dict()["position"]
             3
         """
-        return self._cursor.pipeline.write_state(self.epoch, self.position, self._cursor.skips)
+        return write_state(self._cursor.timeline, self.epoch, self.position, self._cursor.skips)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a state, with any number of ranks and workers.
@@ -240,10 +240,10 @@ class Loader(DataLoader[Batch]):
             >>> next(iter(second)).position
             3
         """
-        pipeline, epoch, position = self._feed.load(state)
-        self._cursor.pipeline, self._cursor.skips = pipeline, skips_of(state)
+        timeline, epoch, position = self._feed.load(state)
+        self._cursor.timeline, self._cursor.skips = timeline, skips_of(state)
         self._cursor.go_to(epoch, position, Move.LOAD)
-        warn_inside_run(pipeline, epoch, position)
+        warn_inside_run(timeline, epoch, position)
 
     def steps(self, count: int) -> Iterator[Batch]:
         """The next batches from the current position, across the ends of epochs.
@@ -264,7 +264,7 @@ class Loader(DataLoader[Batch]):
             [0, 1]
         """
         count = whole_number("count", count, least=0)
-        if self._cursor.pipeline.is_last(self.epoch) and count > self.remaining:
+        if self._cursor.timeline.is_last(self.epoch) and count > self.remaining:
             raise UsageError(
                 f"A mixture is one epoch, and this one has {self.remaining:,} steps left, not {count:,}. "
                 "Raise its tokens or add a stage."
@@ -315,9 +315,9 @@ def cursor_of(loader: Loader) -> Cursor:
 
 def workers_of(loader: Loader) -> Workers:
     """The loader's workers. A loaded state with another seed or plan version needs new ones."""
-    pipeline = loader._cursor.pipeline
-    if loader._workers is None or loader._workers.pipeline is not pipeline:
-        loader._workers = Workers(pipeline, loader.num_workers, loader._worker_options)
+    timeline = loader._cursor.timeline
+    if loader._workers is None or loader._workers.timeline is not timeline:
+        loader._workers = Workers(timeline, loader.num_workers, loader._worker_options)
     return loader._workers
 
 

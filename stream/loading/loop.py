@@ -10,12 +10,13 @@ from torch.utils.data import get_worker_info
 from ...shards import UsageError
 from ..core.batch import Batch
 from ..core.rows import Rows
-from ..planning.state import skips_of
+from ..planning.state import skips_of, write_state
+from ..reading.batches import read_steps
 from ..reports.summary import warn_of_rereading
 from ..reports.waiting import warn_of_split_runs
 from .cursor import Cursor, Leg, Move, Start
 from .feed import Feed
-from .progress import Place, Reached
+from .loop_record import Place, Reached
 from .ranks import Rank
 from .seam import Adapter
 
@@ -44,7 +45,7 @@ class Loop(Iterator[Batch]):
         self._feed, self._cursor = feed, cursor
         self._counted, self._left = count is not None, math.inf if count is None else count
         # `Loader.steps` has checked the count against a last epoch, so only a seek can end such a loop early.
-        self._may_end_early = cursor.pipeline.is_last(cursor.epoch)
+        self._may_end_early = cursor.timeline.is_last(cursor.epoch)
         self._adapter: Adapter | None = None
         self._leg: Leg | None = None
         #: The batches of `_leg`, and how many more of them to deliver.
@@ -104,15 +105,15 @@ class Loop(Iterator[Batch]):
                 epoch, position = old.epoch, old.steps.position(old.taken)
         elif old and not self._counted and (cursor.move in (None, Move.SET_EPOCH) or epoch > old.epoch):
             self._stop()
-        leg = Leg(epoch, cursor.pipeline.steps(epoch, position, self._ranks))
+        leg = Leg(epoch, cursor.timeline.steps(epoch, position, self._ranks))
         if not leg.steps.count:
             cursor.leg = None
             cursor.follow(leg)
             self._record()
             if self._ends_with(epoch):
                 self._stop()
-            epoch = cursor.pipeline.check_epoch(epoch + 1)
-            leg = Leg(epoch, cursor.pipeline.steps(epoch, 0, self._ranks))
+            epoch = cursor.timeline.check_epoch(epoch + 1)
+            leg = Leg(epoch, cursor.timeline.steps(epoch, 0, self._ranks))
         self._leg = cursor.leg = leg
         self._batches, self._due = self._read(leg), int(min(-(-leg.steps.count // self._stride), self._left))
         return leg
@@ -127,15 +128,17 @@ class Loop(Iterator[Batch]):
         self._ranks, self._number, self._adapter = ranks, self._cursor.loops, adapter
 
     def _read(self, leg: Leg) -> Iterator[Batch]:
-        pipeline, rank, worker = self._cursor.pipeline, self._feed.rank(), get_worker_info()
+        timeline, rank, worker = self._cursor.timeline, self._feed.rank(), get_worker_info()
         if rank.number == 0 and not (worker and worker.id):
-            warn_of_rereading(pipeline.sequence(leg.epoch), rank.world_size * self._readers, leg.steps.start)
-            warn_of_split_runs(pipeline, leg.epoch, leg.steps.start, rank.world_size)
-        return _collated(self._read_rows(leg, rank), self._feed.widener(pipeline), self._pins())
+            warn_of_rereading(timeline.sequence(leg.epoch), rank.world_size * self._readers, leg.steps.start)
+            warn_of_split_runs(timeline, leg.epoch, leg.steps.start, rank.world_size)
+        return _collated(self._read_rows(leg, rank), self._feed.collator(timeline), self._pins())
 
     def _read_rows(self, leg: Leg, rank: Rank) -> Generator[Rows, None, None]:
         wanted = range(0, leg.steps.count, self._stride)
-        return self._cursor.pipeline.read_steps(leg.epoch, leg.steps, rank.number, wanted)
+        return read_steps(
+            self._cursor.timeline.sequence(leg.epoch), leg.epoch, leg.steps, rank.number, wanted
+        )
 
     def _record(self) -> None:
         self._feed.record(self._cursor)
@@ -147,7 +150,7 @@ class Loop(Iterator[Batch]):
         return False
 
     def _ends_with(self, epoch: int) -> bool:
-        return not self._counted or (self._may_end_early and self._cursor.pipeline.is_last(epoch))
+        return not self._counted or (self._may_end_early and self._cursor.timeline.is_last(epoch))
 
     def _stop(self) -> NoReturn:
         self.close()
@@ -155,12 +158,12 @@ class Loop(Iterator[Batch]):
 
 
 def _collated(
-    found: Generator[Rows, None, None], widen: Callable[[Rows], Batch], pin: bool
+    found: Generator[Rows, None, None], collate: Callable[[Rows], Batch], pin: bool
 ) -> Iterator[Batch]:
     # This is no method, since a generator that held its loop would keep an abandoned loop's workers alive.
     with contextlib.closing(found):
         for rows in found:
-            yield widen(rows).pin_memory() if pin else widen(rows)
+            yield collate(rows).pin_memory() if pin else collate(rows)
 
 
 class StreamLoop(Loop):
@@ -200,19 +203,19 @@ class StreamLoop(Loop):
 
     def _first_position(self) -> int:
         cursor, ranks = self._cursor, self._feed.rank().world_size
-        return cursor.pipeline.steps(cursor.epoch, cursor.position, ranks).position(self._offset)
+        return cursor.timeline.steps(cursor.epoch, cursor.position, ranks).position(self._offset)
 
     def _record(self) -> None:
         if not self._in_worker:
             return super()._record()
         place = self._cursor.place
-        self._feed.use(self._cursor.pipeline, place.epoch)
+        self._feed.use(self._cursor.timeline, place.epoch)
         if place.reached is Reached.ENDED:
             self._leave(place.epoch, place.position, ended=True)
 
     def _leave(self, epoch: int, position: int, ended: bool) -> None:
         """Record that the epoch is over, or else that this worker has begun to read ahead."""
-        if not self._cursor.pipeline.shuffle:
+        if not self._cursor.timeline.shuffle:
             return
         if ended:
             place = Place(epoch, position, Reached.ENDED)
@@ -231,7 +234,7 @@ class StreamLoop(Loop):
             epoch, position = cursor.followed.epoch, cursor.followed.steps.position(cursor.followed.taken)
         else:
             epoch, position = cursor.epoch, cursor.position if self._ranks else self._first_position()
-        state = cursor.pipeline.write_state(epoch, position, cursor.skips)
+        state = write_state(cursor.timeline, epoch, position, cursor.skips)
         return state | {"dp_world_size": self._feed.rank().world_size}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -241,11 +244,11 @@ class StreamLoop(Loop):
                 f"This state was saved by workers of {state.get('dp_world_size')} ranks, and there are now "
                 f"{ranks}. Only the state of stream.loader() resumes on another cluster size."
             )
-        found, before = self._found or feed.progress.read(), feed.pipeline
-        pipeline, epoch, position = feed.load(state)
-        if self._in_worker and not self._worker and pipeline is not before:
+        found, before = self._found or feed.progress.read(), feed.timeline
+        timeline, epoch, position = feed.load(state)
+        if self._in_worker and not self._worker and timeline is not before:
             feed.progress.share_state(state)
-        self._cursor = cursor = Cursor(pipeline, epoch, position, Move.LOAD, skips=skips_of(state))
+        self._cursor = cursor = Cursor(timeline, epoch, position, Move.LOAD, skips=skips_of(state))
         cursor.has_looped = True
         self._leg, self._batches, self._due, self._left = None, _NO_BATCHES, 0, math.inf
         self._ranks = self._offset = 0
@@ -258,7 +261,7 @@ class StreamLoop(Loop):
         elif found.is_chosen and found.epoch > epoch:
             cursor.set_epoch(found.epoch)
             # It first asks the worker that follows the one that made the saved epoch's last batch.
-            self._offset = (self._worker - pipeline.steps(epoch, 0, ranks).count) % self._stride
+            self._offset = (self._worker - timeline.steps(epoch, 0, ranks).count) % self._stride
             self._passed_state = True
         elif not cursor.remaining(ranks):
             # If the saved loop had finished, torchdata drops this one at once and starts the next.

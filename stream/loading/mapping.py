@@ -12,7 +12,7 @@ from ..core.batch import IGNORE, Batch, Constant
 from ..core.rows import Rows
 from ..objectives import Objective, Preference
 from ..objectives.zero_loss import ZeroLossLabels
-from ..reading.pipeline import Pipeline
+from ..planning.timeline import Timeline
 
 #: Returns the changed batch, or changes it in place and returns None.
 BatchFunction = Callable[[Batch], Mapping[str, Any] | None]
@@ -20,9 +20,9 @@ BatchFunction = Callable[[Batch], Mapping[str, Any] | None]
 _LABEL_KEYS = ("shift_labels", "labels", "targets", "start_positions")
 
 
-def widen_mapped(pipeline: Pipeline, functions: tuple[BatchFunction, ...], rows: Rows) -> Batch:
-    """The pipeline's batch of these rows, after each of the functions."""
-    batch, objective = pipeline.widen(rows), pipeline.in_force(rows.epoch, rows.position).objective
+def collate_mapped(timeline: Timeline, functions: tuple[BatchFunction, ...], rows: Rows) -> Batch:
+    """The timeline's batch of these rows, after each of the functions."""
+    batch, objective = timeline.collate(rows), timeline.at(rows.epoch, rows.position).objective
     for function in functions:
         before = batch.copy()
         batch = _apply(function, batch)

@@ -1,16 +1,14 @@
 """The two common schedules, each a chain of forks at so many tokens."""
 
 import dataclasses
-import itertools
 from collections.abc import Callable, Mapping
 
 from ...shards import UsageError
 from ..core.settings import whole_number
 from ..layouts import Layout
 from ..layouts.base import PackedLayout
-from ..reading.pipeline import Pipeline
 from .dataset import TokenStream
-from .feed import pipeline_of
+from .feed import timeline_of
 from .forking import MOST_FORKS
 
 
@@ -74,7 +72,7 @@ def _fork_at_tokens(
 ) -> TokenStream:
     if not isinstance(schedule, Mapping):
         raise UsageError(f"A schedule is a dict from tokens to values, as {{10**9: 8}}, not {schedule!r}.")
-    if len(pipeline_of(stream).earlier) + len(schedule) > MOST_FORKS:
+    if len(timeline_of(stream).periods) - 1 + len(schedule) > MOST_FORKS:
         raise UsageError(
             f"A stream has at most {MOST_FORKS} forks, and this schedule adds {len(schedule):,}. Use fewer."
         )
@@ -85,41 +83,23 @@ def _fork_at_tokens(
         count = whole_number("A schedule's tokens", count, least=0)
         layouts[count] = change(layout, whole_number(f"The value at {count:,} tokens", value))
     for tokens in sorted(layouts):
-        pipeline = pipeline_of(stream)
-        epoch, position = _point_after(pipeline, tokens)
-        if (boundary := pipeline.run_boundary(epoch, position)) < len(pipeline.sequence(epoch)):
+        timeline = timeline_of(stream)
+        (epoch, position), excess = timeline.point_after(tokens, lambda period: _tokens_in(period.layout))
+        if position == len(timeline.sequence(epoch)):
+            raise UsageError(
+                f"The change at {tokens:,} tokens would never come: the mixture's batches end after "
+                f"{tokens + excess:,}. Leave it out, or raise the mixture's tokens."
+            )
+        if (boundary := timeline.run_boundary(epoch, position)) < len(timeline.sequence(epoch)):
             position = boundary
-        if (epoch, position) < pipeline.start:
+        if (epoch, position) < timeline.last.start:
             raise UsageError(
                 f"The change at {tokens:,} tokens falls at position {position:,} of epoch {epoch}, so it "
-                f"would undo the stream's fork at position {pipeline.start[1]:,} of epoch "
-                f"{pipeline.start[0]}. Make the changes in the order in which the run meets them."
+                f"would undo the stream's fork at position {timeline.last.start.position:,} of epoch "
+                f"{timeline.last.start.epoch}. Make the changes in the order in which the run meets them."
             )
         stream = stream.fork(position, epoch=epoch, layout=layouts[tokens])
     return stream
-
-
-def _point_after(pipeline: Pipeline, tokens: int) -> tuple[int, int]:
-    """The epoch and position of the first batch that has at least `tokens` before it."""
-    left, epoch = tokens, 0
-    while True:
-        sequence = pipeline.sequence(epoch)
-        if epoch > pipeline.start[0]:
-            # The epochs after that of the last fork are all of one size.
-            pipeline.require_a_step(epoch, 1)
-            passed, left = divmod(max(left, 0), len(sequence) * _tokens_in(pipeline.layout))
-            epoch += passed
-        for stage, (first, stop) in zip(sequence.stages, itertools.pairwise(sequence.starts), strict=True):
-            size = _tokens_in(stage.recipe.layout)
-            if (position := first + -(-max(left, 0) // size)) < stop:
-                return epoch, position
-            left -= (stop - first) * size
-        if pipeline.is_last(epoch):
-            raise UsageError(
-                f"The change at {tokens:,} tokens would never come: the mixture's batches end after "
-                f"{tokens - left:,}. Leave it out, or raise the mixture's tokens."
-            )
-        epoch += 1
 
 
 def _tokens_in(layout: Layout) -> int:

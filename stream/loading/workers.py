@@ -1,7 +1,7 @@
 """Worker processes that send batches in compact form.
 
 Tensors through shared memory cost far more than reading does. So a worker sends the ids and pieces of several
-steps as one message through the pipe, and the main process widens them.
+steps as one message through the pipe, and the main process collates them.
 """
 
 import itertools
@@ -15,7 +15,8 @@ from ...shards import TokenfeedError
 from ...shards.arrays import starts_of
 from ..core.rows import Rows
 from ..planning.plan import TOKENS
-from ..reading.pipeline import Pipeline
+from ..planning.timeline import Timeline
+from ..reading.batches import read_steps
 from .ranks import Rank
 
 _MESSAGE_TOKENS = 1 << 18
@@ -65,8 +66,8 @@ class _Message(NamedTuple):
 
 
 class _Worker(Dataset[_Message]):
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline = pipeline
+    def __init__(self, timeline: Timeline) -> None:
+        self._timeline = timeline
         #: The task that would go on where `_rows` stands. Any other starts a new read.
         self._expected: tuple[Any, ...] = ()
         self._rows: Iterator[Rows] = iter(())
@@ -74,8 +75,8 @@ class _Worker(Dataset[_Message]):
     def __getitem__(self, task: _Task) -> _Message:
         epoch, start, rank, steps, wanted = task
         if task[:4] != self._expected:
-            of_epoch = self._pipeline.steps(epoch, start, rank.world_size)
-            self._rows = self._pipeline.read_steps(epoch, of_epoch, rank.number, steps)
+            of_epoch = self._timeline.steps(epoch, start, rank.world_size)
+            self._rows = read_steps(self._timeline.sequence(epoch), epoch, of_epoch, rank.number, steps)
         self._expected = ()
         batches: list[Rows] = []
         error = None
@@ -103,13 +104,13 @@ def _unchanged(message: Any) -> Any:
 class Workers:
     """Worker w of N makes steps w, w + N, and so on."""
 
-    def __init__(self, pipeline: Pipeline, count: int, options: dict[str, Any]) -> None:
-        self.pipeline, self._count, sequence = pipeline, count, pipeline.sequence(0)
+    def __init__(self, timeline: Timeline, count: int, options: dict[str, Any]) -> None:
+        self.timeline, self._count, sequence = timeline, count, timeline.sequence(0)
         tokens = sequence.total(TOKENS)
         self._batches = max(1, min(_MESSAGE_BATCHES, _MESSAGE_TOKENS * len(sequence) // tokens))
         self._tasks = _Tasks()
         self._loader = DataLoader(
-            _Worker(pipeline),
+            _Worker(timeline),
             batch_size=None,
             sampler=self._tasks,
             num_workers=count,
@@ -121,7 +122,7 @@ class Workers:
 
     def read(self, epoch: int, start: int, rank: Rank) -> Generator[Rows, None, None]:
         """A rank's batches from a position to the end of the epoch. One read at a time."""
-        steps = self.pipeline.steps(epoch, start, rank.world_size).count
+        steps = self.timeline.steps(epoch, start, rank.world_size).count
         workers, batches = self._count, self._batches
         rounds = range(0, steps, workers * batches)
         self._tasks.make = lambda: (

@@ -17,9 +17,11 @@ from ...shards.corpus import query_of
 from ...shards.scan import scan
 from ..layouts.base import PackedLayout
 from ..objectives import CausalLM, Classification, MaskedLM, TokenClassification
-from ..objectives.base import Finding, Widen
+from ..objectives.base import Collate, Finding
 from ..objectives.unlabelled import Unlabelled
-from ..reading.pipeline import Pipeline
+from ..planning.period import Period
+from ..planning.timeline import Timeline
+from ..reading.batches import read_batch
 from .facts import ModelFacts, inspect_model
 from .packing import find_leaks
 
@@ -42,25 +44,27 @@ class Call(NamedTuple):
     trains: bool = True
 
 
-def check_model(pipeline: Pipeline, widen: Widen, model: Any, added_keys: Collection[str] = ()) -> ModelFacts:
+def check_model(
+    timeline: Timeline, collate: Collate, model: Any, added_keys: Collection[str] = ()
+) -> ModelFacts:
     """Warn of each doubt, then raise one `UsageError` that lists all that is sure to be wrong.
 
-    `widen` makes the batches, and `added_keys` are keys that a trainer adds to each.
+    `collate` makes the batches, and `added_keys` are keys that a trainer adds to each.
     """
-    facts, rows = inspect_model(model), pipeline.rows_at(*pipeline.start)
-    batch = widen(rows)
+    facts, rows = inspect_model(model), read_batch(timeline, *timeline.last.start)
+    batch = collate(rows)
     # Batches under other names than the model's are for a loop that names them again.
-    batch = batch if "input_ids" in batch else pipeline.widen(rows)
+    batch = batch if "input_ids" in batch else timeline.collate(rows)
     call = Call(rows.epoch, rows.position, batch.pieces, batch)
-    _report(find_problems(pipeline, facts, call, added_keys))
+    _report(find_problems(timeline, facts, call, added_keys))
     return facts
 
 
-def check_call(pipeline: Pipeline, model: Any, call: Call) -> None:
+def check_call(timeline: Timeline, model: Any, call: Call) -> None:
     """`check_model` for the guard, which has seen what the model got. Past layouts are not checked."""
     facts = dataclasses.replace(inspect_model(model), direct=True)
-    now = pipeline.in_force(call.epoch, call.position)
-    findings = find_problems(pipeline, facts, call, since=now.start)
+    now = timeline.at(call.epoch, call.position)
+    findings = find_problems(timeline, facts, call, since=now.start)
     way_out = "If this is what you want, give TokenStream check_model=False."
     _report([finding for finding in findings if finding.sure or call.trains], way_out)
 
@@ -74,7 +78,7 @@ def _report(findings: list[Finding], *last_lines: str) -> None:
 
 
 def find_problems(
-    pipeline: Pipeline,
+    timeline: Timeline,
     facts: ModelFacts,
     call: Call | None = None,
     added_keys: Collection[str] = (),
@@ -83,22 +87,26 @@ def find_problems(
     """The findings for each layout and objective of the run. One that only a fork brings says so."""
     findings: dict[str, Finding] = {}
     checked: set[tuple[object, ...]] = set()
-    called = call and pipeline.in_force(call.epoch, call.position)
-    for own in pipeline.chain():
+    called = call and timeline.at(call.epoch, call.position)
+    for own in timeline.since():
         if own.start < since or (kind := _kind_of(own)) in checked:
             continue
-        where = f"From position {own.start[1]:,} of epoch {own.start[0]}: " if own.fork else ""
+        where = (
+            f"From position {own.start.position:,} of epoch {own.start.epoch}: "
+            if own is not timeline.first
+            else ""
+        )
         try:
-            arguments, pieces = _arguments_under(own, call, called)
+            arguments, pieces = _arguments_under(timeline, own, call, called)
             # The keys that a trainer adds turn the cache off, or are the flash keys.
             checks = _Checks(own, facts, dict.fromkeys(added_keys, False) | arguments, pieces)
             found = checks.findings(call is None or call.trains)
             checked.add(kind)
         except DataError as error:
             # The shards of a source that a fork has dropped may be gone.
-            if own is pipeline:
+            if own is timeline.last:
                 raise
-            if (own.layout, own.objective) == (pipeline.layout, pipeline.objective):
+            if (own.layout, own.objective) == (timeline.last.layout, timeline.last.objective):
                 continue
             found = [Finding(False, f"{own.layout.describe()}, before a fork, was not checked: {error}")]
         for sure, text in found:
@@ -106,26 +114,26 @@ def find_problems(
     return list(findings.values())
 
 
-def _kind_of(pipeline: Pipeline) -> tuple[object, ...]:
+def _kind_of(period: Period) -> tuple[object, ...]:
     """All that a check depends on, so that the many forks of a batch-size ramp are not each checked."""
-    settings = dataclasses.asdict(pipeline.layout) | {"max_tokens": None}  # type: ignore[call-overload]
+    settings = dataclasses.asdict(period.layout) | {"max_tokens": None}  # type: ignore[call-overload]
     # Flash attention finds the documents of one row by itself, and those of several rows only with its keys.
     settings["batch_size"] = settings.get("batch_size") == 1
-    return type(pipeline.layout), *settings.values(), pipeline.objective, pipeline.context.used
+    return type(period.layout), *settings.values(), period.objective, period.context.used
 
 
 def _arguments_under(
-    own: Pipeline, call: Call | None, called: Pipeline | None
+    timeline: Timeline, own: Period, call: Call | None, called: Period | None
 ) -> tuple[dict[str, Any], Array]:
     """A model's arguments under the settings of `own`, and their pieces. `called` made the `call`."""
     if call and own is called:
         return dict(call.arguments), call.pieces
     # Until a fork, every batch has the same keys, so the first one serves.
-    batch = own.widen(own.rows_at(*own.start))
+    batch = own.collate(read_batch(timeline, *own.start))
     if not (call and called):
         return dict(batch), batch.pieces
     # The keys that were taken out of the call's batch, or added to it, will be in this one too.
-    made = called.widen(called.rows_at(*called.start))
+    made = called.collate(read_batch(timeline, *called.start))
     kept = {key: value for key, value in batch.items() if key in call.arguments or key not in made}
     return kept | {key: value for key, value in call.arguments.items() if key not in made}, call.pieces
 
@@ -134,14 +142,14 @@ class _Checks:
     """A stream and a model. Each method looks at one thing that they must agree on."""
 
     def __init__(
-        self, pipeline: Pipeline, facts: ModelFacts, arguments: Mapping[str, Any], pieces: Array
+        self, period: Period, facts: ModelFacts, arguments: Mapping[str, Any], pieces: Array
     ) -> None:
         """`arguments` are those that the model gets for a batch of these `pieces`."""
         self._facts, self._config, self._arguments, self._pieces = facts, facts.config, arguments, pieces
-        self._context, self._sources = pipeline.context, pipeline.sources
-        self._layout, self._objective = pipeline.layout, pipeline.objective or Unlabelled()
+        self._context, self._sources = period.context, period.sources
+        self._layout, self._objective = period.layout, period.objective or Unlabelled()
         self._tokenizer, self._masks = self._sources.tokenizer, self._objective.masks
-        self._used = pipeline.members or {source for shares, _ in pipeline.blends for source in shares}
+        self._used = period.used
 
     def findings(self, trains: bool) -> list[Finding]:
         """A model that is not trained gives wrong outputs only with foreign ids or with leaks."""

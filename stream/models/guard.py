@@ -19,8 +19,8 @@ from ...shards.arrays import Array
 from ..core.batch import Batch
 from ..core.rows import Rows
 from ..objectives import Preference
-from ..objectives.base import Widen
-from ..reading.pipeline import Pipeline
+from ..objectives.base import Collate
+from ..planning.timeline import Timeline
 from . import calls
 
 #: A guard watches this many steps. A step is a batch that is made after some module has run. Batches that are
@@ -66,10 +66,10 @@ def _receive(name: str, known: _Known) -> None:
 
 
 class Guard:
-    """One stream's guard. Every batch of the stream passes through `widener`."""
+    """One stream's guard. Every batch of the stream passes through `collator`."""
 
-    def __init__(self, pipeline: Pipeline, enabled: bool, name: str | None = None) -> None:
-        self._pipeline, self.enabled = pipeline, enabled
+    def __init__(self, timeline: Timeline, enabled: bool, name: str | None = None) -> None:
+        self._timeline, self.enabled = timeline, enabled
         self.name = name if name and name not in _GUARDS else uuid.uuid4().hex
         _GUARDS[self.name] = self
         #: The models that need no more checks, and those that have passed what applies without gradients.
@@ -80,21 +80,21 @@ class Guard:
         self._restart()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Guard, (self._pipeline, self.enabled, self.name)
+        return Guard, (self._timeline, self.enabled, self.name)
 
     def _restart(self) -> None:
         self._steps = self._model_calls = self._module_calls = 0
         self._module_has_run = False
 
-    def widener(self, widen: Widen) -> Widen:
-        """`widen`, for one loop or one `batch_at`."""
+    def collator(self, collate: Collate) -> Collate:
+        """`collate`, for one loop or one `batch_at`."""
         # A guard that is turned off only has to make others forget the batches that their streams share.
         if self._done or not (self.enabled or calls.is_listening()):
-            return widen
-        return partial(self._widen, widen, itertools.count())
+            return collate
+        return partial(self._collate, collate, itertools.count())
 
-    def _widen(self, widen: Widen, numbers: Iterator[int], rows: Rows) -> Batch:
-        batch = widen(rows)
+    def _collate(self, collate: Collate, numbers: Iterator[int], rows: Rows) -> Batch:
+        batch = collate(rows)
         if self._done or (next(numbers) > _STEPS and not self._module_has_run):
             return batch
         in_worker = get_worker_info() is not None
@@ -152,12 +152,12 @@ class Guard:
 
         try:
             with calls.unseen():
-                check_call(self._pipeline, model, Call(*known[:3], arguments, trains))
+                check_call(self._timeline, model, Call(*known[:3], arguments, trains))
         except UsageError:
             # A loop that is started again is refused again.
             self._restart()
             raise
-        objective = self._pipeline.in_force(known.epoch, known.position).objective
+        objective = self._timeline.at(known.epoch, known.position).objective
         if isinstance(objective, Preference):
             # Passing the labels does no harm. Only training on the loss that the model makes of them does.
             loss = getattr(output, "loss", None) if "labels" in arguments else None
@@ -174,12 +174,14 @@ class Guard:
                 "the loss from its logits, as DPO does."
             )
 
-    def check(self, pipeline: Pipeline, widen: Widen, model: Any, added_keys: Collection[str] = ()) -> None:
+    def check(
+        self, timeline: Timeline, collate: Collate, model: Any, added_keys: Collection[str] = ()
+    ) -> None:
         """`TokenStream.check`. A model that passes is trusted, unless it is inside a user's module."""
         from .check import check_model
 
         with calls.unseen():
-            facts = check_model(pipeline, widen, model, added_keys)
+            facts = check_model(timeline, collate, model, added_keys)
         if facts.direct and facts.model is not None:
             self.trust(facts.model)
 

@@ -24,7 +24,7 @@ from .flash import with_flash_keys
 _MOST_SEQUENCES = 1 << 20
 
 #: Turns the compact rows of a batch into its tensors.
-Widen = Callable[[Rows], Batch]
+Collate = Callable[[Rows], Batch]
 
 
 class Context(NamedTuple):
@@ -148,9 +148,9 @@ class Objective(Settings, ABC):
         """Why these labels do not suit a transformers model. `head` is its class name, or "" for a config."""
         return iter(())
 
-    def bind(self, context: Context) -> Widen:
-        """`widener`, with flash attention's keys added if they were asked for."""
-        widen, layout = self.widener(context), context.layout
+    def bind(self, context: Context) -> Collate:
+        """`collator`, with flash attention's keys added if they were asked for."""
+        collate, layout = self.collator(context), context.layout
         for reader in (context.sources.readers[source] for source in context.used):
             if (own := TWO_SIDED.get(reader.manifest.kind)) and not self.cutting(layout).second:
                 raise UsageError(
@@ -162,10 +162,10 @@ class Objective(Settings, ABC):
                 f"{option('flash_keys')} needs Pack or Concat. With Bucket and Pad, models use the "
                 "attention mask."
             )
-        return partial(with_flash_keys, widen, self.flash_pad_to) if self.flash_keys else widen
+        return partial(with_flash_keys, collate, self.flash_pad_to) if self.flash_keys else collate
 
     @abstractmethod
-    def widener(self, context: Context) -> Widen:
+    def collator(self, context: Context) -> Collate:
         """Refuse a stream that cannot work, or return a picklable function of `Rows` alone.
 
         The function runs once a batch in the training process, so it must be quick. It must also take a

@@ -17,7 +17,7 @@ from ...shards.records import holds_prompts
 from ..core.batch import Batch, Constant
 from ..core.kernels import copy, fill, in_place
 from ..core.rows import Rows
-from .base import IGNORE, Context, Finding, Objective, Widen
+from .base import IGNORE, Collate, Context, Finding, Objective
 from .frame import Frame
 
 _NO_MASK = np.zeros(0, np.uint8)
@@ -84,7 +84,7 @@ class CausalLM(Objective):
                 f"{option('add_generation_prompt', True)}.",
             )
 
-    def widener(self, context: Context) -> Widen:
+    def collator(self, context: Context) -> Collate:
         layout = context.layout
         if layout.width == 1 and not self.shift:
             raise UsageError("A row of one token has nothing to predict. Make the rows longer.")
@@ -93,9 +93,9 @@ class CausalLM(Objective):
         unshifted = not self.shift
         frame = Frame(context, positions=positions, model_keys=unshifted, first_label=int(unshifted))
         rules = layout.isolates, self.shift
-        return partial(self._widen, frame, rules)
+        return partial(self._collate, frame, rules)
 
-    def _widen(self, frame: Frame, rules: tuple[bool, bool], rows: Rows) -> Batch:
+    def _collate(self, frame: Frame, rules: tuple[bool, bool], rows: Rows) -> Batch:
         batch, ids, cells = frame.lay_out(rows)
         labels, mask = np.empty(ids.shape, np.int64), rows.token_columns.get(LOSS_MASK.name, _NO_MASK)
         batch.num_labels = count = _label(rows.pieces, cells, rows.ids, mask, *rules, labels)

@@ -16,7 +16,7 @@ from ..core.batch import Batch
 from ..core.cutting import Cutting
 from ..core.rows import Rows
 from ..layouts import Layout
-from .base import IGNORE, Context, Finding, Objective, Widen
+from .base import IGNORE, Collate, Context, Finding, Objective
 from .classes import Numbering, head_misfits, no_bytes, no_labels, shared_labels
 from .frame import Frame
 from .zero_loss import GappedLabels, ZeroLossLabels
@@ -76,7 +76,7 @@ class Classification(Objective):
         if not head or head.endswith("ForSequenceClassification"):
             yield from _pooling_misfits(config, context)
 
-    def widener(self, context: Context) -> Widen:
+    def collator(self, context: Context) -> Collate:
         context.require_kind("classify", "labelled texts")
         labels = shared_labels(context, "classify")
         return _Classifier(context, self.first_position is not None, None if no_labels(context) else labels)

@@ -17,7 +17,7 @@ from ...shards.records import holds_questions
 from ..core.batch import Batch
 from ..core.rows import AT_END, Rows
 from ..layouts.base import PaddedLayout
-from .base import Context, Objective, Widen
+from .base import Collate, Context, Objective
 from .frame import Frame
 
 
@@ -54,7 +54,7 @@ class ExtractiveQA(Objective):
     def columns(self, context: Context) -> tuple[Column, ...]:
         return ANSWER_START, ANSWER_STOP
 
-    def widener(self, context: Context) -> Widen:
+    def collator(self, context: Context) -> Collate:
         require_qa(context)
         layout = context.layout
         if not isinstance(layout, PaddedLayout):
@@ -64,9 +64,9 @@ class ExtractiveQA(Objective):
                 f'ExtractiveQA keeps column 0 for "no answer". Leave out {option("padding_side")}.'
             )
         frame = Frame(context, positions=self.first_position is not None)
-        return partial(self._widen, frame, layout, context.sources.tokenizer.token_types)
+        return partial(self._collate, frame, layout, context.sources.tokenizer.token_types)
 
-    def _widen(self, frame: Frame, layout: PaddedLayout, token_types: bool, rows: Rows) -> Batch:
+    def _collate(self, frame: Frame, layout: PaddedLayout, token_types: bool, rows: Rows) -> Batch:
         batch, ids, cells = frame.lay_out(rows)
         pieces, (height, width) = rows.pieces, ids.shape
         if token_types:

@@ -30,7 +30,7 @@ def flash_keys(positions: Ints, pad_to: int | None = None) -> dict[str, Any]:
     }
 
 
-def with_flash_keys(widen: Callable[[Rows], Batch], pad_to: int | None, rows: Rows) -> Batch:
-    batch = widen(rows)
+def with_flash_keys(collate: Callable[[Rows], Batch], pad_to: int | None, rows: Rows) -> Batch:
+    batch = collate(rows)
     batch.update(flash_keys(batch["position_ids"].numpy(), pad_to))
     return batch

@@ -15,7 +15,7 @@ from ..core.batch import Batch
 from ..core.kernels import kernel
 from ..core.randomness import Use, derive_key, draw
 from ..core.rows import Rows
-from .base import IGNORE, Context, Finding, Objective, Widen
+from .base import IGNORE, Collate, Context, Finding, Objective
 from .frame import Frame
 from .words import CLOSES, OPENS, word_edges
 from .zero_loss import ZeroLossLabels
@@ -75,7 +75,7 @@ class MaskedLM(Objective):
         if head.endswith(("ForCausalLM", "GPT2LMHeadModel", "BertLMHeadModel")):
             yield Finding(True, f"{head} predicts the next token, not a masked one. Use CausalLM().")
 
-    def widener(self, context: Context) -> Widen:
+    def collator(self, context: Context) -> Collate:
         return _Masker(self, context)
 
 

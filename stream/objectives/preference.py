@@ -18,7 +18,7 @@ from ..core.kernels import ranges
 from ..core.rows import Rows
 from ..layouts import Layout, Pad
 from ..layouts.base import PaddedLayout
-from .base import IGNORE, Context, Finding, Objective, Widen
+from .base import IGNORE, Collate, Context, Finding, Objective
 from .frame import Frame
 
 
@@ -73,7 +73,7 @@ class Preference(Objective):
         elif head.endswith("ForMaskedLM"):
             yield Finding(True, f"{head} sees the replies that it is to score. Use a causal model.")
 
-    def widener(self, context: Context) -> Widen:
+    def collator(self, context: Context) -> Collate:
         context.require_kind("preference", "preferences")
         layout = context.layout
         assert isinstance(layout, PaddedLayout)
@@ -82,7 +82,7 @@ class Preference(Objective):
         grid = _BothSides(layout.max_len, batch_size=2 * pairs, **padding)  # type: ignore[arg-type]
         positions = layout.pads_left or self.first_position is not None
         frame = Frame(context._replace(layout=grid), positions=positions)
-        return partial(_widen, frame, pairs if layout.one_shape else None)
+        return partial(_collate, frame, pairs if layout.one_shape else None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,7 +94,7 @@ class _BothSides(Pad):
         return max(rows, 2), width
 
 
-def _widen(frame: Frame, fixed_pairs: int | None, rows: Rows) -> Batch:
+def _collate(frame: Frame, fixed_pairs: int | None, rows: Rows) -> Batch:
     chosen, rejected = rows.sides()
     rejected.pieces["row"] += fixed_pairs or len(rows.pieces)
     both = Rows.join([chosen, rejected])

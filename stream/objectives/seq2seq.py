@@ -18,7 +18,7 @@ from ..core.cutting import Cutting
 from ..core.rows import Rows
 from ..layouts import Layout, Pad
 from ..layouts.base import PaddedLayout
-from .base import IGNORE, Context, Finding, Objective, Widen
+from .base import IGNORE, Collate, Context, Finding, Objective
 from .encoder_decoder import decoder_misfits
 from .frame import Frame
 from .zero_loss import ZeroLossLabels
@@ -97,7 +97,7 @@ class Seq2Seq(Objective):
             finding = f"Targets have up to {cutting.second:,} tokens, and the decoder has {room:,} positions"
             yield Finding(is_fixed, f"{finding}. Give Seq2Seq {option('max_target_len', room)} or less.")
 
-    def widener(self, context: Context) -> Widen:
+    def collator(self, context: Context) -> Collate:
         context.require_kind("seq2seq", "inputs with targets")
         layout, cutting = context.layout, self.cutting(context.layout)
         assert isinstance(layout, PaddedLayout)
@@ -108,7 +108,7 @@ class Seq2Seq(Objective):
         inputs = Pad(layout.max_len, batch_size=rows, pad_to_multiple_of=layout.pad_to_multiple_of)
         frame = Frame(context._replace(layout=inputs))
         return partial(
-            _widen, frame, partial(layout.padded, limit=cutting.second) if _has_targets(context) else None
+            _collate, frame, partial(layout.padded, limit=cutting.second) if _has_targets(context) else None
         )
 
 
@@ -126,7 +126,7 @@ def _has_targets(context: Context) -> bool:
     return any((segments.length > segments.prefix).any() for segments in found)
 
 
-def _widen(frame: Frame, padded: Callable[[Ints], Ints] | None, rows: Rows) -> Batch:
+def _collate(frame: Frame, padded: Callable[[Ints], Ints] | None, rows: Rows) -> Batch:
     inputs, targets = rows.sides()
     batch, ids, _ = frame.lay_out(inputs)
     vars(batch)["_inputs"] = inputs

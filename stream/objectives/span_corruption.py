@@ -22,7 +22,7 @@ from ..core.rows import PIECE, Rows
 from ..core.vectors import lowest_bit
 from ..layouts import Pad
 from ..layouts.base import PaddedLayout
-from .base import IGNORE, Context, Finding, Objective, Widen
+from .base import IGNORE, Collate, Context, Finding, Objective
 from .encoder_decoder import decoder_misfits, label_sources
 from .frame import Frame
 from .zero_loss import ZeroLossLabels
@@ -98,7 +98,7 @@ class SpanCorruption(Objective):
                 f"resize_token_embeddings({needed}), or set vocab_size={needed} in a new model.",
             )
 
-    def widener(self, context: Context) -> Widen:
+    def collator(self, context: Context) -> Collate:
         if context.layout.packed and context.layout.isolates:
             raise UsageError(
                 f"{context.layout.describe()} keeps the documents of a row apart, and an encoder-decoder "

@@ -14,7 +14,7 @@ from ...shards.manifest import Column
 from ..core.batch import Batch
 from ..core.kernels import ranges
 from ..core.rows import Rows
-from .base import IGNORE, Context, Finding, Objective, Widen
+from .base import IGNORE, Collate, Context, Finding, Objective
 from .classes import Numbering, head_misfits, no_bytes, no_labels, shared_labels
 from .frame import Frame
 from .zero_loss import ZeroLossLabels
@@ -57,15 +57,15 @@ class TokenClassification(Objective):
     def misfits(self, head: str, config: Any, context: Context) -> Iterator[Finding]:
         return head_misfits("ForTokenClassification", head, config, shared_labels(context, "tag"))
 
-    def widener(self, context: Context) -> Widen:
+    def collator(self, context: Context) -> Collate:
         context.require_kind("tag", "tagged words")
         keys = list(map(tag_key, shared_labels(context, "tag").names))
         number = None if no_labels(context) else Numbering(keys, 0, TAG.dtype)
         frame = Frame(context, positions=context.layout.pads_left or self.first_position is not None)
-        return partial(_widen, frame, number, context.sources.tokenizer.token_types)
+        return partial(_collate, frame, number, context.sources.tokenizer.token_types)
 
 
-def _widen(frame: Frame, number: Numbering | None, token_types: bool, rows: Rows) -> Batch:
+def _collate(frame: Frame, number: Numbering | None, token_types: bool, rows: Rows) -> Batch:
     batch, ids, cells = frame.lay_out(rows)
     vars(batch)["_count_bytes"] = no_bytes
     if token_types:

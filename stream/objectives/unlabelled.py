@@ -11,7 +11,7 @@ from ..core.batch import Batch
 from ..core.cutting import Cutting
 from ..core.rows import Rows
 from ..layouts import Layout
-from .base import Context, Objective, Widen
+from .base import Collate, Context, Objective
 from .extractive_qa import add_token_types
 from .frame import Frame
 
@@ -29,12 +29,12 @@ class Unlabelled(Objective):
     def describe(self) -> str:
         return "None"
 
-    def widener(self, context: Context) -> Widen:
+    def collator(self, context: Context) -> Collate:
         sources = context.sources
         asks = all(holds_questions(sources.readers[source].manifest) for source in context.used)
         # Without token types, a model such as BERT would take the context for a part of the question.
         token_types = asks and sources.tokenizer.token_types and not context.layout.packed
-        return partial(_widen, Frame(context), token_types)
+        return partial(_collate, Frame(context), token_types)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,12 +49,12 @@ class InputsOf(Unlabelled):
     def columns(self, context: Context) -> tuple[Column, ...]:
         return self.objective.columns(context)
 
-    def widener(self, context: Context) -> Widen:
-        return partial(_without_labels, self.objective.widener(context))
+    def collator(self, context: Context) -> Collate:
+        return partial(_without_labels, self.objective.collator(context))
 
 
-def _without_labels(widen: Widen, rows: Rows) -> Batch:
-    batch = widen(rows)
+def _without_labels(collate: Collate, rows: Rows) -> Batch:
+    batch = collate(rows)
     batch.num_labels = 0
     for key in ("labels", "num_items_in_batch"):
         batch.pop(key, None)
@@ -62,7 +62,7 @@ def _without_labels(widen: Widen, rows: Rows) -> Batch:
     return batch
 
 
-def _widen(frame: Frame, token_types: bool, rows: Rows) -> Batch:
+def _collate(frame: Frame, token_types: bool, rows: Rows) -> Batch:
     batch, _, cells = frame.lay_out(rows)
     if token_types:
         add_token_types(batch, rows, cells)

@@ -17,8 +17,8 @@ from ...shards.reader import ShardReader
 from ...shards.records import row_lengths
 from ...shards.views.table import ShardTable
 from ..core.cutting import Cutting
-from .runs import Runs
-from .seen import Seen, times_in_epoch
+from .forks.runs import Runs
+from .forks.seen import Seen, times_in_epoch
 
 
 @dataclass(frozen=True)

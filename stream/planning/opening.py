@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...shards import Corpus, UsageError
 from ...shards.block_cache import CacheDir
@@ -10,9 +10,20 @@ from ...shards.corpus import with_cache
 from ...shards.manifest import has_fingerprint
 from ...shards.opening import open_store
 from ...shards.store import Location
-from .mix import Blend, Mix, shares_of
+from .mixtures.mix import Blend, Mix, shares_of
 
 Source = Location | Corpus | Mix | list[Any] | tuple[Any, ...]
+Opened = tuple[tuple[Corpus, ...], tuple[int, ...], tuple[Blend, ...]]
+
+
+class Opener(NamedTuple):
+    """How a stream opens the paths and URLs that it and its forks are given."""
+
+    storage_options: Mapping[str, Any] | None = None
+    cache: CacheDir | None = None
+
+    def open(self, source: Source, known: Sequence[Corpus] = ()) -> Opened:
+        return open_sources(source, self.storage_options, known, self.cache)
 
 
 def open_sources(
@@ -20,7 +31,7 @@ def open_sources(
     storage_options: Mapping[str, Any] | None,
     known: Sequence[Corpus] = (),
     cache: CacheDir | None = None,
-) -> tuple[tuple[Corpus, ...], tuple[int, ...], tuple[Blend, ...]]:
+) -> Opened:
     """The corpora in order of first mention, after those `known` already, and what `source` makes of them.
 
     That is the numbers of those in a union, or else the stages of a mixture.

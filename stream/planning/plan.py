@@ -13,8 +13,8 @@ from ..core.cutting import Cutting
 from ..core.settings import whole_number
 from ..core.sources import Sources
 from ..layouts import Layout
-from .coverage import Coverage, cover, edges_of
 from .deal import Deal, Region
+from .forks.coverage import Coverage, cover, edges_of
 from .idle import IdleBlocks, idle_arrays, idle_bits
 from .recipe import Recipe
 

@@ -46,7 +46,7 @@ def find_plan(
 
     Only forks and `consumed` need those totals, so they are not loaded here.
     """
-    plan, made = stored_plan(key, corpus), None
+    plan, made = _stored_plan(key, corpus), None
     if plan is None:
         plan, made = make()
     cached = len(plan.counts) >= _WORTH_CACHING
@@ -63,7 +63,7 @@ def _plan_again(make: Callable[[], tuple[Plan, Array]]) -> Arrays:
     return {"totals": make()[1]}
 
 
-def stored_plan(key: str, corpus: Store) -> Plan | None:
+def _stored_plan(key: str, corpus: Store) -> Plan | None:
     arrays = _find(key, corpus)
     return Plan(arrays.pop("counts"), arrays.pop("totals").astype(np.int64), arrays) if arrays else None
 

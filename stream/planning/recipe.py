@@ -12,7 +12,7 @@ from ..layouts import Layout
 from ..layouts.base import Arrangement
 from ..layouts.shuffler import Shuffler
 from .dropping import Dropping
-from .remains import Level, Remains
+from .forks.remains import Level, Remains
 
 
 class Recipe(NamedTuple):
@@ -80,6 +80,6 @@ class Recipe(NamedTuple):
     def skips_blocks(self) -> bool:
         """Whether the plan lists the blocks in which no piece starts, so that readers can pass over them.
 
-        A stream that plan version 1 has too keeps no such list, so that its stored plan serves both versions.
+        In any other stream nearly every block is needed, so its plan keeps no such list.
         """
         return bool(self.cutting.span) or self.filters

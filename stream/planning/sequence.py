@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ...shards.arrays import owner_of, starts_of
-from .mix import Blend
+from .mixtures.mix import Blend
 from .stage import Stage
 from .steps import RankGroup, Steps, count_portions
 

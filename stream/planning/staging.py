@@ -13,15 +13,15 @@ from ..core.memory import keep_freed_memory
 from ..core.sources import Sources
 from ..layouts import Layout
 from . import keys
-from .history import History
-from .measured import MeasuredSources
-from .mix import Blend
-from .mixture import MixtureBuffers, begins_a_pass, deal_sources, mixture_buffer_tokens, plan_stage
-from .overlaps import Overlaps
-from .plan import PIECES, CorpusBuffers, buffer_tokens, deal_corpora, plan_corpora
-from .plan_cache import find_plan, stored_plan
+from .forks.history import History
+from .forks.overlaps import Overlaps
+from .forks.remains import Remains, epoch_levels, mixture_levels
+from .mixtures.measured import MeasuredSources
+from .mixtures.mix import Blend
+from .mixtures.planner import MixtureBuffers, begins_a_pass, deal_sources, mixture_buffer_tokens, plan_stage
+from .plan import CorpusBuffers, buffer_tokens, deal_corpora, plan_corpora
+from .plan_cache import find_plan
 from .recipe import Recipe
-from .remains import Remains, epoch_levels, mixture_levels
 from .sequence import GlobalSequence
 from .stage import Dealing, Stage
 
@@ -68,20 +68,13 @@ class Staging(NamedTuple):
         sources, key = recipe.sources, self._corpora_key(recipe, members)
         owners = np.repeat(range(len(sources.corpora)), np.diff(sources.shard_starts))
         tokens = sources.shard_tokens * np.isin(owners, members)
-        if recipe.cutting.span and not stored_plan(key, recipe.store):
-            # A stored plan of version 1 is the same if it has one piece a document: none outgrows a block.
-            earlier = self._corpora_key(self.recipe, members)
-            plan = stored_plan(earlier, recipe.store)
-            documents = (len(sources.corpora[source]) for source in members)
-            if plan and plan.totals[:, PIECES].sum() == sum(documents):
-                return self._corpora_stage(self.recipe, tokens, earlier, named=key)
         return self._corpora_stage(recipe, tokens, key)
 
-    def _corpora_stage(self, recipe: Recipe, tokens: Ints, key: str, named: str | None = None) -> Stage:
+    def _corpora_stage(self, recipe: Recipe, tokens: Ints, key: str) -> Stage:
         deal = deal_corpora(recipe.sources, tokens, self.seed)
         plan, totals = find_plan(key, recipe.store, partial(plan_corpora, recipe, deal))
         buffers = CorpusBuffers(recipe, deal, plan)
-        return Stage(recipe, buffers, plan, named or key, totals, Dealing(self.seed, self.lanes))
+        return Stage(recipe, buffers, plan, key, totals, Dealing(self.seed, self.lanes))
 
     def _corpora_key(self, recipe: Recipe, members: Sequence[int]) -> str:
         prints = [corpus.fingerprint for corpus in recipe.sources.corpora]

@@ -1,15 +1,19 @@
 """The loader state: an epoch and a position, and enough to know that they mean the same batches."""
 
+import bisect
+import contextlib
+import dataclasses
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
-from ...shards import Corpus, UsageError
+from ...shards import UsageError
 from ..core.settings import whole_number
-from .course import Course
 from .keys import stage_mark, union_fingerprint
+from .period import Period, Point
 from .plan import PLAN_VERSION
 from .skips import SKIPPED, Skips
+from .timeline import Timeline
 
 #: torch.distributed.checkpoint loads into a fresh state's keys, so a new key would break old checkpoints.
 _KEYS = "version epoch position corpus layout objective seed shuffle lanes stages_entered stage_marks"
@@ -27,7 +31,54 @@ _MARKS_BESIDE_SKIPS = 2
 _NO_DATA = ("flash_keys=", "flash_pad_to=")
 
 
-def versions_of(state: Any, forks: int) -> list[int]:
+def write_state(timeline: Timeline, epoch: int, position: int, skips: Skips) -> dict[str, Any]:
+    """A state is flat JSON, and always has the same keys."""
+    return _State(timeline, Point(epoch, position)).write(skips)
+
+
+def read_state(timeline: Timeline, state: Any) -> tuple[Timeline, int, int]:
+    """The timeline that goes on from a state, and the state's epoch and position.
+
+    That is the given timeline, unless the state brings a seed or other plan versions. Raises unless the
+    state's position means the same batches as it did when it was saved.
+    """
+    versions = _versions_of(state, len(timeline.periods) - 1)
+    epoch = whole_number("The state's epoch", state["epoch"], least=0)
+    point = Point(epoch, whole_number("The state's position", state["position"], least=0))
+    number = _writer_of(timeline, point)
+    if not timeline.periods[number].has_own_seed:
+        timeline = timeline.with_seed(whole_number("The state's seed", state["seed"], least=0))
+
+    def read(keys_spell_overflow: bool) -> tuple[Timeline, int, int]:
+        # The start and the forks that the run has passed keep their versions. Later forks take a new one.
+        periods: list[Period] = []
+        for each, saved in zip(timeline.periods, versions, strict=True):
+            version = saved if len(periods) <= number else timeline.version_after(periods[-1])
+            if (version, keys_spell_overflow) != (each.version, each.keys_spell_overflow):
+                each = dataclasses.replace(each, version=version, keys_spell_overflow=keys_spell_overflow)
+            periods.append(each)
+        resumed = timeline.with_periods(periods)
+        return resumed, epoch, _State(resumed, point).read(state)
+
+    try:
+        return read(keys_spell_overflow=False)
+    except UsageError:
+        # A run of tokenfeed 0.2 that gave the old default of its own accord has it in its keys.
+        if any(each.spells_old_default for each in timeline.periods):
+            with contextlib.suppress(UsageError):
+                return read(keys_spell_overflow=True)
+        raise
+
+
+def _writer_of(timeline: Timeline, point: Point) -> int:
+    """The number of the period whose settings a state holds.
+
+    Right at a fork that is the period before it, so that the fork can still be changed or left out.
+    """
+    return max(bisect.bisect_left(timeline.periods, point, key=lambda period: period.start) - 1, 0)
+
+
+def _versions_of(state: Any, forks: int) -> list[int]:
     """The plan versions of the start of a state's run, and of the `forks` forks that it has passed.
 
     Raises unless this release can read the state.
@@ -46,63 +97,43 @@ def versions_of(state: Any, forks: int) -> list[int]:
     return (named + [max(int(state["version"]), 2)] * forks)[: forks + 1]
 
 
-def point_of(state: Mapping[str, Any]) -> tuple[int, int]:
-    """A state's epoch and position."""
-    epoch = whole_number("The state's epoch", state["epoch"], least=0)
-    return epoch, whole_number("The state's position", state["position"], least=0)
-
-
 def skips_of(state: Mapping[str, Any]) -> Skips:
     return Skips.parse(str(state["stage_marks"]))
 
 
-class Forked(NamedTuple):
-    """What the states after a fork say of it."""
+class _State:
+    """What a state at one point of a timeline holds."""
 
-    #: A hash of all that the run delivered before it.
-    past: str
-    epoch: int
-    position: int
-
-
-class StateSettings(NamedTuple):
-    #: The corpora of an epoch. A mixture's are in its stages' marks.
-    corpora: list[Corpus]
-    objective: str
-    seed: int
-    shuffle: bool
-
-
-class States:
-    """Writes and checks the states of one course. A state is flat, and always has the same keys."""
-
-    def __init__(
-        self, course: Course, settings: StateSettings, versions: Sequence[int], fork: Forked | None
-    ) -> None:
-        """`versions` has the plan version of the run's start, and that of each fork up to this course."""
+    def __init__(self, timeline: Timeline, point: Point) -> None:
+        number = _writer_of(timeline, point)
+        period, course = timeline.periods[number], timeline.course(number, point.epoch)
         self._sequence = sequence = course.sequence
-        self._origin, self._version, self._fork = course.origin, versions[-1], fork
-        self._urls = [corpus.url for corpus in settings.corpora]
-        union = union_fingerprint([corpus.fingerprint for corpus in settings.corpora])
-        corpus = "mixture" if sequence.mixed else union
-        if fork:
+        self._point, self._origin, self._version = point, course.origin, period.version
+        self._fork = period.start if number else None
+        corpora = [period.corpora[source] for source in period.members]
+        self._urls = [corpus.url for corpus in corpora]
+        # A mixture's corpora are in the marks of its stages.
+        corpus = "mixture" if sequence.mixed else union_fingerprint([each.fingerprint for each in corpora])
+        if fork := self._fork:
+            older = [each.version for each in timeline.periods[1:number] if each.version < period.version]
+            versions = ", ".join(map(str, [timeline.first.version, *older]))
+            past = timeline.course(number - 1, fork.epoch).history(fork.position).key[:16]
             where = f"epoch {fork.epoch}, position {fork.position}"
-            named = [versions[0], *(each for each in versions[1:] if each < self._version)]
-            corpus = f"fork of version {', '.join(map(str, named))} at {where}: {fork.past[:16]} {corpus}"
+            corpus = f"fork of version {versions} at {where}: {past} {corpus}"
         self._fixed = {
             "corpus": corpus,
             "layout": sequence.recipe.layout.describe(),
-            "objective": settings.objective,
-            "seed": settings.seed,
-            "shuffle": settings.shuffle,
+            "objective": period.effective_objective.describe(),
+            "seed": period.seed,
+            "shuffle": period.shuffle,
             "lanes": sequence.stages[0].lanes.number,
         }
         self._marks = [""]
         for stage, start in zip(sequence.stages, sequence.starts, strict=False) if sequence.mixed else ():
             self._marks.append(stage_mark(self._marks[-1], stage.key, stage.lanes.number, start))
 
-    def write(self, epoch: int, position: int, skips: Skips) -> dict[str, Any]:
-        sequence = self._sequence
+    def write(self, skips: Skips) -> dict[str, Any]:
+        sequence, (epoch, position) = self._sequence, self._point
         starts = sequence.starts[:-1] if sequence.mixed else []
         entered = sum(self._origin + start < position for start in starts)
         marks = self._marks[1 : entered + 1][-(_MARKS_BESIDE_SKIPS if skips.kept else _MARKS_KEPT) :]
@@ -115,9 +146,9 @@ class States:
             "stage_marks": " ".join(marks + skips.words()),
         }
 
-    def read(self, state: Any) -> tuple[int, int]:
-        """The epoch and position of a state. Raises unless it belongs to this very sequence."""
-        epoch, position = point_of(state)
+    def read(self, state: Any) -> int:
+        """The position at which a saved state goes on. Raises unless it belongs to this very sequence."""
+        epoch, position = self._point
         entered = whole_number("The state's stages_entered", state["stages_entered"], least=0)
         self._check_fork(str(state["corpus"]), epoch, position)
         differing = [name for name, value in self._fixed.items() if not _same_data(state[name], value)]
@@ -133,7 +164,7 @@ class States:
         # A state saved without drop_last can lie past an end that drop_last has cut.
         if position > self._origin + sequence.starts[-2] + sequence.stages[-1].batches:
             raise UsageError(f"This loader state is at position {position:,}, but the epoch has {end:,}.")
-        return epoch, min(position, end)
+        return min(position, end)
 
     def _check_fork(self, saved: str, epoch: int, position: int) -> None:
         theirs, ours = _FORKED.fullmatch(saved), self._fork

@@ -2,10 +2,13 @@
 
 from collections.abc import Generator
 
+from ...shards import UsageError
 from ..core.rows import Rows
+from ..core.settings import whole_number
 from ..planning.sequence import GlobalSequence
 from ..planning.stage import Order
 from ..planning.steps import RankGroup, Steps, count_portions
+from ..planning.timeline import Timeline
 from .reader import read_stage
 
 
@@ -13,6 +16,14 @@ def read_positions(sequence: GlobalSequence, epoch: int, positions: range) -> Ge
     """The whole batches at these positions."""
     for stage, first, own in sequence.by_stage(positions):
         yield from read_stage(Order(stage, epoch), own, first)
+
+
+def read_batch(timeline: Timeline, epoch: int, position: int) -> Rows:
+    """One batch, for an epoch and a position that a user gave."""
+    epoch, position = timeline.check_epoch(epoch), whole_number("position", position, least=0)
+    if position >= (count := timeline.count_steps(epoch, ranks=1)):
+        raise UsageError(f"There is no position {position:,}: an epoch has positions 0 to {count - 1:,}.")
+    return next(read_positions(timeline.sequence(epoch), epoch, range(position, position + 1)))
 
 
 def read_short_batches(sequence: GlobalSequence, epoch: int) -> Generator[Rows, None, None]:

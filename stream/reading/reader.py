@@ -9,11 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 from ...shards.manifest import LOSS_MASK
 from ..core.memory import keep_freed_memory
 from ..core.rows import NO_TARGET, Rows
-from ..planning import visits
 from ..planning.stage import Order
-from ..planning.visits import Schedule, Visit
+from . import visits
 from .buffer import Buffer
 from .fetching import read_ahead, read_buffer
+from .visits import Schedule, Visit
 
 _Loaded = tuple[Visit, Iterator[Rows]]
 

@@ -12,16 +12,16 @@ from ..core.settings import whole_number
 from ..core.sources import Sources
 from ..planning.arranging import arrange_buffer, describe_pieces
 from ..planning.stage import Order
-from ..reading.pipeline import Pipeline
+from ..planning.timeline import Timeline
 
 _FOUND = np.dtype([(name, np.int64) for name in ("document", "offset", "length", "position")])
 
 
 def find_positions(
-    pipeline: Pipeline, epoch: int, documents: Iterable[int], source: int
+    timeline: Timeline, epoch: int, documents: Iterable[int], source: int
 ) -> np.recarray[Any, Any]:
     """One record for each piece of some documents of a source's corpus, through whichever view it comes."""
-    sequence, sources = pipeline.sequence(epoch), pipeline.sources
+    sequence, sources = timeline.sequence(epoch), timeline.last.sources
     numbers = _numbers(sources, documents, source)
     views = [at for at, each in enumerate(sources.corpora) if each.url == sources.corpora[source].url]
     wanted = np.add.outer(sources.first_documents[views], numbers).ravel()

@@ -19,8 +19,9 @@ from ..core.cutting import Cutting
 from ..layouts import Layout
 from ..layouts.base import PackedLayout, PaddedLayout
 from ..planning.dropping import fitting
-from ..planning.mix import Blend
-from ..reading.pipeline import Pipeline
+from ..planning.mixtures.mix import Blend
+from ..planning.period import Period
+from ..planning.timeline import Timeline
 
 #: By `Cutting.sides`: what the records are called, and what would become of one that is too long.
 _RECORDS = {
@@ -53,20 +54,20 @@ class _Measured(NamedTuple):
     longest_second: int
 
 
-def refuse_overflow(pipeline: Pipeline) -> None:
-    if found := find_overflow(pipeline):
+def refuse_overflow(timeline: Timeline) -> None:
+    if found := find_overflow(timeline, timeline.last):
         raise UsageError(found.message)
 
 
-def find_overflow(pipeline: Pipeline) -> Overflow | None:
-    """What the pipeline's own layout would do to its sources. Those before a fork have had their turn."""
-    layout, cutting = pipeline.layout, pipeline.cutting
+def find_overflow(timeline: Timeline, period: Period) -> Overflow | None:
+    """What a period's layout would do to its sources. Those before a fork have had their turn."""
+    layout, cutting = period.layout, period.cutting
     if _has_chosen(layout, cutting):
         return None
-    if cutting.sides == "target" and pipeline.objective is None:
+    if cutting.sides == "target" and period.objective is None:
         # These batches have only the inputs, so a target may have any length.
         cutting = cutting._replace(sides="joined", second=_ANY_LENGTH)
-    corpora = [corpus for corpus in _drawn_on(pipeline) if cutting.sides or _has_context(corpus)]
+    corpora = [corpus for corpus in _drawn_on(timeline, period) if cutting.sides or _has_context(corpus)]
     if not any(_is_harmed(corpus, cutting) for corpus in corpora):
         return None
     measured = [_measure(corpus, layout, cutting) for corpus in corpora]
@@ -84,14 +85,14 @@ def _has_chosen(layout: Layout, cutting: Cutting) -> bool:
     return overflow is not None or getattr(layout, "overlap", None) is not None
 
 
-def _drawn_on(pipeline: Pipeline) -> list[Corpus]:
-    """The sources that give batches from the pipeline's start on."""
-    blends: Sequence[Blend] = pipeline.blends
-    if blends and pipeline.fork and pipeline.fork.keeps_source:
+def _drawn_on(timeline: Timeline, period: Period) -> list[Corpus]:
+    """The sources that give batches from the period's start on."""
+    blends: Sequence[Blend] = period.blends
+    if blends and period.keeps_source:
         # The stages that were over before the fork never meet its layout.
-        blends = pipeline.course(pipeline.fork.epoch).sequence.blends
-    numbers = {*pipeline.members, *(source for shares, _ in blends for source in shares)}
-    return [pipeline.corpora[source] for source in sorted(numbers)]
+        blends = timeline.course(timeline.periods.index(period), period.start.epoch).sequence.blends
+    numbers = {*period.members, *(source for shares, _ in blends for source in shares)}
+    return [period.corpora[source] for source in sorted(numbers)]
 
 
 def _span(corpus: Corpus) -> int:

@@ -14,8 +14,8 @@ from ...shards.corpus import choice_of
 from ...shards.manifest import LOSS_MASK
 from ..core.sides import SideWidths
 from ..layouts.base import PaddedLayout
+from ..planning.forks.progress import Progress
 from ..planning.plan import CUT, EXTRA, PIECES, TOKENS, consumed_tokens, stored_tokens
-from ..planning.progress import Progress
 from ..planning.sequence import GlobalSequence, Span
 from ..planning.stage import Order, Stage
 from ..reading.batches import read_positions, read_short_batches

@@ -3,16 +3,16 @@
 import warnings
 
 from ...shards.advice import option
-from ..reading.pipeline import Pipeline
+from ..planning.timeline import Timeline
 
 _EFFECT = "A step then has batches of unequal cost, which loses most of the gain."
 
 
-def warn_inside_run(pipeline: Pipeline, epoch: int, position: int) -> None:
+def warn_inside_run(timeline: Timeline, epoch: int, position: int) -> None:
     """For a loader that has just been moved to a position."""
-    boundary, run = pipeline.run_boundary(epoch, position), pipeline.in_force(epoch, position).layout.run
+    boundary, run = timeline.run_boundary(epoch, position), timeline.at(epoch, position).layout.run
     # An epoch's last two steps are uneven anyway.
-    if position < boundary < len(pipeline.sequence(epoch)) - run:
+    if position < boundary < len(timeline.sequence(epoch)) - run:
         warnings.warn(
             f"Position {position:,} lies inside a run of {option('balance', run)}. {_EFFECT} "
             f"stream.fork({position}, epoch={epoch}) counts runs from here and loses no data, and "
@@ -21,11 +21,11 @@ def warn_inside_run(pipeline: Pipeline, epoch: int, position: int) -> None:
         )
 
 
-def warn_of_split_runs(pipeline: Pipeline, epoch: int, start: int, ranks: int) -> None:
+def warn_of_split_runs(timeline: Timeline, epoch: int, start: int, ranks: int) -> None:
     """For so many ranks that begin to take the positions from `start` to the end of an epoch."""
-    ahead = [own for own in pipeline.chain() if own.start[0] == epoch and own.start[1] > start]
-    for own in [pipeline.in_force(epoch, start), *ahead]:
-        run, at = own.layout.run, own.start[1]
+    ahead = [own for own in timeline.since() if own.start.epoch == epoch and own.start.position > start]
+    for own in [timeline.at(epoch, start), *ahead]:
+        run, at = own.layout.run, own.start.position
         if run % ranks:
             warnings.warn(
                 f"{option('balance', run)} is no multiple of the {ranks:,} ranks. {_EFFECT} Start with "

@@ -12,7 +12,7 @@ from support.batches import rank_streams
 from support.corpora import make_documents, varied_lengths, write_corpus
 from tokenfeed.shards import UsageError
 from tokenfeed.stream import Concat, Pack, Pad, TokenStream
-from tokenfeed.stream.loading.feed import pipeline_of
+from tokenfeed.stream.loading.feed import timeline_of
 from tokenfeed.stream.planning.state import skips_of
 from tokenfeed.tools.inspection.shares import count_run_shares
 from tokenfeed.tools.inspection.steps import Run, read_step
@@ -99,7 +99,7 @@ def test_plan_counts_the_whole_run(command, records, run):
         assert any(batch is own[0] for batch in run[entry["step"]])
     assert sum(entry["steps"] for entry in entries) == len(run)
     assert [source["tokens"] for source in plan["sources"]] == tokens_by_source(batches)
-    shares = count_run_shares(pipeline_of(TokenStream.from_config("forks.toml")), 2)
+    shares = count_run_shares(timeline_of(TokenStream.from_config("forks.toml")), 2)
     assert (shares.tokens.sum(axis=0).tolist(), shares.bounds[-1]) == (tokens_by_source(batches), len(run))
 
 
@@ -173,7 +173,7 @@ def test_a_step_of_a_run_with_skips_is_what_it_had_or_is_refused(small, rows, sk
     run = Run(0, 0, 3, accumulation, skips_of(loader.state_dict()))
     for step, expected in enumerate(steps):
         try:
-            turns = read_step(pipeline_of(stream), run, step, 0)
+            turns = read_step(timeline_of(stream), run, step, 0)
             assert [(turn.rows.epoch, turn.rows.position) for turn in turns] == expected
         except UsageError as error:
             assert "keeps only the last 16 skips" in str(error)

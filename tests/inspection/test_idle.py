@@ -8,7 +8,7 @@ import pytest
 from support.corpora import make_documents, repeat_shards, varied_lengths, write_corpus
 from tokenfeed.stream import Concat, Pack, TokenStream
 from tokenfeed.stream.core.sources import Sources
-from tokenfeed.stream.loading.feed import pipeline_of
+from tokenfeed.stream.loading.feed import timeline_of
 from tokenfeed.stream.reports.attention import estimate_idle
 
 RANKS = "--dp-world-size 4 --model-width 2"
@@ -46,7 +46,7 @@ def test_a_large_corpus_is_estimated_from_a_few_buffers_and_no_token(tmp_path, m
     )
     layout = Pack(64, batch_size=1, balance=4)
     streams = [TokenStream(corpus, each) for each in (dataclasses.replace(layout, balance=None), layout)]
-    expected, [span] = list(map(idle_of, streams)), pipeline_of(streams[1]).sequence(0).spans
+    expected, [span] = list(map(idle_of, streams)), timeline_of(streams[1]).sequence(0).spans
     arranged, segments_in = [], Sources.segments_in
     monkeypatch.setattr(Sources, "segments_in", lambda *given: arranged.append(1) or segments_in(*given))
     monkeypatch.setattr(Sources, "fetch", None)

@@ -13,7 +13,7 @@ from tokenfeed.shards import Corpus
 from tokenfeed.shards.corpus import reader_of
 from tokenfeed.shards.store import LocalStore
 from tokenfeed.stream import Bucket, Concat, Mix, Pack, Pad, TokenStream
-from tokenfeed.stream.loading.feed import pipeline_of
+from tokenfeed.stream.loading.feed import timeline_of
 from tokenfeed.stream.planning import staging
 from tokenfeed.stream.reading import decoded
 from tokenfeed.stream.reading.batches import read_positions, read_steps
@@ -73,7 +73,7 @@ def test_a_mixtures_shares_and_passes_are_those_of_its_batches(command, records)
         }
         for number, corpus in enumerate(map(Corpus, ["web", "books"]))
     ]
-    shares = count_shares(pipeline_of(stream).sequence(0))
+    shares = count_shares(timeline_of(stream).sequence(0))
     windows = [
         sum(by_position[a:b], Counter()) for a, b in zip(shares.bounds, shares.bounds[1:], strict=False)
     ]
@@ -84,7 +84,7 @@ def test_a_mixtures_shares_and_passes_are_those_of_its_batches(command, records)
 def test_the_shares_of_a_long_mixture_come_from_a_sample_of_its_buffers(many_buffers, tmp_path):
     other = write_corpus(tmp_path, make_documents([200] * 50))
     stages = [Mix({many_buffers: share, other: 1 - share}, tokens=420_000) for share in (0.75, 0.25)]
-    sequence = pipeline_of(TokenStream(stages, Concat(16, batch_size=8))).sequence(0)
+    sequence = timeline_of(TokenStream(stages, Concat(16, batch_size=8))).sequence(0)
     shares = count_shares(sequence)
     assert not shares.exact
     expected = [0.75 if first < sequence.starts[1] else 0.25 for first in shares.bounds[:-1]]
@@ -151,7 +151,7 @@ def test_plan_gives_the_warnings_that_training_would(command, tmp_path):
 def bytes_read(monkeypatch, corpus, layout, ranks, workers, **options):
     """The bytes of shards that all workers of all ranks read in an epoch."""
     sizes, read = [], LocalStore.read_ranges
-    sequence = pipeline_of(TokenStream(corpus, layout, **options)).sequence(0)
+    sequence = timeline_of(TokenStream(corpus, layout, **options)).sequence(0)
     steps, workers = sequence.steps(0, ranks), max(workers, 1)
 
     def counting(store, ranges):
@@ -216,7 +216,7 @@ def test_read_amplification_holds_for_a_mixtures_stages(command, records, monkey
 def test_read_amplification_counts_the_reads_of_a_reader_short_of_memory(
     command, many_buffers, monkeypatch, kilobytes
 ):
-    monkeypatch.setattr("tokenfeed.stream.planning.visits.MEMORY", kilobytes << 10)
+    monkeypatch.setattr("tokenfeed.stream.reading.visits.MEMORY", kilobytes << 10)
     plan = command("plan --seq-len 16 --batch-size 8 --lanes 12 --json", many_buffers.url)
     read = bytes_read(monkeypatch, many_buffers, Pack(16, batch_size=8), 1, 0, lanes=12)
     read /= int(reader_of(many_buffers).sectors.sum()) * 512
@@ -228,7 +228,7 @@ def test_read_amplification_counts_the_reads_of_a_reader_short_of_memory(
 def test_a_workers_memory_is_about_what_reading_an_epoch_takes(command, tmp_path, lanes):
     corpus = write_corpus(tmp_path, make_documents([500]) * 4000, block_tokens=2048, shard_blocks=256)
     plan = command(f"plan --seq-len 512 --batch-size 8 --lanes {lanes} --json", corpus.url)
-    sequence = pipeline_of(TokenStream(corpus, Pack(512, batch_size=8), lanes=lanes)).sequence(0)
+    sequence = timeline_of(TokenStream(corpus, Pack(512, batch_size=8), lanes=lanes)).sequence(0)
     # The first read of a process makes one allocation that is no part of reading.
     next(read_positions(sequence, 0, range(1)))
     tracemalloc.start()

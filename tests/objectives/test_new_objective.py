@@ -31,7 +31,7 @@ class Guess(Objective):
         if config.num_labels != self.classes:
             yield Finding(True, f"Set num_labels={self.classes}.")
 
-    def widener(self, context):
+    def collator(self, context):
         return lambda rows: Frame(context).lay_out(rows)[0]
 '''
 

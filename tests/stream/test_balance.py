@@ -12,7 +12,7 @@ from support.corpora import make_documents, varied_lengths, write_corpus
 from support.production import checksum
 from tokenfeed.shards import Corpus, UsageError
 from tokenfeed.stream import CausalLM, Concat, Mix, Pack, TokenStream, batch_size_ramp
-from tokenfeed.stream.loading.feed import pipeline_of
+from tokenfeed.stream.loading.feed import timeline_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:Pack fills", "ignore:.*repeats teach")
 PACK = Pack(128, batch_size=1, balance=4)
@@ -85,7 +85,7 @@ def varied(tmp_path_factory):
 def test_runs_count_from_the_epochs_start_through_the_stages_of_a_mixture(varied):
     shares = dict.fromkeys(varied, 1)
     stream = TokenStream([Mix(shares, tokens=2200), Mix(shares, tokens=80_000)], PACK, lanes=2)
-    begun = pipeline_of(stream).sequence(0).starts[1]
+    begun = timeline_of(stream).sequence(0).starts[1]
     assert begun % 4 == 2
     costs = costs_of(stream)
     assert waiting(costs[begun + 2 :], 4) < 0.3 * waiting(costs[begun:], 4)

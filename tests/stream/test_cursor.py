@@ -15,7 +15,7 @@ from tokenfeed.stream.planning.steps import Steps
 
 @dataclasses.dataclass
 class Epochs:
-    """Stands in for a pipeline. Its epochs differ in length."""
+    """Stands in for a timeline. Its epochs differ in length."""
 
     shuffle: bool
     last: int | None

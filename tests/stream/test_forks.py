@@ -17,9 +17,11 @@ from support.production import BLOCK, spread_lengths, write_lengths
 from tokenfeed.shards import UsageError
 from tokenfeed.stream import Bucket, CausalLM, Concat, MaskedLM, Mix, Pack, Pad, TokenStream
 from tokenfeed.stream.core.sources import Sources
-from tokenfeed.stream.loading.feed import pipeline_of
-from tokenfeed.stream.planning import history, plan_cache
+from tokenfeed.stream.loading.feed import timeline_of
+from tokenfeed.stream.planning import plan_cache
 from tokenfeed.stream.planning.deal import Deal
+from tokenfeed.stream.planning.forks import history
+from tokenfeed.stream.reading.batches import read_positions
 from tokenfeed.tools import build
 
 pytestmark = pytest.mark.filterwarnings(
@@ -58,21 +60,21 @@ def corpora(tmp_path_factory):
 
 def names_of(stream, corpora):
     by_url = {corpus.url: name for name, corpus in corpora.items()}
-    return [by_url[corpus.url] for corpus in pipeline_of(stream).corpora]
+    return [by_url[corpus.url] for corpus in timeline_of(stream).last.corpora]
 
 
 def read(stream, epoch, first=0, stop=None):
-    pipeline = pipeline_of(stream)
-    positions = range(first, len(pipeline.sequence(epoch)) if stop is None else stop)
-    return map(pipeline.widen, pipeline.read(epoch, positions))
+    timeline = timeline_of(stream)
+    positions = range(first, len(timeline.sequence(epoch)) if stop is None else stop)
+    return map(timeline.collate, read_positions(timeline.sequence(epoch), epoch, positions))
 
 
 def check_rest(stream, corpora, counts, epoch, at, in_epoch):
     """Run a fork to its epoch's end on a copy of the counts, and check each source's tokens."""
-    pipeline, names = pipeline_of(stream), names_of(stream, corpora)
+    timeline, names = timeline_of(stream), names_of(stream, corpora)
     before = {name: times.copy() for name, times in counts.times.items()}
-    used = pipeline.members or {source for shares, _ in pipeline.blends for source in shares}
-    wanted = {n: counts.of_documents(names[n], pipeline.corpora[n].documents) for n in used}
+    used = timeline.last.members or {source for shares, _ in timeline.last.blends for source in shares}
+    wanted = {n: counts.of_documents(names[n], timeline.last.corpora[n].documents) for n in used}
     given = {source: np.zeros(len(mask), int) for source, mask in wanted.items()}
     latest = dict.fromkeys(used, 0)
     for batch in read(stream, epoch, at):
@@ -81,17 +83,17 @@ def check_rest(stream, corpora, counts, epoch, at, in_epoch):
             given[source][tokens] += 1
             least[source] = min(least.get(source, 1 << 30), before[names[source]][tokens].min())
         # A corpus gives its least-seen tokens first.
-        assert pipeline.blends or all(times >= latest[source] for source, times in least.items())
+        assert timeline.last.blends or all(times >= latest[source] for source, times in least.items())
         latest |= least
     counts.times = before
     for source, mask in wanted.items():
         seen, own = before[names[source]], given[source]
         assert not own[~mask].any()
-        if pipeline.blends and not pipeline.fork.keeps_source and own.any():
+        if timeline.last.blends and not timeline.last.keeps_source and own.any():
             # No token has come again while another stood at a lower count.
             after = (seen + own)[mask]
             assert after[own[mask] > 0].max() <= after.min() + 1
-        elif not pipeline.blends:
+        elif not timeline.last.blends:
             times = (seen - in_epoch[names[source]])[mask]
             expected = (times == times.min()) & (times.min() < max(times.max(), 1))
             assert np.array_equal(own[mask], expected)
@@ -135,7 +137,7 @@ def check_chain(corpora, data):
     earlier = {name: times.copy() for name, times in counts.times.items()}
     for _ in range(data.draw(st.integers(1, 3))):
         names = names_of(stream, corpora)
-        if not pipeline_of(stream).is_last(epoch) and data.draw(st.integers(0, 4)) == 0:
+        if not timeline_of(stream).is_last(epoch) and data.draw(st.integers(0, 4)) == 0:
             for batch in read(stream, epoch, position):
                 counts.add(batch, names)
             epoch, position, earlier = (
@@ -143,11 +145,11 @@ def check_chain(corpora, data):
                 0,
                 {name: times.copy() for name, times in counts.times.items()},
             )
-        at = data.draw(st.integers(position, len(pipeline_of(stream).sequence(epoch))))
+        at = data.draw(st.integers(position, len(timeline_of(stream).sequence(epoch))))
         for batch in read(stream, epoch, position, at):
             counts.add(batch, names)
         for name, view, rest in zip(
-            names, pipeline_of(stream).corpora, stream.unseen(at, epoch=epoch), strict=True
+            names, timeline_of(stream).last.corpora, stream.unseen(at, epoch=epoch), strict=True
         ):
             begun = np.add.reduceat(counts.times[name], counts.starts[name][:-1]) > 0
             assert list(rest.documents) == [number for number in view.documents if not begun[number]]
@@ -383,7 +385,7 @@ def test_a_saved_fork_needs_no_index_and_no_shards_of_a_dropped_source(corpora, 
     expected = plains(read(make(), 0, 15))
     shutil.rmtree(web / "shards")
     assert plains(read(make(), 0, 15)) == expected
-    pipeline_of(make()).save_plans()
+    timeline_of(make()).save_plans()
     shutil.rmtree(web / "index"), shutil.rmtree(code / "index")
     assert plains(read(make(), 0, 15)) == expected
 
@@ -484,7 +486,7 @@ def test_what_was_seen_carries_to_stored_views_and_back(corpus, documents, tmp_p
 def test_consumed_does_not_plan_again_where_the_plan_was_saved(tmp_path, monkeypatch):
     corpus = write_corpus(tmp_path / "corpus", make_documents([64] * 2100))
     stream = TokenStream(corpus, Concat(16, batch_size=8), lanes=2)
-    pipeline_of(stream).save_plans()
+    timeline_of(stream).save_plans()
     monkeypatch.setenv("TOKENFEED_CACHE", str(tmp_path / "another-machine"))
     monkeypatch.delattr(Deal, "measure")
     assert TokenStream(corpus, stream.layout, lanes=2).consumed(500)[0].tokens == 500 * 128

@@ -185,7 +185,7 @@ def test_an_impossible_setting_is_refused(make, message):
         ({"dp_rank": 0}, "both dp_rank and dp_world_size"),
         ({"dp_rank": 2, "dp_world_size": 2}, "must be below"),
         ({"shuffle": False, "lanes": 2}, "one lane"),
-        ({"seed": None}, "seed must be a whole number"),
+        ({"seed": "7"}, "seed must be a whole number"),
         ({"source": {"a": 1}}, "Wrap weights in Mix"),
         ({"source": []}, "A source is a corpus"),
         ({"layout": Pack(1, batch_size=1)}, "nothing to predict"),

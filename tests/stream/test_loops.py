@@ -9,7 +9,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from support.batches import plain
 from tokenfeed.shards import DataError, UsageError
 from tokenfeed.stream import Concat, Mix, Pack, TokenStream
-from tokenfeed.stream.reading.pipeline import Pipeline
+from tokenfeed.stream.loading import loop
 
 PACK = Pack(64, batch_size=128)
 
@@ -38,7 +38,7 @@ def whole(stream, *epochs):
 
 
 def fail_at(monkeypatch, position, error, times):
-    read_steps, failures = Pipeline.read_steps, [error] * times
+    read_steps, failures = loop.read_steps, [error] * times
 
     def failing(*arguments):
         for rows in read_steps(*arguments):
@@ -46,7 +46,7 @@ def fail_at(monkeypatch, position, error, times):
                 raise failures.pop()
             yield rows
 
-    monkeypatch.setattr(Pipeline, "read_steps", failing)
+    monkeypatch.setattr(loop, "read_steps", failing)
 
 
 @pytest.mark.parametrize("counted", [False, True], ids=["epoch", "steps"])

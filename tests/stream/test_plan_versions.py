@@ -17,7 +17,7 @@ from support.released import FIXTURES
 from tokenfeed.shards import Corpus, UsageError
 from tokenfeed.stream import Bucket, CausalLM, Concat, Mix, Pack, TokenStream
 from tokenfeed.stream.core.sources import Sources
-from tokenfeed.stream.loading.feed import pipeline_of
+from tokenfeed.stream.loading.feed import timeline_of
 from tokenfeed.stream.planning.lanes import Lanes, deal_in_order
 from tokenfeed.stream.planning.stage import Order
 
@@ -96,7 +96,7 @@ def test_stages_of_concat_meet_their_budgets_and_go_on_inside_a_long_document(bo
     corpus, documents = books
     stages = [Mix({corpus: 1}, tokens=tokens) for tokens in budgets] + [Mix({corpus: 1})]
     stream = TokenStream(stages, Concat(16, batch_size=40), seed=seed)
-    batches, starts = list(stream), pipeline_of(stream).sequence(0).starts
+    batches, starts = list(stream), timeline_of(stream).sequence(0).starts
     sizes = [sum(batch.pieces.length.sum() for batch in batches[a:b]) for a, b in itertools.pairwise(starts)]
     assert sizes[:-1] == budgets
     assert rejoin(batches) == documents
@@ -106,14 +106,6 @@ def test_stages_of_concat_meet_their_budgets_and_go_on_inside_a_long_document(bo
 def books(tmp_path_factory):
     documents = make_documents([65 + length for length in varied_lengths(40, 1000)] + [9000])
     return write_corpus(tmp_path_factory.mktemp("books"), documents), documents
-
-
-def test_a_stored_plan_of_concat_stays_in_use_where_no_document_is_long(tmp_path):
-    corpus = write_corpus(tmp_path, make_documents(varied_lengths(500, 64)))
-    old = TokenStream(corpus, Concat(16, batch_size=8), plan_version=1)
-    pipeline_of(old).save_plans()
-    shutil.rmtree(tmp_path / "index")
-    assert plains(TokenStream(corpus, Concat(16, batch_size=8))) == plains(old)
 
 
 def unseen_after_one_pass(stream, corpus):
@@ -140,7 +132,7 @@ def test_a_mixture_of_billions_repeats_in_passes_on_96_lanes(production, tmp_pat
     rare = repeat_shards(Corpus(shutil.copytree(production / "short", tmp_path / "rare")), 80)
     mix = Mix({rare: 1, production / "long": 1}, tokens=4 * 10**9)
     (stage,) = (
-        pipeline_of(TokenStream(mix, Pack(4096, batch_size=4), objective=CausalLM())).sequence(0).stages
+        timeline_of(TokenStream(mix, Pack(4096, batch_size=4), objective=CausalLM())).sequence(0).stages
     )
     order, blocks = Order(stage, 0), stage.recipe.sources.first_blocks[1]
     done = stage.lanes.positions_of(np.arange(stage.batches)) < stage.batches * rare.num_tokens / (2 * 10**9)

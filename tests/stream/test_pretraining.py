@@ -6,7 +6,7 @@ from support.pretraining import PACK, STREAMS, positions_in, rows_of, write_corp
 from tokenfeed.shards import UsageError
 from tokenfeed.stream import CausalLM, Concat, Pack, Pad, TokenStream
 from tokenfeed.stream.adapters.pretraining import Shifted, on_rank, packing_of
-from tokenfeed.stream.loading.feed import pipeline_of
+from tokenfeed.stream.loading.feed import timeline_of
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +58,7 @@ def test_a_framework_gives_its_rank_to_a_copy_of_the_stream(data):
 )
 def test_batches_that_no_framework_takes_are_refused(data, layout, objective, advice):
     with pytest.raises(UsageError, match=advice):
-        packing_of(pipeline_of(TokenStream(data / "web", layout, objective=objective)), "It")
+        packing_of(timeline_of(TokenStream(data / "web", layout, objective=objective)).last, "It")
 
 
 @pytest.mark.parametrize(

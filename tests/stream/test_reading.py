@@ -19,9 +19,9 @@ from tokenfeed.shards.reader import _one_by_one, decompress, decompress_ahead
 from tokenfeed.shards.store import LocalStore
 from tokenfeed.stream import Concat, Pack, Pad, TokenStream
 from tokenfeed.stream.core.sources import Sources
-from tokenfeed.stream.loading.feed import pipeline_of
-from tokenfeed.stream.planning import visits
+from tokenfeed.stream.loading.feed import timeline_of
 from tokenfeed.stream.planning.plan_cache import save_plan
+from tokenfeed.stream.reading import visits
 from tokenfeed.stream.reports import summary
 
 PACK = Pack(16, batch_size=2)
@@ -146,7 +146,7 @@ def test_a_cached_plan_is_used_for_the_same_settings_only(large, opened):
 
 def test_a_plan_saved_with_the_corpus_needs_no_index(corpus, tmp_path):
     copy = shutil.copytree(corpus.url, tmp_path / "copy")
-    pipeline_of(TokenStream(copy, PACK)).save_plans()
+    timeline_of(TokenStream(copy, PACK)).save_plans()
     shutil.rmtree(copy / "index")
     assert plains(TokenStream(copy, PACK)) == plains(TokenStream(corpus, PACK))
 
@@ -162,7 +162,7 @@ def test_a_damaged_or_unwritable_cache_changes_nothing(large, opened, tmp_path, 
 
 
 def test_a_plan_that_the_blocks_contradict_is_an_error(corpus, opened, tmp_path):
-    [stage] = pipeline_of(TokenStream(corpus, PACK)).sequence(0).stages
+    [stage] = timeline_of(TokenStream(corpus, PACK)).sequence(0).stages
     stage.plan.counts[3] -= 1
     save_plan(LocalStore(tmp_path / "cache"), stage.key, stage.plan)
     with pytest.raises(DataError, match="do not hold what the plan says"):

@@ -6,7 +6,7 @@ from support.batches import plains
 from support.corpora import make_documents, varied_lengths, write_corpus
 from tokenfeed.stream import Mix, Pack, TokenStream
 from tokenfeed.stream.core import sources
-from tokenfeed.stream.planning import measured
+from tokenfeed.stream.planning.mixtures import measured
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*Past 4")
 

@@ -10,7 +10,7 @@ from support.batches import in_step_order, plains, rank_streams, rejoin, stretch
 from support.corpora import make_documents, write_corpus
 from tokenfeed.shards import UsageError
 from tokenfeed.stream import Pack, Pad, TokenStream
-from tokenfeed.stream.loading.feed import pipeline_of
+from tokenfeed.stream.loading.feed import timeline_of
 from tokenfeed.stream.planning.steps import Steps, count_portions
 from tokenfeed.stream.reading import batches
 from tokenfeed.stream.reading.batches import read_group, read_positions, read_steps
@@ -88,7 +88,7 @@ def test_drop_last_is_reported_and_may_not_drop_everything(tmp_path, caplog):
 
 @pytest.mark.parametrize("ranks", [7, 100, 4000])
 def test_a_rank_that_reads_only_its_own_batch_gets_the_share_of_reading_the_group(corpus, layout, ranks):
-    sequence = pipeline_of(TokenStream(corpus, layout)).sequence(0)
+    sequence = timeline_of(TokenStream(corpus, layout)).sequence(0)
     steps = sequence.steps(0, ranks)
     for step in range(steps.even, steps.count):
         for rank in (0, ranks // 2, ranks - 1):
@@ -100,7 +100,7 @@ def test_a_rank_that_reads_only_its_own_batch_gets_the_share_of_reading_the_grou
 
 
 def test_the_end_of_an_epoch_costs_a_rank_one_batch_a_step(corpus, monkeypatch):
-    sequence, asked = pipeline_of(TokenStream(corpus, Pack(16, batch_size=5))).sequence(0), []
+    sequence, asked = timeline_of(TokenStream(corpus, Pack(16, batch_size=5))).sequence(0), []
     read, steps = read_positions, sequence.steps(len(sequence) - 150, 100)
     monkeypatch.setattr(batches, "read_positions", lambda *given: asked.append(given[2]) or read(*given))
     list(read_steps(sequence, 0, steps, 0, range(steps.count)))

@@ -13,7 +13,7 @@ from support.production import write_lengths
 from tokenfeed.shards import Corpus, UsageError
 from tokenfeed.stream import Bucket, CausalLM, Concat, Mix, Pack, Pad, TokenStream
 from tokenfeed.stream.core.sources import Sources
-from tokenfeed.stream.loading.feed import pipeline_of
+from tokenfeed.stream.loading.feed import timeline_of
 from tokenfeed.stream.planning.stage import Order
 from tokenfeed.stream.reading.fetching import read_buffer
 
@@ -80,7 +80,7 @@ def test_a_sparse_view_has_full_buffers_and_keeps_only_what_is_chosen(tmp_path):
     stream = TokenStream(view, Pack(512, batch_size=8), objective=CausalLM())
     with pytest.warns(UserWarning, match=r"about 9 bytes are read.*build\(view"):
         assert stream.summary().bytes_read_per_byte == pytest.approx(9, rel=0.01)
-    (stage,) = pipeline_of(stream).sequence(0).stages
+    (stage,) = timeline_of(stream).sequence(0).stages
     held = [len(read_buffer(Order(stage, 0), turn).decoded.ids) for turn in range(len(stage.plan.counts))]
     assert held == pytest.approx([view.num_tokens / 2] * 2, rel=0.01)
     assert sum(held) == view.num_tokens
@@ -154,8 +154,8 @@ def test_positions_of_finds_every_piece_without_reading_a_token(corpus, layout, 
     expected = [
         (batch.position, document, offset, length)
         for batch in stream
-        for _, _, own, document, offset, length in batch.pieces.tolist()
-        if own == number and document in wanted
+        for _, _, _, document, offset, length in batch.pieces.tolist()
+        if document in wanted
     ]
     assert found[["position", "document", "offset", "length"]].tolist() == sorted(expected)
 

@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from ...shards import DataError
-    from ...stream.loading.feed import pipeline_of
+    from ...stream.loading.feed import timeline_of
     from ...stream.models.check import find_problems
     from ...stream.models.facts import inspect_model
     from ..terminal import printable
@@ -34,10 +34,10 @@ def run(arguments: argparse.Namespace) -> None:
     facts = inspect_model(arguments.model)
     room = facts.positions and facts.positions - (facts.first_position or 0)
     stream = _open(arguments, room or facts.stated_length or _USUAL_LENGTH)
-    findings = find_problems(pipeline_of(stream), facts)
+    findings = find_problems(timeline_of(stream), facts)
     problems = [finding.text for finding in findings if finding.sure]
     doubts = [finding.text for finding in findings if not finding.sure]
-    chain = pipeline_of(stream).chain()
+    chain = timeline_of(stream).since()
     pairs = [(own.layout.describe(), own.objective.describe() if own.objective else "None") for own in chain]
     layout, objective = (", then ".join(dict.fromkeys(each)) for each in zip(*pairs, strict=True))
     if arguments.json:

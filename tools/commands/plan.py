@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace) -> None:
     from ...shards.store import whole_file
     from ...stream import Pack
     from ...stream.loading.config import make_stream
-    from ...stream.loading.feed import pipeline_of
+    from ...stream.loading.feed import timeline_of
     from ...stream.reports.summary import warn_of_rereading
     from ...stream.reports.waiting import warn_of_split_runs
     from ..inspection.batches import refuse_huge_batches
@@ -63,14 +63,14 @@ def run(arguments: argparse.Namespace) -> None:
         refuse_huge_batches(stream)
     # These give the warnings that training would.
     len(stream)
-    for epoch in {each.start[0] for each in pipeline_of(stream).chain()}:
-        warn_of_rereading(pipeline_of(stream).sequence(epoch), ranks * max(workers, 1))
-        warn_of_split_runs(pipeline_of(stream), epoch, 0, ranks)
+    for epoch in {each.start.epoch for each in timeline_of(stream).since()}:
+        warn_of_rereading(timeline_of(stream).sequence(epoch), ranks * max(workers, 1))
+        warn_of_split_runs(timeline_of(stream), epoch, 0, ranks)
 
     own = describe_plan(stream, ranks, workers)
     width = arguments.model_width
-    idle = {"idle": describe_idle(pipeline_of(stream), ranks, width)} if width else {}
-    saved = pipeline_of(stream).save_plans() if arguments.save else []
+    idle = {"idle": describe_idle(timeline_of(stream), ranks, width)} if width else {}
+    saved = timeline_of(stream).save_plans() if arguments.save else []
     report = {**own, **idle, "dp_world_size": ranks, "num_workers": workers, "saved": saved}
     compared = compare_layouts(settings, own, ranks, workers) if arguments.compare or arguments.html else None
     if arguments.compare:

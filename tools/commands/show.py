@@ -72,7 +72,8 @@ def _show_document(arguments: argparse.Namespace) -> None:
 
 def _show_batches(arguments: argparse.Namespace) -> None:
     from ...shards import UsageError
-    from ...stream.loading.feed import pipeline_of
+    from ...stream.loading.feed import timeline_of
+    from ...stream.reading.batches import read_batch
     from ..inspection.overview import describe_overview, overview_lines
     from ..inspection.printing import counted, print_lines
     from ..inspection.run import settings_text
@@ -84,24 +85,24 @@ def _show_batches(arguments: argparse.Namespace) -> None:
             f"--dp-rank is {arguments.dp_rank}, and must be below --dp-world-size, which is {ranks}."
         )
     stream, skips = _open_run(arguments)
-    pipeline = pipeline_of(stream)
-    epoch = pipeline.check_epoch(arguments.epoch or 0)
+    timeline = timeline_of(stream)
+    epoch = timeline.check_epoch(arguments.epoch or 0)
     titles: list[str] = []
     if arguments.step is None:
-        chosen = [RankBatch(None, None, pipeline.rows_at(epoch, arguments.position))]
+        chosen = [RankBatch(None, None, read_batch(timeline, epoch, arguments.position))]
     else:
         run = Run(epoch, arguments.position or 0, ranks, accumulation, skips)
-        chosen = read_step(pipeline, run, arguments.step, arguments.dp_rank)
+        chosen = read_step(timeline, run, arguments.step, arguments.dp_rank)
         cluster = f"on {counted(ranks, 'rank')} with accumulation {accumulation:,}"
         skipped = f", in a run that skipped {counted(skips.total, 'step')}" if skips.total else ""
         titles.append(f"Step {arguments.step:,} (counted from 0), {cluster}{skipped}")
     # A step that straddles a fork has the settings of both sides.
-    in_force = dict.fromkeys(pipeline.in_force(each.rows.epoch, each.rows.position) for each in chosen)
-    titles += map(settings_text, in_force)
+    in_force = dict.fromkeys(timeline.at(each.rows.epoch, each.rows.position) for each in chosen)
+    titles += (settings_text(timeline, period) for period in in_force)
     if not arguments.summary:
         _print_batches(stream, chosen, titles, arguments.json)
         return
-    overview = describe_overview(pipeline, [each.rows for each in chosen])
+    overview = describe_overview(timeline, [each.rows for each in chosen])
     if arguments.json:
         print(json.dumps(overview))
     else:
@@ -125,27 +126,28 @@ def _open_run(arguments: argparse.Namespace) -> tuple["TokenStream", "Skips"]:
             "json.dumps(loader.state_dict()), such as loader_state.json in a Trainer's checkpoint."
         ) from None
     stream = open_stream(arguments)
-    return stream._derive(feed_of(stream).read_state(state)[0], 0, ()), skips_of(state)
+    feed_of(stream).load(state)
+    return stream, skips_of(state)
 
 
 def _print_batches(
     stream: "TokenStream", chosen: list["RankBatch"], titles: list[str], as_json: bool
 ) -> None:
-    from ...stream.loading.feed import pipeline_of
+    from ...stream.loading.feed import timeline_of
     from ..inspection.batches import describe_batches
     from ..inspection.printing import print_lines
     from ..inspection.transcript import LEGEND, MASK_LEGEND, QA_LEGEND, batch_lines
 
-    pipeline, batches = pipeline_of(stream), describe_batches(stream, chosen)
+    timeline, batches = timeline_of(stream), describe_batches(stream, chosen)
     if as_json:
         _print_json(batches)
         return
-    in_force = [pipeline.in_force(each.rows.epoch, each.rows.position) for each in chosen]
+    in_force = [timeline.at(each.rows.epoch, each.rows.position) for each in chosen]
     objectives = {own.objective for own in in_force if own.objective}
     legend = LEGEND + MASK_LEGEND * any(each.masks for each in objectives)
     legend += QA_LEGEND * any(each.label_key == "start_positions" for each in objectives)
     print_lines([*titles, legend] if objectives else titles)
-    several = len(pipeline.corpora) > 1
+    several = len(timeline.last.corpora) > 1
     for own, batch in zip(in_force, batches, strict=True):
         pads_left, has_labels = own.context.layout.pads_left, own.objective is not None
         print_lines(batch_lines(batch, pads_left=pads_left, has_labels=has_labels, several_corpora=several))

@@ -29,12 +29,12 @@ def run(arguments: argparse.Namespace) -> None:
     from ...shards.view_settings import document_numbers
     from ...stream import TokenStream
     from ...stream.loading.config import make_stream
-    from ...stream.loading.feed import pipeline_of
+    from ...stream.loading.feed import timeline_of
     from ..inspection.finding import find_pieces, piece_lines
     from ..inspection.printing import print_lines
 
     stream = make_stream(TokenStream, stream_arguments(arguments) | LONE_RANK)
-    corpora, source = pipeline_of(stream).corpora, arguments.source_number
+    corpora, source = timeline_of(stream).last.corpora, arguments.source_number
     if source >= len(corpora):
         raise UsageError(f"There is no source {source:,}: --source is from 0 to {len(corpora) - 1:,}.")
     if arguments.matching is None:

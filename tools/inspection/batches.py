@@ -13,7 +13,7 @@ from ...shards.views.table import as_json
 from ...stream import Batch, Classification, TokenClassification, TokenStream
 from ...stream.core.rows import Rows
 from ...stream.layouts.base import Layout, PaddedLayout
-from ...stream.loading.feed import pipeline_of
+from ...stream.loading.feed import timeline_of
 from ...stream.objectives.base import IGNORE
 from ...stream.objectives.classes import shared_labels
 from ...stream.reports.explain import explain_pieces, find_origins, input_rows, repeated_before
@@ -27,8 +27,8 @@ _MOST_TOKENS = 1 << 25
 
 def refuse_huge_batches(stream: TokenStream) -> None:
     """Raise before a command makes a batch that would fill the memory."""
-    for pipeline in pipeline_of(stream).chain():
-        _refuse_huge(pipeline.layout, sum(corpus.num_tokens for corpus in pipeline.corpora))
+    for period in timeline_of(stream).since():
+        _refuse_huge(period.layout, sum(corpus.num_tokens for corpus in period.corpora))
 
 
 def _refuse_huge(layout: Layout, stored: int) -> None:
@@ -45,11 +45,11 @@ def _refuse_huge(layout: Layout, stored: int) -> None:
 
 def describe_batches(stream: TokenStream, chosen: Sequence[RankBatch]) -> Iterator[dict[str, Any]]:
     """One at a time, since a step of a large cluster has millions of tokens."""
-    sources = pipeline_of(stream).sources
+    sources = timeline_of(stream).last.sources
     tokenizer = sources.widest.load_tokenizer()
     origins = find_origins([each.rows for each in chosen], sources)
     for micro_step, dp_rank, rows in chosen:
-        batch = pipeline_of(stream).widen(rows)
+        batch = timeline_of(stream).collate(rows)
         rows = input_rows(rows, batch)
         ids, labelled = batch["input_ids"].numpy(), labelled_cells(stream, rows, batch)
         described: list[dict[str, Any]] = [{"pieces": [], "padding": ids.shape[1]} for _ in ids]
@@ -65,7 +65,7 @@ def describe_batches(stream: TokenStream, chosen: Sequence[RankBatch]) -> Iterat
         for row, labels in zip(described, batch["labels"].numpy(), strict=True) if decodes else ():
             target = labels[labels != IGNORE]
             row["target"] = make_spans(tokenizer, target, np.ones(len(target), bool)) if len(target) else []
-        settings = pipeline_of(stream).in_force(rows.epoch, rows.position)
+        settings = timeline_of(stream).at(rows.epoch, rows.position)
         if isinstance(settings.objective, Classification | TokenClassification) and "labels" in batch:
             meaning = shared_labels(settings.context, settings.objective.default_for)
             listed = (piece for row in described for piece in row["pieces"])
@@ -115,7 +115,7 @@ def piece_cells(rows: Rows, batch: Batch) -> list[tuple[int, slice]]:
 
 def has_targets(stream: TokenStream, rows: Rows, batch: Batch) -> bool:
     """Whether the batch's labels are a decoder's, and so lie in no cell of its inputs."""
-    objective = pipeline_of(stream).in_force(rows.epoch, rows.position).objective
+    objective = timeline_of(stream).at(rows.epoch, rows.position).objective
     return bool(objective and objective.decodes and "labels" in batch)
 
 
@@ -124,7 +124,7 @@ def labelled_cells(stream: TokenStream, rows: Rows, batch: Batch) -> Array:
     labelled = np.zeros(batch["input_ids"].shape, bool)
     if has_targets(stream, rows, batch):
         return labelled
-    if isinstance(pipeline_of(stream).in_force(rows.epoch, rows.position).objective, Classification):
+    if isinstance(timeline_of(stream).at(rows.epoch, rows.position).objective, Classification):
         # The label is for the whole row, so no token is set apart.
         labelled[:] = True
     elif "labels" in batch:
@@ -132,7 +132,7 @@ def labelled_cells(stream: TokenStream, rows: Rows, batch: Batch) -> Array:
     elif "targets" in batch:
         labelled[:, 1:] = batch["targets"].numpy()[:, :-1] != IGNORE
         # A piece's last target is the next token of its own document, not the token that lies beside it.
-        layout = pipeline_of(stream).in_force(rows.epoch, rows.position).layout
+        layout = timeline_of(stream).at(rows.epoch, rows.position).layout
         for row, columns in piece_cells(rows, batch) if layout.isolates else ():
             labelled[row, columns.start] = False
     elif "start_positions" in batch:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ...stream import TokenStream
-from ...stream.loading.feed import pipeline_of
+from ...stream.loading.feed import timeline_of
 from .printing import counted, table
 
 _ABSENT_SHOWN = 20
@@ -14,8 +14,8 @@ def find_pieces(
     stream: TokenStream, documents: Sequence[int], source: int, epoch: int, ranks: int, accumulation: int
 ) -> dict[str, Any]:
     """Each piece of the documents, with its optimizer step counted from the start of `epoch`."""
-    pipeline = pipeline_of(stream)
-    sequence = pipeline.sequence(pipeline.check_epoch(epoch))
+    timeline = timeline_of(stream)
+    sequence = timeline.sequence(timeline.check_epoch(epoch))
     records = stream.positions_of(documents, source, epoch=epoch)
     found = [dict(zip(records.dtype.names or (), record, strict=True)) for record in records.tolist()]
     steps = sequence.steps(0, ranks)

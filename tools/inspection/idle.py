@@ -4,19 +4,19 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...shards import UsageError
-from ...stream.reading.pipeline import Pipeline
+from ...stream.planning.timeline import Timeline
 from ...stream.reports.attention import estimate_idle
 from .printing import percent, table
 
 
-def describe_idle(pipeline: Pipeline, ranks: int, model_width: int) -> list[dict[str, Any]]:
+def describe_idle(timeline: Timeline, ranks: int, model_width: int) -> list[dict[str, Any]]:
     """An entry for each packed stage of the epoch in which the run's last settings begin."""
     if ranks == 1:
         raise UsageError("--model-width shows how long ranks wait for each other. Give --dp-world-size too.")
-    epoch, entries = pipeline.start[0], []
-    for span in pipeline.sequence(epoch).spans:
+    epoch, entries = timeline.last.start.epoch, []
+    for span in timeline.sequence(epoch).spans:
         position = span.first + span.own.start
-        own = pipeline.in_force(epoch, position)
+        own = timeline.at(epoch, position)
         causal = own.objective is not None and own.objective.causal
         if shares := estimate_idle(span, epoch, ranks, model_width, causal):
             where = {"epoch": epoch, "position": position, "layout": own.layout.describe()}

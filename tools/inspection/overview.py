@@ -8,7 +8,7 @@ import numpy as np
 
 from ...shards.arrays import owner_of, starts_of
 from ...stream.core.rows import Rows
-from ...stream.reading.pipeline import Pipeline
+from ...stream.planning.timeline import Timeline
 from ...stream.reports.explain import find_origins
 from .printing import counted, percent, table
 
@@ -18,13 +18,13 @@ _TOKENS_QUOTED = 12
 _CHARACTERS_QUOTED = 40
 
 
-def describe_overview(pipeline: Pipeline, batches: Sequence[Rows]) -> dict[str, Any]:
-    sources, cells, labels = pipeline.sources, 0, 0
+def describe_overview(timeline: Timeline, batches: Sequence[Rows]) -> dict[str, Any]:
+    sources, cells, labels = timeline.last.sources, 0, 0
     #: By each document's number through all sources.
     tokens: Counter[int] = Counter()
     openings: dict[int, list[int]] = {}
     for rows in batches:
-        batch = pipeline.widen(rows)
+        batch = timeline.collate(rows)
         cells, labels = cells + batch["input_ids"].numel(), labels + batch.num_labels
         numbers, sizes = rows.pieces["document"].tolist(), rows.pieces["size"].tolist()
         for number, size, first in zip(numbers, sizes, starts_of(rows.pieces["size"]).tolist(), strict=False):

@@ -8,8 +8,9 @@ import numpy as np
 
 from ...shards.arrays import Array
 from ...stream import TokenStream
-from ...stream.loading.feed import pipeline_of
-from ...stream.reading.pipeline import Pipeline
+from ...stream.loading.feed import timeline_of
+from ...stream.planning.timeline import Timeline
+from ...stream.reading.batches import read_batch, read_positions
 from ...stream.reports.explain import find_origins, input_rows
 from ..terminal import printable
 from . import plots
@@ -38,12 +39,12 @@ class _Bar(NamedTuple):
 
 def make_page(stream: TokenStream, report: dict[str, Any]) -> str:
     """`report` is what `tokenfeed plan --compare --json` prints."""
-    pipeline, sources, plans = pipeline_of(stream), report["sources"], report["compare"]
-    first, width = pipeline.in_force(0, 0), max(each.layout.width for each in pipeline.chain())
+    timeline, sources, plans = timeline_of(stream), report["sources"], report["compare"]
+    first, width = timeline.at(0, 0), max(each.layout.width for each in timeline.since())
     used = [number for number, source in enumerate(sources) if source["tokens"]]
     shards = max(_LEAST_SHARDS, MOST_SHARDS // len(used))
     lengths = blend_lengths(
-        [measure_lengths(pipeline.corpora[number], shards) for number in used],
+        [measure_lengths(timeline.last.corpora[number], shards) for number in used],
         [sources[number]["passes"] for number in used],
     )
     by_share = np.argsort([-source["share"] for source in sources], kind="stable")
@@ -78,31 +79,31 @@ def make_page(stream: TokenStream, report: dict[str, Any]) -> str:
         figures=figure_rows(list(plans.values())),
         notes=comparison_notes(plans),
         sources=list(zip(colours, source_rows(report), strict=True)),
-        shares=_shares(pipeline, tints, report) if len(sources) > 1 else None,
+        shares=_shares(timeline, tints, report) if len(sources) > 1 else None,
         run=_run(report["run"], colours) if report["run"] else None,
     )
 
 
 def _picture(stream: TokenStream, colours: Sequence[str], scale: float) -> list[dict[str, Any]]:
     """The first rows of the first batches, or in a run with forks, of the first batch after each."""
-    pipeline = pipeline_of(stream)
-    if pipeline.fork:
-        chain = pipeline.chain()
+    timeline = timeline_of(stream)
+    if timeline.is_forked:
+        chain = timeline.since()
         chosen = np.unique(np.linspace(0, len(chain) - 1, _MOST_BATCHES, dtype=int)).tolist()
-        batches = [pipeline.rows_at(*chain[number].start) for number in chosen]
+        batches = [read_batch(timeline, *chain[number].start) for number in chosen]
         most = _MOST_ROWS // _MOST_BATCHES
     else:
-        positions = range(min(len(pipeline.sequence(0)), _MOST_BATCHES))
-        batches, most = list(pipeline.read(0, positions)), _MOST_ROWS // 4
-    origins = find_origins(batches, pipeline.sources)
+        positions = range(min(len(timeline.sequence(0)), _MOST_BATCHES))
+        batches, most = list(read_positions(timeline.sequence(0), 0, positions)), _MOST_ROWS // 4
+    origins = find_origins(batches, timeline.last.sources)
     pictured, room = [], _MOST_ROWS
     for rows in batches:
-        batch = pipeline.widen(rows)
+        batch = timeline.collate(rows)
         rows = input_rows(rows, batch)
         height, width = batch["input_ids"].shape
         # Only a few rows of each batch, so that the picture shows how the widths of batches differ.
         bars: list[list[_Bar]] = [[] for _ in range(min(height, most, room))]
-        objective = pipeline.in_force(rows.epoch, rows.position).objective
+        objective = timeline.at(rows.epoch, rows.position).objective
         labelled = labelled_cells(stream, rows, batch) | (objective is None or objective.decodes)
         pieces = zip(piece_cells(rows, batch), batch.pieces, rows.pieces["document"].tolist(), strict=True)
         for (row, columns), piece, number in pieces:
@@ -127,8 +128,8 @@ def _unlabelled(labelled: Array) -> list[tuple[float, float]]:
     return list(zip(edges[::2].tolist(), (edges[1::2] - edges[::2]).tolist(), strict=True))
 
 
-def _shares(pipeline: Pipeline, tints: Array, report: dict[str, Any]) -> dict[str, Any]:
-    shares = count_run_shares(pipeline, report["dp_world_size"])
+def _shares(timeline: Timeline, tints: Array, report: dict[str, Any]) -> dict[str, Any]:
+    shares = count_run_shares(timeline, report["dp_world_size"])
     by_colour = shares.tokens @ (tints[:, None] == np.arange(tints.max() + 1))
     changes = [each["step"] for each in report["run"] or report["stages"]]
     first_label = "1" if report["run"] else "stage 1"

@@ -9,13 +9,12 @@ from ...shards import UsageError
 from ...stream import TokenStream
 from ...stream.layouts import LAYOUTS, Layout
 from ...stream.layouts.base import PaddedLayout
-from ...stream.loading.feed import pipeline_of
+from ...stream.loading.feed import timeline_of
 from ...stream.planning.sequence import GlobalSequence
-from ...stream.reading.pipeline import Pipeline
-from ...stream.reports.consumption import find_consumed
+from ...stream.planning.timeline import Timeline
+from ...stream.reports.consumption import find_consumed, summarize_epoch
 from ...stream.reports.costs import estimate_costs
 from ...stream.reports.overflow import find_overflow
-from ...stream.reports.summary import summarize
 from .idle import idle_lines
 from .printing import counted, percent, size, table
 from .run import describe_run, run_lines, source_rows, step_of
@@ -40,27 +39,29 @@ _FIGURES: dict[str, tuple[str, Callable[[Any], str]]] = {
 class PlannedStream(TokenStream):
     """A stream that is only reported on. Its overflow is part of the report, and so is not refused."""
 
-    def _admit(self, pipeline: Pipeline) -> None:
-        pipeline.prepare()
+    def _admit(self, timeline: Timeline) -> None:
+        timeline.prepare()
 
 
 def describe_plan(stream: TokenStream, ranks: int, workers: int) -> dict[str, Any]:
     """The figures of epoch 0. With forks, `sources` and `run` reach to the end of the last fork's epoch."""
-    pipeline = pipeline_of(stream)
-    pipeline.require_a_step(0, ranks)
-    sequence, last = pipeline.sequence(0), pipeline.start[0]
-    summary = summarize(sequence, 0, ranks)
+    timeline = timeline_of(stream)
+    timeline.count_steps(0, ranks)
+    sequence, last = timeline.sequence(0), timeline.last.start.epoch
+    summary = summarize_epoch(timeline, 0, ranks)
     costs = estimate_costs(sequence, ranks, workers, summary.tokens)
     if last:
-        sources = find_consumed(pipeline, last, len(pipeline.sequence(last)))
+        sources = find_consumed(timeline, last, len(timeline.sequence(last)))
         summary = dataclasses.replace(summary, sources=sources)
     return {
-        "layout": pipeline.in_force(0, 0).layout.describe(),
+        "layout": timeline.at(0, 0).layout.describe(),
         **dataclasses.asdict(summary),
         **costs._asdict(),
-        "overflow": [found._asdict() for found in map(find_overflow, pipeline.chain()) if found],
-        "stages": [] if pipeline.fork else _stages(sequence, ranks),
-        "run": describe_run(pipeline, ranks) if pipeline.fork else [],
+        "overflow": [
+            found._asdict() for each in timeline.since() if (found := find_overflow(timeline, each))
+        ],
+        "stages": [] if timeline.is_forked else _stages(sequence, ranks),
+        "run": describe_run(timeline, ranks) if timeline.is_forked else [],
     }
 
 

@@ -5,8 +5,9 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+from ...stream.planning.period import Period
 from ...stream.planning.steps import Steps
-from ...stream.reading.pipeline import Pipeline
+from ...stream.planning.timeline import Timeline
 from ...stream.reports.consumption import find_consumed
 from .printing import percent, table
 
@@ -16,23 +17,23 @@ def step_of(steps: Steps, position: int) -> int:
     return bisect.bisect_right(range(steps.count + 1), position, key=steps.position) - 1
 
 
-def first_steps(pipeline: Pipeline, ranks: int) -> list[int]:
+def first_steps(timeline: Timeline, ranks: int) -> list[int]:
     """The steps before each epoch of the run, and then all of its steps."""
-    counts = (pipeline.steps(epoch, 0, ranks).count for epoch in range(pipeline.start[0] + 1))
+    counts = (timeline.steps(epoch, 0, ranks).count for epoch in range(timeline.last.start.epoch + 1))
     return [0, *itertools.accumulate(counts)]
 
 
-def describe_run(pipeline: Pipeline, ranks: int) -> list[dict[str, Any]]:
+def describe_run(timeline: Timeline, ranks: int) -> list[dict[str, Any]]:
     """An entry for the start, for each fork and for each stage of a mixture. It lasts until the next one.
 
     `tokens` and `share` are the entry's own, and `passes` are those of the run at the entry's end.
     """
-    last, firsts = pipeline.start[0], first_steps(pipeline, ranks)
-    points = [*_beginnings(pipeline), (last, len(pipeline.sequence(last)))]
-    steps = [firsts[epoch] + step_of(pipeline.steps(epoch, 0, ranks), position) for epoch, position in points]
-    entries, before = [], [0] * len(pipeline.corpora)
+    last, firsts = timeline.last.start.epoch, first_steps(timeline, ranks)
+    points = [*_beginnings(timeline), (last, len(timeline.sequence(last)))]
+    steps = [firsts[epoch] + step_of(timeline.steps(epoch, 0, ranks), position) for epoch, position in points]
+    entries, before = [], [0] * len(timeline.last.corpora)
     for (point, end), (step, stop) in zip(itertools.pairwise(points), itertools.pairwise(steps), strict=True):
-        own, after = pipeline.in_force(*point), find_consumed(pipeline, *end)
+        own, after = timeline.at(*point), find_consumed(timeline, *end)
         tokens = [source.tokens - earlier for source, earlier in zip(after, before, strict=True)]
         before, total = [source.tokens for source in after], sum(tokens)
         sources = [
@@ -41,27 +42,27 @@ def describe_run(pipeline: Pipeline, ranks: int) -> list[dict[str, Any]]:
         ]
         entries.append(
             {"step": step, "steps": stop - step, "epoch": point[0], "position": point[1], "tokens": total}
-            | {"settings": settings_text(own), "row_length": own.layout.width, "sources": sources}
+            | {"settings": settings_text(timeline, own), "row_length": own.layout.width, "sources": sources}
         )
     return entries
 
 
-def _beginnings(pipeline: Pipeline) -> list[tuple[int, int]]:
+def _beginnings(timeline: Timeline) -> list[tuple[int, int]]:
     points: set[tuple[int, int]] = set()
-    for own in pipeline.chain():
-        epoch = own.start[0]
-        stages = [(epoch, first) for first in pipeline.sequence(epoch).starts[:-1] if own.blends]
-        points |= {own.start, *(point for point in stages if pipeline.in_force(*point) is own)}
+    for own in timeline.since():
+        epoch = own.start.epoch
+        stages = [(epoch, first) for first in timeline.sequence(epoch).starts[:-1] if own.blends]
+        points |= {own.start, *(point for point in stages if timeline.at(*point) is own)}
     return sorted(points)
 
 
-def settings_text(pipeline: Pipeline) -> str:
-    """What decides a pipeline's own batches, so that a setting that differs from the run's is seen."""
-    objective = "no objective" if pipeline.objective is None else pipeline.objective.describe()
-    stages = pipeline.course(pipeline.start[0]).sequence.stages
+def settings_text(timeline: Timeline, period: Period) -> str:
+    """What decides a period's own batches, so that a setting that differs from the run's is seen."""
+    objective = "no objective" if period.objective is None else period.objective.describe()
+    stages = timeline.course(timeline.periods.index(period), period.start.epoch).sequence.stages
     lanes = ", ".join(str(stage.lanes.number) for stage in stages)
-    others = ", no shuffle" * (not pipeline.shuffle) + ", drop_last" * pipeline.drop_last
-    return f"{pipeline.layout.describe()}, {objective}, seed {pipeline.seed}{others}, lanes {lanes}"
+    others = ", no shuffle" * (not period.shuffle) + ", drop_last" * period.drop_last
+    return f"{period.layout.describe()}, {objective}, seed {period.seed}{others}, lanes {lanes}"
 
 
 def entry_title(entry: dict[str, Any]) -> str:

@@ -9,8 +9,8 @@ from ...shards.arrays import Array, Ints, owner_of
 from ...stream.planning.plan import TOKENS
 from ...stream.planning.sequence import GlobalSequence
 from ...stream.planning.stage import Order
+from ...stream.planning.timeline import Timeline
 from ...stream.reading.fetching import read_buffer
-from ...stream.reading.pipeline import Pipeline
 from .run import first_steps
 
 _WINDOWS = 32
@@ -40,19 +40,19 @@ def count_shares(sequence: GlobalSequence, epoch: int = 0) -> Shares:
     return Shares(np.concatenate(bounds), np.concatenate(tokens), exact)
 
 
-def count_run_shares(pipeline: Pipeline, ranks: int) -> Shares:
+def count_run_shares(timeline: Timeline, ranks: int) -> Shares:
     """The same through all epochs up to that of the last fork. Here the bounds are steps."""
     bounds, tokens, exact = [np.zeros(1)], [], True
-    changing, firsts = {each.start[0] for each in pipeline.chain()}, first_steps(pipeline, ranks)
+    changing, firsts = {each.start.epoch for each in timeline.since()}, first_steps(timeline, ranks)
     for epoch, (first, stop) in enumerate(itertools.pairwise(firsts)):
-        sequence = pipeline.sequence(epoch)
+        sequence = timeline.sequence(epoch)
         if epoch in changing:
             own = count_shares(sequence, epoch)
         else:
             # A whole epoch of one stage is one window, whose tokens the plan has.
             own = Shares(np.array([0, len(sequence)]), sequence.stages[0].plan.totals[None, :, TOKENS], True)
         bounds.append(first + own.bounds[1:] * (stop - first) / len(sequence))
-        tokens.append(np.pad(own.tokens, [(0, 0), (0, len(pipeline.corpora) - own.tokens.shape[1])]))
+        tokens.append(np.pad(own.tokens, [(0, 0), (0, len(timeline.last.corpora) - own.tokens.shape[1])]))
         exact &= own.exact
     return Shares(np.concatenate(bounds), np.concatenate(tokens), exact)
 

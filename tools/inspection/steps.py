@@ -8,8 +8,8 @@ from ...stream.core.rows import Rows
 from ...stream.planning.sequence import GlobalSequence
 from ...stream.planning.skips import Skip, Skips
 from ...stream.planning.steps import Steps
+from ...stream.planning.timeline import Timeline
 from ...stream.reading.batches import read_group, read_positions
-from ...stream.reading.pipeline import Pipeline
 from .printing import counted
 from .run import step_of
 
@@ -32,12 +32,12 @@ class RankBatch(NamedTuple):
     rows: Rows
 
 
-def read_step(pipeline: Pipeline, run: Run, step: int, dp_rank: int | None) -> list[RankBatch]:
+def read_step(timeline: Timeline, run: Run, step: int, dp_rank: int | None) -> list[RankBatch]:
     """The batches of `step`, for one rank or all. Accumulation ends with the epoch, as in trainers."""
-    if run.position > (end := len(pipeline.sequence(run.epoch))):
+    if run.position > (end := len(timeline.sequence(run.epoch))):
         raise UsageError(f"There is no position {run.position:,}: the epoch ends at {end:,}.")
-    epoch, steps, own = _locate(pipeline, run, step)
-    sequence = pipeline.sequence(epoch)
+    epoch, steps, own = _locate(timeline, run, step)
+    sequence = timeline.sequence(epoch)
     ranks = range(run.dp_world_size) if dp_rank is None else range(dp_rank, dp_rank + 1)
     return [
         RankBatch(micro_step, rank, rows)
@@ -46,7 +46,7 @@ def read_step(pipeline: Pipeline, run: Run, step: int, dp_rank: int | None) -> l
     ]
 
 
-def _locate(pipeline: Pipeline, run: Run, step: int) -> tuple[int, Steps, list[int]]:
+def _locate(timeline: Timeline, run: Run, step: int) -> tuple[int, Steps, list[int]]:
     """An optimizer step's epoch, that epoch's steps, and the numbers of those that it accumulates."""
     epoch, position, kept, left = run.epoch, run.position, run.skips.kept, step
     skips = [skip for skip in kept if skip[:2] >= (epoch, position)]
@@ -57,9 +57,9 @@ def _locate(pipeline: Pipeline, run: Run, step: int) -> tuple[int, Steps, list[i
         raise _forgotten(run, "the steps before them cannot be counted")
     owed = forgotten
     while True:
-        pipeline.require_a_step(epoch, run.dp_world_size)
-        steps = pipeline.steps(epoch, position, run.dp_world_size)
-        if epoch > pipeline.start[0] and not (position or owed):
+        timeline.count_steps(epoch, run.dp_world_size)
+        steps = timeline.steps(epoch, position, run.dp_world_size)
+        if epoch > timeline.last.start.epoch and not (position or owed):
             # The epochs after that of the last fork are all of one length, until one has a skip.
             in_epoch = -(-steps.count // run.accumulation)
             passed = min([left // in_epoch, *(skip.epoch - epoch for skip in skips if skip.epoch >= epoch)])
@@ -68,7 +68,7 @@ def _locate(pipeline: Pipeline, run: Run, step: int) -> tuple[int, Steps, list[i
         if left < (count := -(-sum(map(len, taken)) // run.accumulation)):
             break
         left -= count
-        if pipeline.is_last(epoch):
+        if timeline.is_last(epoch):
             raise UsageError(
                 f"There is no step {step:,}: the mixture ends after {counted(step - left, 'step')}, which "
                 "count from 0. Check --dp-world-size and --accumulation."

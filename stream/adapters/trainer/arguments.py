@@ -25,18 +25,18 @@ def seed_of(args: Any) -> int:
 
 def find_conflicts(args: Any, feed: Feed, use: str) -> Iterator[str]:
     """Each chosen setting that the stream does not follow, with its cure. `use` is "train" or "eval"."""
-    pipeline, name = feed.pipeline, f"per_device_{use}_batch_size"
-    layouts = [each.layout for each in pipeline.chain()]
+    timeline, name = feed.timeline, f"per_device_{use}_batch_size"
+    layouts = [each.layout for each in timeline.since()]
     sizes = [getattr(layout, "batch_size", None) for layout in layouts]
     if is_chosen(args, name) and getattr(args, name) not in sizes:
         cure = f"Set {name}={sizes[-1]}, or leave it out." if sizes[-1] else "Leave it out."
         yield f"{name} is {getattr(args, name)}, and the layout is {layouts[-1].describe()}. {cure}"
     if use == "eval":
         return
-    if args.dataloader_drop_last and not pipeline.drop_last:
+    if args.dataloader_drop_last and not timeline.drop_last:
         yield "dataloader_drop_last is True. Give TokenStream drop_last=True, or leave it out."
-    seeds = [each.seed for each in pipeline.chain()]
-    if not feed.unseeded and args.data_seed not in (None, *seeds):
+    seeds = [each.seed for each in timeline.since()]
+    if timeline.first.has_own_seed and args.data_seed not in (None, *seeds):
         yield (
             f"data_seed is {args.data_seed}, and the stream's seed is {seeds[0]}. Give TokenStream "
             f"seed={args.data_seed}, or leave it out."

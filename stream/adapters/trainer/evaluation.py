@@ -30,8 +30,8 @@ class Evaluation:
     def __init__(self, trainer: Any, loader: Loader, predicting: bool, stock_loss: bool) -> None:
         self._trainer, self._args, self._stock_loss = trainer, trainer.args, stock_loss
         feed = feed_of(loader.dataset)
-        self._rank, self._pads_left = feed.rank().number, feed.pipeline.context.layout.pads_left
-        self._pipeline = feed.pipeline
+        self._rank, self._pads_left = feed.rank().number, feed.timeline.last.context.layout.pads_left
+        self._timeline = feed.timeline
         self._predict: Callable[..., Any] = trainer.prediction_step
         self._steps_left = len(loader)
         self._keeps = predicting or not self._args.batch_eval_metrics
@@ -50,7 +50,7 @@ class Evaluation:
         self._steps_left -= 1
         rows = len(np.unique(batch.pieces["row"]))
         self._rows += rows
-        sides = self._pipeline.in_force(batch.epoch, batch.position).cutting.sides
+        sides = self._timeline.at(batch.epoch, batch.position).cutting.sides
         if loss is not None:
             self._losses.append(loss)
             if sides == "rows" and self._stock_loss:

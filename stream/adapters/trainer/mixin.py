@@ -13,7 +13,7 @@ from transformers.trainer_utils import PredictionOutput
 from ....shards import UsageError
 from ...core.batch import Batch
 from ...loading.dataset import TokenStream
-from ...loading.feed import FedDataset, feed_of, pipeline_of
+from ...loading.feed import FedDataset, feed_of, timeline_of
 from ...loading.loader import Loader
 from ...objectives.base import IGNORE
 from ..checks import check_ranks, check_split_rows, refuse_ulysses
@@ -121,7 +121,7 @@ class TokenStreamMixin(PrivateOverrides, TrlOverrides):
         """The rows in an epoch."""
         if not isinstance(dataloader, Loader):
             return super().num_examples(dataloader)
-        return count_rows(pipeline_of(dataloader.dataset).sequence(dataloader.epoch))
+        return count_rows(timeline_of(dataloader.dataset).sequence(dataloader.epoch))
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         self._loader, self._source_log = dataloader if isinstance(dataloader, Loader) else None, None
@@ -143,8 +143,10 @@ class TokenStreamMixin(PrivateOverrides, TrlOverrides):
         run = plan_run(
             self._loader, done, args.gradient_accumulation_steps, args.max_steps, args.num_train_epochs
         )
-        pipeline = pipeline_of(self._loader.dataset)
-        if self.log_sources and (len(pipeline.corpora) > 1 or pipeline.blends or pipeline.fork):
+        timeline = timeline_of(self._loader.dataset)
+        if self.log_sources and (
+            len(timeline.last.corpora) > 1 or timeline.last.blends or timeline.is_forked
+        ):
             self._source_log = SourceLog(self._loader)
         rows = self.num_examples(dataloader)
         step_rows = rows / run.epoch_steps
@@ -184,7 +186,7 @@ class TokenStreamMixin(PrivateOverrides, TrlOverrides):
                 "Resume from another checkpoint, or set ignore_data_skip=True to start the epoch again."
             ) from None
         loader.load_state_dict(state)
-        if not loader.remaining and not pipeline_of(loader.dataset).is_last(loader.epoch):
+        if not loader.remaining and not timeline_of(loader.dataset).is_last(loader.epoch):
             loader.set_epoch(loader.epoch + 1)
         return done
 

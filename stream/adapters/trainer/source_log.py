@@ -25,8 +25,8 @@ class SourceLog:
 
     def __init__(self, loader: Loader) -> None:
         feed = feed_of(loader.dataset)
-        self._pipeline, self._rank = feed.pipeline, feed.rank().number
-        corpora = self._pipeline.corpora
+        self._timeline, self._rank = feed.timeline, feed.rank().number
+        corpora = self._timeline.last.corpora
         # Views of one corpus share its folder, so a name starts with the source's number.
         self._names = [
             re.sub(r"[^\w.-]", "_", f"{number}-{corpus.url.rpartition('/')[2]}")
@@ -39,27 +39,27 @@ class SourceLog:
 
     def start_from(self, epoch: int, position: int) -> None:
         """Take the counts so far from the plan. That can take seconds, so it is not done for each log."""
-        found = find_consumed(self._pipeline, epoch, position)
+        found = find_consumed(self._timeline, epoch, position)
         self._before[:], self._since[:] = [(source.tokens, source.passes) for source in found], 0
 
     def add_tokens(self, batch: Batch) -> None:
         if not len(batch.pieces):
             return
-        pipeline = self._pipeline.in_force(batch.epoch, batch.position)
+        period = self._timeline.at(batch.epoch, batch.position)
         # `batch.pieces.length` leaves out the special tokens that a piece repeats, and the plan counts them.
         sizes = vars(batch)["_find_pieces"].args[0]["size"]
-        if pipeline.cutting.sides == "target" and "labels" in batch:
+        if period.cutting.sides == "target" and "labels" in batch:
             # The pieces are the inputs, and the plan counts their targets too.
             # `source_ids` marks those as they were before any `stream.map`.
             sizes = sizes + (batch.source_ids[: len(sizes)] >= 0).sum(1).numpy()
         tokens = np.bincount(batch.pieces.source, sizes, len(self._names))
-        span = next(self._pipeline.sequence(batch.epoch).by_stage(range(batch.position, batch.position + 1)))
+        span = next(self._timeline.sequence(batch.epoch).by_stage(range(batch.position, batch.position + 1)))
         # Overlap and truncation make a token of a batch use up less or more than one of its corpus.
         planned, used = consumed_tokens(span.stage.plan.totals, span.stage.recipe.cutting).T
         known = slice(len(planned))
         self._since[:, 0] += tokens
         # As in `stream.consumed`, a pass is over the documents that the stream's last layout does not drop.
-        whole = np.array([corpus.num_tokens or 1 for corpus in self._pipeline.sources.corpora[known]])
+        whole = np.array([corpus.num_tokens or 1 for corpus in self._timeline.last.sources.corpora[known]])
         self._since[known, 1] += tokens[known] * used / np.maximum(planned, 1) / whole
 
     @torch.no_grad()
@@ -67,8 +67,8 @@ class SourceLog:
         """Add each label's cross entropy to its source, if the model returned the logits for that."""
         if not batch.num_labels or not isinstance(outputs, Mapping):
             return
-        pipeline = self._pipeline.in_force(batch.epoch, batch.position)
-        objective, sides = pipeline.objective, pipeline.cutting.sides
+        period = self._timeline.at(batch.epoch, batch.position)
+        objective, sides = period.objective, period.cutting.sides
         if sides == "rows":
             # The loss of a preference is no cross entropy.
             return

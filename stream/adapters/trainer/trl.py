@@ -16,7 +16,7 @@ from ....shards import UsageError
 from ....shards.manifest import LOSS_MASK
 from ...core.batch import Batch
 from ...loading.dataset import TokenStream
-from ...loading.feed import feed_of, pipeline_of
+from ...loading.feed import feed_of, timeline_of
 from ...loading.loader import Loader, attach
 from ...loading.seam import Adapter
 from ...objectives.base import IGNORE
@@ -139,7 +139,7 @@ def _stand_in(stream: TokenStream) -> Any:
     from datasets import Dataset
 
     # For conversations, SFTTrainer makes generation stop at the template's end of a turn.
-    if any(pipeline_of(stream).context.stores(LOSS_MASK)):
+    if any(timeline_of(stream).last.context.stores(LOSS_MASK)):
         return Dataset.from_list([{"messages": [{"role": "user", "content": ""}]}])
     return Dataset.from_list([{"text": ""}])
 

@@ -11,7 +11,7 @@ from ....shards import UsageError
 from ....shards.manifest import LOSS_MASK
 from ...layouts import Concat, Pack
 from ...loading.feed import Feed
-from ...reading.pipeline import Pipeline
+from ...planning.timeline import Timeline
 from .arguments import find_conflicts, is_chosen, refuse
 
 SFT, DPO = "SFTTrainer", "DPOTrainer"
@@ -41,15 +41,15 @@ def refuse_preparing(args: Any, formatting_func: Any) -> None:
 
 def check_settings(trainer: str, args: Any, multiple: Any, feed: Feed, use: str) -> None:
     """`use` is "train" or "eval". `multiple` is `pad_to_multiple_of` as the user gave it."""
-    pipeline = feed.pipeline
-    chain, wanted = pipeline.chain(), _OBJECTIVES[trainer]
+    timeline = feed.timeline
+    chain, wanted = timeline.since(), _OBJECTIVES[trainer]
     for objective in (each.objective for each in chain):
         if wanted not in [kind.__name__ for kind in type(objective).__mro__] or objective.lookahead:  # type: ignore[union-attr]
             found = "None" if objective is None else objective.describe()
             corpus = ' on a corpus built with kind="preference"' * (trainer == DPO)
             raise UsageError(f"{trainer} needs objective={wanted}(){corpus}, and this stream has {found}.")
     layouts = [each.layout for each in chain]
-    problems = [*_sizes(args, multiple, layouts), *_packing(args, layouts, use), *_data(args, pipeline, use)]
+    problems = [*_sizes(args, multiple, layouts), *_packing(args, layouts, use), *_data(args, timeline, use)]
     refuse([*problems, *find_conflicts(args, feed, use)])
 
 
@@ -91,12 +91,12 @@ def _packing(args: Any, layouts: list[Any], use: str) -> Iterator[str]:
             yield f"packing_strategy is {strategy!r}, and the layout is {rows}. Leave it out, or use {cure}."
 
 
-def _data(args: Any, pipeline: Pipeline, use: str) -> Iterator[str]:
-    masked = pipeline.context.stores(LOSS_MASK)
+def _data(args: Any, timeline: Timeline, use: str) -> Iterator[str]:
+    masked = timeline.last.context.stores(LOSS_MASK)
     for name in "assistant_only_loss", "completion_only_loss":
         if getattr(args, name, None) and not any(masked):
             yield f'{name} is True, and the corpus marks no replies. Build it with kind="chat".'
-    readers = zip(pipeline.sources.readers, masked, strict=True)
+    readers = zip(timeline.last.sources.readers, masked, strict=True)
     turns = {reader.manifest.provenance.options.get("loss_on") for reader, masks in readers if masks}
     if getattr(args, "completion_only_loss", None) is False and turns - {"all"}:
         yield (
@@ -107,7 +107,7 @@ def _data(args: Any, pipeline: Pipeline, use: str) -> Iterator[str]:
         if getattr(args, name, None) and "all" in turns:
             yield f'{name} is True, and the corpus labels all turns. Build it without loss_on="all".'
     if (eos := getattr(args, "eos_token", None)) and not any(masked):
-        tokenizer, stored = pipeline.corpora[0].load_tokenizer(), pipeline.sources.tokenizer.eos_id
+        tokenizer, stored = timeline.last.corpora[0].load_tokenizer(), timeline.last.sources.tokenizer.eos_id
         if tokenizer.token_to_id(eos) != stored:
             yield (
                 f"eos_token is {eos!r}, and the corpus has another. Leave it out, or set it on the tokenizer "
@@ -115,5 +115,5 @@ def _data(args: Any, pipeline: Pipeline, use: str) -> Iterator[str]:
             )
     if use == "eval":
         return
-    if getattr(args, "shuffle_dataset", False) and not pipeline.shuffle:
+    if getattr(args, "shuffle_dataset", False) and not timeline.shuffle:
         yield "shuffle_dataset is True, and the stream has shuffle=False. Leave out one of them."

@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...shards.arrays import Array, Ints, owner_of, starts_of
-from ...shards.lazy import cached_property
-from ..core.cutting import Pieces, Segments, owned_offsets
-from .arranging import cut_selection, place_pieces
+from ....shards.arrays import Array, Ints, owner_of, starts_of
+from ....shards.lazy import cached_property
+from ...core.cutting import Pieces, Segments, owned_offsets
+from ..arranging import cut_selection, place_pieces
+from ..deal import PieceSizes
+from ..stage import Order
 from .coverage import Coverage
-from .deal import PieceSizes
 from .runs import Runs, end_keys, token_keys
-from .stage import Order
 
 
 class _Delivered(NamedTuple):

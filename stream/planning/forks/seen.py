@@ -6,10 +6,10 @@ from functools import partial
 
 import numpy as np
 
-from ...shards import Corpus
-from ...shards.arrays import Array, Ints, starts_of
-from ...shards.corpus import query_of, reader_of
-from ...shards.views.lineage import Lineage
+from ....shards import Corpus
+from ....shards.arrays import Array, Ints, starts_of
+from ....shards.corpus import query_of, reader_of
+from ....shards.views.lineage import Lineage
 from .runs import Runs
 
 # A token's value holds two counts. Its high bits count the whole run's deliveries, so that sorting by value

@@ -11,18 +11,18 @@ from fractions import Fraction
 
 import numpy as np
 
-from ...shards.arrays import Array, Ints, join_fields, narrowed, owner_of, starts_of
-from ..core.kernels import ranges
-from ..core.sources import Sources
-from ..layouts import Layout
-from .coverage import Coverage, cover, edges_of
-from .deal import Deal
-from .idle import IdleBlocks, idle_arrays
+from ....shards.arrays import Array, Ints, join_fields, narrowed, owner_of, starts_of
+from ...core.kernels import ranges
+from ...core.sources import Sources
+from ...layouts import Layout
+from ..deal import Deal
+from ..forks.coverage import Coverage, cover, edges_of
+from ..forks.remains import left_in_pass
+from ..idle import IdleBlocks, idle_arrays
+from ..plan import Plan, Selection, buffer_tokens, source_tokens, stored_tokens
+from ..recipe import Recipe
 from .measured import MeasuredSources
 from .mix import Blend
-from .plan import Plan, Selection, buffer_tokens, source_tokens, stored_tokens
-from .recipe import Recipe
-from .remains import left_in_pass
 from .tape import Mark, Tape
 
 # Planning holds a region of every source at once, so these are smaller than for one corpus.

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...shards.arrays import Array, Ints, join_fields, owner_of, starts_of
-from .deal import PieceSizes
+from ....shards.arrays import Array, Ints, join_fields, owner_of, starts_of
+from ..deal import PieceSizes
+from ..forks.remains import left_in_pass
 from .measured import NO_PIECES, MeasuredSources
-from .remains import left_in_pass
 
 
 class Mark(NamedTuple):

@@ -5,18 +5,18 @@ from functools import partial
 
 import numpy as np
 
-from ...shards import Corpus
-from ...shards.arrays import Array, Ints
-from ...shards.corpus import reader_of
-from ...shards.lazy import cached_property
-from .keys import hash_of, past_key
-from .plan import consumed_tokens
-from .plan_cache import CachedArrays
+from ....shards import Corpus
+from ....shards.arrays import Array, Ints
+from ....shards.corpus import reader_of
+from ....shards.lazy import cached_property
+from ..keys import hash_of, past_key
+from ..plan import consumed_tokens
+from ..plan_cache import CachedArrays
+from ..sequence import GlobalSequence
+from ..stage import Order, Stage
 from .progress import Progress
 from .runs import Runs
 from .seen import ONCE, Seen, roots_of
-from .sequence import GlobalSequence
-from .stage import Order, Stage
 
 #: For a run on fewer blocks than this, working a history out is about as quick as loading it.
 _WORTH_CACHING = 2048

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...shards.arrays import Array, Ints, starts_of
-from .deal import Deal
+from ....shards.arrays import Array, Ints, starts_of
+from ..deal import Deal
 
 
 class Coverage(NamedTuple):

@@ -7,9 +7,9 @@ from dataclasses import KW_ONLY, dataclass
 from fractions import Fraction
 from typing import Any
 
-from ...shards import UsageError
-from ...shards.urls import hide_credentials, without_credentials
-from ..core.settings import Settings
+from ....shards import UsageError
+from ....shards.urls import hide_credentials, without_credentials
+from ...core.settings import Settings
 
 #: A stage of a mixture: the share of each source in it, by its number, and the token budget.
 Blend = tuple[dict[int, Fraction], int | None]

@@ -3,11 +3,11 @@
 from fractions import Fraction
 from typing import NamedTuple
 
+from ..mixtures.mix import Blend
+from ..plan import CUT, source_tokens
+from ..recipe import Recipe
+from ..sequence import GlobalSequence
 from .history import History
-from .mix import Blend
-from .plan import CUT, source_tokens
-from .recipe import Recipe
-from .sequence import GlobalSequence
 
 
 class Course(NamedTuple):

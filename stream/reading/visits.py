@@ -8,8 +8,8 @@ import heapq
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .lanes import Track
-from .stage import Order
+from ..planning.lanes import Track
+from ..planning.stage import Order
 
 #: A reader's memory for buffers.
 MEMORY = 512 << 20

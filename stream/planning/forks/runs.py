@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...shards.arrays import Array, Ints, dump_arrays, load_arrays, owner_of, starts_of
-from ..core.kernels import ranges
+from ....shards.arrays import Array, Ints, dump_arrays, load_arrays, owner_of, starts_of
+from ...core.kernels import ranges
 
 #: A token's key is its document's number in the shard, shifted by this, plus its offset in the document.
 _SHIFT = 40

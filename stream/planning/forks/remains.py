@@ -11,11 +11,11 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from ...shards import Corpus, UsageError
-from ...shards.arrays import Array, Ints, join_fields, owner_of, starts_of
-from ..core.cutting import Cutting, Pieces, Segments
-from ..core.kernels import kernel
-from ..core.sources import Sources
+from ....shards import Corpus, UsageError
+from ....shards.arrays import Array, Ints, join_fields, owner_of, starts_of
+from ...core.cutting import Cutting, Pieces, Segments
+from ...core.kernels import kernel
+from ...core.sources import Sources
 from .runs import Runs, token_keys
 from .seen import Seen, least_value, times_in_epoch, times_in_run
 

@@ -9,12 +9,12 @@ from functools import partial
 
 import numpy as np
 
-from ...shards import Corpus
-from ...shards.arrays import Array, Ints
-from ...shards.corpus import query_of, reader_of, view_of
-from ...shards.views.lineage import Lineage
-from .keys import hash_of
-from .plan_cache import CachedArrays
+from ....shards import Corpus
+from ....shards.arrays import Array, Ints
+from ....shards.corpus import query_of, reader_of, view_of
+from ....shards.views.lineage import Lineage
+from ..keys import hash_of
+from ..plan_cache import CachedArrays
 from .seen import roots_of
 
 #: Documents are counted in pages of this many, so that memory is taken only where a source has some.

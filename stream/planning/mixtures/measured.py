@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...shards.arrays import Array, Ints, dump_arrays, load_arrays
-from .deal import Deal, PieceSizes, Region
-from .idle import idle_bits, idle_key
-from .recipe import Recipe
+from ....shards.arrays import Array, Ints, dump_arrays, load_arrays
+from ..deal import Deal, PieceSizes, Region
+from ..idle import idle_bits, idle_key
+from ..recipe import Recipe
 
 NO_PIECES = PieceSizes(*(np.zeros(0, kind) for kind in (np.int32, np.int64, bool, np.int32)))
 _PIECES_PACKED = 1 << 15

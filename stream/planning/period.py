@@ -1,0 +1,149 @@
+"""`Period`: the settings of a run from its start or from one fork, and all that follows from them alone."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ...shards import Corpus, UsageError
+from ...shards.advice import option
+from ...shards.lazy import cached_property
+from ...shards.records import holds_prompts
+from ..core.cutting import Cutting
+from ..core.sources import Sources
+from ..layouts import Layout
+from ..layouts.base import PaddedLayout
+from ..objectives import Objective
+from ..objectives.base import Collate, Context
+from ..objectives.defaults import default_objective
+from ..objectives.unlabelled import InputsOf, Unlabelled
+from .dropping import Dropping, fitting
+from .forks.overlaps import Overlaps
+from .mixtures.mix import Blend
+from .recipe import Recipe
+from .sequence import GlobalSequence
+from .staging import Staging
+
+
+class Point(NamedTuple):
+    """A place in a run. Points compare in the order in which the run meets them."""
+
+    epoch: int = 0
+    position: int = 0
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Period:
+    """The checked arguments of `TokenStream` or of a fork. It knows nothing of the periods around it."""
+
+    start: Point = Point()  # noqa: RUF009
+    #: Every corpus and view that the run has named so far. A source is an index into these.
+    corpora: tuple[Corpus, ...]
+    #: The sources that an epoch has once each, or else the stages of a mixture.
+    members: tuple[int, ...]
+    blends: tuple[Blend, ...]
+    #: True for a fork that was given no source. A mixture then goes on with the rest of its stages.
+    keeps_source: bool = False
+    layout: Layout
+    objective: Objective | None
+    seed: int
+    #: False while nobody has given a seed, so that a trainer's or a loaded state's can take its place.
+    has_own_seed: bool
+    shuffle: bool
+    drop_last: bool
+    lanes: int | None
+    #: The plan version.
+    version: int
+    #: Whether a loaded state has shown that the run's keys spell out an `overflow` that others leave out.
+    keys_spell_overflow: bool = False
+
+    @cached_property
+    def used(self) -> tuple[int, ...]:
+        """The sources that give batches in this period."""
+        return tuple(sorted({*self.members, *(source for shares, _ in self.blends for source in shares)}))
+
+    @cached_property
+    def effective_objective(self) -> Objective:
+        """The objective, or for `objective=None` one that gives the same inputs and no labels."""
+        if self.objective:
+            return self.objective
+        default = default_objective([self.corpora[source] for source in self.used])
+        return InputsOf(objective=default) if default else Unlabelled()
+
+    @cached_property
+    def cutting(self) -> Cutting:
+        return self.effective_objective.cutting(self.layout)
+
+    @cached_property
+    def overlaps(self) -> Overlaps:
+        return Overlaps(self.corpora)
+
+    @cached_property
+    def _distinct(self) -> Sequence[Corpus]:
+        """The corpora, where a document that several members of a list have is left to the first of them."""
+        return self.overlaps.each_once(self.members) if self.version >= 3 else self.corpora
+
+    @cached_property
+    def sources(self) -> Sources:
+        """The corpora, without any documents that are dropped for their length."""
+        return Sources([fitting(corpus, self.cutting) for corpus in self._distinct])
+
+    @cached_property
+    def context(self) -> Context:
+        given = self.effective_objective.first_position
+        first_position = self.sources.tokenizer.first_position if given is None else given
+        layout = self.layout
+        prompts = any(holds_prompts(self.sources.readers[source].manifest) for source in self.used)
+        if prompts and isinstance(layout, PaddedLayout) and not layout.padding_side:
+            # A model generates after a row's last cell, so no padding may lie there.
+            layout = dataclasses.replace(layout, padding_side="left")
+        return Context(self.sources, layout, self.seed, first_position, self.used)
+
+    @cached_property
+    def collate(self) -> Collate:
+        """Turns compact `Rows` into a `Batch` of tensors. Asking for it raises if the objective cannot."""
+        collate = self.effective_objective.bind(self.context)
+        if self.shuffle and (lack := self.effective_objective.lacks_labels(self.context)):
+            raise UsageError(
+                f"{lack} For inference, pass {option('objective', None)} or {option('shuffle', False)}."
+            )
+        return collate
+
+    @cached_property
+    def spells_old_default(self) -> bool:
+        """Whether `overflow` names what tokenfeed 0.2 did with a long labelled record when it had none."""
+        old_default = "drop" if self.cutting.sides == "rows" else "truncate"
+        return bool(self.cutting.sides) and getattr(self.layout, "overflow", None) == old_default
+
+    @cached_property
+    def keyed_layout(self) -> Layout:
+        """The layout as keys and states describe it. Spelling an old default changes neither."""
+        if self.spells_old_default and not self.keys_spell_overflow:
+            assert isinstance(self.layout, PaddedLayout)
+            return dataclasses.replace(self.layout, overflow=None)
+        return self.layout
+
+    @cached_property
+    def staging(self) -> Staging:
+        """What plans this period's stages."""
+        objective, cutting = self.effective_objective, self.cutting
+        columns = objective.columns(self.context)
+        recipe = Recipe(self.sources, self.keyed_layout, cutting, columns, objective.lookahead)
+        if cutting.drop:
+            used = [source for source in self.used if len(self._distinct[source])]
+            dropping = Dropping({self._distinct[source]: self.sources.corpora[source] for source in used})
+            dropping.require_documents(cutting, of_each=bool(self.blends))
+            recipe = recipe._replace(dropping=dropping)
+        seed = self.seed if self.shuffle else None
+        return Staging(recipe, seed, self.lanes, self.version, self.overlaps, self.start.epoch)
+
+    @cached_property
+    def whole_epoch(self) -> GlobalSequence:
+        """An epoch that has these settings from its first position."""
+        staging = self.staging
+        stages = staging.of_mixture(self.blends) if self.blends else staging.of_corpora(self.members)
+        return GlobalSequence.of(stages, self.blends, self.drop_last)
+
+    def into_run(self, epoch: int, position: int) -> int:
+        """With `balance`, how far a position lies into its run of batches. Runs count from a fork."""
+        first = self.start.position if epoch == self.start.epoch else 0
+        return (position - first) % (self.layout.run or 1)
