@@ -143,7 +143,8 @@ class OLMoDataLoader(TextDataLoaderBase):  # type: ignore[misc]
             whole, rest = divmod(after.start.position - position, ranks * joined)
             if rest:
                 raise UsageError(
-                    f"The fork at position {after.start.position:,} of epoch {epoch} changes the kind of batch in "
+                    f"The fork at position {after.start.position:,} of epoch {epoch} changes the kind of "
+                    "batch in "
                     f"the middle of a step of {ranks * joined:,} positions. Fork at position "
                     f"{after.start.position - rest:,} or {after.start.position - rest + ranks * joined:,}."
                 )

@@ -68,8 +68,8 @@ def check_rest(timeline: Timeline, epoch: int, position: int, check: Check) -> N
         except UsageError as error:
             raise UsageError(
                 f"{error} That layout lasts until the fork at position {following.start.position:,} of epoch "
-                f"{following.start.epoch}. To change the shape, train up to there without the fork, and resume "
-                "with it."
+                f"{following.start.epoch}. To change the shape, train up to there without the fork, and "
+                "resume with it."
             ) from None
 
 

@@ -26,7 +26,7 @@ class Timeline:
     so it has no batches if that is at the same point.
     """
 
-    def __init__(self, periods: Sequence[Period], fork_version: int) -> None:
+    def __init__(self, periods: Sequence[Period], fork_version: int, planned: Sequence[Course] = ()) -> None:
         """`fork_version` is the plan version that the stream was asked for, which its new forks take."""
         self.periods, self.fork_version = tuple(periods), fork_version
         self.first, self.last = self.periods[0], self.periods[-1]
@@ -34,7 +34,7 @@ class Timeline:
         self.is_forked = len(periods) > 1
         self._starts = [period.start for period in periods]
         #: What each period gives the epoch in which it starts. They are planned in order, when needed.
-        self._courses: list[Course] = []
+        self._courses = list(planned)
         #: The epochs in which a period starts.
         self._sequences: dict[int, GlobalSequence] = {}
 
@@ -42,10 +42,8 @@ class Timeline:
         """A timeline of these periods. It keeps the plans of those at its start that are the same objects."""
         if tuple(periods) == self.periods:
             return self
-        timeline = Timeline(periods, self.fork_version)
         kept = itertools.takewhile(lambda pair: pair[0] is pair[1], zip(self.periods, periods, strict=False))
-        timeline._courses = self._courses[: len(list(kept))]
-        return timeline
+        return Timeline(periods, self.fork_version, self._courses[: len(list(kept))])
 
     def with_seed(self, seed: int) -> "Timeline":
         """This timeline, with a trainer's or a state's seed wherever it has none of its own."""

@@ -9,7 +9,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from support.batches import plain
 from tokenfeed.shards import DataError, UsageError
 from tokenfeed.stream import Concat, Mix, Pack, TokenStream
-from tokenfeed.stream.loading import loop
+from tokenfeed.stream.loading import loop, workers
 
 PACK = Pack(64, batch_size=128)
 
@@ -46,7 +46,8 @@ def fail_at(monkeypatch, position, error, times):
                 raise failures.pop()
             yield rows
 
-    monkeypatch.setattr(loop, "read_steps", failing)
+    for module in (loop, workers):
+        monkeypatch.setattr(module, "read_steps", failing)
 
 
 @pytest.mark.parametrize("counted", [False, True], ids=["epoch", "steps"])

@@ -168,7 +168,7 @@ def test_rows_that_would_cut_a_middle_from_its_prefix_are_refused(corpora, layou
 def test_an_append_that_is_filled_in_the_middle_counts_too(tmp_path):
     options = {"tokenizer": byte_tokenizer(), "fim_tokens": ["<a>", "<b>", "<c>"], "workers": 1}
     build(["a = 1"], tmp_path, fim=1, **options)
-    corpus = build(["some code " * 9], tmp_path, append=True, workers=1)
+    corpus = build(["some code " * 9], tmp_path, append=True, **options)
     assert "a middle lacks its prefix" in refusal(TokenStream, corpus, Pack(50, batch_size=2))
 
 

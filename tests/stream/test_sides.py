@@ -33,7 +33,7 @@ class Joined(Objective):
     def columns(self, context):
         return FIRST_START, FIRST_STOP
 
-    def widener(self, context):
+    def collator(self, context):
         return partial(with_second_start, Frame(context))
 
 
