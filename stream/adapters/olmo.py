@@ -144,8 +144,7 @@ class OLMoDataLoader(TextDataLoaderBase):  # type: ignore[misc]
             if rest:
                 raise UsageError(
                     f"The fork at position {after.start.position:,} of epoch {epoch} changes the kind of "
-                    "batch in "
-                    f"the middle of a step of {ranks * joined:,} positions. Fork at position "
+                    f"batch in the middle of a step of {ranks * joined:,} positions. Fork at position "
                     f"{after.start.position - rest:,} or {after.start.position - rest + ranks * joined:,}."
                 )
             steps, left, position = steps + whole, left - whole * joined, after.start.position
