@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from .arrays import Array, Ints, owner_of
-from .block import Blocks, parse_blocks
-from .block_cache import CacheDir, open_cache
 from .errors import DataError, UsageError
+from .format.block import Blocks, parse_blocks
+from .format.manifest import read_manifest
+from .format.reader import ShardReader, decompress
+from .format.verify import verify_corpus
 from .lazy import cached_property
-from .manifest import read_manifest
-from .opening import open_store
-from .reader import ShardReader, decompress
 from .scan import scan
-from .store import Location
-from .verify import verify_corpus
+from .storage.block_cache import CacheDir, open_cache
+from .storage.opening import open_store
+from .storage.store import Location
 from .views.bitmaps import Bitmap, Bitmaps
 from .views.choice import Choice
 from .views.query import Query

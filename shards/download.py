@@ -12,8 +12,8 @@ import xxhash
 
 from .errors import DataError
 from .listing import remote_stamp
-from .server import Server, wait_for
-from .urls import is_http
+from .storage.client import Server, wait_for
+from .storage.urls import is_http
 
 _READ_AHEAD_BYTES = 8 << 20
 

@@ -1,6 +1,6 @@
 """The exceptions that tokenfeed raises."""
 
-from .urls import hide_credentials
+from .storage.urls import hide_credentials
 
 
 class TokenfeedError(Exception):

@@ -7,12 +7,12 @@ import numpy as np
 import pyarrow as pa
 
 from .arrays import Array
-from .columns import TWO_SIDED
-from .documents import Documents
 from .errors import UsageError
-from .manifest import LOSS_MASK
+from .format.columns import TWO_SIDED
+from .format.documents import Documents
+from .format.manifest import LOSS_MASK
 from .scan import scan
-from .store import whole_file
+from .storage.store import whole_file
 from .views.query import Query
 
 

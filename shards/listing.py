@@ -7,9 +7,9 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from .retry import may_pass
-from .server import Server
-from .urls import is_http
+from .storage.client import Server
+from .storage.retry import may_pass
+from .storage.urls import is_http
 
 Info = Mapping[str, Any]
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from .arrays import Array, starts_of
-from .block import parse_blocks
-from .documents import Documents
-from .manifest import Column
-from .reader import decompress
+from .format.block import parse_blocks
+from .format.documents import Documents
+from .format.manifest import Column
+from .format.reader import decompress
 from .views.query import Query
 from .views.table import ShardTable
 

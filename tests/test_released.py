@@ -6,7 +6,7 @@ import pytest
 
 from support.released import CORPORA, FIXTURES, STREAMS, describe_corpus, describe_rest
 from tokenfeed.shards import Corpus
-from tokenfeed.shards.manifest import FORMAT_VERSION
+from tokenfeed.shards.format.manifest import FORMAT_VERSION
 from tokenfeed.stream.planning.plan import PLAN_VERSION
 
 FOLDERS = sorted(path.parent for path in FIXTURES.glob("*/expected.json"))

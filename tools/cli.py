@@ -107,7 +107,7 @@ def _tell(text: str) -> None:
 
 def _safe(message: str) -> str:
     """A message with no credentials in it, and nothing that a terminal would act on."""
-    from ..shards.urls import hide_credentials
+    from ..shards.storage.urls import hide_credentials
 
     return printable(hide_credentials(message), keep="\n")
 

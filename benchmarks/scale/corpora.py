@@ -9,13 +9,13 @@ import numpy as np
 
 from tokenfeed.shards import Corpus
 from tokenfeed.shards.arrays import Array, Ints
-from tokenfeed.shards.block import BLOCK_TOKENS
 from tokenfeed.shards.corpus import query_of, reader_of
-from tokenfeed.shards.documents import Documents
-from tokenfeed.shards.manifest import MANIFEST, Counts, Input, Provenance
-from tokenfeed.shards.opening import open_store
+from tokenfeed.shards.format.block import BLOCK_TOKENS
+from tokenfeed.shards.format.documents import Documents
+from tokenfeed.shards.format.manifest import MANIFEST, Counts, Input, Provenance
+from tokenfeed.shards.format.writer import SHARD_BLOCKS, Schema, ShardWriter, WrittenShard, publish
 from tokenfeed.shards.scan import scan
-from tokenfeed.shards.writer import SHARD_BLOCKS, Schema, ShardWriter, WrittenShard, publish
+from tokenfeed.shards.storage.opening import open_store
 from tokenfeed.stream import Pack
 
 from ..data import Data, made

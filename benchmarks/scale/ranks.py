@@ -9,7 +9,7 @@ import numpy as np
 
 from tokenfeed.shards import Corpus
 from tokenfeed.shards.corpus import reader_of
-from tokenfeed.shards.store import Range
+from tokenfeed.shards.storage.store import Range
 from tokenfeed.stream import TokenStream
 from tokenfeed.stream.core.rows import Rows
 from tokenfeed.stream.loading.feed import timeline_of

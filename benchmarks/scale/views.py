@@ -13,8 +13,8 @@ import pyarrow as pa
 
 from tokenfeed.shards import Corpus
 from tokenfeed.shards.corpus import choice_of, reader_of
-from tokenfeed.shards.manifest import Annotation, read_manifest, write_manifest
-from tokenfeed.shards.opening import open_store
+from tokenfeed.shards.format.manifest import Annotation, read_manifest, write_manifest
+from tokenfeed.shards.storage.opening import open_store
 from tokenfeed.shards.views.table import write_annotations
 from tokenfeed.stream import TokenStream
 

@@ -9,10 +9,10 @@ import xxhash
 import zstandard
 
 from ..arrays import FRAME_ERRORS, Array, Ints, starts_of
-from ..cache import user_cache
 from ..errors import DataError
-from ..manifest import digest
-from ..store import Range, Store
+from ..format.manifest import digest
+from ..storage.cache import user_cache
+from ..storage.store import Range, Store
 
 # Up to this size the bits travel inside a pickle. Larger ones go through the cache folder.
 _PICKLED_BYTES = 1 << 18

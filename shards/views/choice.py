@@ -12,11 +12,11 @@ import msgspec
 import numpy as np
 
 from ..arrays import Array, Ints, dump_arrays, starts_of
-from ..cache import find_arrays, user_cache
 from ..errors import DataError
-from ..manifest import digest
-from ..reader import ShardReader
-from ..store import Store
+from ..format.manifest import digest
+from ..format.reader import ShardReader
+from ..storage.cache import find_arrays, user_cache
+from ..storage.store import Store
 from .bitmaps import Bitmap, Bitmaps
 from .steps import Among, Step
 from .table import ShardTable

@@ -3,9 +3,9 @@
 import numpy as np
 
 from ..arrays import Array, Ints, dump_arrays, load_arrays, starts_of
-from ..manifest import Ancestors, digest, lineage_file
-from ..reader import ShardReader
-from ..store import Store
+from ..format.manifest import Ancestors, digest, lineage_file
+from ..format.reader import ShardReader
+from ..storage.store import Store
 from .table import ShardTable
 
 

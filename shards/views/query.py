@@ -10,8 +10,8 @@ import numpy as np
 from ..advice import option
 from ..arrays import Array, Ints
 from ..errors import UsageError
+from ..format.reader import ShardReader
 from ..lazy import cached_property
-from ..reader import ShardReader
 from .choice import Choice, find_choice, make_choice, map_shards
 from .extras import arrow
 from .steps import Among, Sample, Step

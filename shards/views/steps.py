@@ -10,8 +10,8 @@ import xxhash
 from ..advice import option
 from ..arrays import Array, owner_of
 from ..errors import UsageError
-from ..manifest import digest
-from ..reader import ShardReader
+from ..format.manifest import digest
+from ..format.reader import ShardReader
 from .bitmaps import Bitmap, Bitmaps
 from .extras import arrow
 from .table import ShardTable, columns_digest

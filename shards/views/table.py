@@ -11,11 +11,11 @@ import numpy as np
 
 from ..arrays import Array, Ints, load_arrays
 from ..errors import UsageError
-from ..index import ShardIndex
+from ..format.index import ShardIndex
+from ..format.manifest import Manifest, annotation_file, digest, hashes_file
+from ..format.reader import ShardReader
 from ..lazy import cached_property
-from ..manifest import Manifest, annotation_file, digest, hashes_file
-from ..reader import ShardReader
-from ..store import Store
+from ..storage.store import Store
 from .extras import arrow
 
 #: The columns that every corpus has, with their types. They come from the index.

@@ -14,7 +14,7 @@ import numpy as np
 from ..advice import option
 from ..arrays import Array
 from ..errors import UsageError
-from ..reader import ShardReader
+from ..format.reader import ShardReader
 from .extras import arrow, duckdb
 from .table import ShardTable, column_types, columns_digest, empty_table, unknown_column
 

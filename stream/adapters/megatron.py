@@ -10,7 +10,7 @@ import torch
 from megatron.core import parallel_state
 
 from ...shards import UsageError
-from ...shards.urls import is_url
+from ...shards.storage.urls import is_url
 from ..core.batch import IGNORE, Batch
 from ..core.settings import flag, whole_number
 from ..loading.dataset import TokenStream

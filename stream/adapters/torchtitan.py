@@ -12,7 +12,7 @@ from torchtitan.components.data.types import TokenizedTrainingMicrobatch
 from torchtitan.models.deepseek_v3.mtp import get_mtp_token_counts
 
 from ...shards import UsageError
-from ...shards.store import Location
+from ...shards.storage.store import Location
 from ..core.batch import IGNORE, Batch
 from ..core.kernels import ranges
 from ..loading.dataset import TokenStream

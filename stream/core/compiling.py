@@ -19,7 +19,7 @@ from numba.core.registry import CPUDispatcher
 from numba.core.serialize import dumps
 
 from ...shards import DataError
-from ...shards.store import whole_file
+from ...shards.storage.store import whole_file
 
 _CHECKSUM_BYTES = 8
 

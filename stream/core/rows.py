@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...shards.arrays import Array, Ints, starts_of
-from ...shards.documents import join_columns
+from ...shards.format.documents import join_columns
 
 #: One piece. Its `size` tokens are the document's first `prefix`, a body from token `start`, and the
 #: document's last `suffix`. `document` is numbered through all sources. Its first `repeated` tokens belong to

@@ -11,7 +11,7 @@ import numpy as np
 
 from ...shards import UsageError
 from ...shards.arrays import Array, Ints
-from ...shards.columns import FIRST_START, FIRST_STOP
+from ...shards.format.columns import FIRST_START, FIRST_STOP
 
 #: "joined": one text, or a pair, in one row. "target": an input and its target, each with a width of its own.
 #: "rows": two rows of the same batch. "" is for documents that are no labelled records.

@@ -10,9 +10,9 @@ from ...shards import Corpus, UsageError
 from ...shards.advice import option, spelled
 from ...shards.arrays import Array, Ints, owner_of, starts_of
 from ...shards.corpus import choice_of, reader_of, whole_of
-from ...shards.index import ShardIndex
-from ...shards.reader import Member, ShardReader
-from ...shards.tokenizer import tokenizer_difference
+from ...shards.format.index import ShardIndex
+from ...shards.format.reader import Member, ShardReader
+from ...shards.format.tokenizer import tokenizer_difference
 from .cutting import Cutting, Pieces, Segments, cut_pieces, too_tight
 
 _READS_AT_ONCE = 16

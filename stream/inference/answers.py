@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from ...shards import UsageError
 from ...shards.arrays import Array
-from ...shards.columns import CHAR_START, CHAR_STOP, CONTEXT, RECORD_ID
+from ...shards.format.columns import CHAR_START, CHAR_STOP, CONTEXT, RECORD_ID
 from ..core.batch import Batch
 from ..core.settings import whole_number
 from ..loading.dataset import TokenStream

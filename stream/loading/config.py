@@ -7,9 +7,9 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar, cast
 
 from ...shards import Corpus, UsageError
-from ...shards.store import Location
-from ...shards.urls import is_url
-from ...shards.view_settings import VIEW_SETTINGS, view_from
+from ...shards.storage.store import Location
+from ...shards.storage.urls import is_url
+from ...shards.views.settings import VIEW_SETTINGS, view_from
 from ..core.settings import whole_number
 from ..layouts import LAYOUTS
 from ..objectives import OBJECTIVES

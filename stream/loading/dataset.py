@@ -9,8 +9,8 @@ import numpy as np
 
 from ...shards import Corpus, UsageError
 from ...shards.advice import option, spelled
-from ...shards.block_cache import open_cache
-from ...shards.store import Location
+from ...shards.storage.block_cache import open_cache
+from ...shards.storage.store import Location
 from ..core.batch import Batch
 from ..core.settings import flag, whole_number
 from ..layouts import Concat, Layout

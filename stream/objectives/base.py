@@ -8,8 +8,8 @@ from typing import Any, ClassVar, NamedTuple
 
 from ...shards import UsageError
 from ...shards.advice import option
-from ...shards.columns import TWO_SIDED
-from ...shards.manifest import Column
+from ...shards.format.columns import TWO_SIDED
+from ...shards.format.manifest import Column
 from ..core.batch import IGNORE as IGNORE
 from ..core.batch import Batch
 from ..core.cutting import Cutting

@@ -12,8 +12,8 @@ import torch
 from ...shards import UsageError
 from ...shards.advice import option
 from ...shards.arrays import Array, Ints
-from ...shards.manifest import LOSS_MASK, Column
-from ...shards.records import holds_prompts
+from ...shards.format.manifest import LOSS_MASK, Column
+from ...shards.format.records import holds_prompts
 from ..core.batch import Batch, Constant
 from ..core.kernels import copy, fill, in_place
 from ..core.rows import Rows

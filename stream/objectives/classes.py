@@ -8,8 +8,8 @@ import numpy as np
 from ...shards import UsageError
 from ...shards.advice import option
 from ...shards.arrays import Array, Ints
-from ...shards.labels import describe_labels, has_labels, listed
-from ...shards.manifest import Labels
+from ...shards.format.labels import describe_labels, has_labels, listed
+from ...shards.format.manifest import Labels
 from .base import IGNORE, Context, Finding
 
 _OTHER_HEADS = ("ForCausalLM", "ForMaskedLM", "LMHeadModel", "ForQuestionAnswering", "ForMultipleChoice")

@@ -10,8 +10,8 @@ import torch
 
 from ...shards.advice import option
 from ...shards.arrays import Array, Ints, owner_of
-from ...shards.columns import FIRST_START, FIRST_STOP, LABEL_BYTES
-from ...shards.manifest import Column, Labels
+from ...shards.format.columns import FIRST_START, FIRST_STOP, LABEL_BYTES
+from ...shards.format.manifest import Column, Labels
 from ..core.batch import Batch
 from ..core.cutting import Cutting
 from ..core.rows import Rows

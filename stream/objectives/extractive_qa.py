@@ -11,9 +11,9 @@ import torch
 from ...shards import UsageError
 from ...shards.advice import option
 from ...shards.arrays import Ints
-from ...shards.columns import ANSWER_START, ANSWER_STOP
-from ...shards.manifest import Column
-from ...shards.records import holds_questions
+from ...shards.format.columns import ANSWER_START, ANSWER_STOP
+from ...shards.format.manifest import Column
+from ...shards.format.records import holds_questions
 from ..core.batch import Batch
 from ..core.rows import AT_END, Rows
 from ..layouts.base import PaddedLayout

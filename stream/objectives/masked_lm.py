@@ -10,7 +10,7 @@ import torch
 
 from ...shards import UsageError
 from ...shards.arrays import Array, Ints
-from ...shards.manifest import LOSS_MASK, Column
+from ...shards.format.manifest import LOSS_MASK, Column
 from ..core.batch import Batch
 from ..core.kernels import kernel
 from ..core.randomness import Use, derive_key, draw

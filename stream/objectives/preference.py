@@ -11,7 +11,7 @@ import torch
 from ...shards import UsageError
 from ...shards.advice import option
 from ...shards.arrays import Array
-from ...shards.manifest import LOSS_MASK, Column
+from ...shards.format.manifest import LOSS_MASK, Column
 from ..core.batch import Batch, Constant
 from ..core.cutting import Cutting
 from ..core.kernels import ranges

@@ -11,8 +11,8 @@ import torch
 from ...shards import UsageError
 from ...shards.advice import option
 from ...shards.arrays import Array, Ints
-from ...shards.columns import FIRST_START, FIRST_STOP
-from ...shards.manifest import Column
+from ...shards.format.columns import FIRST_START, FIRST_STOP
+from ...shards.format.manifest import Column
 from ..core.batch import Batch
 from ..core.cutting import Cutting
 from ..core.rows import Rows

@@ -14,7 +14,7 @@ import torch
 from ...shards import Corpus, UsageError
 from ...shards.advice import option
 from ...shards.arrays import Array, Ints
-from ...shards.manifest import LOSS_MASK, Column
+from ...shards.format.manifest import LOSS_MASK, Column
 from ..core.batch import Batch
 from ..core.kernels import copy, in_place, inlined, kernel
 from ..core.randomness import Use, derive_key, draw

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from ...shards.arrays import Ints
-from ...shards.manifest import digest
-from ...shards.opening import open_store
-from ...shards.store import Store
-from ...shards.tokenizer import TokenizerInfo
+from ...shards.format.manifest import digest
+from ...shards.format.tokenizer import TokenizerInfo
+from ...shards.storage.opening import open_store
+from ...shards.storage.store import Store
 from .words import is_byte_level, sentencepiece_bytes
 
 #: The stores that streams of this process have opened, by URL. They have the options that a bucket needs.

@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from ...shards.columns import TAG
-from ...shards.labels import tag_key
-from ...shards.manifest import Column
+from ...shards.format.columns import TAG
+from ...shards.format.labels import tag_key
+from ...shards.format.manifest import Column
 from ..core.batch import Batch
 from ..core.kernels import ranges
 from ..core.rows import Rows

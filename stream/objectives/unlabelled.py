@@ -5,8 +5,8 @@ from functools import partial
 from typing import ClassVar
 
 from ...shards.advice import option
-from ...shards.manifest import Column
-from ...shards.records import holds_questions
+from ...shards.format.manifest import Column
+from ...shards.format.records import holds_questions
 from ..core.batch import Batch
 from ..core.cutting import Cutting
 from ..core.rows import Rows

@@ -13,8 +13,8 @@ from ...shards import Corpus, UsageError
 from ...shards.advice import option
 from ...shards.arrays import Array
 from ...shards.corpus import choice_of, reader_of, view_by
-from ...shards.reader import ShardReader
-from ...shards.records import row_lengths
+from ...shards.format.reader import ShardReader
+from ...shards.format.records import row_lengths
 from ...shards.views.table import ShardTable
 from ..core.cutting import Cutting
 from .forks.runs import Runs

@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from ...shards.manifest import digest
+from ...shards.format.manifest import digest
 from ..core.cutting import Cutting
 from ..core.randomness import Use, derive_key
 from ..layouts import Layout

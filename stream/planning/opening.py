@@ -5,11 +5,11 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 from ...shards import Corpus, UsageError
-from ...shards.block_cache import CacheDir
 from ...shards.corpus import with_cache
-from ...shards.manifest import has_fingerprint
-from ...shards.opening import open_store
-from ...shards.store import Location
+from ...shards.format.manifest import has_fingerprint
+from ...shards.storage.block_cache import CacheDir
+from ...shards.storage.opening import open_store
+from ...shards.storage.store import Location
 from .mixtures.mix import Blend, Mix, shares_of
 
 Source = Location | Corpus | Mix | list[Any] | tuple[Any, ...]

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from ...shards import Corpus, UsageError
 from ...shards.advice import option
+from ...shards.format.records import holds_prompts
 from ...shards.lazy import cached_property
-from ...shards.records import holds_prompts
 from ..core.cutting import Cutting
 from ..core.sources import Sources
 from ..layouts import Layout

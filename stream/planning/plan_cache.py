@@ -11,8 +11,8 @@ import numpy as np
 
 from ...shards import DataError
 from ...shards.arrays import Array, dump_arrays
-from ...shards.cache import find_arrays, user_cache
-from ...shards.store import Store
+from ...shards.storage.cache import find_arrays, user_cache
+from ...shards.storage.store import Store
 from .plan import Plan
 
 Arrays = dict[str, Array]

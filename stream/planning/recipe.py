@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...shards.arrays import Array, Ints
-from ...shards.manifest import Column
-from ...shards.store import Store
+from ...shards.format.manifest import Column
+from ...shards.storage.store import Store
 from ..core.cutting import Cutting, Pieces, Segments
 from ..core.sources import Sources
 from ..layouts import Layout

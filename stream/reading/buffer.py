@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ...shards.arrays import Array, Ints, join_fields, owner_of, starts_of
-from ...shards.manifest import LOSS_MASK
+from ...shards.format.manifest import LOSS_MASK
 from ..core.kernels import ranges
 from ..core.rows import AT_END, NO_TARGET, Rows
 from ..core.sides import record_stretches

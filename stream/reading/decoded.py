@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ...shards.arrays import Array, Ints, owner_of, starts_of
-from ...shards.block import Blocks, Payload, parse_blocks
-from ...shards.documents import join_columns
-from ...shards.reader import decompress
+from ...shards.format.block import Blocks, Payload, parse_blocks
+from ...shards.format.documents import join_columns
+from ...shards.format.reader import decompress
 from ..core.cutting import Segments
 from ..core.kernels import copy, in_place, ranges
 from ..core.vectors import prefetch

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import Executor
 
 from ...shards import DataError
-from ...shards.reader import decompress, decompress_ahead
+from ...shards.format.reader import decompress, decompress_ahead
 from ..planning.plan import Selection
 from ..planning.stage import Order
 from .buffer import Buffer

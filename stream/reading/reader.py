@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from ...shards.manifest import LOSS_MASK
+from ...shards.format.manifest import LOSS_MASK
 from ..core.memory import keep_freed_memory
 from ..core.rows import NO_TARGET, Rows
 from ..planning.stage import Order

@@ -13,7 +13,7 @@ import numpy as np
 from ...shards import Corpus, UsageError
 from ...shards.advice import option
 from ...shards.corpus import query_of, reader_of
-from ...shards.records import fim_span_of, holds_prompts, holds_questions, holds_replies, row_lengths
+from ...shards.format.records import fim_span_of, holds_prompts, holds_questions, holds_replies, row_lengths
 from ...shards.views.choice import map_shards
 from ..core.cutting import Cutting
 from ..layouts import Layout

@@ -11,7 +11,7 @@ from ...shards import Corpus
 from ...shards.advice import option
 from ...shards.arrays import Ints, join_fields, owner_of
 from ...shards.corpus import choice_of
-from ...shards.manifest import LOSS_MASK
+from ...shards.format.manifest import LOSS_MASK
 from ..core.sides import SideWidths
 from ..layouts.base import PaddedLayout
 from ..planning.forks.progress import Progress

@@ -7,7 +7,7 @@ import pytest
 from support.building import COMPRESSORS, SMALL_TASKS, as_jsonl, as_lines, make_texts, save
 from support.corpora import make_documents, varied_lengths, write_corpus
 from support.vocabularies import resolved
-from tokenfeed.shards.writer import Schema
+from tokenfeed.shards.format.writer import Schema
 from tokenfeed.tools import build
 from tokenfeed.tools.cli import main
 

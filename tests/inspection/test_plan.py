@@ -11,7 +11,7 @@ from support.batches import rank_streams
 from support.corpora import make_documents, write_corpus
 from tokenfeed.shards import Corpus
 from tokenfeed.shards.corpus import reader_of
-from tokenfeed.shards.store import LocalStore
+from tokenfeed.shards.storage.store import LocalStore
 from tokenfeed.stream import Bucket, Concat, Mix, Pack, Pad, TokenStream
 from tokenfeed.stream.loading.feed import timeline_of
 from tokenfeed.stream.planning import staging

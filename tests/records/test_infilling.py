@@ -14,7 +14,7 @@ from support.scripts import run_example
 from support.vocabularies import CODE, loaded, resolved, train_byte_level
 from tokenfeed.shards import DataError, UsageError
 from tokenfeed.shards.corpus import reader_of
-from tokenfeed.shards.records import fim_span_of
+from tokenfeed.shards.format.records import fim_span_of
 from tokenfeed.stream import Bucket, Pack, TokenStream
 from tokenfeed.tools import build
 from tokenfeed.tools.cli import main

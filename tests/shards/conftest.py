@@ -2,7 +2,7 @@ import pytest
 import tenacity
 
 from support.servers import new_bucket, s3_endpoint, s3_environment
-from tokenfeed.shards import retry
+from tokenfeed.shards.storage import retry
 
 
 @pytest.fixture

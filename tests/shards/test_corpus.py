@@ -13,17 +13,26 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.corpora import as_documents, make_documents, make_schema, varied_lengths, write_corpus
-from tokenfeed.shards import Corpus, writer
+from tokenfeed.shards import Corpus
 from tokenfeed.shards.arrays import dump_arrays, load_arrays, starts_of
-from tokenfeed.shards.block import BLOCK_TOKENS, label, parse_blocks
 from tokenfeed.shards.corpus import reader_of
-from tokenfeed.shards.index import ShardIndex
-from tokenfeed.shards.manifest import LOSS_MASK, Column, Counts, Input, Provenance, digest, write_manifest
-from tokenfeed.shards.opening import open_store
-from tokenfeed.shards.reader import decompress
-from tokenfeed.shards.store import LocalStore
-from tokenfeed.shards.tokenizer import choose_pad_id
-from tokenfeed.shards.writer import ShardWriter, publish
+from tokenfeed.shards.format import writer
+from tokenfeed.shards.format.block import BLOCK_TOKENS, label, parse_blocks
+from tokenfeed.shards.format.index import ShardIndex
+from tokenfeed.shards.format.manifest import (
+    LOSS_MASK,
+    Column,
+    Counts,
+    Input,
+    Provenance,
+    digest,
+    write_manifest,
+)
+from tokenfeed.shards.format.reader import decompress
+from tokenfeed.shards.format.tokenizer import choose_pad_id
+from tokenfeed.shards.format.writer import ShardWriter, publish
+from tokenfeed.shards.storage.opening import open_store
+from tokenfeed.shards.storage.store import LocalStore
 
 
 def assert_holds(corpus, documents):

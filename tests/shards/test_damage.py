@@ -7,13 +7,14 @@ import pytest
 import zstandard
 
 from support.corpora import make_documents, varied_lengths, write_corpus
-from tokenfeed.shards import Corpus, DataError, writer
+from tokenfeed.shards import Corpus, DataError
 from tokenfeed.shards.corpus import reader_of
-from tokenfeed.shards.manifest import write_manifest
-from tokenfeed.shards.opening import open_store
-from tokenfeed.shards.reader import Member, decompress
-from tokenfeed.shards.store import LocalStore
-from tokenfeed.shards.tar import wrap_member
+from tokenfeed.shards.format import writer
+from tokenfeed.shards.format.manifest import write_manifest
+from tokenfeed.shards.format.reader import Member, decompress
+from tokenfeed.shards.format.tar import wrap_member
+from tokenfeed.shards.storage.opening import open_store
+from tokenfeed.shards.storage.store import LocalStore
 
 DOCUMENTS = make_documents(varied_lengths(40, 90))
 

@@ -9,8 +9,8 @@ import pytest
 from support.chats import byte_tokenizer
 from support.corpora import make_documents, write_corpus
 from tokenfeed.shards import UsageError
-from tokenfeed.shards.block_cache import open_cache
-from tokenfeed.shards.cache import user_cache
+from tokenfeed.shards.storage.block_cache import open_cache
+from tokenfeed.shards.storage.cache import user_cache
 from tokenfeed.shards.views import choice
 from tokenfeed.tools import export_megatron
 from tokenfeed.tools.cli import main

@@ -19,9 +19,10 @@ from support.batches import plains
 from support.corpora import make_documents, varied_lengths, write_corpus
 from support.proxy import Proxy
 from support.servers import KEY, SECRET, copy_corpus, s3_endpoint, serve_folder
-from tokenfeed.shards import Corpus, DataError, UsageError, cache_space
-from tokenfeed.shards.block_cache import open_cache
+from tokenfeed.shards import Corpus, DataError, UsageError
 from tokenfeed.shards.corpus import reader_of
+from tokenfeed.shards.storage import cache_space
+from tokenfeed.shards.storage.block_cache import open_cache
 from tokenfeed.stream import Mix, Pack, TokenStream
 from tokenfeed.tools.cli import main
 

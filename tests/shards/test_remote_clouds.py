@@ -16,11 +16,12 @@ from werkzeug import Response
 from support.corpora import make_documents, write_corpus
 from support.proxy import Proxy
 from support.servers import KEY, SECRET, s3_endpoint, serve_app, serve_folder
-from tokenfeed.shards import Corpus, DataError, server
+from tokenfeed.shards import Corpus, DataError
 from tokenfeed.shards.download import open_remote
 from tokenfeed.shards.listing import list_remote, remote_stamp
-from tokenfeed.shards.opening import open_store
-from tokenfeed.shards.store import DeniedError, MissingFileError, Range
+from tokenfeed.shards.storage import client as server
+from tokenfeed.shards.storage.opening import open_store
+from tokenfeed.shards.storage.store import DeniedError, MissingFileError, Range
 from tokenfeed.stream import Pack, TokenStream
 
 pytestmark = pytest.mark.usefixtures("quick_retries")

@@ -13,11 +13,12 @@ import pytest
 from support.corpora import make_documents, write_corpus
 from support.proxy import Proxy
 from support.servers import KEY, SECRET, s3_endpoint, serve_folder
-from tokenfeed.shards import Corpus, DataError, TokenfeedError, retry
-from tokenfeed.shards.opening import open_store
-from tokenfeed.shards.server import Server
-from tokenfeed.shards.store import DeniedError, MissingFileError, Range
-from tokenfeed.shards.urls import scrub, without_credentials
+from tokenfeed.shards import Corpus, DataError, TokenfeedError
+from tokenfeed.shards.storage import retry
+from tokenfeed.shards.storage.client import Server
+from tokenfeed.shards.storage.opening import open_store
+from tokenfeed.shards.storage.store import DeniedError, MissingFileError, Range
+from tokenfeed.shards.storage.urls import scrub, without_credentials
 
 pytestmark = pytest.mark.usefixtures("quick_retries")
 

@@ -15,10 +15,11 @@ from werkzeug import Response
 
 from support.proxy import Proxy
 from support.servers import s3_endpoint, serve_app, serve_folder
-from tokenfeed.shards import DataError, download, server
+from tokenfeed.shards import DataError, download
 from tokenfeed.shards.download import open_remote
 from tokenfeed.shards.listing import list_remote, remote_stamp
-from tokenfeed.shards.opening import open_store
+from tokenfeed.shards.storage import client as server
+from tokenfeed.shards.storage.opening import open_store
 from tokenfeed.tools import build
 
 pytestmark = pytest.mark.usefixtures("quick_retries")

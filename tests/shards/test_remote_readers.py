@@ -12,7 +12,7 @@ import pytest
 from support.batches import plains, rejoin
 from support.corpora import make_documents, varied_lengths, write_corpus
 from support.servers import copy_corpus, serve_folder
-from tokenfeed.shards.opening import open_store
+from tokenfeed.shards.storage.opening import open_store
 from tokenfeed.stream import Pack, TokenStream
 
 # It reads one batch from each corpus, says so, and reads the rest when a line arrives.

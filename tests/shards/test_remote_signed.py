@@ -13,9 +13,10 @@ from werkzeug import Response
 
 from support.proxy import Proxy
 from support.servers import KEY, SECRET, s3_endpoint, serve_app
-from tokenfeed.shards import DataError, signed
-from tokenfeed.shards.opening import open_store
-from tokenfeed.shards.store import DeniedError, MissingFileError, Range
+from tokenfeed.shards import DataError
+from tokenfeed.shards.storage import signed
+from tokenfeed.shards.storage.opening import open_store
+from tokenfeed.shards.storage.store import DeniedError, MissingFileError, Range
 
 pytestmark = pytest.mark.usefixtures("quick_retries")
 
@@ -153,7 +154,7 @@ def test_a_token_that_expires_between_two_blocks_is_replaced(s3, tmp_path, monke
     for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
         monkeypatch.delenv(name)
     monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "keys"))
-    monkeypatch.setattr("tokenfeed.shards.server.RENEWAL_SECONDS", 0)
+    monkeypatch.setattr("tokenfeed.shards.storage.client.RENEWAL_SECONDS", 0)
     store_key("old-key")
     s3.proxy.judge = answer
     read(store := s3.open())

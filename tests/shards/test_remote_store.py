@@ -15,9 +15,9 @@ import pytest
 from support.corpora import make_documents, varied_lengths, write_corpus
 from support.servers import KEY, SECRET, s3_endpoint, serve_folder
 from tokenfeed.shards import Corpus, DataError, UsageError
-from tokenfeed.shards.opening import open_store
-from tokenfeed.shards.reader import ShardReader
-from tokenfeed.shards.store import MissingFileError, Range
+from tokenfeed.shards.format.reader import ShardReader
+from tokenfeed.shards.storage.opening import open_store
+from tokenfeed.shards.storage.store import MissingFileError, Range
 
 DATA = bytes(number * 7 % 251 for number in range(5003))
 DOCUMENTS = make_documents([*varied_lengths(23, 90), 200])

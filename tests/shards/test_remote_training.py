@@ -14,7 +14,7 @@ from support.proxy import Proxy
 from support.servers import KEY, SECRET, copy_corpus, s3_endpoint, serve_folder
 from tokenfeed.shards import Corpus, DataError
 from tokenfeed.shards.corpus import reader_of
-from tokenfeed.shards.opening import open_store
+from tokenfeed.shards.storage.opening import open_store
 from tokenfeed.stream import Pack, TokenStream
 from tokenfeed.tools import build
 from tokenfeed.tools.cli import main

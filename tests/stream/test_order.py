@@ -4,7 +4,7 @@ import pytest
 
 from support.batches import plains
 from support.corpora import make_documents, varied_lengths, write_corpus
-from tokenfeed.shards.manifest import digest
+from tokenfeed.shards.format.manifest import digest
 from tokenfeed.stream import Bucket, Concat, Mix, Pack, Pad, TokenStream
 from tokenfeed.stream.core.randomness import derive_key, permutation, permuted
 from tokenfeed.stream.planning.lanes import Lanes, default_lanes

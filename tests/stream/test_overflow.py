@@ -14,7 +14,7 @@ from support.released import describe_rest
 from support.released_overflow import FOLDER, FORMS, OLD_DEFAULTS
 from support.vocabularies import resolved
 from tokenfeed.shards import Corpus, UsageError
-from tokenfeed.shards.store import LocalStore
+from tokenfeed.shards.storage.store import LocalStore
 from tokenfeed.stream import (
     Bucket,
     CausalLM,

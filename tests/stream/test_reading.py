@@ -15,8 +15,8 @@ from support.batches import plains
 from support.corpora import make_documents, repeat_shards, varied_lengths, write_corpus
 from tokenfeed.shards import DataError
 from tokenfeed.shards.corpus import reader_of
-from tokenfeed.shards.reader import _one_by_one, decompress, decompress_ahead
-from tokenfeed.shards.store import LocalStore
+from tokenfeed.shards.format.reader import _one_by_one, decompress, decompress_ahead
+from tokenfeed.shards.storage.store import LocalStore
 from tokenfeed.stream import Concat, Pack, Pad, TokenStream
 from tokenfeed.stream.core.sources import Sources
 from tokenfeed.stream.loading.feed import timeline_of

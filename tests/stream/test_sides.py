@@ -11,11 +11,11 @@ from tokenizers import Tokenizer
 
 from support.corpora import make_schema
 from tokenfeed.shards import Corpus, UsageError
-from tokenfeed.shards.columns import FIRST_START, FIRST_STOP
-from tokenfeed.shards.documents import Documents
-from tokenfeed.shards.manifest import Counts, Input, Provenance
-from tokenfeed.shards.opening import open_store
-from tokenfeed.shards.writer import ShardWriter, publish
+from tokenfeed.shards.format.columns import FIRST_START, FIRST_STOP
+from tokenfeed.shards.format.documents import Documents
+from tokenfeed.shards.format.manifest import Counts, Input, Provenance
+from tokenfeed.shards.format.writer import ShardWriter, publish
+from tokenfeed.shards.storage.opening import open_store
 from tokenfeed.stream import Bucket, CausalLM, Mix, Pack, Pad, TokenStream
 from tokenfeed.stream.objectives.base import Objective
 from tokenfeed.stream.objectives.frame import Frame

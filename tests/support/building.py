@@ -16,7 +16,7 @@ import zstandard
 
 from tokenfeed.shards import Corpus
 from tokenfeed.shards.corpus import reader_of
-from tokenfeed.shards.manifest import write_manifest
+from tokenfeed.shards.format.manifest import write_manifest
 from tokenfeed.tools.building.jobs import Job
 from tokenfeed.tools.building.tasks import cut_tasks
 from tokenfeed.tools.inputs import Reading, find_sources

@@ -8,11 +8,11 @@ import numpy as np
 
 from tokenfeed.shards import Corpus
 from tokenfeed.shards.corpus import reader_of
-from tokenfeed.shards.documents import Documents
-from tokenfeed.shards.manifest import Column, Counts, Input, Provenance, digest
-from tokenfeed.shards.opening import open_store
-from tokenfeed.shards.tokenizer import TokenizerInfo
-from tokenfeed.shards.writer import Schema, ShardWriter, WrittenShard, publish
+from tokenfeed.shards.format.documents import Documents
+from tokenfeed.shards.format.manifest import Column, Counts, Input, Provenance, digest
+from tokenfeed.shards.format.tokenizer import TokenizerInfo
+from tokenfeed.shards.format.writer import Schema, ShardWriter, WrittenShard, publish
+from tokenfeed.shards.storage.opening import open_store
 
 EOS = 0
 VOCABULARY = 1000

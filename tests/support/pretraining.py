@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from support.corpora import make_documents, varied_lengths, write_corpus
-from tokenfeed.shards.manifest import LOSS_MASK
+from tokenfeed.shards.format.manifest import LOSS_MASK
 from tokenfeed.stream import CausalLM, Concat, Mix, Pack, TokenStream
 
 WIDTH = 32

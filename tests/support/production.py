@@ -17,11 +17,11 @@ import xxhash
 
 from support.corpora import EOS, VOCABULARY, make_schema
 from tokenfeed.shards import Corpus
-from tokenfeed.shards.columns import ANSWER_START, ANSWER_STOP
-from tokenfeed.shards.documents import Documents
-from tokenfeed.shards.manifest import LOSS_MASK, Counts, Input, Provenance
-from tokenfeed.shards.opening import open_store
-from tokenfeed.shards.writer import ShardWriter, publish
+from tokenfeed.shards.format.columns import ANSWER_START, ANSWER_STOP
+from tokenfeed.shards.format.documents import Documents
+from tokenfeed.shards.format.manifest import LOSS_MASK, Counts, Input, Provenance
+from tokenfeed.shards.format.writer import ShardWriter, publish
+from tokenfeed.shards.storage.opening import open_store
 from tokenfeed.stream import Bucket, CausalLM, Concat, ExtractiveQA, MaskedLM, Mix, Pack, Pad, TokenStream
 
 BLOCK = 32_768

@@ -81,7 +81,7 @@ def _bucket_name():
 
 def copy_corpus(source, target):
     """Copy every file of one folder or URL to another."""
-    from tokenfeed.shards.opening import open_store
+    from tokenfeed.shards.storage.opening import open_store
 
     source, target = open_store(source), open_store(target)
     for name in source.names(""):

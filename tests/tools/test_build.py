@@ -11,7 +11,7 @@ from support.building import COMPRESSORS, as_jsonl, as_lines, make_texts, save, 
 from support.vocabularies import CODE, loaded, resolved
 from tokenfeed.shards import Corpus, DataError, UsageError
 from tokenfeed.shards.corpus import reader_of
-from tokenfeed.shards.manifest import Counts
+from tokenfeed.shards.format.manifest import Counts
 from tokenfeed.tools.building.options import OPTIONS
 from tokenfeed.tools.tokenizing import guard
 from tokenfeed.tools.tokenizing.reference import Reference

@@ -16,7 +16,7 @@ from support.corpora import make_documents
 from support.vocabularies import resolved
 from tokenfeed import tools
 from tokenfeed.shards import Corpus, DataError, UsageError
-from tokenfeed.shards.documents import Documents
+from tokenfeed.shards.format.documents import Documents
 from tokenfeed.stream import Pad, TokenStream
 from tokenfeed.tools.building import running, tally
 from tokenfeed.tools.cli import main

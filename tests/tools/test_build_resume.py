@@ -25,7 +25,7 @@ from support.building import (
     texts_of,
 )
 from tokenfeed.shards import Corpus, DataError
-from tokenfeed.shards.store import LocalStore
+from tokenfeed.shards.storage.store import LocalStore
 from tokenfeed.tools.building import destination
 from tokenfeed.tools.records.text import TextEncoder
 

@@ -20,7 +20,7 @@ from support.scored import jsonl
 from support.servers import new_bucket, s3_endpoint, s3_environment
 from tokenfeed.shards import Corpus, DataError, UsageError
 from tokenfeed.shards.corpus import reader_of, save_view
-from tokenfeed.shards.store import LocalStore
+from tokenfeed.shards.storage.store import LocalStore
 from tokenfeed.shards.views import bitmaps
 from tokenfeed.tools import annotate, build
 from tokenfeed.tools.annotating.repeats import longest_runs

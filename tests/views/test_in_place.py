@@ -5,7 +5,7 @@ import pytest
 from support.building import make_texts, snapshot, texts_of
 from tokenfeed import tools
 from tokenfeed.shards import Corpus, DataError, UsageError
-from tokenfeed.shards.store import LocalStore
+from tokenfeed.shards.storage.store import LocalStore
 from tokenfeed.tools.cli import main
 
 TEXTS = make_texts(40)

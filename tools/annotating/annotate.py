@@ -11,9 +11,9 @@ from ...shards import Corpus, DataError, UsageError
 from ...shards.advice import option
 from ...shards.arrays import Array, Ints
 from ...shards.corpus import query_of, reader_of, reopened
-from ...shards.manifest import Annotation, Manifest, read_manifest, write_manifest
-from ...shards.reader import ShardReader
-from ...shards.store import Location
+from ...shards.format.manifest import Annotation, Manifest, read_manifest, write_manifest
+from ...shards.format.reader import ShardReader
+from ...shards.storage.store import Location
 from ...shards.views.choice import map_shards
 from ...shards.views.extras import arrow
 from ...shards.views.table import BUILT_IN, ShardTable, conform, write_annotations

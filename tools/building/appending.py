@@ -7,10 +7,10 @@ import msgspec
 
 from ...shards import UsageError
 from ...shards.advice import option
-from ...shards.manifest import MANIFEST, Manifest, read_manifest
-from ...shards.opening import open_store
-from ...shards.store import Location, Store
-from ...shards.writer import Schema
+from ...shards.format.manifest import MANIFEST, Manifest, read_manifest
+from ...shards.format.writer import Schema
+from ...shards.storage.opening import open_store
+from ...shards.storage.store import Location, Store
 from ..inputs import joined, named_paths
 from .holdouts import holdout_location, holds_out
 from .journal import PUBLISHING

@@ -5,8 +5,8 @@ from typing import Any, overload
 
 from ...shards import Corpus, UsageError
 from ...shards.advice import option
-from ...shards.opening import open_store
-from ...shards.store import Location
+from ...shards.storage.opening import open_store
+from ...shards.storage.store import Location
 from ..inputs import find_sources, some_of
 from ..tokenizing import resolve_tokenizer
 from .appending import options_for

@@ -9,9 +9,9 @@ import msgspec
 
 from ...shards import DataError, UsageError
 from ...shards.advice import option
-from ...shards.manifest import Counts, Labels, Manifest, Shard, digest, read_manifest
-from ...shards.store import Store
-from ...shards.writer import Schema, publish
+from ...shards.format.manifest import Counts, Labels, Manifest, Shard, digest, read_manifest
+from ...shards.format.writer import Schema, publish
+from ...shards.storage.store import Store
 from ..inputs import Source, some_of
 from ..records.labelled import LabelledEncoder
 from ..tokenizing import EngineMismatchError, ResolvedTokenizer

@@ -9,8 +9,8 @@ from typing import Literal, NamedTuple
 from ...shards import Corpus, DataError, UsageError
 from ...shards.advice import option
 from ...shards.corpus import choice_of, reader_of
-from ...shards.labels import describe_labels, has_labels, listed
-from ...shards.manifest import Labels, Manifest
+from ...shards.format.labels import describe_labels, has_labels, listed
+from ...shards.format.manifest import Labels, Manifest
 from ..inputs import Source
 from ..records.encoder import list_option
 from ..records.label_values import MOST_CLASSES, NO_LABEL_MARKS, in_order, is_number

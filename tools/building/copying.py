@@ -15,9 +15,9 @@ import numpy as np
 from ...shards import Corpus, DataError, UsageError
 from ...shards.advice import option
 from ...shards.arrays import Array, Ints, starts_of
-from ...shards.columns import TWO_SIDED
 from ...shards.corpus import choice_of, query_of, reader_of, whole_of
-from ...shards.manifest import (
+from ...shards.format.columns import TWO_SIDED
+from ...shards.format.manifest import (
     LOSS_MASK,
     Ancestors,
     Annotation,
@@ -27,12 +27,13 @@ from ...shards.manifest import (
     Provenance,
     digest,
 )
-from ...shards.opening import open_store
-from ...shards.reader import ShardReader
-from ...shards.records import fim_span_of
+from ...shards.format.reader import ShardReader
+from ...shards.format.records import fim_span_of
+from ...shards.format.tokenizer import tokenizer_difference
+from ...shards.format.writer import SHARD_BLOCKS, Schema, ShardWriter, WrittenShard, publish, write_hashes
 from ...shards.scan import read_chosen
-from ...shards.store import LocalStore, Location, Store
-from ...shards.tokenizer import tokenizer_difference
+from ...shards.storage.opening import open_store
+from ...shards.storage.store import LocalStore, Location, Store
 from ...shards.views.choice import map_shards
 from ...shards.views.extras import arrow
 from ...shards.views.lineage import Lineage, lasting_hashes, write_lineage
@@ -46,7 +47,6 @@ from ...shards.views.table import (
     write_annotations,
 )
 from ...shards.views.where import Where
-from ...shards.writer import SHARD_BLOCKS, Schema, ShardWriter, WrittenShard, publish, write_hashes
 from .classes import labels_of_copy
 from .column_types import check_names, merged
 from .destination import Destination, write_once

@@ -21,8 +21,8 @@ import msgspec
 
 from ...shards import DataError, UsageError
 from ...shards.advice import option
-from ...shards.manifest import MANIFEST, Manifest, Shard, read_manifest
-from ...shards.store import LocalStore, MissingFileError, Store
+from ...shards.format.manifest import MANIFEST, Manifest, Shard, read_manifest
+from ...shards.storage.store import LocalStore, MissingFileError, Store
 from ..terminal import printable
 from .journal import FOLDER, PUBLISHING, SHARD_FOLDERS, shard_files
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ...shards import DataError, UsageError
 from ...shards.advice import option
-from ...shards.urls import without_credentials
+from ...shards.storage.urls import without_credentials
 from .options import Options
 from .pool import Pool, usable_cores
 

@@ -7,12 +7,21 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from ...shards.manifest import Ancestors, Annotation, Counts, Input, Labels, Manifest, Provenance, digest
-from ...shards.reader import ShardReader
-from ...shards.store import Store
+from ...shards.format.manifest import (
+    Ancestors,
+    Annotation,
+    Counts,
+    Input,
+    Labels,
+    Manifest,
+    Provenance,
+    digest,
+)
+from ...shards.format.reader import ShardReader
+from ...shards.format.writer import WrittenShard, write_hashes
+from ...shards.storage.store import Store
 from ...shards.views.lineage import Lineage, lasting_hashes
 from ...shards.views.table import ShardTable
-from ...shards.writer import WrittenShard, write_hashes
 from ..inputs import Source
 from ..inputs.kept import named_paths
 from .journal import Done, Journal, in_order

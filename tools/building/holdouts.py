@@ -2,8 +2,8 @@
 
 import posixpath
 
-from ...shards.manifest import Manifest
-from ...shards.store import Store
+from ...shards.format.manifest import Manifest
+from ...shards.storage.store import Store
 
 #: The reason under which a corpus counts the records that went to its holdout.
 HELD_OUT = "held out"

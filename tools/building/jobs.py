@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import msgspec
 
-from ...shards.manifest import digest
+from ...shards.format.manifest import digest
 from ..inputs import File, Reading, Source
 
 LEAST_TASK_BYTES = 2 << 20

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 import zstandard
 
-from ...shards.manifest import Manifest
-from ...shards.store import MissingFileError, Store
-from ...shards.writer import WrittenShard
+from ...shards.format.manifest import Manifest
+from ...shards.format.writer import WrittenShard
+from ...shards.storage.store import MissingFileError, Store
 from ..inputs import Reading, some_of
 from ..records.labelled import Seen
 from .keeping import KeptFacts

@@ -10,11 +10,11 @@ import numpy as np
 from ...shards import DataError
 from ...shards.advice import option
 from ...shards.arrays import Ints, starts_of
-from ...shards.manifest import Annotation, Manifest, digest
-from ...shards.store import Store
+from ...shards.format.manifest import Annotation, Manifest, digest
+from ...shards.format.writer import WrittenShard
+from ...shards.storage.store import Store
 from ...shards.views.extras import arrow
 from ...shards.views.table import write_annotations
-from ...shards.writer import WrittenShard
 from ..inputs.kept import NamedPath
 from .column_types import Sighting, settle, to_arrow, type_of
 

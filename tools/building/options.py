@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...shards import UsageError
 from ...shards.advice import option
-from ...shards.store import Location
+from ...shards.storage.store import Location
 from ...shards.views.extras import arrow
 from ..declaring import Option, declare, declared
 from ..inputs import FORMATS, STEP_BYTES, Reading

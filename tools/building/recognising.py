@@ -16,8 +16,8 @@ import numpy as np
 from ...shards import DataError
 from ...shards.advice import option
 from ...shards.arrays import Array, Ints
-from ...shards.documents import hashes_of
-from ...shards.manifest import RecordHashes
+from ...shards.format.documents import hashes_of
+from ...shards.format.manifest import RecordHashes
 from ..inputs import Chunk, Reading, Source, read_records
 from ..records import Encoder
 from .sorting import RecordGroup

@@ -10,11 +10,11 @@ import msgspec
 
 from ...shards import DataError
 from ...shards.advice import option
-from ...shards.cache import user_cache
-from ...shards.manifest import Manifest, RecordHashes, digest
-from ...shards.reader import ShardReader
-from ...shards.store import Store
-from ...shards.tokenizer import tokenizer_difference
+from ...shards.format.manifest import Manifest, RecordHashes, digest
+from ...shards.format.reader import ShardReader
+from ...shards.format.tokenizer import tokenizer_difference
+from ...shards.storage.cache import user_cache
+from ...shards.storage.store import Store
 from ..inputs import File, Reading, Source, some_of
 from ..tokenizing import ResolvedTokenizer
 from .executors import WorkerSet

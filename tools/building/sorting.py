@@ -10,8 +10,8 @@ import numpy as np
 from ...shards import DataError
 from ...shards.advice import option
 from ...shards.arrays import Array, Ints
-from ...shards.documents import Documents, hashes_of
-from ...shards.labels import count_labelled
+from ...shards.format.documents import Documents, hashes_of
+from ...shards.format.labels import count_labelled
 from ..inputs import EMPTY, BadRecordError, Kept, Records
 from ..records import Encoder
 from ..records.label_values import MOST_CLASSES

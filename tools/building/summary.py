@@ -3,7 +3,7 @@
 import msgspec
 
 from ...shards.advice import option
-from ...shards.labels import listed
+from ...shards.format.labels import listed
 
 
 class BuildSummary(msgspec.Struct, kw_only=True):

@@ -13,9 +13,9 @@ import numpy as np
 import xxhash
 
 from ...shards.arrays import Array, starts_of
-from ...shards.documents import Documents
-from ...shards.manifest import RecordHashes
-from ...shards.reader import ShardReader
+from ...shards.format.documents import Documents
+from ...shards.format.manifest import RecordHashes
+from ...shards.format.reader import ShardReader
 from ...shards.scan import read_chosen
 from ...shards.views.table import ShardTable
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import xxhash
 
 from ...shards.advice import is_command_line, set_command_line
-from ...shards.store import Store
-from ...shards.writer import Schema, ShardWriter
+from ...shards.format.writer import Schema, ShardWriter
+from ...shards.storage.store import Store
 from ..inputs import Chunk, File, Reading
 from ..records import Encoder
 from ..records.label_values import MOST_CLASSES

@@ -55,9 +55,9 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _open(arguments: argparse.Namespace, length: int) -> "TokenStream":
     """The stream to check. What the flags and the file leave open goes by the corpus and by `length`."""
-    from ...shards.columns import ANSWER_START
     from ...shards.corpus import reader_of
-    from ...shards.manifest import LOSS_MASK
+    from ...shards.format.columns import ANSWER_START
+    from ...shards.format.manifest import LOSS_MASK
     from ...stream import Bucket, Pack, Pad
     from ...stream.objectives.defaults import default_objective
     from ...stream.planning.opening import open_sources

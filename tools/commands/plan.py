@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from ...shards import UsageError
-    from ...shards.store import whole_file
+    from ...shards.storage.store import whole_file
     from ...stream import Pack
     from ...stream.loading.config import make_stream
     from ...stream.loading.feed import timeline_of

@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from ...shards import Corpus, DataError
     from ...shards.corpus import reader_of
-    from ...shards.verify import verify_corpus
+    from ...shards.format.verify import verify_corpus
     from ..building.progress import show_progress
     from ..terminal import printable
 

@@ -47,7 +47,7 @@ def view_settings(arguments: argparse.Namespace) -> dict[str, Any]:
 def open_view(source: "str | Corpus", arguments: argparse.Namespace) -> "Corpus":
     """A corpus, narrowed by the flags."""
     from ...shards import Corpus
-    from ...shards.view_settings import view_from
+    from ...shards.views.settings import view_from
 
     return view_from(source if isinstance(source, Corpus) else Corpus(source), view_settings(arguments))
 

@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from ...shards import UsageError
     from ...shards.corpus import whole_of
-    from ...shards.view_settings import document_numbers
+    from ...shards.views.settings import document_numbers
     from ...stream import TokenStream
     from ...stream.loading.config import make_stream
     from ...stream.loading.feed import timeline_of

@@ -11,8 +11,8 @@ from ...shards import Corpus, UsageError
 from ...shards.advice import option
 from ...shards.corpus import query_of, reader_of
 from ...shards.scan import scan
-from ...shards.store import Location, whole_file
-from ...shards.urls import is_url, without_credentials
+from ...shards.storage.store import Location, whole_file
+from ...shards.storage.urls import is_url, without_credentials
 from ..building.progress import show_progress
 from ..declaring import require_switches
 from .megatron import IndexWriter, id_type

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from ...shards import DataError, UsageError
 from ...shards.advice import option
-from ...shards.store import Location
-from ...shards.urls import is_url, without_credentials
+from ...shards.storage.store import Location
+from ...shards.storage.urls import is_url, without_credentials
 from .flat import FlatFile
 from .megatron import MegatronFile
 from .token_file import TokenFile

@@ -16,12 +16,12 @@ from numpy.typing import DTypeLike
 from ...shards import Corpus, DataError, UsageError
 from ...shards.advice import option
 from ...shards.arrays import owner_of, starts_of
-from ...shards.documents import Documents, hashes_of
-from ...shards.manifest import Counts, Input, Provenance, digest, read_manifest
-from ...shards.opening import open_store
-from ...shards.store import Location, Store
-from ...shards.tokenizer import TokenizerInfo
-from ...shards.writer import Schema, ShardWriter, publish
+from ...shards.format.documents import Documents, hashes_of
+from ...shards.format.manifest import Counts, Input, Provenance, digest, read_manifest
+from ...shards.format.tokenizer import TokenizerInfo
+from ...shards.format.writer import Schema, ShardWriter, publish
+from ...shards.storage.opening import open_store
+from ...shards.storage.store import Location, Store
 from ..building.destination import Destination, write_once
 from ..building.progress import show_progress
 from ..building.repeating import changed_inputs, tokenizer_change

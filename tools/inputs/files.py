@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import IO, Any, NamedTuple
 
-from ...shards.urls import is_http
+from ...shards.storage.urls import is_http
 from .formats import FORMATS, format_of, identify
 from .reading import Reading
 from .records import Chunk, UnreadableError, naming

@@ -11,8 +11,8 @@ from typing import Any
 
 from ...shards import DataError, UsageError
 from ...shards.advice import option
-from ...shards.manifest import MANIFEST
-from ...shards.urls import is_url, without_credentials
+from ...shards.format.manifest import MANIFEST
+from ...shards.storage.urls import is_url, without_credentials
 from .choosing import Group, choose, refuse_unused_options, some_of
 from .files import STDIN, File, version_of
 from .formats import format_of

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from ...shards import UsageError
-from ...shards.urls import is_http, is_url
+from ...shards.storage.urls import is_http, is_url
 from .fields import gather, wanted_columns
 from .formats.arrow import as_lists, classes_in, restorer, table_rows
 from .reading import Reading

@@ -7,11 +7,11 @@ from typing import Any
 import msgspec
 
 from ...shards import Corpus, UsageError
-from ...shards.columns import TWO_SIDED
 from ...shards.corpus import choice_of, reader_of, whole_of
-from ...shards.labels import describe_labels
-from ...shards.manifest import Labels
-from ...shards.records import fim_span_of, needs_whole_rows
+from ...shards.format.columns import TWO_SIDED
+from ...shards.format.labels import describe_labels
+from ...shards.format.manifest import Labels
+from ...shards.format.records import fim_span_of, needs_whole_rows
 from .columns import column_lines, describe_columns
 from .lengths import Census, measure_lengths
 from .printing import counted, percent, size, table

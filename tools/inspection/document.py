@@ -7,7 +7,7 @@ import numpy as np
 from ...shards import Corpus, UsageError
 from ...shards.arrays import owner_of
 from ...shards.corpus import reader_of, whole_of
-from ...shards.manifest import LOSS_MASK
+from ...shards.format.manifest import LOSS_MASK
 from ...shards.views.table import ShardTable, as_json
 from .labels import document_labels
 from .spans import make_spans

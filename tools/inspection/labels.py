@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ...shards.arrays import Array
-from ...shards.columns import TAG
-from ...shards.labels import tag_key
-from ...shards.manifest import Labels
+from ...shards.format.columns import TAG
+from ...shards.format.labels import tag_key
+from ...shards.format.manifest import Labels
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer

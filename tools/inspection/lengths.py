@@ -7,7 +7,7 @@ import numpy as np
 from ...shards import Corpus
 from ...shards.arrays import Array, Ints, join_fields
 from ...shards.corpus import query_of
-from ...shards.records import row_lengths
+from ...shards.format.records import row_lengths
 from ...shards.views.choice import map_shards
 
 MOST_SHARDS = 128

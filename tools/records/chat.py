@@ -14,7 +14,7 @@ import numpy as np
 from ...shards import UsageError
 from ...shards.advice import option
 from ...shards.arrays import Array
-from ...shards.manifest import LOSS_MASK
+from ...shards.format.manifest import LOSS_MASK
 from ..declaring import declare
 from ..inputs import BadRecordError
 from .conversation import BESIDE_KEYS, PROMPT_KEYS, USUAL_KEYS, Conversation, Pair, is_pair, read_record

@@ -14,8 +14,8 @@ import numpy as np
 from ...shards import UsageError
 from ...shards.advice import option, spelled
 from ...shards.arrays import Array
-from ...shards.documents import Documents
-from ...shards.manifest import Column
+from ...shards.format.documents import Documents
+from ...shards.format.manifest import Column
 from ..declaring import declare
 from ..inputs import BadRecordError
 from ..tokenizing.spelling import any_of

@@ -15,7 +15,7 @@ import numpy as np
 
 from ...shards import Corpus, UsageError
 from ...shards.advice import option
-from ...shards.labels import listed
+from ...shards.format.labels import listed
 from ...shards.views.table import MISSING_CELLS
 from ..inputs import BadRecordError
 

@@ -12,8 +12,8 @@ import numpy as np
 from ...shards import UsageError
 from ...shards.advice import option
 from ...shards.arrays import Ints
-from ...shards.documents import Documents
-from ...shards.labels import count_labelled
+from ...shards.format.documents import Documents
+from ...shards.format.labels import count_labelled
 from ..declaring import declare
 from ..inputs import class_names
 from ..tokenizing.spelling import spells

@@ -11,7 +11,7 @@ import numpy as np
 
 from ...shards import UsageError
 from ...shards.advice import option
-from ...shards.manifest import LOSS_MASK
+from ...shards.format.manifest import LOSS_MASK
 from ..declaring import declare
 from ..inputs import BadRecordError, value_at
 from .chat import ChatEncoder, needs_several_documents

@@ -6,8 +6,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ...shards import UsageError, columns
+from ...shards import UsageError
 from ...shards.advice import option
+from ...shards.format import columns
 from ..inputs import BadRecordError
 from .encoder import EMPTY
 from .structured import WRONG_SHAPE, Document, StructuredEncoder, missing, require_unicode, text_at

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...shards.arrays import Array
-from ...shards.tokenizer import TokenizerInfo
+from ...shards.format.tokenizer import TokenizerInfo
 from ..inputs import BadRecordError, value_at
 from .structured import WRONG_SHAPE, missing
 

@@ -9,7 +9,7 @@ import zstandard
 
 from ...shards import UsageError
 from ...shards.advice import option, spelled
-from ...shards.manifest import digest
+from ...shards.format.manifest import digest
 from ..tokenizing import ResolvedTokenizer
 from ..tokenizing.libraries import without_first_space
 from ..tokenizing.library_engines import library_engine

@@ -10,8 +10,8 @@ import numpy as np
 from ...shards import UsageError
 from ...shards.advice import option
 from ...shards.arrays import Array, Ints
-from ...shards.columns import FIRST_START, FIRST_STOP
-from ...shards.documents import Documents
+from ...shards.format.columns import FIRST_START, FIRST_STOP
+from ...shards.format.documents import Documents
 from ..declaring import declare
 from ..inputs import value_at
 from ..tokenizing.spelling import spells

@@ -11,7 +11,7 @@ import numpy as np
 
 from ...shards.advice import option
 from ...shards.arrays import Array
-from ...shards.documents import Documents
+from ...shards.format.documents import Documents
 from ..inputs import CLASS_NAMES, BadRecordError, value_at
 from .encoder import (
     SPECIALS_AS_TEXT,

@@ -12,9 +12,9 @@ import numpy as np
 
 from ...shards.advice import option
 from ...shards.arrays import Ints, owner_of, starts_of
-from ...shards.columns import TAG, WORD
-from ...shards.documents import Documents
-from ...shards.labels import tag_key
+from ...shards.format.columns import TAG, WORD
+from ...shards.format.documents import Documents
+from ...shards.format.labels import tag_key
 from ..inputs import BadRecordError, value_at
 from ..tokenizing.tokens import sizes_of
 from ..tokenizing.wrapping import wrap

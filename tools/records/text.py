@@ -13,8 +13,8 @@ import numpy as np
 from ...shards import UsageError
 from ...shards.advice import option
 from ...shards.arrays import Array
-from ...shards.documents import Documents
-from ...shards.tokenizer import FIM_SPAN
+from ...shards.format.documents import Documents
+from ...shards.format.tokenizer import FIM_SPAN
 from ..declaring import declare, declared
 from ..inputs import BadRecordError, value_at
 from ..tokenizing.characters import SURROGATES

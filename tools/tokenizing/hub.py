@@ -11,8 +11,8 @@ import zstandard
 
 from ...shards import DataError
 from ...shards.arrays import FRAME_ERRORS, compressor
-from ...shards.cache import user_cache
-from ...shards.manifest import digest
+from ...shards.format.manifest import digest
+from ...shards.storage.cache import user_cache
 from . import auto
 
 

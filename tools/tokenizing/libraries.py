@@ -12,7 +12,7 @@ import msgspec
 import zstandard
 
 from ...shards import UsageError
-from ...shards.manifest import digest
+from ...shards.format.manifest import digest
 
 #: How the stored file says what it is. It is the name of its unknown token, which the error then quotes.
 DECODES_ONLY = "this copy only decodes, so encode with"

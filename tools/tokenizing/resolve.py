@@ -7,8 +7,8 @@ import msgspec
 import zstandard
 
 from ...shards import UsageError
-from ...shards.manifest import digest
-from ...shards.tokenizer import TokenizerInfo, choose_pad_id
+from ...shards.format.manifest import digest
+from ...shards.format.tokenizer import TokenizerInfo, choose_pad_id
 from .libraries import DECODES_ONLY, Library
 from .sources import USUAL_NAMES, Description, describe
 from .wrapping import Wrapping, wrapping_of

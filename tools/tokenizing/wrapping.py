@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from ...shards.arrays import Array, Ints, starts_of
-from ...shards.documents import Documents
+from ...shards.format.documents import Documents
 
 _LONG = 1000
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from ....shards import UsageError
-from ....shards.manifest import LOSS_MASK
+from ....shards.format.manifest import LOSS_MASK
 from ...core.batch import Batch
 from ...loading.dataset import TokenStream
 from ...loading.feed import feed_of, timeline_of

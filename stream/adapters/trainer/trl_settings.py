@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ....shards import UsageError
-from ....shards.manifest import LOSS_MASK
+from ....shards.format.manifest import LOSS_MASK
 from ...layouts import Concat, Pack
 from ...loading.feed import Feed
 from ...planning.timeline import Timeline

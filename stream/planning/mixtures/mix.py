@@ -8,7 +8,7 @@ from fractions import Fraction
 from typing import Any
 
 from ....shards import UsageError
-from ....shards.urls import hide_credentials, without_credentials
+from ....shards.storage.urls import hide_credentials, without_credentials
 from ...core.settings import Settings
 
 #: A stage of a mixture: the share of each source in it, by its number, and the token budget.

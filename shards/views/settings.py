@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from .corpus import Corpus
-from .errors import UsageError
+from ..corpus import Corpus
+from ..errors import UsageError
 
 #: Those of `Corpus.select`, and two for `Corpus.split`: its fraction, and which of its views is meant.
 VIEW_SETTINGS = ("where", "documents", "exclude", "fraction", "split", "side", "seed", "by")

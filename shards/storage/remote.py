@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 
 import tenacity
 
+from ..errors import DataError, UsageError
+from ..lazy import cached_property
 from . import retry
-from .errors import DataError, UsageError
-from .lazy import cached_property
-from .server import PastTheEndError, Server, signatures_of, wait_for
+from .client import PastTheEndError, Server, signatures_of, wait_for
 from .store import MissingFileError, Range, Store
 from .urls import is_http
 

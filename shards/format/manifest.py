@@ -6,8 +6,8 @@ from typing import Any, Literal
 import msgspec
 import xxhash
 
-from .errors import DataError
-from .store import MissingFileError, Store
+from ..errors import DataError
+from ..storage.store import MissingFileError, Store
 from .tokenizer import Hash, TokenizerInfo
 
 FORMAT_VERSION = 1

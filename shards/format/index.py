@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields
 
 import numpy as np
 
-from .arrays import Array, Ints, dump_arrays, load_arrays, starts_of
+from ..arrays import Array, Ints, dump_arrays, load_arrays, starts_of
 
 
 @dataclass(frozen=True, slots=True)

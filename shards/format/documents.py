@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import xxhash
 
-from .arrays import Array, Ints, starts_of
+from ..arrays import Array, Ints, starts_of
 
 
 @dataclass(frozen=True, kw_only=True)

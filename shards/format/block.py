@@ -11,9 +11,9 @@ import msgspec
 import numpy as np
 import zstandard
 
-from .arrays import FRAME_ERRORS, Array, Ints, starts_of
+from ..arrays import FRAME_ERRORS, Array, Ints, starts_of
+from ..errors import DataError
 from .documents import Documents
-from .errors import DataError
 from .manifest import LOSS_MASK, Column
 
 BLOCK_TOKENS = 32_768

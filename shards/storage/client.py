@@ -13,8 +13,8 @@ import fsspec.config
 import fsspec.core
 import tenacity
 
+from ..errors import DataError, TokenfeedError, UsageError
 from . import retry
-from .errors import DataError, TokenfeedError, UsageError
 from .store import DeniedError, MissingFileError
 from .urls import has_login, protocols, scrub, without_credentials
 

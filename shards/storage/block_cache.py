@@ -19,11 +19,11 @@ from typing import BinaryIO
 
 import xxhash
 
-from .advice import option
+from ..advice import option
+from ..errors import UsageError
+from ..format.manifest import Shard, digest
+from ..sizes import parse_size
 from .cache_space import Space, space_of
-from .errors import UsageError
-from .manifest import Shard, digest
-from .sizes import parse_size
 from .store import Location
 from .urls import is_url
 

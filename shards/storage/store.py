@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from .errors import DataError, UsageError
+from ..errors import DataError, UsageError
 
 Location = str | os.PathLike[str]
 _RESTORE = "Restore it from a copy, or rebuild the corpus."

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import zstandard
 
-from .arrays import FRAME_ERRORS, Array, Ints, load_arrays, owner_of, starts_of
+from ..arrays import FRAME_ERRORS, Array, Ints, load_arrays, owner_of, starts_of
+from ..errors import DataError
+from ..storage.block_cache import BlockCache, CacheDir
+from ..storage.store import Range, Store
 from .block import LABEL_SIZE, Payload, label
-from .block_cache import BlockCache, CacheDir
-from .errors import DataError
 from .index import ShardIndex
 from .manifest import Manifest, Shard, digest
-from .store import Range, Store
 from .tar import SECTOR, unwrap_member
 
 WRONG_CHECKSUM = "its checksum is not the one in the manifest"

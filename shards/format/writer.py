@@ -6,7 +6,8 @@ import msgspec
 import numpy as np
 import xxhash
 
-from .arrays import Array, Ints, compressor, dump_arrays, join_fields, owner_of
+from ..arrays import Array, Ints, compressor, dump_arrays, join_fields, owner_of
+from ..storage.store import Store
 from .block import BLOCK_TOKENS, Extent, encode_block, label
 from .documents import Documents
 from .index import ShardIndex, line_steps
@@ -24,7 +25,6 @@ from .manifest import (
     hashes_file,
     write_manifest,
 )
-from .store import Store
 from .tar import END_OF_ARCHIVE, SECTOR, wrap_member
 from .tokenizer import TokenizerInfo
 

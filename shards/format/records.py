@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .arrays import Ints
+from ..arrays import Ints
 from .columns import ANSWER_START, TWO_SIDED
 from .index import ShardIndex
 from .manifest import LOSS_MASK, Manifest

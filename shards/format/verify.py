@@ -7,9 +7,9 @@ from functools import partial
 import numpy as np
 import xxhash
 
-from .arrays import starts_of
+from ..arrays import starts_of
+from ..errors import DataError
 from .block import LABEL_SIZE, parse_blocks
-from .errors import DataError
 from .manifest import digest
 from .reader import WRONG_CHECKSUM, Member, ShardReader, decompress
 from .tar import SECTOR

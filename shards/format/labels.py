@@ -9,14 +9,14 @@ from collections.abc import Sequence
 import numpy as np
 import xxhash
 
-from .arrays import Array
+from ..arrays import Array
+from ..scan import read_chosen
+from ..views.choice import Choice
+from ..views.table import ShardTable
 from .columns import LABEL, TAG
 from .documents import Documents
 from .manifest import Labels
 from .reader import ShardReader
-from .scan import read_chosen
-from .views.choice import Choice
-from .views.table import ShardTable
 
 _NAMES_SHOWN = 8
 

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import platformdirs
 
-from .arrays import Array, load_arrays
-from .errors import DataError, UsageError
-from .sizes import parse_size
+from ..arrays import Array, load_arrays
+from ..errors import DataError, UsageError
+from ..sizes import parse_size
 from .store import LocalStore, Range, Store
 
 _DEFAULT_LIMIT = "10GB"
