@@ -4,18 +4,19 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .annotating.annotate import annotate
     from .building.build import build
-    from .converters import export_megatron, import_tokens
+    from .editing.annotate import annotate
+    from .editing.exporting import export_megatron
+    from .editing.importing import import_tokens
 
 __all__ = ["annotate", "build", "export_megatron", "import_tokens"]
 
 # Each is imported on first use, so that `tokenfeed --help` and a build's workers start quickly.
 _MODULES = {
-    "annotate": "annotating.annotate",
+    "annotate": "editing.annotate",
     "build": "building.build",
-    "export_megatron": "converters",
-    "import_tokens": "converters",
+    "export_megatron": "editing.exporting",
+    "import_tokens": "editing.importing",
 }
 
 

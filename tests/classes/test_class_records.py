@@ -183,7 +183,7 @@ def test_empty_texts_are_counted(tmp_path):
 
 
 def test_a_column_of_ids_is_refused_as_classes(tmp_path, monkeypatch):
-    for module in ("sorting", "tasks", "classes"):
+    for module in ("filtering", "tasks", "classes"):
         monkeypatch.setattr(f"tokenfeed.tools.building.{module}.MOST_CLASSES", 10)
     for count in (11, 30):
         with pytest.raises(DataError, match="more than 10 classes"):

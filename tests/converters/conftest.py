@@ -1,7 +1,7 @@
 import pytest
 from tokenizers import Tokenizer, models
 
-from tokenfeed.tools.converters import flat, megatron
+from tokenfeed.tools.editing import flat, megatron
 
 
 @pytest.fixture(scope="session")

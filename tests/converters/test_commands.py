@@ -9,9 +9,8 @@ from support.corpora import make_documents, varied_lengths
 from tokenfeed.shards import Corpus, DataError, UsageError
 from tokenfeed.shards.corpus import reader_of
 from tokenfeed.shards.storage.opening import open_store
-from tokenfeed.tools import build
+from tokenfeed.tools import build, export_megatron, import_tokens
 from tokenfeed.tools.cli import main
-from tokenfeed.tools.converters import export_megatron, import_tokens
 
 DOCUMENTS = make_documents(varied_lengths(30, 50))
 

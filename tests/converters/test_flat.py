@@ -12,7 +12,8 @@ from tokenizers import Tokenizer, models, processors
 from support.corpora import make_documents, varied_lengths
 from tokenfeed.shards import DataError, UsageError
 from tokenfeed.shards.corpus import reader_of
-from tokenfeed.tools.converters import flat, import_tokens
+from tokenfeed.tools import import_tokens
+from tokenfeed.tools.editing import flat
 
 DOCUMENTS = make_documents([16, 15, 17, 1, 1, 100, *varied_lengths(11, 40)])
 IDS = np.concatenate(DOCUMENTS)

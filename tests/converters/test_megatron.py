@@ -9,9 +9,9 @@ import pytest
 from support.corpora import make_documents, varied_lengths, write_corpus
 from tokenfeed.shards import Corpus, DataError, UsageError
 from tokenfeed.shards.corpus import reader_of
+from tokenfeed.tools import export_megatron, import_tokens
 from tokenfeed.tools.cli import main
-from tokenfeed.tools.converters import export_megatron, import_tokens
-from tokenfeed.tools.converters.megatron import IndexWriter
+from tokenfeed.tools.editing.megatron import IndexWriter
 
 DOCUMENTS = make_documents([*varied_lengths(23, 40), 16, 17, 5000, 1])
 CODES = {"uint8": 1, "int8": 2, "int16": 3, "int32": 4, "int64": 5, "uint16": 8}

@@ -14,7 +14,7 @@ from tokenfeed.shards.storage.cache import user_cache
 from tokenfeed.shards.views import choice
 from tokenfeed.tools import export_megatron
 from tokenfeed.tools.cli import main
-from tokenfeed.tools.converters.megatron import IndexWriter
+from tokenfeed.tools.editing.megatron import IndexWriter
 
 
 @pytest.fixture

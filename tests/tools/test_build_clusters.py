@@ -13,7 +13,7 @@ import pytest
 
 from support.building import COMPRESSORS, as_jsonl, as_lines, make_texts, save, snapshot, texts_of
 from tokenfeed.shards import Corpus, DataError
-from tokenfeed.tools.building import executors, running, tasks
+from tokenfeed.tools.building import running, tasks, workers
 
 TEXTS = make_texts(6000)
 
@@ -174,7 +174,7 @@ def test_dask_gives_the_same_bytes_though_a_worker_is_killed(tmp_path, build, cl
 def test_a_scheduler_that_is_not_there_is_an_error(tmp_path, build, monkeypatch):
     import socket
 
-    monkeypatch.setattr(executors, "_CONNECT_SECONDS", 0.2)
+    monkeypatch.setattr(workers, "_CONNECT_SECONDS", 0.2)
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         with pytest.raises(DataError, match="No Dask scheduler answers"):

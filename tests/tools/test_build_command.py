@@ -14,7 +14,7 @@ import zstandard
 from support.building import as_jsonl, as_lines, command, make_texts, save, snapshot, texts_of
 from support.vocabularies import HUB, loaded
 from tokenfeed.shards import Corpus
-from tokenfeed.tools.building import progress
+from tokenfeed.tools import progress
 from tokenfeed.tools.building.options import OPTIONS, Options
 from tokenfeed.tools.cli import main
 from tokenfeed.tools.commands import build as build_command

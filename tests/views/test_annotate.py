@@ -23,8 +23,8 @@ from tokenfeed.shards.corpus import reader_of, save_view
 from tokenfeed.shards.storage.store import LocalStore
 from tokenfeed.shards.views import bitmaps
 from tokenfeed.tools import annotate, build
-from tokenfeed.tools.annotating.repeats import longest_runs
 from tokenfeed.tools.cli import main
+from tokenfeed.tools.editing.repeats import longest_runs
 
 COUNT = 60
 IDS = [f"{at:03}" for at in range(COUNT)]

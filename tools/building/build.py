@@ -7,19 +7,19 @@ from ...shards import Corpus, UsageError
 from ...shards.advice import option
 from ...shards.storage.opening import open_store
 from ...shards.storage.store import Location
+from ..editing.copying import store_corpora
 from ..inputs import find_sources, some_of
 from ..tokenizing import resolve_tokenizer
 from .appending import options_for
 from .builder import Builder
-from .copying import store_corpora
 from .destination import write_once
-from .executors import open_workers
 from .jobs import plan_jobs
 from .options import OPTIONS, Options
 from .pool import Pool
 from .ready_masks import for_masks, may_have_masks
 from .recognising import rewindable
 from .summary import BuildSummary
+from .workers import open_workers
 
 
 @overload

@@ -13,6 +13,7 @@ from ...shards.format.manifest import Counts, Labels, Manifest, Shard, digest, r
 from ...shards.format.writer import Schema, publish
 from ...shards.storage.store import Store
 from ..inputs import Source, some_of
+from ..progress import show_progress
 from ..records.labelled import LabelledEncoder
 from ..tokenizing import EngineMismatchError, ResolvedTokenizer
 from ..tokenizing.reference import REFERENCE
@@ -20,14 +21,12 @@ from . import finishing
 from .appending import refuse_conflicts, schema_for_append
 from .classes import labels_of_build
 from .destination import Destination
-from .executors import WorkerSet
 from .finishing import FinishedTask
 from .holdouts import location_from
 from .jobs import Job, plan_jobs
 from .journal import FOLDER, PUBLISHING, Command, Journal, Publishing, in_order
 from .keeping import refuse_empty, warn_of_unkept
 from .options import Options, Part
-from .progress import show_progress
 from .recognising import stop_saving
 from .repeating import (
     Manifests,
@@ -43,6 +42,7 @@ from .repeating import (
 from .running import Runner, Work
 from .summary import BuildSummary
 from .tasks import BuildRecipe
+from .workers import WorkerSet
 
 _LARGE_BYTES = 32 << 20
 

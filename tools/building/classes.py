@@ -15,8 +15,8 @@ from ..inputs import Source
 from ..records.encoder import list_option
 from ..records.label_values import MOST_CLASSES, NO_LABEL_MARKS, in_order, is_number
 from ..records.labelled import LabelledEncoder, Seen
+from .filtering import too_many_classes
 from .finishing import FinishedTask
-from .sorting import too_many_classes
 
 _SHAPES: dict[Literal["single", "multi"], str] = {"single": "one label", "multi": "a list of labels"}
 # Advice spells out a list of classes up to this length.

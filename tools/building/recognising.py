@@ -20,7 +20,7 @@ from ...shards.format.documents import hashes_of
 from ...shards.format.manifest import RecordHashes
 from ..inputs import Chunk, Reading, Source, read_records
 from ..records import Encoder
-from .sorting import RecordGroup
+from .filtering import RecordGroup
 from .tally import RecordTally
 
 

@@ -17,12 +17,12 @@ from ...shards.storage.cache import user_cache
 from ...shards.storage.store import Store
 from ..inputs import File, Reading, Source, some_of
 from ..tokenizing import ResolvedTokenizer
-from .executors import WorkerSet
 from .options import describe_changes
 from .recognising import Match, hashes_of_input, match_input
 from .running import map_inputs
 from .tally import Tally, stored_tallies
 from .tasks import BuildRecipe
+from .workers import WorkerSet
 
 #: The manifest of the corpus, then that of any holdout. None stands for one that does not exist yet.
 Manifests = Sequence[Manifest | None]

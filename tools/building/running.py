@@ -12,14 +12,14 @@ from typing import Any, TypeVar
 from ...shards import DataError
 from ...shards.advice import is_command_line, option, set_command_line
 from ..inputs import Source
+from ..progress import show_progress
 from ..tokenizing import EngineMismatchError
 from ..tokenizing.fast import FAST_ENGINES
-from .executors import WorkerSet
 from .jobs import Job
 from .journal import Done, Journal, in_order
 from .pool import Pool
-from .progress import show_progress
 from .tasks import BuildRecipe, cut_tasks, run_job, run_task
+from .workers import WorkerSet
 
 # The most input that this process holds for unfinished tasks, on an executor other than `Pool`.
 _HELD_BYTES = 384 << 20

@@ -14,11 +14,11 @@ from ...shards.storage.store import Store
 from ..inputs import Chunk, File, Reading
 from ..records import Encoder
 from ..records.label_values import MOST_CLASSES
+from .filtering import RecordGroup, Sorter, too_many_classes
 from .jobs import Job
 from .journal import Done, Journal, SkipList
 from .keeping import KeptRows
 from .recognising import note_records
-from .sorting import RecordGroup, Sorter, too_many_classes
 from .tally import RecordTally, Tallies
 
 # The engines are fastest on about this much text a call.

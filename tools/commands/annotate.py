@@ -4,7 +4,7 @@ import argparse
 import json
 from typing import Any
 
-from ..annotating.annotate import READING_OPTIONS, run_annotate
+from ..editing.annotate import READING_OPTIONS, run_annotate
 from .build import add_options
 
 

@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from ..converters import export_megatron
+    from ..editing.exporting import export_megatron
     from ..terminal import printable
 
     corpus = open_view(arguments.corpus, arguments)

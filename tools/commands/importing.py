@@ -21,7 +21,7 @@ def run(arguments: argparse.Namespace) -> None:
     import msgspec
 
     from ...shards.corpus import reader_of
-    from ..converters import import_tokens
+    from ..editing.importing import import_tokens
     from ..inspection.printing import print_lines, table
 
     names = "tokenizer", "dtype", "eos_id", "allow_no_eos", "overwrite"

@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from ...shards import UsageError
     from ...shards.corpus import reader_of, whole_of
-    from ..building.copying import store_corpora
+    from ..editing.copying import store_corpora
     from ..inspection.printing import percent, print_lines
 
     if arguments.overwrite and not arguments.out:

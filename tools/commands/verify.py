@@ -13,7 +13,7 @@ def run(arguments: argparse.Namespace) -> None:
     from ...shards import Corpus, DataError
     from ...shards.corpus import reader_of
     from ...shards.format.verify import verify_corpus
-    from ..building.progress import show_progress
+    from ..progress import show_progress
     from ..terminal import printable
 
     try:

@@ -13,8 +13,8 @@ from ...shards.corpus import query_of, reader_of
 from ...shards.scan import scan
 from ...shards.storage.store import Location, whole_file
 from ...shards.storage.urls import is_url, without_credentials
-from ..building.progress import show_progress
 from ..declaring import require_switches
+from ..progress import show_progress
 from .megatron import IndexWriter, id_type
 
 

@@ -19,9 +19,9 @@ from ...shards.views.extras import arrow
 from ...shards.views.table import BUILT_IN, ShardTable, conform, write_annotations
 from ..building.column_types import check_names
 from ..building.destination import Destination
-from ..building.progress import show_progress
 from ..declaring import declared, require_switches
 from ..inputs import EVERY_KEY, NamedPath, Reading, joined, named_paths
+from ..progress import show_progress
 from .matching import Matches, match
 from .values import Given, Values
 

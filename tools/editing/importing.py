@@ -23,10 +23,10 @@ from ...shards.format.writer import Schema, ShardWriter, publish
 from ...shards.storage.opening import open_store
 from ...shards.storage.store import Location, Store
 from ..building.destination import Destination, write_once
-from ..building.progress import show_progress
 from ..building.repeating import changed_inputs, tokenizer_change
 from ..building.tally import Tallies
 from ..declaring import require_switches
+from ..progress import show_progress
 from ..records.encoder import EMPTY
 from ..tokenizing import ResolvedTokenizer, resolve_tokenizer
 from ..tokenizing.tokens import Tokens

@@ -47,11 +47,11 @@ from ...shards.views.table import (
     write_annotations,
 )
 from ...shards.views.where import Where
-from .classes import labels_of_copy
-from .column_types import check_names, merged
-from .destination import Destination, write_once
-from .holdouts import holdout_location, holds_out, location_from
-from .progress import show_progress
+from ..building.classes import labels_of_copy
+from ..building.column_types import check_names, merged
+from ..building.destination import Destination, write_once
+from ..building.holdouts import holdout_location, holds_out, location_from
+from ..progress import show_progress
 
 NOT_SELECTED = "not selected"
 # A run of shards that are rewritten together ends with a short shard, so it aims at several full ones.

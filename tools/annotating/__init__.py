@@ -1,1 +1,0 @@
-"""Adding columns to a corpus that has been built."""

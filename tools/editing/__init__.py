@@ -1,0 +1,1 @@
+"""Making or changing a corpus without tokenizing: annotate, copy, import and export."""
