@@ -33,8 +33,8 @@ assert "slower" in summary, f"The summary does not say that the fast engines are
 run("verify", "corpus")
 run("info", "corpus")
 run("show", "corpus", "--doc", "7")
-for command in pkgutil.iter_modules(importlib.import_module("tokenfeed.tools.commands").__path__):
-    importlib.import_module(f"tokenfeed.tools.commands.{command.name}")
+for command in pkgutil.iter_modules(importlib.import_module("tokenfeed.tools.cli").__path__):
+    importlib.import_module(f"tokenfeed.tools.cli.{command.name}")
 
 stream = TokenStream("corpus", Pack(256, batch_size=4))
 sizes = [batch.pieces.length.sum() for batch in stream.loader(num_workers=2)]

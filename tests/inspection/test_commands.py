@@ -17,7 +17,7 @@ import pytest
 from tokenfeed.stream import TokenStream
 from tokenfeed.stream.layouts import LAYOUTS
 from tokenfeed.stream.objectives import OBJECTIVES
-from tokenfeed.tools.inspection.printing import counted
+from tokenfeed.tools.cli.printing import counted
 
 ROWS = "--seq-len 96 --batch-size 4"
 CODES = "\x1b[2J\x1b]0;title\x07\x9b31m\x08\u202e\u2028[bold]x[/] :smile:"
@@ -114,7 +114,7 @@ def test_a_reader_that_has_seen_enough_is_no_error(command, records, monkeypatch
     ],
 )
 def test_a_failure_of_the_machine_is_one_line(command, records, monkeypatch, error, message):
-    monkeypatch.setattr("tokenfeed.tools.inspection.contents.measure_lengths", Mock(side_effect=error))
+    monkeypatch.setattr("tokenfeed.tools.cli.contents.measure_lengths", Mock(side_effect=error))
     assert message in command("info web", status=1)
 
 
@@ -223,7 +223,7 @@ def test_the_page_is_self_contained_and_pictures_the_first_batches(command, reco
 
 def test_a_page_without_matplotlib_says_what_to_install(command, records, monkeypatch):
     for name in ("page", "plots"):
-        monkeypatch.delitem(sys.modules, f"tokenfeed.tools.inspection.{name}", raising=False)
-        monkeypatch.delattr(f"tokenfeed.tools.inspection.{name}", raising=False)
+        monkeypatch.delitem(sys.modules, f"tokenfeed.tools.cli.plan.{name}", raising=False)
+        monkeypatch.delattr(f"tokenfeed.tools.cli.plan.{name}", raising=False)
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     assert "tokenfeed[plots]" in command("plan mix.toml --html plan.html", status=2)

@@ -14,8 +14,8 @@ from tokenfeed.shards import UsageError
 from tokenfeed.stream import Concat, Pack, Pad, TokenStream
 from tokenfeed.stream.loading.feed import timeline_of
 from tokenfeed.stream.planning.state import skips_of
-from tokenfeed.tools.inspection.shares import count_run_shares
-from tokenfeed.tools.inspection.steps import Run, read_step
+from tokenfeed.tools.cli.plan.shares import count_run_shares
+from tokenfeed.tools.cli.show.steps import Run, read_step
 
 RUN = """
 source = "web"

@@ -5,8 +5,8 @@ import pytest
 
 from support.corpora import make_documents, write_corpus
 from tokenfeed.shards import Corpus
-from tokenfeed.tools.inspection.lengths import measure_lengths
-from tokenfeed.tools.inspection.printing import percent, size
+from tokenfeed.tools.cli.lengths import measure_lengths
+from tokenfeed.tools.cli.printing import percent, size
 
 
 def test_counts_lengths_and_inputs_are_those_of_the_documents(command, records, texts):

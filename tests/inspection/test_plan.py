@@ -17,7 +17,7 @@ from tokenfeed.stream.loading.feed import timeline_of
 from tokenfeed.stream.planning import staging
 from tokenfeed.stream.reading import decoded
 from tokenfeed.stream.reading.batches import read_positions, read_steps
-from tokenfeed.tools.inspection.shares import count_shares
+from tokenfeed.tools.cli.plan.shares import count_shares
 
 LAYOUTS = {
     "--seq-len 96 --batch-size 4": Pack(96, batch_size=4),

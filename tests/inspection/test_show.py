@@ -11,7 +11,7 @@ from tokenfeed.shards import Corpus
 from tokenfeed.stream import Bucket, CausalLM, Concat, MaskedLM, Pack, Pad, TokenStream
 from tokenfeed.stream.planning.stage import Order
 from tokenfeed.tools import export_megatron, import_tokens
-from tokenfeed.tools.inspection.spans import decode_spans
+from tokenfeed.tools.cli.show.spans import decode_spans
 
 STREAMS = {
     "web --seq-len 96 --batch-size 4": lambda: TokenStream("web", Pack(96, batch_size=4)),

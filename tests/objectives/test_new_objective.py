@@ -7,7 +7,7 @@ from pathlib import Path
 from support.checking import make_stream, verdict
 from support.families import tiny_config
 from tokenfeed.stream import Pack, objectives
-from tokenfeed.tools.commands import class_flags
+from tokenfeed.tools.cli import class_flags
 
 SOURCE = '''
 from dataclasses import dataclass

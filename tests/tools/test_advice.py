@@ -46,7 +46,7 @@ def flags_in(source):
 def test_no_code_that_python_can_call_spells_out_a_flag():
     assert flags_in('"""Like --kind."""\nraise UsageError(f"Pass --field {name}.")') == ["--field"]
     root = Path(__file__).parents[2]
-    commands_only = ("tools/cli.py", "tools/commands/", "tools/inspection/", "shards/advice.py")
+    commands_only = ("tools/cli/", "shards/advice.py")
     # These flags are Megatron's own.
     commands_only += ("stream/adapters/megatron.py",)
     paths = [path for name in ("shards", "stream", "tools") for path in (root / name).rglob("*.py")]

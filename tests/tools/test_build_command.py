@@ -16,8 +16,8 @@ from support.vocabularies import HUB, loaded
 from tokenfeed.shards import Corpus
 from tokenfeed.tools import progress
 from tokenfeed.tools.building.options import OPTIONS, Options
+from tokenfeed.tools.cli import build as build_command
 from tokenfeed.tools.cli import main
-from tokenfeed.tools.commands import build as build_command
 from tokenfeed.tools.tokenizing.fast import FAST_ENGINES
 
 TEXTS = make_texts(900)

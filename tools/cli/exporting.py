@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from .view_options import add_view_arguments, open_view
+from .view_flags import add_view_arguments, open_view
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

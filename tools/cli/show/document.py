@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from ...shards import Corpus, UsageError
-from ...shards.arrays import owner_of
-from ...shards.corpus import reader_of, whole_of
-from ...shards.format.manifest import LOSS_MASK
-from ...shards.views.table import ShardTable, as_json
+from ....shards import Corpus, UsageError
+from ....shards.arrays import owner_of
+from ....shards.corpus import reader_of, whole_of
+from ....shards.format.manifest import LOSS_MASK
+from ....shards.views.table import ShardTable, as_json
 from .labels import document_labels
 from .spans import make_spans
 

@@ -12,9 +12,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter, StrMethodFormatter
 
-from ...shards.arrays import Array
-from .lengths import Bin
-from .printing import percent
+from ....shards.arrays import Array
+from ..lengths import Bin
+from ..printing import percent
 
 #: The colours of the sources, from the largest share down. All further sources get the last one.
 COLOURS = ("#3b6fb6", "#e08a2e", "#3f9b78", "#c9566b", "#8767b8", "#3aa5bd", "#a68a3c", "#c46fae", "#8a929c")

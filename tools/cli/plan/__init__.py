@@ -5,7 +5,7 @@ import json
 import sys
 from pathlib import Path
 
-from .stream_options import (
+from ..stream_flags import (
     MOST_READERS,
     add_stream_arguments,
     has_layout_flags,
@@ -34,24 +34,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from ...shards import UsageError
-    from ...shards.storage.store import whole_file
-    from ...stream import Pack
-    from ...stream.loading.config import make_stream
-    from ...stream.loading.feed import timeline_of
-    from ...stream.reports.summary import warn_of_rereading
-    from ...stream.reports.waiting import warn_of_split_runs
-    from ..inspection.batches import refuse_huge_batches
-    from ..inspection.idle import describe_idle
-    from ..inspection.planning import PlannedStream, compare_layouts, describe_plan, plan_lines
-    from ..inspection.printing import print_lines
-    from ..terminal import printable
+    from ....shards import UsageError
+    from ....shards.storage.store import whole_file
+    from ....stream import Pack
+    from ....stream.loading.config import make_stream
+    from ....stream.loading.feed import timeline_of
+    from ....stream.reports.summary import warn_of_rereading
+    from ....stream.reports.waiting import warn_of_split_runs
+    from ...terminal import printable
+    from ..printing import print_lines
+    from ..show.batches import refuse_huge_batches
+    from .idle import describe_idle
+    from .report import PlannedStream, compare_layouts, describe_plan, plan_lines
 
     if arguments.html:
         if arguments.html.is_dir():
             raise UsageError(f"{arguments.html} is a folder. Give --html a file name, such as plan.html.")
         try:
-            from ..inspection.page import make_page
+            from .page import make_page
         except ModuleNotFoundError as error:
             raise UsageError(f"--html needs {error.name}. Run `pip install 'tokenfeed[plots]'`.") from None
 

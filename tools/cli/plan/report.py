@@ -5,20 +5,20 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ...shards import UsageError
-from ...stream import TokenStream
-from ...stream.layouts import LAYOUTS, Layout
-from ...stream.layouts.base import PaddedLayout
-from ...stream.loading.feed import timeline_of
-from ...stream.planning.sequence import GlobalSequence
-from ...stream.planning.timeline import Timeline
-from ...stream.reports.consumption import find_consumed, summarize_epoch
-from ...stream.reports.costs import estimate_costs
-from ...stream.reports.overflow import find_overflow
+from ....shards import UsageError
+from ....stream import TokenStream
+from ....stream.layouts import LAYOUTS, Layout
+from ....stream.layouts.base import PaddedLayout
+from ....stream.loading.feed import timeline_of
+from ....stream.planning.sequence import GlobalSequence
+from ....stream.planning.timeline import Timeline
+from ....stream.reports.consumption import find_consumed, summarize_epoch
+from ....stream.reports.costs import estimate_costs
+from ....stream.reports.overflow import find_overflow
+from ..printing import counted, percent, size, table
+from ..streams import settings_for
+from .forks import describe_run, run_lines, source_rows, step_of
 from .idle import idle_lines
-from .printing import counted, percent, size, table
-from .run import describe_run, run_lines, source_rows, step_of
-from .settings import settings_for
 
 _FIGURES: dict[str, tuple[str, Callable[[Any], str]]] = {
     "steps": ("steps an epoch", "{:,}".format),

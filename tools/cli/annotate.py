@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from ..inputs import Locations
-    from ..inspection.printing import counted, print_lines
+    from .printing import counted, print_lines
 
     values = Locations(arguments.values) or None
     names = "on", "columns", "repeats", "allow_unmatched", "overwrite"

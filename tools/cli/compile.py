@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from ...shards import UsageError
     from ...stream.core.compiling import cache_folder
-    from ..inspection.printing import print_lines
+    from .printing import print_lines
 
     if (kept := cache_folder()) is None:
         raise UsageError("numba can write to no folder. Name one in NUMBA_CACHE_DIR, here and in training.")

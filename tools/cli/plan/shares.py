@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...shards.arrays import Array, Ints, owner_of
-from ...stream.planning.plan import TOKENS
-from ...stream.planning.sequence import GlobalSequence
-from ...stream.planning.stage import Order
-from ...stream.planning.timeline import Timeline
-from ...stream.reading.fetching import read_buffer
-from .run import first_steps
+from ....shards.arrays import Array, Ints, owner_of
+from ....stream.planning.plan import TOKENS
+from ....stream.planning.sequence import GlobalSequence
+from ....stream.planning.stage import Order
+from ....stream.planning.timeline import Timeline
+from ....stream.reading.fetching import read_buffer
+from .forks import first_steps
 
 _WINDOWS = 32
 _BUFFERS_A_WINDOW = 3

@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from .view_options import add_view_arguments, open_view
+from .view_flags import add_view_arguments, open_view
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,8 +13,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from ..inspection.contents import corpus_lines, describe_corpus
-    from ..inspection.printing import print_lines
+    from .contents import corpus_lines, describe_corpus
+    from .printing import print_lines
 
     facts = describe_corpus(open_view(arguments.corpus, arguments))
     if arguments.json:

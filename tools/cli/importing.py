@@ -22,7 +22,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     from ...shards.corpus import reader_of
     from ..editing.importing import import_tokens
-    from ..inspection.printing import print_lines, table
+    from .printing import print_lines, table
 
     names = "tokenizer", "dtype", "eos_id", "allow_no_eos", "overwrite"
     options = {name: getattr(arguments, name) for name in names}

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...shards import UsageError
-from ...shards.arrays import Array, starts_of
-from ...shards.views.table import as_json
-from ...stream import Batch, Classification, TokenClassification, TokenStream
-from ...stream.core.rows import Rows
-from ...stream.layouts.base import Layout, PaddedLayout
-from ...stream.loading.feed import timeline_of
-from ...stream.objectives.base import IGNORE
-from ...stream.objectives.classes import shared_labels
-from ...stream.reports.explain import explain_pieces, find_origins, input_rows, repeated_before
+from ....shards import UsageError
+from ....shards.arrays import Array, starts_of
+from ....shards.views.table import as_json
+from ....stream import Batch, Classification, TokenClassification, TokenStream
+from ....stream.core.rows import Rows
+from ....stream.layouts.base import Layout, PaddedLayout
+from ....stream.loading.feed import timeline_of
+from ....stream.objectives.base import IGNORE
+from ....stream.objectives.classes import shared_labels
+from ....stream.reports.explain import explain_pieces, find_origins, input_rows, repeated_before
 from .labels import piece_labels
 from .spans import make_spans
 from .steps import RankBatch

@@ -7,9 +7,9 @@ import re
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from ..inspection.settings import fields_of, settings_for
 from .class_flags import class_flags
-from .view_options import add_view_arguments, narrowed
+from .streams import fields_of, settings_for
+from .view_flags import add_view_arguments, narrowed
 
 if TYPE_CHECKING:
     from ...stream import TokenStream
@@ -75,7 +75,7 @@ def open_stream(arguments: argparse.Namespace, default_layout: "Layout | None" =
     """The stream as a lone rank sees it. Where there is no file, flags override `default_layout`."""
     from ...stream import TokenStream
     from ...stream.loading.config import make_stream
-    from ..inspection.batches import refuse_huge_batches
+    from .show.batches import refuse_huge_batches
 
     stream = make_stream(TokenStream, stream_arguments(arguments, default_layout) | LONE_RANK)
     refuse_huge_batches(stream)

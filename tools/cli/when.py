@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from .stream_options import LONE_RANK, MOST_READERS, add_stream_arguments, number_from, stream_arguments
+from .stream_flags import LONE_RANK, MOST_READERS, add_stream_arguments, number_from, stream_arguments
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,8 +30,8 @@ def run(arguments: argparse.Namespace) -> None:
     from ...stream import TokenStream
     from ...stream.loading.config import make_stream
     from ...stream.loading.feed import timeline_of
-    from ..inspection.finding import find_pieces, piece_lines
-    from ..inspection.printing import print_lines
+    from .finding import find_pieces, piece_lines
+    from .printing import print_lines
 
     stream = make_stream(TokenStream, stream_arguments(arguments) | LONE_RANK)
     corpora, source = timeline_of(stream).last.corpora, arguments.source_number

@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .stream_options import MOST_READERS, add_stream_arguments, number_from, open_stream, source_arguments
+from ..stream_flags import MOST_READERS, add_stream_arguments, number_from, open_stream, source_arguments
 
 if TYPE_CHECKING:
-    from ...stream import TokenStream
-    from ...stream.planning.skips import Skips
-    from ..inspection.steps import RankBatch
+    from ....stream import TokenStream
+    from ....stream.planning.skips import Skips
+    from .steps import RankBatch
 
 #: The flags that choose what to show, each with the others that it takes. The first one given decides.
 _CHOICES = {
@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from ...shards import UsageError
+    from ....shards import UsageError
 
     given = [name for name in (*_CHOICES, *_CHOICES["step"]) if getattr(arguments, name) is not None]
     if not given or given[0] not in _CHOICES:
@@ -55,10 +55,10 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _show_document(arguments: argparse.Namespace) -> None:
-    from ...shards import Corpus, UsageError
-    from ..inspection.document import describe_document
-    from ..inspection.printing import print_lines
-    from ..inspection.transcript import document_lines
+    from ....shards import Corpus, UsageError
+    from ..printing import print_lines
+    from .document import describe_document
+    from .transcript import document_lines
 
     location, *others = source_arguments(arguments)["source"] or [None]
     if others or not isinstance(location, str | Corpus):
@@ -71,13 +71,13 @@ def _show_document(arguments: argparse.Namespace) -> None:
 
 
 def _show_batches(arguments: argparse.Namespace) -> None:
-    from ...shards import UsageError
-    from ...stream.loading.feed import timeline_of
-    from ...stream.reading.batches import read_batch
-    from ..inspection.overview import describe_overview, overview_lines
-    from ..inspection.printing import counted, print_lines
-    from ..inspection.run import settings_text
-    from ..inspection.steps import RankBatch, Run, read_step
+    from ....shards import UsageError
+    from ....stream.loading.feed import timeline_of
+    from ....stream.reading.batches import read_batch
+    from ..plan.forks import settings_text
+    from ..printing import counted, print_lines
+    from .overview import describe_overview, overview_lines
+    from .steps import RankBatch, Run, read_step
 
     ranks, accumulation = arguments.dp_world_size or 1, arguments.accumulation or 1
     if (arguments.dp_rank or 0) >= ranks:
@@ -111,10 +111,10 @@ def _show_batches(arguments: argparse.Namespace) -> None:
 
 def _open_run(arguments: argparse.Namespace) -> tuple["TokenStream", "Skips"]:
     """The stream and its run's skips. A state gives the plan version, and must be one of this stream."""
-    from ...shards import UsageError
-    from ...stream.loading.feed import feed_of
-    from ...stream.planning.skips import Skips
-    from ...stream.planning.state import skips_of
+    from ....shards import UsageError
+    from ....stream.loading.feed import feed_of
+    from ....stream.planning.skips import Skips
+    from ....stream.planning.state import skips_of
 
     if arguments.state is None:
         return open_stream(arguments), Skips()
@@ -133,10 +133,10 @@ def _open_run(arguments: argparse.Namespace) -> tuple["TokenStream", "Skips"]:
 def _print_batches(
     stream: "TokenStream", chosen: list["RankBatch"], titles: list[str], as_json: bool
 ) -> None:
-    from ...stream.loading.feed import timeline_of
-    from ..inspection.batches import describe_batches
-    from ..inspection.printing import print_lines
-    from ..inspection.transcript import LEGEND, MASK_LEGEND, QA_LEGEND, batch_lines
+    from ....stream.loading.feed import timeline_of
+    from ..printing import print_lines
+    from .batches import describe_batches
+    from .transcript import LEGEND, MASK_LEGEND, QA_LEGEND, batch_lines
 
     timeline, batches = timeline_of(stream), describe_batches(stream, chosen)
     if as_json:

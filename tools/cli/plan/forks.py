@@ -5,11 +5,11 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from ...stream.planning.period import Period
-from ...stream.planning.steps import Steps
-from ...stream.planning.timeline import Timeline
-from ...stream.reports.consumption import find_consumed
-from .printing import percent, table
+from ....stream.planning.period import Period
+from ....stream.planning.steps import Steps
+from ....stream.planning.timeline import Timeline
+from ....stream.reports.consumption import find_consumed
+from ..printing import percent, table
 
 
 def step_of(steps: Steps, position: int) -> int:

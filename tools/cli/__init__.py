@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TextIO, cast
 
-from .terminal import printable
+from ..terminal import printable
 
 #: Name -> (module in `commands`, one line of help). Only the chosen module is imported.
 COMMANDS = {
@@ -64,7 +64,7 @@ def _dispatch(words: list[str]) -> int:
     for name, (module_name, summary) in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         if words[:1] == [name]:
-            module = importlib.import_module(f".commands.{module_name}", __package__)
+            module = importlib.import_module(f".{module_name}", __package__)
             module.add_arguments(command)
             command.set_defaults(run=module.run)
     arguments, unknown = parser.parse_known_args(words)
@@ -83,8 +83,8 @@ def _dispatch(words: list[str]) -> int:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    from ..shards import TokenfeedError, UsageError
-    from ..shards.advice import set_command_line
+    from ...shards import TokenfeedError, UsageError
+    from ...shards.advice import set_command_line
 
     set_command_line(True)
     try:
@@ -107,7 +107,7 @@ def _tell(text: str) -> None:
 
 def _safe(message: str) -> str:
     """A message with no credentials in it, and nothing that a terminal would act on."""
-    from ..shards.storage.urls import hide_credentials
+    from ...shards.storage.urls import hide_credentials
 
     return printable(hide_credentials(message), keep="\n")
 

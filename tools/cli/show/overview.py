@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from ...shards.arrays import owner_of, starts_of
-from ...stream.core.rows import Rows
-from ...stream.planning.timeline import Timeline
-from ...stream.reports.explain import find_origins
-from .printing import counted, percent, table
+from ....shards.arrays import owner_of, starts_of
+from ....stream.core.rows import Rows
+from ....stream.planning.timeline import Timeline
+from ....stream.reports.explain import find_origins
+from ..printing import counted, percent, table
 
 _SOURCES_SHOWN = 5
 _DOCUMENTS_SHOWN = 8

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ...shards import UsageError
-from ...stream.planning.timeline import Timeline
-from ...stream.reports.attention import estimate_idle
-from .printing import percent, table
+from ....shards import UsageError
+from ....stream.planning.timeline import Timeline
+from ....stream.reports.attention import estimate_idle
+from ..printing import percent, table
 
 
 def describe_idle(timeline: Timeline, ranks: int, model_width: int) -> list[dict[str, Any]]:

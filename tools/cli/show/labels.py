@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ...shards.arrays import Array
-from ...shards.format.columns import TAG
-from ...shards.format.labels import tag_key
-from ...shards.format.manifest import Labels
+from ....shards.arrays import Array
+from ....shards.format.columns import TAG
+from ....shards.format.labels import tag_key
+from ....shards.format.manifest import Labels
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer

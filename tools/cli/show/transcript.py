@@ -8,7 +8,7 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from .printing import Line, counted
+from ..printing import Line, counted
 
 LEGEND = "⟦ ⟧ enclose tokens that are not labels."
 MASK_LEGEND = " ⟪a⇐b⟫ is a, fed instead of b."

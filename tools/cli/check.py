@@ -4,7 +4,7 @@ import argparse
 import json
 from typing import TYPE_CHECKING
 
-from .stream_options import add_stream_arguments, has_layout_flags, open_stream, source_arguments
+from .stream_flags import add_stream_arguments, has_layout_flags, open_stream, source_arguments
 
 if TYPE_CHECKING:
     from ...stream import TokenStream

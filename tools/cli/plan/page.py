@@ -6,20 +6,20 @@ from typing import Any, NamedTuple
 import jinja2
 import numpy as np
 
-from ...shards.arrays import Array
-from ...stream import TokenStream
-from ...stream.loading.feed import timeline_of
-from ...stream.planning.timeline import Timeline
-from ...stream.reading.batches import read_batch, read_positions
-from ...stream.reports.explain import find_origins, input_rows
-from ..terminal import printable
-from . import plots
-from .batches import labelled_cells, piece_cells
-from .lengths import MOST_SHARDS, blend_lengths, measure_lengths
+from ....shards.arrays import Array
+from ....stream import TokenStream
+from ....stream.loading.feed import timeline_of
+from ....stream.planning.timeline import Timeline
+from ....stream.reading.batches import read_batch, read_positions
+from ....stream.reports.explain import find_origins, input_rows
+from ...inspection import plots
+from ...terminal import printable
+from ..lengths import MOST_SHARDS, blend_lengths, measure_lengths
+from ..printing import counted, percent
+from ..show.batches import labelled_cells, piece_cells
+from .forks import entry_title, source_rows
 from .page_template import TEMPLATE
-from .planning import comparison_notes, figure_rows, title
-from .printing import counted, percent
-from .run import entry_title, source_rows
+from .report import comparison_notes, figure_rows, title
 from .shares import count_run_shares
 
 _MOST_ROWS = 32

@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from .view_options import add_view_arguments, open_view, refuse_numbers
+from .view_flags import add_view_arguments, open_view, refuse_numbers
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +19,7 @@ def run(arguments: argparse.Namespace) -> None:
     from ...shards import UsageError
     from ...shards.corpus import reader_of, whole_of
     from ..editing.copying import store_corpora
-    from ..inspection.printing import percent, print_lines
+    from .printing import percent, print_lines
 
     if arguments.overwrite and not arguments.out:
         raise UsageError("--overwrite goes with --out, which names the corpus to replace.")

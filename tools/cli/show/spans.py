@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ...shards.arrays import Array
+from ....shards.arrays import Array
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
