@@ -1,4 +1,6 @@
-"""Naming an option in a message the way the caller writes it: as a keyword in Python, as a flag in a command.
+"""Naming an option in a message the way that the caller writes it.
+
+By default an option is spelled as a Python keyword. The command line supplies a spelling of its own.
 
 Call these functions while the message is made, not in a module's constant. They return plain text, so nothing
 has to search a finished message, which may quote a user's file names and records.
@@ -6,38 +8,50 @@ has to search a finished message, which may quote a user's file names and record
 
 import json
 import shlex
+from collections.abc import Callable
 
-_command_line = False
-
-
-def set_command_line(command_line: bool) -> None:
-    """Say whether this process works for the `tokenfeed` command. A build passes it on to its workers."""
-    global _command_line
-    _command_line = command_line
+#: Takes an option's Python name and its value, or `...` for the name alone.
+Spelling = Callable[[str, object], str]
 
 
-def is_command_line() -> bool:
-    return _command_line
+def as_keyword(name: str, value: object) -> str:
+    if value is ...:
+        return f"`{name}`"
+    return f"{name}={json.dumps(value, ensure_ascii=False) if isinstance(value, str) else value}"
+
+
+_spelling: Spelling = as_keyword
+
+
+def set_spelling(spelling: Spelling) -> None:
+    """Choose how this process spells options. A build passes its `current_spelling` on to its workers."""
+    global _spelling
+    _spelling = spelling
+
+
+def current_spelling() -> Spelling:
+    return _spelling
+
+
+def option(name: str, value: object = ...) -> str:
+    """An option by its Python name, alone or with a value. In Python, that reads as `field="content"`."""
+    return _spelling(name, value)
 
 
 def spelled(*, python: str, command: str) -> str:
     """Choose between two wordings, for advice that `option` cannot spell."""
-    return command if _command_line else python
+    return python if _spelling is as_keyword else command
 
 
-def option(name: str, value: object = ...) -> str:
-    """An option by its Python name, alone or with a value.
+def set_command_line(command_line: bool) -> None:
+    set_spelling(_as_flag if command_line else as_keyword)
 
-    | call                         | in Python         | in a command      |
-    | `option("on_error")`         | `on_error`        | `--on-error`      |
-    | `option("field", "content")` | `field="content"` | `--field content` |
-    | `option("append", True)`     | `append=True`     | `--append`        |
-    | `option("eos", False)`       | `eos=False`       | `--no-eos`        |
-    """
-    if not _command_line:
-        if value is ...:
-            return f"`{name}`"
-        return f"{name}={json.dumps(value, ensure_ascii=False) if isinstance(value, str) else value}"
+
+def is_command_line() -> bool:
+    return _spelling is not as_keyword
+
+
+def _as_flag(name: str, value: object) -> str:
     flag = ("--no-" if value is False else "--") + name.replace("_", "-")
     if value is ... or isinstance(value, bool):
         return flag

@@ -71,14 +71,17 @@ class Corpus:
         cache_limit: int | str | None = None,
     ) -> None:
         store, cache = open_store(location, storage_options), open_cache(cache_dir, cache_limit)
-        self.__setstate__({"reader": ShardReader(store, read_manifest(store), cache)})
+        reader = ShardReader(store, read_manifest(store), cache)
+        self._open(Query(reader), reader)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"reader": self._reader, "query": self._query}
+    def __getstate__(self) -> tuple[Query, ShardReader]:
+        # What has been read so far stays behind. A worker reads what it needs for itself.
+        return self._query, self._reader
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        reader: ShardReader = state["reader"]
-        query: Query = state.get("query") or Query(reader)
+    def __setstate__(self, state: tuple[Query, ShardReader]) -> None:
+        self._open(*state)
+
+    def _open(self, query: Query, reader: ShardReader) -> None:
         self._reader, self._query = reader, query
         self._index = functools.lru_cache(maxsize=8)(reader.index)
         self._lines = functools.lru_cache(maxsize=2)(lambda shard: reader.index(shard).lines())
@@ -387,9 +390,7 @@ def with_cache(corpus: Corpus, cache: CacheDir | None) -> Corpus:
     reader = corpus._reader
     if cache is None or reader.cache or not reader.store.remote:
         return corpus
-    cached = Corpus.__new__(Corpus)
-    cached.__setstate__({"reader": ShardReader(reader.store, reader.manifest, cache), "query": corpus._query})
-    return cached
+    return _view(corpus._query, ShardReader(reader.store, reader.manifest, cache))
 
 
 def view_by(corpus: Corpus, step: Step) -> Corpus:
@@ -416,7 +417,8 @@ def save_view(corpus: Corpus) -> list[str]:
     return corpus._query.save()
 
 
-def _view(query: Query) -> Corpus:
+def _view(query: Query, reader: ShardReader | None = None) -> Corpus:
+    """The documents of a query. They are read through `reader`, which by default is the query's own."""
     view = Corpus.__new__(Corpus)
-    view.__setstate__({"reader": query.reader, "query": query})
+    view._open(query, reader or query.reader)
     return view

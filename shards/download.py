@@ -12,7 +12,7 @@ import xxhash
 
 from .errors import DataError
 from .listing import remote_stamp
-from .storage.client import Server, wait_for
+from .storage.client import RemoteClient, wait_for
 from .storage.urls import is_http
 
 _READ_AHEAD_BYTES = 8 << 20
@@ -33,7 +33,7 @@ def open_remote(
     Raises:
         DataError: The retries are used up, or the file changed. The message names the file and the cause.
     """
-    server = Server(url, storage_options, reached=True)
+    server = RemoteClient(url, storage_options, reached=True)
     download = _WebDownload(server) if is_http(url) else _RangeDownload(server, stamp)
     with io.BufferedReader(download) as file:
         download.fetch(0)  # This connects, so that a file which cannot be opened fails before it is read.
@@ -44,7 +44,7 @@ def open_remote(
 class _Download(io.RawIOBase):
     """Reads through a connection, and makes a new one at the same byte when that fails."""
 
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: RemoteClient) -> None:
         self._server = server
         self._position = 0
         #: The file's size, or -1 while it is not known.
@@ -108,7 +108,7 @@ class _Download(io.RawIOBase):
 class _RangeDownload(_Download):
     """A file in a bucket, or on other storage that serves any range of bytes."""
 
-    def __init__(self, server: Server, stamp: str | None) -> None:
+    def __init__(self, server: RemoteClient, stamp: str | None) -> None:
         super().__init__(server)
         self._stamp = stamp
 
@@ -156,7 +156,7 @@ class _RangeDownload(_Download):
 class _WebDownload(_Download):
     """A file on a web server, read as one long reply, since not every server serves ranges."""
 
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: RemoteClient) -> None:
         super().__init__(server)
         #: The first reply's ETag or date, if it had one.
         self._version: str | None = None

@@ -7,8 +7,8 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from .storage.client import Server
-from .storage.retry import may_pass
+from .storage.client import RemoteClient
+from .storage.retry import is_retryable
 from .storage.urls import is_http
 
 Info = Mapping[str, Any]
@@ -40,7 +40,7 @@ def list_remote(url: str, storage_options: Mapping[str, Any] | None) -> Listing:
         DataError: The file or folder does not exist, or the retries are used up.
         UsageError: The URL or the options cannot work.
     """
-    server = Server(url, storage_options)
+    server = RemoteClient(url, storage_options)
 
     def attempt() -> Listing:
         fs, path = server.open()
@@ -49,7 +49,7 @@ def list_remote(url: str, storage_options: Mapping[str, Any] | None) -> Listing:
             info = fs.info(path)
         except Exception as error:
             # A name may hold `[` or `*`, so it is tried as a name first. A bucket may refuse that with a 403.
-            if is_http(url) or not glob.has_magic(path) or may_pass(error):
+            if is_http(url) or not glob.has_magic(path) or is_retryable(error):
                 raise
         else:
             if info["type"] != "directory":

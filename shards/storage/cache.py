@@ -7,9 +7,10 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import platformdirs
 
-from ..arrays import Array, load_arrays
+from ..arrays import Array, dump_arrays, load_arrays
 from ..errors import DataError, UsageError
 from ..sizes import parse_size
 from .store import LocalStore, Range, Store
@@ -97,3 +98,45 @@ def find_arrays(store: Store, name: str, entry: str, key: str) -> dict[str, Arra
             return arrays
     warnings.warn(f"{store.path(name)} is damaged, so it is not used. Delete it.", stacklevel=2)
     return None
+
+
+class StoredArrays:
+    """A result, such as a plan or a view, that may lie in the cache folder or be stored with its corpus.
+
+    A cache that is missing, damaged or read-only costs time and nothing else.
+
+    Args:
+        corpus: The store of the corpus that the result is about.
+        key: Names the file. It holds a hash of everything that the result depends on.
+        label: The name and text of an extra array, by which a file that was renamed is noticed. By default
+            the array "key" holds the key.
+        cache_folder: The folder inside the cache. With a corpus, the file is always in "plans".
+    """
+
+    def __init__(
+        self, corpus: Store, key: str, label: tuple[str, str] | None = None, cache_folder: str = "plans"
+    ) -> None:
+        self._corpus, self._label = corpus, label or ("key", key)
+        self._stored_name, self._cached_name = f"plans/{key}.zst", f"{cache_folder}/{key}.zst"
+
+    def find(self) -> dict[str, Array] | None:
+        """The arrays from the cache folder, or else from the corpus. Damage gives a warning."""
+        cached = find_arrays(user_cache(), self._cached_name, *self._label)
+        return cached or find_arrays(self._corpus, self._stored_name, *self._label)
+
+    def cache(self, arrays: dict[str, Array]) -> bool:
+        """Keep the arrays in the cache folder. Returns whether that worked."""
+        try:
+            user_cache().write(self._cached_name, self._dump(arrays))
+        except DataError:
+            return False
+        return True
+
+    def save(self, arrays: dict[str, Array]) -> str:
+        """Store the arrays with the corpus, where every rank finds them. Returns the file's full name."""
+        self._corpus.write(self._stored_name, self._dump(arrays))
+        return self._corpus.path(self._stored_name)
+
+    def _dump(self, arrays: dict[str, Array]) -> bytes:
+        name, text = self._label
+        return dump_arrays({name: np.frombuffer(text.encode(), np.uint8), **arrays})

@@ -64,7 +64,7 @@ def _process() -> _Process:
 
 
 def signatures_of(fs: Any) -> "Signatures | None":
-    """The signed requests of an S3 file system that `Server` opened, if its options allow them."""
+    """The signed requests of an S3 file system that `RemoteClient` opened, if its options allow them."""
     signatures: Signatures | None = vars(fs).get(_SIGNATURES)
     return signatures
 
@@ -73,7 +73,7 @@ class PastTheEndError(DataError):
     """A range starts after the file's last byte."""
 
 
-class Server:
+class RemoteClient:
     """The storage behind one URL. It holds no connection, so it can be pickled and used after `fork`.
 
     Args:
@@ -183,7 +183,7 @@ class Server:
         error = _error_of(state)
         tries = retry.TRIES if self._reached else retry.TRIES_WHILE_UNREACHED
         # A store that has answered had credentials, so their lookup has most likely just been slow.
-        passing = retry.may_pass(error) or (self._reached and retry.found_no_credentials(error))
+        passing = retry.is_retryable(error) or (self._reached and retry.found_no_credentials(error))
         return state.attempt_number >= tries or isinstance(error, TokenfeedError) or not passing
 
     def _checked(self, result: _T, url: str, action: str) -> _T:
@@ -210,7 +210,7 @@ class Server:
             return DataError(f"{failed}. Renew the credentials if they have expired, then run again.")
         if refusal.status == 429:
             return DataError(f"{failed}. The server limits its rate of requests: copy the files to a disk.")
-        if not retry.may_pass(error):
+        if not retry.is_retryable(error):
             denied = isinstance(error, PermissionError) or "Credential" in type(error).__name__
             if denied or refusal.status in (401, 403):
                 public = " For a public bucket, set `anon` in storage_options." * (self._protocol in _S3)
@@ -235,7 +235,7 @@ def _error_of(state: tenacity.RetryCallState) -> BaseException:
 
 
 def _with_defaults(protocol: str, options: Mapping[str, Any]) -> dict[str, Any]:
-    """The user's options, over settings for many small reads that `Server` retries."""
+    """The user's options, over settings for many small reads that `RemoteClient` retries."""
     given = {**fsspec.config.conf.get(protocol, {}), **options}
     if protocol in _S3:
         from .signed import RangeSession

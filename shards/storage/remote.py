@@ -12,9 +12,8 @@ from typing import Any, TypeVar
 import tenacity
 
 from ..errors import DataError, UsageError
-from ..lazy import cached_property
 from . import retry
-from .client import PastTheEndError, Server, signatures_of, wait_for
+from .client import PastTheEndError, RemoteClient, signatures_of, wait_for
 from .store import MissingFileError, Range, Store
 from .urls import is_http
 
@@ -31,13 +30,8 @@ class RemoteStore(Store):
 
     def __init__(self, url: str, storage_options: Mapping[str, Any] | None) -> None:
         self._given = url
-        self._options = dict(storage_options or {})
-        self.url = self._server.url.rstrip("/")
-
-    @cached_property
-    def _server(self) -> Server:
-        """Made on demand, since a store that an earlier release pickled has only the URL and the options."""
-        return Server(self._given, self._options)
+        self._client = RemoteClient(url, storage_options)
+        self.url = self._client.url.rstrip("/")
 
     def read(self, name: str) -> bytes:
         data: bytes = self._request("read", name, lambda fs, path: self._call(fs, "cat_file", path))
@@ -147,7 +141,7 @@ class RemoteStore(Store):
             raise UsageError(f"{self.url} can only be read, as it is on a web server. {advice}")
 
     def _open(self) -> tuple[Any, str]:
-        return self._server.request("opened", self._server.open)
+        return self._client.request("opened", self._client.open)
 
     def _full_path(self, root: str, name: str) -> str:
         """A file's full path. The query of a web address, which may be a signature, stays at the end."""
@@ -161,7 +155,7 @@ class RemoteStore(Store):
         if "start" in kwargs:
             # A blocking back end opens a file object, which by default reads megabytes past the range.
             kwargs["cache_type"] = "none"
-        return await self._server.in_thread(method, *args, **kwargs)
+        return await self._client.in_thread(method, *args, **kwargs)
 
     def _request(self, action: str, name: str, attempt: Callable[[Any, str], Awaitable[_T]]) -> _T:
         fs, root = self._open()
@@ -169,7 +163,7 @@ class RemoteStore(Store):
 
     async def _retried(self, fs: Any, action: str, name: str, attempt: Callable[[Any], Awaitable[_T]]) -> _T:
         try:
-            return await self._server.request_async(fs, self.path(name), action, attempt)
+            return await self._client.request_async(fs, self.path(name), action, attempt)
         except MissingFileError:
             raise self.missing(name) from None
 

@@ -99,7 +99,7 @@ def found_no_credentials(error: BaseException) -> bool:
     return "NoCredentialsError" in _class_names(error)
 
 
-def may_pass(error: BaseException) -> bool:
+def is_retryable(error: BaseException) -> bool:
     """Whether the same request could well succeed in a moment."""
     if refusal := refusal_behind(error):
         busy = refusal.status in (408, 429) or (refusal.status >= 500 and refusal.status != 501)

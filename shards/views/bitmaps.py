@@ -11,6 +11,7 @@ import zstandard
 from ..arrays import FRAME_ERRORS, Array, Ints, starts_of
 from ..errors import DataError
 from ..format.manifest import digest
+from ..lazy import Memo
 from ..storage.cache import user_cache
 from ..storage.store import Range, Store
 
@@ -60,8 +61,7 @@ class Bitmaps:
         self._frames = frames
         self._starts = starts_of(header["sizes"])
         self._file = f"plans/view-{header['file'].tobytes().hex()}.bits"
-        self._held: dict[int, Array] = {}
-        self._held_bytes = 0
+        self._held = Memo[int, Array](_HELD_BYTES)
 
     @staticmethod
     def of(totals: Ints, bitmaps: Sequence[Bitmap]) -> "Bitmaps":
@@ -101,8 +101,9 @@ class Bitmaps:
     def fetch(self, shards: Iterable[int]) -> None:
         """Get the bits of these shards ready for `mask`, with all reads in flight together."""
         sizes = self.header["sizes"]
-        if wanted := sorted({int(shard) for shard in shards if sizes[shard] and shard not in self._held}):
-            self._load(wanted)
+        wanted = {int(shard) for shard in shards if sizes[shard] and self._held.get(shard) is None}
+        if wanted:
+            self._load(sorted(wanted))
 
     def save(self, store: Store) -> None:
         if self._starts[-1]:
@@ -116,10 +117,7 @@ class Bitmaps:
             self._frames = self._read([range(self._starts[-1])])[0] or None
         frames = self._read([range(*self._starts[shard : shard + 2]) for shard in shards])
         found = [self._checked(shard, frame) for shard, frame in zip(shards, frames, strict=True)]
-        if self._held_bytes > _HELD_BYTES:
-            self._held, self._held_bytes = {}, 0
-        self._held.update(zip(shards, found, strict=True))
-        self._held_bytes += sum(map(len, found))
+        self._held.put_all(dict(zip(shards, found, strict=True)), sum(map(len, found)))
         return found
 
     def _read(self, spans: list[range]) -> list[bytes]:

@@ -11,12 +11,11 @@ from typing import TypeVar
 import msgspec
 import numpy as np
 
-from ..arrays import Array, Ints, dump_arrays, starts_of
+from ..arrays import Array, Ints, starts_of
 from ..errors import DataError
 from ..format.manifest import digest
 from ..format.reader import ShardReader
-from ..storage.cache import find_arrays, user_cache
-from ..storage.store import Store
+from ..storage.cache import StoredArrays, user_cache
 from .bitmaps import Bitmap, Bitmaps
 from .steps import Among, Step
 from .table import ShardTable
@@ -67,26 +66,31 @@ class Choice:
         """Prepare `mask` for these shards, which spares a large remote view one request after another."""
         self._bitmaps.fetch(shards)
 
-    def save(self, store: Store) -> str:
-        """Store the choice where `find_choice` looks for it. Returns the file's full name."""
-        name = _name(self._reader, self.steps)
-        self._bitmaps.save(store)
-        arrays: dict[str, Array] = {"name": np.frombuffer(name.encode(), np.uint8), "tokens": self.tokens}
-        store.write(name, dump_arrays(arrays | self._bitmaps.header))
-        return store.path(name)
+    def save(self) -> str:
+        """Store the choice with its corpus. Returns the file's full name."""
+        self._bitmaps.save(self._reader.store)
+        return _file_of(self._reader, self.steps).save(self._arrays())
+
+    def cache(self) -> None:
+        """Keep the choice in the cache folder, if that can be written."""
+        with contextlib.suppress(DataError):
+            self._bitmaps.save(user_cache())
+            _file_of(self._reader, self.steps).cache(self._arrays())
+
+    def _arrays(self) -> dict[str, Array]:
+        return {"tokens": self.tokens, **self._bitmaps.header}
 
 
-def _name(reader: ShardReader, steps: Sequence[Step]) -> str:
-    key = digest(msgspec.json.encode([reader.manifest.fingerprint, *(step.key(reader) for step in steps)]))
-    return f"plans/view-{key}.zst"
+def _file_of(reader: ShardReader, steps: Sequence[Step]) -> StoredArrays:
+    facts = [reader.manifest.fingerprint, *(step.key(reader) for step in steps)]
+    key = f"view-{digest(msgspec.json.encode(facts))}"
+    return StoredArrays(reader.store, key, label=("name", f"plans/{key}.zst"))
 
 
 def find_choice(reader: ShardReader, steps: Sequence[Step]) -> Choice | None:
     """The choice that these steps make, if the cache folder or the corpus has it."""
-    name = _name(reader, steps)
-    for store in (user_cache(), reader.store):
-        if arrays := find_arrays(store, name, "name", name):
-            return Choice(reader, steps, Bitmaps(np.diff(reader.document_starts), arrays), arrays["tokens"])
+    if arrays := _file_of(reader, steps).find():
+        return Choice(reader, steps, Bitmaps(np.diff(reader.document_starts), arrays), arrays["tokens"])
     return None
 
 
@@ -111,8 +115,7 @@ def make_choice(reader: ShardReader, steps: Sequence[Step], begun: Choice | None
     bitmaps, tokens = zip(*map_shards(reader, choose, range(len(reader.manifest.shards))), strict=True)
     choice = Choice(reader, steps, Bitmaps.of(np.diff(reader.document_starts), bitmaps), np.array(tokens))
     if reader.block_starts[-1] >= _WORTH_CACHING:
-        with contextlib.suppress(DataError):
-            choice.save(user_cache())
+        choice.cache()
     return choice
 
 

@@ -70,7 +70,7 @@ class Query:
 
     def save(self) -> list[str]:
         """Store the result with the corpus. Returns the names of the files written."""
-        return [self._result().save(self.reader.store)] if self.steps else []
+        return [self._result().save()] if self.steps else []
 
     def _result(self) -> Choice:
         if not self.is_known() or not self._known:

@@ -131,7 +131,7 @@ def test_missing_credentials_are_named_at_once_and_looked_up_again_by_the_next_c
 
 @pytest.mark.parametrize(("given", "seconds"), [({}, 60), ({"read_timeout": 300}, 300)])
 def test_s3_waits_as_long_as_documented(s3, bucket, given, seconds):
-    fs, _ = server.Server(bucket, s3.options | {"config_kwargs": given}).open()
+    fs, _ = server.RemoteClient(bucket, s3.options | {"config_kwargs": given}).open()
     assert fs.s3.meta.config.read_timeout == seconds
 
 
@@ -187,7 +187,7 @@ def test_forked_workers_read_from_google_after_their_parent_has(google):
 
 
 def test_google_is_read_without_grpc_inside_a_chain_too(google):
-    fs, path = server.Server("dir://corpus::gcs://bucket", {"gcs": google.options}).open()
+    fs, path = server.RemoteClient("dir://corpus::gcs://bucket", {"gcs": google.options}).open()
     assert fs.cat_file(f"{path}/shard.tar", 100, 1100) == DATA[100:1100]
 
 

@@ -15,7 +15,7 @@ from support.proxy import Proxy
 from support.servers import KEY, SECRET, s3_endpoint, serve_folder
 from tokenfeed.shards import Corpus, DataError, TokenfeedError
 from tokenfeed.shards.storage import retry
-from tokenfeed.shards.storage.client import Server
+from tokenfeed.shards.storage.client import RemoteClient
 from tokenfeed.shards.storage.opening import open_store
 from tokenfeed.shards.storage.store import DeniedError, MissingFileError, Range
 from tokenfeed.shards.storage.urls import scrub, without_credentials
@@ -168,7 +168,9 @@ def test_pauses_grow_and_leave_the_seeded_generator_alone(monkeypatch, pauses):
     monkeypatch.setattr(retry, "BACKOFF", REAL_BACKOFF)
     before = random.getstate()
     with pytest.raises(DataError, match="reset by peer, after 11 tries"):
-        Server("memory://a", None, reached=True).request("read", Mock(side_effect=OSError("reset by peer")))
+        RemoteClient("memory://a", None, reached=True).request(
+            "read", Mock(side_effect=OSError("reset by peer"))
+        )
     assert pauses[0] <= 0.1 < 1 <= pauses[5] <= pauses[9]
     assert 40 < sum(pauses[:10]) < 90
     assert random.getstate() == before

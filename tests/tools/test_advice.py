@@ -27,7 +27,7 @@ from tokenfeed.tools.cli import main
 )
 def test_an_option_is_spelled_as_the_caller_would_write_it(arguments, python, command, monkeypatch):
     assert advice.option(*arguments) == python
-    monkeypatch.setattr(advice, "_command_line", True)
+    monkeypatch.setattr(advice, "_spelling", advice._as_flag)
     assert advice.option(*arguments) == command
 
 
