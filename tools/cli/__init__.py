@@ -1,4 +1,8 @@
-"""The `tokenfeed` command: it picks a command and turns errors into a line and an exit status."""
+"""The `tokenfeed` command: it picks a command, and turns errors into a message and an exit status.
+
+Each command is a file or a folder here, with `add_arguments(parser)` and `run(arguments)`. Importing torch
+takes seconds, so a command imports what needs it inside `run`, and its `--help` stays quick.
+"""
 
 import argparse
 import contextlib
@@ -12,7 +16,7 @@ from typing import Any, NoReturn, TextIO, cast
 
 from ..terminal import printable
 
-#: Name -> (module in `commands`, one line of help). Only the chosen module is imported.
+#: Each command's module in this folder, and its line of help. Only the chosen command's module is imported.
 COMMANDS = {
     "build": ("build", "Tokenize text into a corpus."),
     "annotate": ("annotate", "Add columns to a corpus, for filters."),
@@ -68,6 +72,10 @@ def _dispatch(words: list[str]) -> int:
             module.add_arguments(command)
             command.set_defaults(run=module.run)
     arguments, unknown = parser.parse_known_args(words)
+    if unknown and hasattr(arguments, "add_slow_flags"):
+        # Some flags are known only once torch is imported, so they are looked for only when one is missing.
+        arguments.add_slow_flags()
+        arguments, unknown = parser.parse_known_args(words)
     if unknown:
         # The chosen command's usage helps more than the list of commands.
         commands.choices.get(arguments.command, parser).error(f"unrecognized arguments: {' '.join(unknown)}")
@@ -120,7 +128,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 class _Stdout:
-    """Stands in for stdout, to tell its failures from those of other files."""
+    """Wraps stdout, so that a failure to print is not mistaken for a failure of one of the command's files."""
 
     def __init__(self, file: TextIO) -> None:
         self._file = file
@@ -144,4 +152,4 @@ class _Stdout:
             self.failure = error
             # What is left in the buffer would fail again when Python flushes it on exit.
             os.dup2(os.open(os.devnull, os.O_WRONLY), self._file.fileno())
-            raise SystemExit from None  # Unlike an `OSError`, nothing on the way up will swallow this.
+            raise SystemExit from None  # A caller might catch an `OSError`, but none catches this.

@@ -12,11 +12,11 @@ from ....stream.loading.feed import timeline_of
 from ....stream.planning.timeline import Timeline
 from ....stream.reading.batches import read_batch, read_positions
 from ....stream.reports.explain import find_origins, input_rows
-from ...inspection import plots
 from ...terminal import printable
 from ..lengths import MOST_SHARDS, blend_lengths, measure_lengths
 from ..printing import counted, percent
 from ..show.batches import labelled_cells, piece_cells
+from . import plots
 from .forks import entry_title, source_rows
 from .page_template import TEMPLATE
 from .report import comparison_notes, figure_rows, title
