@@ -128,7 +128,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 class _Stdout:
-    """Wraps stdout, so that a failure to print is not mistaken for a failure of one of the command's files."""
+    """Wraps stdout, so that a failure to print is not mistaken for that of another file."""
 
     def __init__(self, file: TextIO) -> None:
         self._file = file
