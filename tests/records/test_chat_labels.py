@@ -16,7 +16,7 @@ from support.chats import (
     user,
 )
 from tokenfeed.tools.records import make_encoder
-from tokenfeed.tools.records.template import Template
+from tokenfeed.tools.records.chat.template import Template
 
 TALK = [user("Hi"), reply("Hello"), user("Bye"), reply("Ciao")]
 TOOL_TALK = [user("Tide?"), call(), result(), reply("Six"), user("Bye"), reply("Ciao")]
@@ -213,5 +213,5 @@ def test_an_outline_saves_a_rendering_and_gives_the_labels_that_marks_give(templ
         return shown(documents.ids, documents.token_columns["loss_mask"]), len(renderings)
 
     labels, count = run()
-    monkeypatch.setattr("tokenfeed.tools.records.template.outline", lambda *_: [])
+    monkeypatch.setattr("tokenfeed.tools.records.chat.template.outline", lambda *_: [])
     assert run() == (labels, count + saved)

@@ -7,7 +7,7 @@ import pytest
 from support.chats import PLAIN, byte_tokenizer, reply, user
 from tokenfeed.shards import UsageError
 from tokenfeed.tools import build
-from tokenfeed.tools.records import time_limit
+from tokenfeed.tools.records.chat import template as rendering
 
 LOOPS = {
     "ranges": "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
@@ -19,7 +19,7 @@ LOOPS = {
 @pytest.mark.parametrize("when", ["true", "messages[0].content == 'Loop'"], ids=["always", "on one record"])
 @pytest.mark.parametrize("loop", LOOPS)
 def test_a_looping_template_is_refused_and_never_skipped(tmp_path, monkeypatch, loop, when):
-    monkeypatch.setattr(time_limit, "_SECONDS", 0.5)
+    monkeypatch.setattr(rendering, "_SECONDS", 0.5)
     template = f"{{% if {when} %}}{LOOPS[loop]}{{% endif %}}{PLAIN}"
     records = [{"messages": [user(text), reply("Yes")]} for text in ("Hello", "Loop")]
     options = {"tokenizer": byte_tokenizer(), "kind": "chat", "on_error": "skip", "workers": 1}

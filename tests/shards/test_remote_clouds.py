@@ -17,12 +17,11 @@ from support.corpora import make_documents, write_corpus
 from support.proxy import Proxy
 from support.servers import KEY, SECRET, s3_endpoint, serve_app, serve_folder
 from tokenfeed.shards import Corpus, DataError
-from tokenfeed.shards.download import open_remote
-from tokenfeed.shards.listing import list_remote, remote_stamp
 from tokenfeed.shards.storage import client as server
 from tokenfeed.shards.storage.opening import open_store
 from tokenfeed.shards.storage.store import DeniedError, MissingFileError, Range
 from tokenfeed.stream import Pack, TokenStream
+from tokenfeed.tools.inputs.remote import list_remote, open_remote, remote_stamp
 
 pytestmark = pytest.mark.usefixtures("quick_retries")
 

@@ -15,12 +15,12 @@ from werkzeug import Response
 
 from support.proxy import Proxy
 from support.servers import s3_endpoint, serve_app, serve_folder
-from tokenfeed.shards import DataError, download
-from tokenfeed.shards.download import open_remote
-from tokenfeed.shards.listing import list_remote, remote_stamp
+from tokenfeed.shards import DataError
 from tokenfeed.shards.storage import client as server
 from tokenfeed.shards.storage.opening import open_store
 from tokenfeed.tools import build
+from tokenfeed.tools.inputs import remote
+from tokenfeed.tools.inputs.remote import list_remote, open_remote, remote_stamp
 
 pytestmark = pytest.mark.usefixtures("quick_retries")
 
@@ -139,7 +139,7 @@ def test_a_bucket_is_read_at_its_real_block_size_through_faults_and_can_seek(sit
     "new", [DATA[::-1], DATA + b"more", DATA[:9]], ids=["same size", "longer", "shorter"]
 )
 def test_a_file_that_changes_while_it_is_read_is_refused(site, monkeypatch, new):
-    monkeypatch.setattr(download, "_READ_AHEAD_BYTES", 1000)
+    monkeypatch.setattr(remote, "_READ_AHEAD_BYTES", 1000)
     site.write("file", DATA)
     if site.url.startswith("http"):
         site.proxy.inject("stall", on="file")

@@ -12,8 +12,7 @@ from support.vocabularies import CODE, FAMILIES, loaded, resolved, rows_of
 from tokenfeed.tools import build
 from tokenfeed.tools.records import make_encoder
 from tokenfeed.tools.tokenizing import EngineMismatchError, guard
-from tokenfeed.tools.tokenizing.reference import Reference
-from tokenfeed.tools.tokenizing.stretches import cuts
+from tokenfeed.tools.tokenizing.reference import Reference, cuts
 
 LINES = [f"zebra {number} crossing" for number in range(3000)]
 

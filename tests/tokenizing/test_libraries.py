@@ -20,7 +20,7 @@ from tokenfeed.tools.cli import main
 from tokenfeed.tools.records import make_encoder
 from tokenfeed.tools.records.text import TextEncoder
 from tokenfeed.tools.tokenizing import resolve_tokenizer
-from tokenfeed.tools.tokenizing.probes import probe_texts
+from tokenfeed.tools.tokenizing.fast import probe_texts
 
 USUAL = r"""'(?:[sdmt]|ll|ve|re)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"""
 # `tokenizers` reads {1,3}+ as a repeat of the whole group, so it would keep all digits together.

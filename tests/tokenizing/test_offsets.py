@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 from support.chats import PLAIN, reply, user
 from support.vocabularies import CODE, LLAMA_TEMPLATE, resolved, rows_of
 from tokenfeed.tools.records import make_encoder
+from tokenfeed.tools.tokenizing.fast import probe_texts, token_sizes
 from tokenfeed.tools.tokenizing.guard import load_engine
-from tokenfeed.tools.tokenizing.offsets import token_sizes
-from tokenfeed.tools.tokenizing.probes import probe_texts
 
 PIECES = [
     *" \n\r\x04\xa0aé中🙂\u0301\u0323ệ\u212b\u1112\u1161한1,",

@@ -23,7 +23,7 @@ from support.vocabularies import (
 )
 from tokenfeed.shards import UsageError
 from tokenfeed.tools.records import make_encoder
-from tokenfeed.tools.tokenizing import auto, hub, resolve_tokenizer
+from tokenfeed.tools.tokenizing import auto, resolve_tokenizer, sources
 
 ROBERTA_SPECIALS = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
 
@@ -82,7 +82,7 @@ def test_a_name_gives_autotokenizers_back_end_and_leaves_the_callers_imports_alo
 def test_a_name_is_resolved_again_only_for_another_commit_or_a_damaged_cache(tmp_path, monkeypatch):
     described, calls = auto.describe(loaded("gpt2")), []
     monkeypatch.setenv("TOKENFEED_CACHE", str(tmp_path))
-    monkeypatch.setattr(hub, "sys", types.SimpleNamespace(modules={}))
+    monkeypatch.setattr(sources, "sys", types.SimpleNamespace(modules={}))
     monkeypatch.setattr(auto, "load", lambda name, options: calls.append(name) or described)
 
     def loads_so_far():

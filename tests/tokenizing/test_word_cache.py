@@ -15,8 +15,8 @@ from tokenizers.implementations import SentencePieceUnigramTokenizer
 from support.vocabularies import CODE, resolved, rows_of
 from tokenfeed.tools import build
 from tokenfeed.tools.records import make_encoder
-from tokenfeed.tools.tokenizing import EngineMismatchError, guard, resolve_tokenizer, word_cache, word_numbers
-from tokenfeed.tools.tokenizing.probes import probe_texts
+from tokenfeed.tools.tokenizing import EngineMismatchError, guard, resolve_tokenizer, word_cache
+from tokenfeed.tools.tokenizing.fast import probe_texts
 from tokenfeed.tools.tokenizing.reference import Reference
 from tokenfeed.tools.tokenizing.seams import NoSeamsError, Seams
 from tokenfeed.tools.tokenizing.word_cache import WordCache
@@ -157,8 +157,8 @@ def test_the_word_that_divides_new_words_may_be_one_of_them(name):
 
 
 def test_words_that_share_a_row_of_the_table_keep_their_own_numbers(monkeypatch):
-    monkeypatch.setattr(word_numbers, "_TABLE_BITS", 2)
-    numbers, plain, generator = word_numbers.WordNumbers(first=0), {}, random.Random(0)
+    monkeypatch.setattr(word_cache, "_TABLE_BITS", 2)
+    numbers, plain, generator = word_cache.WordNumbers(first=0), {}, random.Random(0)
     spellings = [
         b"a" * size + end for size in (0, 6, 7, 8, 13, 14, 15, 16, 40) for end in (b"a", b"b", b"\0")
     ]

@@ -175,7 +175,7 @@ class File:
                 elif is_local:
                     file = stack.enter_context(open(self.location, "rb"))
                 else:
-                    from ...shards.download import open_remote
+                    from .remote import open_remote
 
                     file = stack.enter_context(open_remote(self.location, self.storage_options, self.version))
             yield file

@@ -162,7 +162,7 @@ def _local_file(path: str) -> File:
 
 
 def _remote(url: str, options: _Options, outputs: Sequence[str]) -> Group:
-    from ...shards.listing import list_remote, remote_stamp
+    from .remote import list_remote, remote_stamp
 
     def file(url: str, info: Mapping[str, Any]) -> File:
         # Without a version, only the content can show a change. `memory://` exists in this process alone.

@@ -12,11 +12,10 @@ from ...shards.format.columns import FIRST_START, FIRST_STOP, LABEL
 from ...shards.format.documents import Documents
 from ..declaring import declare
 from ..inputs import BadRecordError, value_at
-from ..tokenizing.tokens import Tokens
-from ..tokenizing.wrapping import wrap
+from ..tokenizing.tokens import Tokens, wrap
+from .chat.messages import truth_of
 from .label_values import BAD_LABEL, NO_LABEL_MARKS, Naming, as_list, name_of, number_of
 from .labelled import EncodedLabels, LabelledEncoder, Seen
-from .marks import truth_of
 from .structured import text_at
 
 HALF_EMPTY = "pair with an empty text"

@@ -18,7 +18,7 @@ from ...shards.format.documents import Documents
 from ...shards.format.manifest import Column
 from ..declaring import declare
 from ..inputs import BadRecordError
-from ..tokenizing.spelling import any_of
+from ..tokenizing.searching import any_of
 
 if TYPE_CHECKING:
     from ..tokenizing import ResolvedTokenizer

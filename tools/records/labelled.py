@@ -16,7 +16,7 @@ from ...shards.format.documents import Documents
 from ...shards.format.labels import count_labelled
 from ..declaring import declare
 from ..inputs import class_names
-from ..tokenizing.spelling import spells
+from ..tokenizing.searching import spells
 from ..tokenizing.tokens import Tokens, from_arrays, sizes_of
 from .encoder import EMPTY, SPECIALS_AS_TEXT, SPELLS_SPECIAL, UNKNOWN_TOKENS, Encoded, Encoder
 from .label_values import FlagWord, Naming, checked_names

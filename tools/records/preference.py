@@ -15,11 +15,11 @@ from ...shards.format.manifest import LOSS_MASK
 from ..declaring import declare
 from ..inputs import BadRecordError, value_at
 from .chat import ChatEncoder, needs_several_documents
-from .conversation import BESIDE_KEYS, PROMPT_KEYS, Conversation, Pair, read_record, unsaid
+from .chat.conversation import BESIDE_KEYS, PROMPT_KEYS, Conversation, Pair, read_record, unsaid
+from .chat.messages import read_json, read_messages
+from .chat.template import checked_variables, template_text
 from .encoder import SPECIALS_AS_TEXT, part_names
-from .messages import read_json, read_messages
 from .structured import Document, Draft, StructuredEncoder, missing, text_at
-from .template import checked_variables, template_text
 
 EQUAL_SIDES = "chosen equals rejected"
 OTHER_PROMPTS = "different prompts"

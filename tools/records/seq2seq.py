@@ -14,9 +14,8 @@ from ...shards.format.columns import FIRST_START, FIRST_STOP
 from ...shards.format.documents import Documents
 from ..declaring import declare
 from ..inputs import value_at
-from ..tokenizing.spelling import spells
-from ..tokenizing.tokens import Tokens, interleave, sizes_of
-from ..tokenizing.wrapping import wrap
+from ..tokenizing.searching import spells
+from ..tokenizing.tokens import Tokens, interleave, sizes_of, wrap
 from .encoder import EMPTY, SPECIALS_AS_TEXT, SPELLS_SPECIAL, TRIMMED, UNKNOWN_TOKENS, Encoded, Encoder
 from .structured import missing, read_each, text_at
 

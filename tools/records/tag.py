@@ -16,8 +16,7 @@ from ...shards.format.columns import TAG, WORD
 from ...shards.format.documents import Documents
 from ...shards.format.labels import tag_key
 from ..inputs import BadRecordError, value_at
-from ..tokenizing.tokens import sizes_of
-from ..tokenizing.wrapping import wrap
+from ..tokenizing.tokens import sizes_of, wrap
 from .label_values import Naming, as_list
 from .labelled import EncodedLabels, LabelledEncoder
 from .structured import WRONG_SHAPE, missing, require_unicode

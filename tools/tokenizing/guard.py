@@ -12,16 +12,12 @@ import numpy as np
 
 from ...shards import TokenfeedError
 from ...shards.arrays import Ints, owner_of, starts_of
-from .characters import CharacterSet, disputed
-from .fast import FAST_ENGINES
-from .library_engines import LibraryEngine, library_engine
-from .offsets import Located, offsets_of, token_sizes
-from .probes import probe_texts
-from .reference import REFERENCE, Reference
+from .fast import FAST_ENGINES, Located, offsets_of, probe_texts, token_sizes
+from .libraries import LibraryEngine, library_engine
+from .reference import REFERENCE, Reference, in_stretches
 from .resolve import ResolvedTokenizer
 from .seams import LONGEST_TEXT, NoSeamsError, Seams
-from .spelling import rename_specials
-from .stretches import in_stretches
+from .searching import CharacterSet, disputed, rename_specials
 from .tokens import Engine, Tokens, interleave, join, pick, sizes_of
 from .word_cache import WORD_CACHE, WordCache
 

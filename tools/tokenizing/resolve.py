@@ -11,7 +11,7 @@ from ...shards.format.manifest import digest
 from ...shards.format.tokenizer import TokenizerInfo, choose_pad_id
 from .libraries import DECODES_ONLY, Library
 from .sources import USUAL_NAMES, Description, describe
-from .wrapping import Wrapping, wrapping_of
+from .tokens import Wrapping, wrapping_of
 
 #: The models whose first position is the pad id + 1.
 _ROBERTA_FAMILY = frozenset(

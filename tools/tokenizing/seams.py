@@ -13,7 +13,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from ...shards.arrays import Array, Ints
-from .steps import steps_of
+from .reference import steps_of
 
 #: The bytes that part words. A form feed does not: BERT deletes it, which joins the words round it.
 SPACES = b" \t\n\r"

@@ -1,14 +1,21 @@
 """Loading a tokenizer from wherever the user has it."""
 
+import contextlib
+import importlib.metadata
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import zstandard
 from tokenizers import Tokenizer
 
-from ...shards import UsageError
-from . import auto, hub
+from ...shards import DataError, UsageError
+from ...shards.arrays import FRAME_ERRORS, compressor
+from ...shards.format.manifest import digest
+from ...shards.storage.cache import user_cache
+from . import auto
 from .libraries import Foreign, Library, from_sentencepiece, from_tiktoken
 
 _SOURCES = (
@@ -56,7 +63,7 @@ def describe(spec: Any) -> tuple[str, Description]:
         like_a_path = given.startswith(("/", ".", "~")) or given.endswith((".json", ".model"))
         if not given or not isinstance(spec, str) or like_a_path:
             raise UsageError(f"There is no tokenizer at {given!r}. Give {_SOURCES}.")
-        return given, _checked(given, hub.load(given))
+        return given, _checked(given, _from_hub(given))
     if hasattr(spec, "special_tokens_map"):
         source = str(spec.name_or_path)
         name = (Path(source).resolve().name if os.path.exists(source) else source) or type(spec).__name__
@@ -167,3 +174,35 @@ def _read_object(path: Path) -> dict[str, Any]:
         return {}
     except (OSError, ValueError, msgspec.DecodeError) as error:
         raise UsageError(f"{path} cannot be read ({error}). Save the tokenizer again.") from None
+
+
+def _from_hub(name: str) -> dict[str, Any]:
+    """`auto.load`, whose result is kept in the user's cache until the repository on the Hub changes.
+
+    A missing or damaged cache costs time and nothing else.
+    """
+    if "transformers" in sys.modules:
+        # There is little to save, and the caller may have registered tokenizer classes of their own.
+        return auto.load(name, {})
+    cache = user_cache()
+    versions = [importlib.metadata.version(package) for package in ("transformers", "tokenizers")]
+    entry = f"tokenizers/{digest(ascii([name, *versions, Path(auto.__file__).read_bytes()]).encode())}.zst"
+    with contextlib.suppress(DataError, ValueError, *FRAME_ERRORS):
+        kept: dict[str, Any] = msgspec.json.decode(zstandard.decompress(cache.read(entry)))
+        if _is_current(name, Path(kept["snapshot_file"])):
+            return kept
+    described = auto.load(name, {})
+    if described.get("snapshot_file"):
+        with contextlib.suppress(DataError):
+            cache.write(entry, compressor().compress(msgspec.json.encode(described)))
+    return described
+
+
+def _is_current(name: str, snapshot_file: Path) -> bool:
+    """Whether a cached file is from the repository's latest commit, which its folder is named for."""
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(name, snapshot_file.name)) == snapshot_file
+    except Exception:  # `AutoTokenizer` then meets the same fault, and words it for the user.
+        return False

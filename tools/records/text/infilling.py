@@ -16,11 +16,11 @@ import msgspec
 import numpy as np
 import xxhash
 
-from ...shards.arrays import Array, Ints, starts_of
-from ..tokenizing import ResolvedTokenizer
-from ..tokenizing.guard import load_engine
-from ..tokenizing.tokens import Tokens, sizes_of
-from .encoder import INNER_TERMINATORS
+from ....shards.arrays import Array, Ints, starts_of
+from ...tokenizing import ResolvedTokenizer
+from ...tokenizing.guard import load_engine
+from ...tokenizing.tokens import Tokens, sizes_of
+from ..encoder import INNER_TERMINATORS
 from .sentinels import vocabulary_of
 
 FILLED = "filled in the middle"

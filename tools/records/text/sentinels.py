@@ -7,13 +7,12 @@ from typing import Any
 import msgspec
 import zstandard
 
-from ...shards import UsageError
-from ...shards.advice import option, spelled
-from ...shards.format.manifest import digest
-from ..tokenizing import ResolvedTokenizer
-from ..tokenizing.libraries import without_first_space
-from ..tokenizing.library_engines import library_engine
-from ..tokenizing.reference import Reference
+from ....shards import UsageError
+from ....shards.advice import option, spelled
+from ....shards.format.manifest import digest
+from ...tokenizing import ResolvedTokenizer
+from ...tokenizing.libraries import library_engine, without_first_space
+from ...tokenizing.reference import Reference
 
 #: How each family spells the sentinels of the prefix, the suffix and the middle.
 _STARCODER = ("<fim_prefix>", "<fim_suffix>", "<fim_middle>")

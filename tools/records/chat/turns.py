@@ -9,14 +9,14 @@ import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from ...shards.advice import option
-from ..inputs import BadRecordError
-from ..tokenizing.spelling import any_of
+from ....shards.advice import option
+from ...inputs import BadRecordError
+from ...tokenizing.searching import any_of
 from .passages import CALL, MARK, Marked, Passage, following
 from .template import REPLY, RESULT, TEMPLATE_FAULT, USER, Template, made_up_call
 
 if TYPE_CHECKING:
-    from ..tokenizing import ResolvedTokenizer
+    from ...tokenizing import ResolvedTokenizer
 
 Span = tuple[int, int]
 

@@ -11,20 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from ...shards import UsageError
-from ...shards.advice import option
-from ...shards.arrays import Array
-from ...shards.format.manifest import LOSS_MASK
-from ..declaring import declare
-from ..inputs import BadRecordError
+from ....shards import UsageError
+from ....shards.advice import option
+from ....shards.arrays import Array
+from ....shards.format.manifest import LOSS_MASK
+from ...declaring import declare
+from ...inputs import BadRecordError
+from ..encoder import EMPTY, NOT_WHOLE, TRIMMED, part_names
+from ..ready_ids import keys_beside, misfits, read_ready
+from ..structured import WRONG_SHAPE, Document, Draft, StructuredEncoder
 from .conversation import BESIDE_KEYS, PROMPT_KEYS, USUAL_KEYS, Conversation, Pair, is_pair, read_record
-from .encoder import EMPTY, NOT_WHOLE, TRIMMED, part_names
-from .marks import RECORD_MARKS
-from .messages import UNTRAINED, Message, says_something
-from .passages import REASONING, Marked
-from .ready_ids import keys_beside, misfits, read_ready
-from .splitting import Rendering, divided
-from .structured import WRONG_SHAPE, Document, Draft, StructuredEncoder
+from .messages import RECORD_MARKS, UNTRAINED, Message, says_something
+from .passages import REASONING, Marked, Rendering, divided
 from .template import TEMPLATE_FAULT, Template, checked_variables, template_text
 from .turns import Span, Turns
 

@@ -4,11 +4,10 @@ from math import isnan
 from numbers import Number
 from typing import Any, NamedTuple
 
-from ...shards.advice import option
-from ..inputs import BadRecordError, value_at
-from .marks import limiting_marks
-from .messages import Message, read_json, read_messages
-from .structured import WRONG_SHAPE, missing, text_at
+from ....shards.advice import option
+from ...inputs import BadRecordError, value_at
+from ..structured import WRONG_SHAPE, missing, text_at
+from .messages import Message, limiting_marks, read_json, read_messages
 
 _CONVERSATION_KEYS = ("messages", "conversations")
 _SYSTEM_KEYS = ("system", "system_prompt")

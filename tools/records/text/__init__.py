@@ -10,18 +10,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ...shards import UsageError
-from ...shards.advice import option
-from ...shards.arrays import Array
-from ...shards.format.documents import Documents
-from ...shards.format.tokenizer import FIM_SPAN
-from ..declaring import declare, declared
-from ..inputs import BadRecordError, value_at
-from ..tokenizing.characters import SURROGATES
-from ..tokenizing.spelling import spells
-from ..tokenizing.tokens import Tokens, from_arrays, interleave, pick, sizes_of
-from ..tokenizing.wrapping import wrap
-from .encoder import (
+from ....shards import UsageError
+from ....shards.advice import option
+from ....shards.arrays import Array
+from ....shards.format.documents import Documents
+from ....shards.format.tokenizer import FIM_SPAN
+from ...declaring import declare, declared
+from ...inputs import BadRecordError, value_at
+from ...tokenizing.searching import SURROGATES, spells
+from ...tokenizing.tokens import Tokens, from_arrays, interleave, pick, sizes_of, wrap
+from ..encoder import (
     EMPTY,
     INNER_TERMINATORS,
     SPECIALS_AS_TEXT,
@@ -34,7 +32,7 @@ from .encoder import (
     Encoder,
     part_names,
 )
-from .ready_ids import checked_ids, keys_beside, misfits, read_ready
+from ..ready_ids import checked_ids, keys_beside, misfits, read_ready
 
 if TYPE_CHECKING:
     from .infilling import Infiller
