@@ -111,6 +111,8 @@ class _RemoteFile(io.RawIOBase):
         #: The file's size, or -1 while it is not known.
         self._size = -1
         self._file: Any = None
+        self._fs: Any = None
+        self._path = ""
 
     def readable(self) -> bool:
         return True

@@ -85,9 +85,6 @@ def probe_texts(added: Sequence[str]) -> list[str]:
     return [*_TEXTS, *(f"{token}a {token} b{token}{token}\n c  {token}" for token in sample)]
 
 
-#: (t,) ids, and (t, 2) the characters that each stands for, its leading space included.
-Located = tuple[Array, Array]
-
 _CHANGES_TOKENS = ("unk_token", "continuing_subword_prefix", "end_of_word_suffix", "byte_fallback")
 
 

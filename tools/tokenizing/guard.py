@@ -12,13 +12,13 @@ import numpy as np
 
 from ...shards import TokenfeedError
 from ...shards.arrays import Ints, owner_of, starts_of
-from .fast import FAST_ENGINES, Located, offsets_of, probe_texts, token_sizes
+from .fast import FAST_ENGINES, offsets_of, probe_texts, token_sizes
 from .libraries import LibraryEngine, library_engine
 from .reference import REFERENCE, Reference, in_stretches
 from .resolve import ResolvedTokenizer
 from .seams import LONGEST_TEXT, NoSeamsError, Seams
 from .searching import CharacterSet, disputed, rename_specials
-from .tokens import Engine, Tokens, interleave, join, pick, sizes_of
+from .tokens import Engine, Located, Tokens, interleave, join, pick, sizes_of
 from .word_cache import WORD_CACHE, WordCache
 
 # The reference is over 100 times slower, so checking even this little takes noticeable time.

@@ -18,9 +18,9 @@ import zstandard
 from ...shards import DataError, UsageError
 from ...shards.arrays import Array, Ints, starts_of
 from ...shards.format.manifest import digest
-from .fast import Located, offsets_of
+from .fast import offsets_of
 from .searching import any_of, spells
-from .tokens import Tokens, flatten, from_arrays, interleave, pick, sizes_of
+from .tokens import Located, Tokens, flatten, from_arrays, interleave, pick, sizes_of
 
 if TYPE_CHECKING:
     from .resolve import ResolvedTokenizer

@@ -12,8 +12,7 @@ import numpy as np
 from tokenizers import AddedToken, Tokenizer, models
 
 from ...shards.arrays import Ints, starts_of
-from .fast import Located
-from .tokens import Engine, Tokens, flatten, join, sizes_of
+from .tokens import Engine, Located, Tokens, flatten, join, sizes_of
 
 REFERENCE = "tokenizers"
 

@@ -22,6 +22,8 @@ class Tokens(NamedTuple):
         return np.array_equal(self.lengths, other.lengths) and np.array_equal(self.ids, other.ids)
 
 
+#: (t,) ids, and (t, 2) the characters that each stands for, its leading space included.
+Located = tuple[Array, Array]
 #: Turns texts into ids, and adds no special tokens round them.
 Engine = Callable[[list[str]], Tokens]
 
