@@ -14,7 +14,7 @@ from tokenfeed.stream import TokenStream
 from tokenfeed.stream.core.rows import Rows
 from tokenfeed.stream.loading.feed import timeline_of
 from tokenfeed.stream.planning.sequence import GlobalSequence
-from tokenfeed.stream.reading.batches import read_positions, read_steps
+from tokenfeed.stream.reading.reader import read_positions, read_steps
 from tokenfeed.stream.reports.costs import estimate_costs
 
 from ..data import Data

@@ -106,7 +106,7 @@ def _take_settings(loader: Loader, state: Any) -> None:
 
 def _fork_goes_on(timeline: Timeline, epoch: int, position: int) -> bool:
     """Whether an epoch ended at this position, until a fork there made it longer."""
-    before = timeline.course(timeline.number_at(epoch, max(position - 1, 0)), epoch)
+    before = timeline.plan_of(timeline.number_at(epoch, max(position - 1, 0)), epoch)
     return before.origin + len(before.sequence) == position < len(timeline.sequence(epoch))
 
 

@@ -18,8 +18,7 @@ from ..loading.feed import timeline_of
 from ..loading.loader import cursor_of
 from ..loading.ranks import Ranks
 from ..planning.period import Period
-from ..planning.skips import Skips
-from ..planning.state import write_state
+from ..planning.state import Skips, write_state
 from ..planning.timeline import Timeline
 from .pretraining import Shifted, check_rest, on_rank, packing_of
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from ...shards import UsageError
 from ..core.settings import whole_number
-from ..planning.skips import Skip, Skips
-from ..planning.steps import Steps
+from ..planning.sequence import Steps
+from ..planning.state import Skip, Skips
 from ..planning.timeline import Timeline
 from .loop_record import Place, Reached
 

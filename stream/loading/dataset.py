@@ -21,12 +21,10 @@ from ..planning.opening import Opener, Source
 from ..planning.period import Period
 from ..planning.plan import PLAN_VERSION, check_version
 from ..planning.timeline import Timeline
-from ..reading.batches import read_batch
-from ..reports.consumption import find_consumed, find_unseen, summarize_epoch
-from ..reports.explain import ExplainedPiece, explain_batch
-from ..reports.finding import find_positions
+from ..reading.reader import read_batch
+from ..reports.explain import ExplainedPiece, explain_batch, find_positions
 from ..reports.overflow import refuse_overflow
-from ..reports.summary import SourceSummary, Summary
+from ..reports.summary import SourceSummary, Summary, find_consumed, find_unseen, summarize_epoch
 from .config import make_stream, read_config
 from .feed import FedDataset, Feed
 from .forking import At, fork_timeline, locate

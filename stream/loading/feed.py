@@ -13,7 +13,7 @@ from ..models.guard import Guard
 from ..objectives.base import Collate
 from ..planning.state import read_state
 from ..planning.timeline import Timeline
-from ..reports.summary import report_plan
+from ..reports.notices import report_plan
 from .cursor import Cursor
 from .loop_record import LoopRecord, Place, Reached
 from .mapping import BatchFunction, collate_mapped
@@ -133,7 +133,7 @@ class Feed:
         self.timeline.count_steps(epoch, rank.world_size)
         worker = get_worker_info()
         if first_use and rank.number == 0 and not (worker and (worker.id or epoch)):
-            report_plan(self.timeline.last_course(epoch).sequence, rank.world_size)
+            report_plan(self.timeline.last_plan(epoch).sequence, rank.world_size)
         return rank
 
 

@@ -14,9 +14,8 @@ from ..core.batch import Batch
 from ..core.rows import Rows
 from ..core.settings import whole_number
 from ..planning.state import skips_of, write_state
-from ..reports.consumption import find_consumed
-from ..reports.summary import SourceSummary
-from ..reports.waiting import warn_inside_run
+from ..reports.notices import warn_inside_run
+from ..reports.summary import SourceSummary, find_consumed
 from .cursor import Cursor, Leg, Move
 from .feed import FedDataset, feed_of
 from .loop import Loop

@@ -11,9 +11,8 @@ from ...shards import UsageError
 from ..core.batch import Batch
 from ..core.rows import Rows
 from ..planning.state import skips_of, write_state
-from ..reading.batches import read_steps
-from ..reports.summary import warn_of_rereading
-from ..reports.waiting import warn_of_split_runs
+from ..reading.reader import read_steps
+from ..reports.notices import warn_of_rereading, warn_of_split_runs
 from .cursor import Cursor, Leg, Move, Start
 from .feed import Feed
 from .loop_record import Place, Reached

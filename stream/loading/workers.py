@@ -16,7 +16,7 @@ from ...shards.arrays import starts_of
 from ..core.rows import Rows
 from ..planning.plan import TOKENS
 from ..planning.timeline import Timeline
-from ..reading.batches import read_steps
+from ..reading.reader import read_steps
 from .ranks import Rank
 
 _MESSAGE_TOKENS = 1 << 18

@@ -21,7 +21,7 @@ from ..objectives.base import Collate, Finding
 from ..objectives.unlabelled import Unlabelled
 from ..planning.period import Period
 from ..planning.timeline import Timeline
-from ..reading.batches import read_batch
+from ..reading.reader import read_batch
 from .facts import ModelFacts, inspect_model
 from .packing import find_leaks
 

@@ -17,8 +17,7 @@ from ...shards.format.reader import ShardReader
 from ...shards.format.records import row_lengths
 from ...shards.views.table import ShardTable
 from ..core.cutting import Cutting
-from .forks.runs import Runs
-from .forks.seen import Seen, times_in_epoch
+from .forks.seen import Runs, Seen, times_in_epoch
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ class Lanes(NamedTuple):
 
     number: int
     full: int
-    #: Usually empty, and each lane is one stretch of the batches. From `deal_in_order`, lists of bounds: lane
+    #: Usually empty, and each lane is one stretch of the batches. From `assign_in_order`, bounds: lane
     #: i has the batches `bounds[i]` to `bounds[i + 1]` of each list, and then some of the batches left over.
     dealt: tuple[Sequence[int], ...] = ()
 
@@ -90,7 +90,7 @@ class Lanes(NamedTuple):
         return readers // math.gcd(self.number, readers)
 
 
-def deal_in_order(counts: Array, lanes: int, batch_items: int) -> tuple[Ints, tuple[list[int], ...]]:
+def assign_in_order(counts: Array, lanes: int, batch_items: int) -> tuple[Ints, tuple[list[int], ...]]:
     """An order of buffers, and `Lanes.dealt`, with which all lanes together go from first buffer to last.
 
     Each buffer goes to the lane that is the first to need one. That is every `lanes`-th buffer where all

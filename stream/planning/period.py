@@ -21,7 +21,7 @@ from .forks.overlaps import Overlaps
 from .mixtures.mix import Blend
 from .recipe import Recipe
 from .sequence import GlobalSequence
-from .staging import Staging
+from .staging import StagePlanner
 
 
 class Point(NamedTuple):
@@ -123,7 +123,7 @@ class Period:
         return self.layout
 
     @cached_property
-    def staging(self) -> Staging:
+    def planner(self) -> StagePlanner:
         """What plans this period's stages."""
         objective, cutting = self.effective_objective, self.cutting
         columns = objective.columns(self.context)
@@ -134,12 +134,12 @@ class Period:
             dropping.require_documents(cutting, of_each=bool(self.blends))
             recipe = recipe._replace(dropping=dropping)
         seed = self.seed if self.shuffle else None
-        return Staging(recipe, seed, self.lanes, self.version, self.overlaps, self.start.epoch)
+        return StagePlanner(recipe, seed, self.lanes, self.version, self.overlaps, self.start.epoch)
 
     @cached_property
     def whole_epoch(self) -> GlobalSequence:
         """An epoch that has these settings from its first position."""
-        staging = self.staging
+        staging = self.planner
         stages = staging.of_mixture(self.blends) if self.blends else staging.of_corpora(self.members)
         return GlobalSequence.of(stages, self.blends, self.drop_last)
 

@@ -13,10 +13,9 @@ from ..core.cutting import Cutting
 from ..core.settings import whole_number
 from ..core.sources import Sources
 from ..layouts import Layout
-from .deal import Deal, Region
 from .forks.coverage import Coverage, cover, edges_of
-from .idle import IdleBlocks, idle_arrays, idle_bits
 from .recipe import Recipe
+from .shuffle import BlockShuffle, IdleBlocks, Region, idle_arrays, idle_bits
 
 #: Names the function from corpus and settings to batches. It rises with any change to an order, and every
 #: earlier version can still be asked for. docs/upgrading.md says how they differ.
@@ -104,22 +103,22 @@ def consumed_tokens(totals: Array, cutting: Cutting) -> Array:
     return np.transpose([totals[:, TOKENS], stored_tokens(totals, cutting)])
 
 
-class CorpusDeal(NamedTuple):
-    deal: Deal
+class CorpusShuffle(NamedTuple):
+    deal: BlockShuffle
     #: (regions,) the tokens that the stage takes from each.
     tokens: Ints
 
 
-def deal_corpora(sources: Sources, tokens: Ints, seed: int | None) -> CorpusDeal:
+def shuffle_corpora(sources: Sources, tokens: Ints, seed: int | None) -> CorpusShuffle:
     """`tokens` has what the stage takes from each shard of the sources."""
-    deal = Deal(sources, [np.flatnonzero(tokens)], seed, _REGION_SHARDS, _REGION_DOCUMENTS)
-    return CorpusDeal(deal, deal.region_sums(tokens))
+    deal = BlockShuffle(sources, [np.flatnonzero(tokens)], seed, _REGION_SHARDS, _REGION_DOCUMENTS)
+    return CorpusShuffle(deal, deal.region_sums(tokens))
 
 
 class CorpusBuffers:
     """Every block of a corpus, or of a union of corpora, once."""
 
-    def __init__(self, recipe: Recipe, dealt: CorpusDeal, plan: Plan) -> None:
+    def __init__(self, recipe: Recipe, dealt: CorpusShuffle, plan: Plan) -> None:
         self._deal = deal = dealt.deal
         self._idle = IdleBlocks(deal, plan.arrays)
         firsts = plan.arrays.get("slots")
@@ -146,7 +145,7 @@ class CorpusBuffers:
         return cover(self._deal, range(self._starts[-1]), [0], marks)
 
 
-def plan_corpora(recipe: Recipe, dealt: CorpusDeal) -> tuple[Plan, Array]:
+def plan_corpora(recipe: Recipe, dealt: CorpusShuffle) -> tuple[Plan, Array]:
     """The plan, and (buffers, sources, 4) its totals for each buffer."""
     deal, counts, totals, firsts, idle = dealt.deal, [], [], [], {}
     for number in range(len(dealt.tokens)):
@@ -172,7 +171,7 @@ def plan_corpora(recipe: Recipe, dealt: CorpusDeal) -> tuple[Plan, Array]:
     return Plan(np.concatenate(counts), by_buffer.sum(axis=0, dtype=np.int64), arrays), by_buffer
 
 
-def _buffer_totals(sources: Sources, deal: Deal, region: Region, slots: Ints) -> Array:
+def _buffer_totals(sources: Sources, deal: BlockShuffle, region: Region, slots: Ints) -> Array:
     totals = np.zeros((len(slots) - 1, len(sources.corpora), 4), np.int64)
     if len(sources.corpora) == 1:
         totals[:, 0] = region.lengths.totals_between(region.starts[slots - slots[0]])
@@ -183,7 +182,7 @@ def _buffer_totals(sources: Sources, deal: Deal, region: Region, slots: Ints) ->
     return narrowed(totals)
 
 
-def _even_buffers(recipe: Recipe, dealt: CorpusDeal, region: int) -> Ints:
+def _even_buffers(recipe: Recipe, dealt: CorpusShuffle, region: int) -> Ints:
     """The slots that bound a region's buffers, which have equally many blocks."""
     first, stop = dealt.deal.region_starts[region : region + 2]
     count = max(dealt.tokens[region] // buffer_tokens(recipe.sources, recipe.layout), 1)

@@ -10,13 +10,13 @@ from ...shards.lazy import cached_property
 from ..core.randomness import Use, derive_key, permutation
 from ..core.rows import PIECE
 from .keys import order_key
-from .lanes import Lanes, deal_in_order, default_lanes
+from .lanes import Lanes, assign_in_order, default_lanes
 from .plan import PIECES, TOKENS, Buffers, Plan, Selection
 from .plan_cache import CachedArrays, save_plan
 from .recipe import Recipe
 
 
-class Dealing(NamedTuple):
+class Ordering(NamedTuple):
     """How a stage's buffers become its positions."""
 
     #: None where nothing is shuffled.
@@ -33,7 +33,7 @@ class Stage:
     """A plan's buffers, the batches that they yield, and the lanes that those are dealt from."""
 
     def __init__(
-        self, recipe: Recipe, buffers: Buffers, plan: Plan, key: str, totals: CachedArrays, dealing: Dealing
+        self, recipe: Recipe, buffers: Buffers, plan: Plan, key: str, totals: CachedArrays, dealing: Ordering
     ) -> None:
         """`key` names the plan, and `totals` has the plan's totals for each buffer."""
         seed, lanes, in_order, self.repeats = dealing
@@ -46,7 +46,7 @@ class Stage:
         self.fixed_order = np.arange(len(plan.counts)) if in_order or seed is None else None
         dealt: tuple[list[int], ...] = ()
         if in_order and 1 < lanes <= full:
-            self.fixed_order, dealt = deal_in_order(plan.counts, lanes, recipe.layout.batch_items)
+            self.fixed_order, dealt = assign_in_order(plan.counts, lanes, recipe.layout.batch_items)
         self.lanes = Lanes(lanes, full, dealt)
         #: The full batches and the short one.
         self.batches = full + bool(rest)

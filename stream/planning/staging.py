@@ -16,14 +16,20 @@ from . import keys
 from .forks.history import History
 from .forks.overlaps import Overlaps
 from .forks.remains import Remains, epoch_levels, mixture_levels
-from .mixtures.measured import MeasuredSources
+from .mixtures.loops import MeasuredSources
 from .mixtures.mix import Blend
-from .mixtures.planner import MixtureBuffers, begins_a_pass, deal_sources, mixture_buffer_tokens, plan_stage
-from .plan import CorpusBuffers, buffer_tokens, deal_corpora, plan_corpora
+from .mixtures.planner import (
+    MixtureBuffers,
+    begins_a_pass,
+    mixture_buffer_tokens,
+    plan_stage,
+    shuffle_sources,
+)
+from .plan import CorpusBuffers, buffer_tokens, plan_corpora, shuffle_corpora
 from .plan_cache import find_plan
 from .recipe import Recipe
 from .sequence import GlobalSequence
-from .stage import Dealing, Stage
+from .stage import Ordering, Stage
 
 #: A piece's size must fit in 32 bits.
 _LONGEST_SPAN = 1 << 30
@@ -32,7 +38,7 @@ _MANY_DOCUMENTS = 1 << 20
 _MOST_CARRY_OVERS = 64
 
 
-class Staging(NamedTuple):
+class StagePlanner(NamedTuple):
     """All that stages are made from, beside the choice of corpora or the mixture."""
 
     recipe: Recipe
@@ -71,10 +77,10 @@ class Staging(NamedTuple):
         return self._corpora_stage(recipe, tokens, key)
 
     def _corpora_stage(self, recipe: Recipe, tokens: Ints, key: str) -> Stage:
-        deal = deal_corpora(recipe.sources, tokens, self.seed)
+        deal = shuffle_corpora(recipe.sources, tokens, self.seed)
         plan, totals = find_plan(key, recipe.store, partial(plan_corpora, recipe, deal))
         buffers = CorpusBuffers(recipe, deal, plan)
-        return Stage(recipe, buffers, plan, key, totals, Dealing(self.seed, self.lanes))
+        return Stage(recipe, buffers, plan, key, totals, Ordering(self.seed, self.lanes))
 
     def _corpora_key(self, recipe: Recipe, members: Sequence[int]) -> str:
         prints = [corpus.fingerprint for corpus in recipe.sources.corpora]
@@ -124,7 +130,7 @@ class Staging(NamedTuple):
     def _consecutive(self, blends: Sequence[Blend], past: History | None) -> list[Stage]:
         """Stages of a mixture, each of which goes on in each source where the one before stopped."""
         recipe = self._keeping_documents(mixture_buffer_tokens)
-        deal, corpora = deal_sources(recipe.sources, self.seed), recipe.sources.corpora
+        deal, corpora = shuffle_sources(recipe.sources, self.seed), recipe.sources.corpora
         # However short a stage is, planning it reads a region of each source's indexes.
         worth_caching = len(blends) > 1 or recipe.sources.document_starts[-1] >= _MANY_DOCUMENTS
         if past:
@@ -143,7 +149,7 @@ class Staging(NamedTuple):
             plan, totals = find_plan(key, recipe.store, make, always_cache=worth_caching)
             seed = None if self.seed is None else keys.stage_seed(self.seed, number, past_key)
             repeats = begins_a_pass(recipe, plan, before)
-            dealing = Dealing(seed, self.lanes, in_order=repeats and self.version > 1, repeats=repeats)
+            dealing = Ordering(seed, self.lanes, in_order=repeats and self.version > 1, repeats=repeats)
             stages.append(Stage(recipe, MixtureBuffers(recipe, deal, plan), plan, key, totals, dealing))
         return stages
 

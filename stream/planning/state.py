@@ -5,16 +5,19 @@ import contextlib
 import dataclasses
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...shards import UsageError
 from ..core.settings import whole_number
 from .keys import stage_mark, union_fingerprint
 from .period import Period, Point
 from .plan import PLAN_VERSION
-from .skips import SKIPPED, Skips
 from .timeline import Timeline
 
+_KEPT = 16
+#: The word with which the text begins.
+SKIPPED = "skipped"
+_SKIP = r" (\d+):(\d+)\+(\d+)"
 #: torch.distributed.checkpoint loads into a fresh state's keys, so a new key would break old checkpoints.
 _KEYS = "version epoch position corpus layout objective seed shuffle lanes stages_entered stage_marks"
 #: After a fork, the value of "corpus". "version" is then the plan version of the latest fork. This text has
@@ -29,6 +32,39 @@ _MARKS_KEPT = 24
 _MARKS_BESIDE_SKIPS = 2
 #: Arguments of an objective that change no token, position or label.
 _NO_DATA = ("flash_keys=", "flash_pad_to=")
+
+
+class Skip(NamedTuple):
+    """So many `steps` were passed over, from `position` of `epoch` on."""
+
+    epoch: int
+    position: int
+    steps: int
+
+
+class Skips(NamedTuple):
+    """The steps of all of a run's skips, and the last few skips, oldest first."""
+
+    total: int = 0
+    kept: tuple[Skip, ...] = ()
+
+    def add(self, skip: Skip) -> "Skips":
+        return Skips(self.total + skip.steps, (*self.kept, skip)[-_KEPT:])
+
+    def words(self) -> list[str]:
+        """As in `skipped 70 0:4000+20 1:96+50`. With no skip, there are none."""
+        each = [f"{epoch}:{position}+{steps}" for epoch, position, steps in self.kept]
+        return [SKIPPED, str(self.total), *each] if each else []
+
+    @staticmethod
+    def parse(text: str) -> "Skips":
+        """The skips at the end of a text, as `words` wrote them."""
+        _, word, rest = text.partition(SKIPPED)
+        if not word:
+            return Skips()
+        if not (found := re.fullmatch(rf" (\d+)(?:{_SKIP})+", rest)):
+            raise UsageError("This loader state's skips are damaged. Pass what loader.state_dict() returned.")
+        return Skips(int(found[1]), tuple(Skip(*map(int, each)) for each in re.findall(_SKIP, rest)))
 
 
 def write_state(timeline: Timeline, epoch: int, position: int, skips: Skips) -> dict[str, Any]:
@@ -106,7 +142,7 @@ class _State:
 
     def __init__(self, timeline: Timeline, point: Point) -> None:
         number = _writer_of(timeline, point)
-        period, course = timeline.periods[number], timeline.course(number, point.epoch)
+        period, course = timeline.periods[number], timeline.plan_of(number, point.epoch)
         self._sequence = sequence = course.sequence
         self._point, self._origin, self._version = point, course.origin, period.version
         self._fork = period.start if number else None
@@ -117,7 +153,7 @@ class _State:
         if fork := self._fork:
             older = [each.version for each in timeline.periods[1:number] if each.version < period.version]
             versions = ", ".join(map(str, [timeline.first.version, *older]))
-            past = timeline.course(number - 1, fork.epoch).history(fork.position).key[:16]
+            past = timeline.plan_of(number - 1, fork.epoch).history(fork.position).key[:16]
             where = f"epoch {fork.epoch}, position {fork.position}"
             corpus = f"fork of version {versions} at {where}: {past} {corpus}"
         self._fixed = {

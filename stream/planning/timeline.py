@@ -12,11 +12,9 @@ from ...shards.corpus import save_view
 from ..core.batch import Batch
 from ..core.rows import Rows
 from ..core.settings import whole_number
-from .forks.course import Course
-from .forks.history import History
+from .forks.history import History, PeriodPlan
 from .period import Period, Point
-from .sequence import GlobalSequence
-from .steps import Steps
+from .sequence import GlobalSequence, Steps
 
 
 class Timeline:
@@ -26,7 +24,9 @@ class Timeline:
     so it has no batches if that is at the same point.
     """
 
-    def __init__(self, periods: Sequence[Period], fork_version: int, planned: Sequence[Course] = ()) -> None:
+    def __init__(
+        self, periods: Sequence[Period], fork_version: int, planned: Sequence[PeriodPlan] = ()
+    ) -> None:
         """`fork_version` is the plan version that the stream was asked for, which its new forks take."""
         self.periods, self.fork_version = tuple(periods), fork_version
         self.first, self.last = self.periods[0], self.periods[-1]
@@ -75,7 +75,7 @@ class Timeline:
 
     def prepare(self) -> None:
         """Make the plan now, and raise if the settings cannot work together."""
-        _ = self.last.collate, self.course(len(self.periods) - 1, self.last.start.epoch)
+        _ = self.last.collate, self.plan_of(len(self.periods) - 1, self.last.start.epoch)
 
     def sequence(self, epoch: int) -> GlobalSequence:
         """The stages and positions of an epoch. Its `len` is the epoch's number of batches."""
@@ -83,14 +83,14 @@ class Timeline:
             return self._period_ending(epoch).whole_epoch
         if epoch not in self._sequences:
             first = max(bisect.bisect_left(self._starts, (epoch, 0)) - 1, 0)
-            sequence = self.course(first, epoch).sequence
+            sequence = self.plan_of(first, epoch).sequence
             for number in range(first + 1, self.number_at(epoch, sys.maxsize) + 1):
-                course = self.course(number, epoch)
+                course = self.plan_of(number, epoch)
                 sequence = sequence.then(self._starts[number].position, course.sequence, course.origin)
             self._sequences[epoch] = sequence
         return self._sequences[epoch]
 
-    def course(self, number: int, epoch: int) -> Course:
+    def plan_of(self, number: int, epoch: int) -> PeriodPlan:
         """The stages that a period would give an epoch if no fork came after it."""
         while len(self._courses) <= number:
             self._courses.append(self._plan_start(len(self._courses)))
@@ -104,26 +104,26 @@ class Timeline:
             # drop_last leaves out other tokens in each epoch. Once an epoch is over, they count as seen too.
             whole = GlobalSequence.of(period.whole_epoch.stages, (), drop_last=False)
             past = History(past, whole, first, len(whole), times=epoch - first)
-        return Course(period.whole_epoch, epoch, 0, past)
+        return PeriodPlan(period.whole_epoch, epoch, 0, past)
 
-    def last_course(self, epoch: int) -> Course:
+    def last_plan(self, epoch: int) -> PeriodPlan:
         """The stages with which an epoch ends."""
-        return self.course(self.number_at(epoch, sys.maxsize), epoch)
+        return self.plan_of(self.number_at(epoch, sys.maxsize), epoch)
 
     def history(self, epoch: int, position: int, lasting: bool) -> History:
         """What the run has delivered before a position. If `lasting`, what is worked out of it is cached."""
-        return self.course(self.number_at(epoch, position), epoch).history(position, lasting)
+        return self.plan_of(self.number_at(epoch, position), epoch).history(position, lasting)
 
-    def _plan_start(self, number: int) -> Course:
+    def _plan_start(self, number: int) -> PeriodPlan:
         """What a period gives the epoch in which it starts. The earlier periods are planned already."""
         period = self.periods[number]
         if not number:
-            return Course(period.whole_epoch, 0)
+            return PeriodPlan(period.whole_epoch, 0)
         epoch, position = period.start
-        earlier = self.course(number - 1, epoch)
+        earlier = self.plan_of(number - 1, epoch)
         course = None
         if _keeps_order(self.periods[number - 1], period, earlier):
-            course = earlier.for_objective(period.staging.recipe)
+            course = earlier.for_objective(period.planner.recipe)
         course = course or _plan_rest(period, earlier)
         if course is None or course.origin + len(course.sequence) <= position:
             raise UsageError(
@@ -137,7 +137,7 @@ class Timeline:
         """Store each plan with the first corpus, and each view with its own. Returns the files' names."""
         names = []
         for number, period in enumerate(self.periods):
-            course = self.course(number, period.start.epoch)
+            course = self.plan_of(number, period.start.epoch)
             stages = course.sequence.stages + ([] if period.blends else period.whole_epoch.stages)
             pasts = [course.past, *(stage.recipe.remains.past for stage in stages if stage.recipe.remains)]
             names += [name for view in (*period.corpora, *period.sources.corpora) for name in save_view(view)]
@@ -222,7 +222,7 @@ class Timeline:
         return position + -period.into_run(epoch, position) % (period.layout.run or 1)
 
 
-def _keeps_order(before: Period, fork: Period, earlier: Course) -> bool:
+def _keeps_order(before: Period, fork: Period, earlier: PeriodPlan) -> bool:
     """Whether a fork changes at most the objective, so that the batches can stay in their order."""
     old, new = ((each.keyed_layout.describe(), each.seed, each.lanes) for each in (before, fork))
     # Balanced runs count from the fork, so the order stays only if one of them begins there.
@@ -230,11 +230,11 @@ def _keeps_order(before: Period, fork: Period, earlier: Course) -> bool:
     return same and not (before.version == 1 and earlier.differs_by_version())
 
 
-def _plan_rest(fork: Period, earlier: Course) -> Course | None:
+def _plan_rest(fork: Period, earlier: PeriodPlan) -> PeriodPlan | None:
     """The stages that follow what the run has had before a fork, or None if nothing is left."""
     epoch, position = fork.start
     past = earlier.history(position)
-    staging = fork.staging._replace(past=past)
+    staging = fork.planner._replace(past=past)
     blends = earlier.rest_of_mixture(position, past) if fork.keeps_source else fork.blends
     if fork.blends:
         stages = staging.of_mixture(blends, first_may_vanish=fork.keeps_source)
@@ -246,4 +246,4 @@ def _plan_rest(fork: Period, earlier: Course) -> Course | None:
     if not stages:
         return None
     sequence = GlobalSequence.of(stages, blends[len(blends) - len(stages) :], fork.drop_last)
-    return Course(sequence, epoch, position, past)
+    return PeriodPlan(sequence, epoch, position, past)

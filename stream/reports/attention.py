@@ -12,8 +12,7 @@ import numpy as np
 from ...shards.arrays import Array, Ints, owner_of
 from ..core.kernels import ranges
 from ..layouts.base import PackedLayout
-from ..planning.arranging import arrange_buffer, attention_costs
-from ..planning.balancing import balanced_order, whole_batches
+from ..planning.arranging import arrange_buffer, attention_costs, balanced_order, whole_batches
 from ..planning.sequence import Span
 from ..planning.stage import Order
 
@@ -47,8 +46,10 @@ def estimate_idle(span: Span, epoch: int, ranks: int, model_width: int, causal: 
     A layout that has no `balance` is taken to get the number of ranks.
     """
     stage, layout = span.stage, span.stage.recipe.layout
-    first = span.own.start + -(stage.first + span.own.start) % ranks
-    positions = range(first, min(span.own.stop, stage.lanes.full, first + max(_POSITIONS, _STEPS * ranks)))
+    first = span.positions.start + -(stage.first + span.positions.start) % ranks
+    positions = range(
+        first, min(span.positions.stop, stage.lanes.full, first + max(_POSITIONS, _STEPS * ranks))
+    )
     if not isinstance(layout, PackedLayout) or len(positions) < ranks:
         return None
     run = layout.balance or ranks

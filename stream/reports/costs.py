@@ -16,8 +16,8 @@ from ...shards.arrays import starts_of
 from ..planning.lanes import Track
 from ..planning.sequence import GlobalSequence
 from ..planning.stage import Order
-from ..reading.fetching import read_buffer
-from ..reading.visits import Schedule, schedules
+from ..reading.buffer import read_buffer
+from ..reading.reader import Schedule, schedules
 
 _BUFFERS_MEASURED = 4
 _RANKS_SAMPLED = 12

@@ -90,7 +90,7 @@ def _drawn_on(timeline: Timeline, period: Period) -> list[Corpus]:
     blends: Sequence[Blend] = period.blends
     if blends and period.keeps_source:
         # The stages that were over before the fork never meet its layout.
-        blends = timeline.course(timeline.periods.index(period), period.start.epoch).sequence.blends
+        blends = timeline.plan_of(timeline.periods.index(period), period.start.epoch).sequence.blends
     numbers = {*period.members, *(source for shares, _ in blends for source in shares)}
     return [period.corpora[source] for source in sorted(numbers)]
 

@@ -1,33 +1,27 @@
 """What an epoch delivers, leaves out and repeats."""
 
-import logging
-import warnings
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from ...shards import Corpus
-from ...shards.advice import option
-from ...shards.arrays import Ints, join_fields, owner_of
-from ...shards.corpus import choice_of
-from ...shards.format.manifest import LOSS_MASK
+from ...shards.arrays import Array, Ints, join_fields, owner_of
+from ...shards.corpus import reader_of, view_of
 from ..core.sides import SideWidths
 from ..layouts.base import PaddedLayout
+from ..planning.forks.history import History
 from ..planning.forks.progress import Progress
-from ..planning.plan import CUT, EXTRA, PIECES, TOKENS, consumed_tokens, stored_tokens
+from ..planning.forks.seen import Seen, times_in_epoch, times_in_run
+from ..planning.plan import TOKENS, consumed_tokens, stored_tokens
 from ..planning.sequence import GlobalSequence, Span
 from ..planning.stage import Order, Stage
-from ..reading.batches import read_positions, read_short_batches
-from ..reading.fetching import read_buffer
+from ..planning.timeline import Timeline
+from ..reading.buffer import read_buffer
+from ..reading.reader import read_positions, read_short_batches
 
-log = logging.getLogger("tokenfeed")
-
-_LEAST_FILL = 0.9
-_MOST_PASSES = 4
-_MOST_READS = 4
-_MOST_BYTES_READ = 8
-_LARGE_CORPUS_BUFFERS = 1000
 _BUFFERS_SAMPLED = 16
 
 
@@ -87,10 +81,10 @@ def summarize(sequence: GlobalSequence, epoch: int, world_size: int) -> Summary:
         tokens_truncated=int(extra[truncates].sum()),
         tokens_dropped=dropped + too_long[1],
         tokens_repeated=int(extra[~truncates].sum()),
-        fill=_fill(sequence.stages, tokens.tolist(), epoch),
+        fill=measure_fill(sequence.stages, tokens.tolist(), epoch),
         lanes=tuple(stage.lanes.number for stage in sequence.stages),
-        sources=_sources(sequence, by_span),
-        bytes_read_per_byte=_bytes_read_per_byte(sequence),
+        sources=sources_of_spans(sequence, by_span),
+        bytes_read_per_byte=bytes_read_per_byte(sequence),
         documents_dropped=too_long[0],
     )
 
@@ -105,7 +99,7 @@ def _span_totals(sequence: GlobalSequence, span: Span, epoch: int) -> Ints:
     return Progress(order, stop).totals() - Progress(order, own.start).totals()
 
 
-def _sources(sequence: GlobalSequence, by_span: Sequence[Ints]) -> tuple[SourceSummary, ...]:
+def sources_of_spans(sequence: GlobalSequence, by_span: Sequence[Ints]) -> tuple[SourceSummary, ...]:
     corpora = sequence.recipe.sources.corpora
     consumed = np.zeros((len(corpora), 2), np.int64)
     for stage, totals in zip(sequence.stages, by_span, strict=True):
@@ -124,7 +118,7 @@ def summarize_sources(corpora: Sequence[Corpus], consumed: Ints) -> tuple[Source
     )
 
 
-def _bytes_read_per_byte(sequence: GlobalSequence) -> float:
+def bytes_read_per_byte(sequence: GlobalSequence) -> float:
     """From the blocks that some of the buffers have, each taken to be of its corpus's average size."""
     read = used = 0.0
     for stage in sequence.stages:
@@ -143,7 +137,7 @@ def _bytes_read_per_byte(sequence: GlobalSequence) -> float:
     return float(read / used)
 
 
-def _fill(stages: Sequence[Stage], tokens: Sequence[int], epoch: int) -> float:
+def measure_fill(stages: Sequence[Stage], tokens: Sequence[int], epoch: int) -> float:
     """`tokens` has what the epoch takes of each stage. Empty rows of a short batch are not counted."""
     cells = 0.0
     for stage, own in zip(stages, tokens, strict=True):
@@ -175,73 +169,40 @@ def _padded_cells(stage: Stage, epoch: int) -> float:
     return cells * int(stage.plan.totals[:, TOKENS].sum()) / int(size.sum())
 
 
-def report_plan(sequence: GlobalSequence, world_size: int) -> None:
-    """Tell the user, from the plan alone, of all that is left out, repeated or wasted by whole stages."""
-    recipe, steps = sequence.recipe, sequence.steps(0, world_size)
-    by_stage = [stage.plan.totals for stage in sequence.stages]
-    totals = np.concatenate(by_stage).sum(axis=0).tolist()
-    amount = f"{totals[TOKENS]:,} tokens in {totals[PIECES]:,} pieces"
-    log.info(f"An epoch has {steps.count:,} steps, with {amount}.")
-    row = f"a row of {recipe.layout.width:,} tokens"
-    row += f", or have a target of more than {recipe.cutting.second:,}" * (recipe.cutting.sides == "target")
-    longer = f"{totals[CUT]:,} documents are longer than {row}"
-    if recipe.dropping and (lost := recipe.dropping._replace(seen=None).left_out())[0]:
-        log.warning(
-            f"{lost[0]:,} documents are longer than {row}. They are dropped, with {lost[1]:,} tokens."
-        )
-    if totals[CUT] and recipe.cutting.truncate:
-        log.warning(f"{longer}. Truncation leaves out {totals[EXTRA]:,} of their tokens.")
-    elif totals[CUT]:
-        # Plain text is expected to be cut. A reply that is cut off from its prompt is not.
-        tell = log.warning if totals[EXTRA] or LOSS_MASK in recipe.columns else log.info
-        tell(f"{longer}, and are split into pieces that repeat {totals[EXTRA]:,} tokens.")
-    if dropped := sum(stage.batches for stage in sequence.stages) - steps.position(steps.count):
-        advice = "stream.summary() counts their tokens."
-        log.warning(f"drop_last leaves out {dropped:,} batches of each epoch. {advice}")
-    if recipe.layout.packed and len(sequence) > 1 and sequence.stages[0].items > 10:
-        fill = _fill(sequence.stages, [int(each[:, TOKENS].sum()) for each in by_stage], 0)
-        if fill < _LEAST_FILL and not recipe.fuses:
-            warnings.warn(
-                f"Pack fills rows to only {fill:.0%}, since these documents do not fit well in "
-                f"{recipe.layout.width:,} tokens. Concat has no padding, and longer rows have less.",
-                stacklevel=2,
-            )
-    named = recipe.dropping.views if recipe.dropping else recipe.sources.corpora
-    if any(map(choice_of, named)) and (ratio := _bytes_read_per_byte(sequence)) > _MOST_BYTES_READ:
-        warnings.warn(
-            f"The chosen documents are so scattered that about {ratio:.0f} bytes are read for each one used. "
-            "To read less, store the view with build(view, folder), and stream that.",
-            stacklevel=2,
-        )
-    for number, source in enumerate(_sources(sequence, by_stage)) if sequence.mixed else ():
-        passes = f"{source.url} gives {source.share:.2%} of the tokens, in {source.passes:,.2f} passes."
-        if source.passes > _MOST_PASSES:
-            advice = f"Past {_MOST_PASSES}, repeats teach little. Lower its weight."
-            warnings.warn(f"{passes} {advice}", stacklevel=2)
-        elif not source.tokens and any(number in shares for shares, _ in sequence.blends):
-            advice = "Its share is less than one piece. Raise its weight, or tokens."
-            warnings.warn(f"{passes} {advice}", stacklevel=2)
-        else:
-            log.info(passes)
+def summarize_epoch(timeline: Timeline, epoch: int, world_size: int) -> Summary:
+    sequence = timeline.sequence(epoch)
+    summary = summarize(sequence, epoch, world_size)
+    history = timeline.history(epoch, len(sequence), lasting=True)
+    sources = _count_shared(timeline, summary.sources, history, times_in_epoch)
+    return dataclasses.replace(summary, sources=sources)
 
 
-def _reads_a_block(stage: Stage, readers: int) -> float:
-    """How many times so many readers in all read each block of a stage, on average."""
-    buffers, lanes = len(stage.plan.counts), stage.lanes
-    # A batch that straddles two buffers reads both.
-    batches_touching = stage.buffer_batches + (stage.recipe.layout.batch_items > 1)
-    return min(lanes.followers(readers) * (1 + (lanes.number - 1) / buffers), max(batches_touching, 1))
+def find_consumed(timeline: Timeline, epoch: int, position: int) -> tuple[SourceSummary, ...]:
+    history = timeline.history(epoch, position, lasting=False)
+    sources = summarize_sources(timeline.last.sources.corpora, history.consumed(len(timeline.last.corpora)))
+    return _count_shared(timeline, sources, history, times_in_run)
 
 
-def warn_of_rereading(sequence: GlobalSequence, readers: int, start: int = 0) -> None:
-    """Only the stages from position `start` on count, since a fork may have changed the lanes."""
-    for stage, _, _ in sequence.by_stage(range(start, len(sequence))):
-        reads = _reads_a_block(stage, readers)
-        if len(stage.plan.counts) >= _LARGE_CORPUS_BUFFERS and reads > _MOST_READS + 0.5:
-            warnings.warn(
-                f"With {readers:,} readers (ranks times workers) and {stage.lanes.number} lanes, each block "
-                f"is read {reads:.0f} times. Start with {option('lanes', readers)} to read it once, "
-                "or fork a run that has begun.",
-                stacklevel=2,
-            )
-            return
+def _count_shared(
+    timeline: Timeline, sources: tuple[SourceSummary, ...], history: History, times: Callable[[Ints], Ints]
+) -> tuple[SourceSummary, ...]:
+    """Where sources have documents in common, count each one's passes through all of them."""
+    counted, numbers = list(sources), range(len(sources))
+    for source in timeline.last.overlaps.between(numbers, numbers):
+        view = timeline.last.sources.corpora[source]
+        view = view if len(view) else timeline.last.corpora[source]
+        histogram = history.histogram(view)
+        delivered = times(histogram["values"].astype(int)) @ histogram["tokens"].sum(axis=1, dtype=int)
+        counted[source] = dataclasses.replace(sources[source], passes=int(delivered) / view.num_tokens)
+    return tuple(counted)
+
+
+def find_unseen(timeline: Timeline, epoch: int, position: int) -> tuple[Corpus, ...]:
+    history = timeline.history(epoch, position, lasting=False)
+    return tuple(
+        view_of(each, partial(_not_begun, history.seen(each), each)) for each in timeline.last.corpora
+    )
+
+
+def _not_begun(seen: Seen, corpus: Corpus, shard: int) -> Array:
+    return ~seen.runs(shard).touched(reader_of(corpus).manifest.shards[shard].documents)

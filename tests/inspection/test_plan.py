@@ -15,8 +15,8 @@ from tokenfeed.shards.storage.store import LocalStore
 from tokenfeed.stream import Bucket, Concat, Mix, Pack, Pad, TokenStream
 from tokenfeed.stream.loading.feed import timeline_of
 from tokenfeed.stream.planning import staging
-from tokenfeed.stream.reading import decoded
-from tokenfeed.stream.reading.batches import read_positions, read_steps
+from tokenfeed.stream.reading import buffer
+from tokenfeed.stream.reading.reader import read_positions, read_steps
 from tokenfeed.tools.cli.plan.shares import count_shares
 
 LAYOUTS = {
@@ -203,8 +203,8 @@ def test_read_amplification_counts_the_blocks_that_long_documents_reach_into(
 
 @pytest.mark.parametrize("ranks", [1, 4])
 def test_read_amplification_holds_for_a_mixtures_stages(command, records, monkeypatch, ranks):
-    plan, fetched, parse = command(f"plan mix.toml --dp-world-size {ranks} --json"), [], decoded.parse_blocks
-    monkeypatch.setattr(decoded, "parse_blocks", lambda *given: fetched.append(parse(*given)) or fetched[-1])
+    plan, fetched, parse = command(f"plan mix.toml --dp-world-size {ranks} --json"), [], buffer.parse_blocks
+    monkeypatch.setattr(buffer, "parse_blocks", lambda *given: fetched.append(parse(*given)) or fetched[-1])
     for rank in range(ranks):
         list(TokenStream.from_config("mix.toml", dp_rank=rank, dp_world_size=ranks))
     read = sum(len(blocks.ids) for blocks in fetched) / plan["tokens"]
@@ -216,7 +216,7 @@ def test_read_amplification_holds_for_a_mixtures_stages(command, records, monkey
 def test_read_amplification_counts_the_reads_of_a_reader_short_of_memory(
     command, many_buffers, monkeypatch, kilobytes
 ):
-    monkeypatch.setattr("tokenfeed.stream.reading.visits.MEMORY", kilobytes << 10)
+    monkeypatch.setattr("tokenfeed.stream.reading.reader.MEMORY", kilobytes << 10)
     plan = command("plan --seq-len 16 --batch-size 8 --lanes 12 --json", many_buffers.url)
     read = bytes_read(monkeypatch, many_buffers, Pack(16, batch_size=8), 1, 0, lanes=12)
     read /= int(reader_of(many_buffers).sectors.sum()) * 512

@@ -10,7 +10,7 @@ from tokenfeed.shards import UsageError
 from tokenfeed.stream.loading.cursor import Cursor, Move
 from tokenfeed.stream.loading.loop import Loop
 from tokenfeed.stream.loading.ranks import Rank
-from tokenfeed.stream.planning.steps import Steps
+from tokenfeed.stream.planning.sequence import Steps
 
 
 @dataclasses.dataclass

@@ -11,7 +11,7 @@ from tokenfeed.stream.core.cutting import Cutting, Segments, cut_pieces
 from tokenfeed.stream.core.kernels import copy, falling_sizes, in_place, longest_first, ranges
 from tokenfeed.stream.core.randomness import derive_key, draw, permutation, permuted
 from tokenfeed.stream.layouts.pack import best_fit, spread_fit
-from tokenfeed.stream.planning.balancing import fused_sizes
+from tokenfeed.stream.planning.arranging import fused_sizes
 
 SIZES = st.lists(st.integers(1, 20), min_size=1, max_size=60)
 

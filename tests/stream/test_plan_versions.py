@@ -18,7 +18,7 @@ from tokenfeed.shards import Corpus, UsageError
 from tokenfeed.stream import Bucket, CausalLM, Concat, Mix, Pack, TokenStream
 from tokenfeed.stream.core.sources import Sources
 from tokenfeed.stream.loading.feed import timeline_of
-from tokenfeed.stream.planning.lanes import Lanes, deal_in_order
+from tokenfeed.stream.planning.lanes import Lanes, assign_in_order
 from tokenfeed.stream.planning.stage import Order
 
 PINS = json.loads((FIXTURES / "release-1/production.json").read_text())
@@ -146,7 +146,7 @@ def test_a_mixture_of_billions_repeats_in_passes_on_96_lanes(production, tmp_pat
 
 @given(st.lists(st.integers(0, 40), min_size=1, max_size=60), st.integers(2, 7), st.integers(1, 5), st.data())
 def test_lanes_dealt_in_order_give_each_batch_one_position(counts, number, size, data):
-    order, dealt_bounds = deal_in_order(np.array(counts), number, size)
+    order, dealt_bounds = assign_in_order(np.array(counts), number, size)
     lanes = Lanes(number, sum(counts) // size, dealt_bounds)
     assert sorted(order) == list(range(len(counts)))
     by_lane = [[batch for stretch in lanes.stretches(lane) for batch in stretch] for lane in range(number)]

@@ -21,8 +21,8 @@ from tokenfeed.stream import Concat, Pack, Pad, TokenStream
 from tokenfeed.stream.core.sources import Sources
 from tokenfeed.stream.loading.feed import timeline_of
 from tokenfeed.stream.planning.plan_cache import save_plan
-from tokenfeed.stream.reading import visits
-from tokenfeed.stream.reports import summary
+from tokenfeed.stream.reading import reader
+from tokenfeed.stream.reports import notices
 
 PACK = Pack(16, batch_size=2)
 
@@ -86,7 +86,7 @@ def test_a_late_start_fetches_one_buffer(large, fetched):
 def test_a_reader_short_of_memory_reads_again_warns_and_stays_right(corpus, layout, monkeypatch, fetched):
     expected = plains(TokenStream(corpus, layout, lanes=5))
     before = fetched.total()
-    monkeypatch.setattr(visits, "MEMORY", 10_000)
+    monkeypatch.setattr(reader, "MEMORY", 10_000)
     with pytest.warns(UserWarning, match="reads blocks several times"):
         assert plains(TokenStream(corpus, layout, lanes=5)) == expected
     assert fetched.total() > 3 * before
@@ -126,7 +126,7 @@ def test_decompressing_ahead_treats_every_flipped_bit_as_decompressing_does(corp
 
 
 def test_too_few_lanes_for_the_readers_names_the_cure(large, monkeypatch):
-    monkeypatch.setattr(summary, "_LARGE_CORPUS_BUFFERS", 50)
+    monkeypatch.setattr(notices, "_LARGE_CORPUS_BUFFERS", 50)
     with pytest.warns(UserWarning, match="lanes=64 to read it once"):
         next(iter(TokenStream(large, PACK, dp_rank=0, dp_world_size=64).loader()))
     with warnings.catch_warnings(action="error"):

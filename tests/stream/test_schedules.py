@@ -10,7 +10,7 @@ from support.corpora import make_documents, varied_lengths, write_corpus
 from tokenfeed.shards import UsageError
 from tokenfeed.stream import CausalLM, Concat, Mix, Pack, Pad, TokenStream, batch_size_ramp, length_curriculum
 from tokenfeed.stream.core.sources import Sources
-from tokenfeed.stream.reports import summary
+from tokenfeed.stream.reports import notices
 
 PACK = Pack(50, batch_size=8)
 
@@ -62,7 +62,7 @@ def test_after_a_fork_of_lanes_many_readers_read_each_block_about_once(tmp_path,
     counts, fetch = Counter(), Sources.fetch
     monkeypatch.setattr(Sources, "fetch", lambda self, at: counts.update(at.tolist()) or fetch(self, at))
 
-    monkeypatch.setattr(summary, "_LARGE_CORPUS_BUFFERS", 100)
+    monkeypatch.setattr(notices, "_LARGE_CORPUS_BUFFERS", 100)
 
     def reads_a_block(change, steps=None):
         counts.clear()

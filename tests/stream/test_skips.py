@@ -10,8 +10,7 @@ from support.corpora import make_documents, write_corpus
 from tokenfeed.shards import UsageError
 from tokenfeed.stream import Bucket, MaskedLM, Mix, Pack, TokenStream
 from tokenfeed.stream.loading.loader import cursor_of
-from tokenfeed.stream.planning.skips import Skip, Skips
-from tokenfeed.stream.planning.state import skips_of
+from tokenfeed.stream.planning.state import Skip, Skips, skips_of
 
 PACK = Pack(64, batch_size=40)
 

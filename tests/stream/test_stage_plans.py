@@ -6,7 +6,7 @@ from support.batches import plains
 from support.corpora import make_documents, varied_lengths, write_corpus
 from tokenfeed.stream import Mix, Pack, TokenStream
 from tokenfeed.stream.core import sources
-from tokenfeed.stream.planning.mixtures import measured
+from tokenfeed.stream.planning.mixtures import loops
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*Past 4")
 
@@ -33,8 +33,8 @@ def test_batches_do_not_depend_on_how_much_is_unpacked_at_once(stages, layout, m
     monkeypatch.setenv("TOKENFEED_CACHE", str(tmp_path / "first"))
     expected = plains(TokenStream(stages, layout))
     monkeypatch.setenv("TOKENFEED_CACHE", str(tmp_path / "second"))
-    monkeypatch.setattr(measured, "_PIECES_PACKED", 7)
-    monkeypatch.setattr(measured, "_BYTES_KEPT", 0)
+    monkeypatch.setattr(loops, "_PIECES_PACKED", 7)
+    monkeypatch.setattr(loops, "_BYTES_KEPT", 0)
     monkeypatch.setattr(sources, "_DOCUMENTS_AT_ONCE", 5)
     assert plains(TokenStream(stages, layout)) == expected
 

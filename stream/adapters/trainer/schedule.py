@@ -54,7 +54,7 @@ def epoch_of_step(loader: Loader, step: int, accumulation: int) -> int:
 def count_rows(sequence: GlobalSequence) -> int:
     """The rows of an epoch. Padded rows of a stage that a fork cuts count in proportion."""
     return sum(
-        len(span.own) * layout.shape(np.empty(0))[0]
+        len(span.positions) * layout.shape(np.empty(0))[0]
         if (layout := span.stage.recipe.layout).packed
         else GlobalSequence([span], (), sequence.drop_last).total(PIECES)
         for span in sequence.spans

@@ -13,7 +13,7 @@ from ...loading.feed import feed_of
 from ...loading.loader import Loader
 from ...objectives.base import IGNORE
 from ...planning.plan import consumed_tokens
-from ...reports.consumption import find_consumed
+from ...reports.summary import find_consumed
 from .evaluation import by_rank
 
 #: The logits that are copied at one time. As 32-bit numbers they take 128 MB.

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ....shards.arrays import Array, Ints, starts_of
-from ..deal import Deal
+from ..shuffle import BlockShuffle
 
 
 class Coverage(NamedTuple):
@@ -30,7 +30,7 @@ def edges_of(chosen: Array) -> tuple[Ints, Ints]:
     return edges, np.resize([1, -1], len(edges))
 
 
-def cover(deal: Deal, slots: range, first_passes: Sequence[int], marks: Ints) -> Iterator[Coverage]:
+def cover(deal: BlockShuffle, slots: range, first_passes: Sequence[int], marks: Ints) -> Iterator[Coverage]:
     """The counts of each region that some stretches touch, in a loop that goes round `slots`.
 
     Each level begins at its pass in `first_passes`.

@@ -1,7 +1,9 @@
 """`History`: what a run has delivered before a position, as a chain with a link for each fork or epoch."""
 
 from collections.abc import Callable
+from fractions import Fraction
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,13 +12,14 @@ from ....shards.arrays import Array, Ints
 from ....shards.corpus import reader_of
 from ....shards.lazy import cached_property
 from ..keys import hash_of, past_key
-from ..plan import consumed_tokens
+from ..mixtures.mix import Blend
+from ..plan import CUT, consumed_tokens, source_tokens
 from ..plan_cache import CachedArrays
+from ..recipe import Recipe
 from ..sequence import GlobalSequence
 from ..stage import Order, Stage
 from .progress import Progress
-from .runs import Runs
-from .seen import ONCE, Seen, roots_of
+from .seen import ONCE, Runs, Seen, roots_of
 
 #: For a run on fewer blocks than this, working a history out is about as quick as loading it.
 _WORTH_CACHING = 2048
@@ -54,11 +57,11 @@ class History:
     def consumed(self, sources: int) -> Ints:
         """(sources, 2) over the whole chain: each source's tokens in batches, and its stored ones used up."""
         consumed = self.before.consumed(sources) if self.before else np.zeros((sources, 2), np.int64)
-        consumed[: len(self.own_consumed)] += self.own_consumed
+        consumed[: len(self.consumed_here)] += self.consumed_here
         return consumed
 
     @cached_property
-    def own_consumed(self) -> Ints:
+    def consumed_here(self) -> Ints:
         """`consumed`, for this link alone."""
         return self._keep("consumed", self._count).arrays()["tokens"].astype(np.int64)
 
@@ -121,3 +124,52 @@ class History:
         """Store with the first corpus all that forks have asked of the chain. Returns the files' names."""
         names = [kept.save() for kept in list(self._kept.values())]
         return names + (self.before.save() if self.before else [])
+
+
+class PeriodPlan(NamedTuple):
+    #: Its positions count from `origin`, a position of the epoch.
+    sequence: GlobalSequence
+    epoch: int
+    origin: int = 0
+    #: What the run delivered before `origin`.
+    past: History | None = None
+
+    def history(self, position: int, lasting: bool = True) -> History:
+        """What the run has delivered before a position of the epoch. If `lasting`, the result is cached."""
+        return History(self.past, self.sequence, self.epoch, position - self.origin, lasting=lasting)
+
+    def rest_of_mixture(self, position: int, history: History) -> list[Blend]:
+        """The shares and budgets of the stages that are not over at a position.
+
+        A stage that has begun gets new shares, from the tokens that each of its sources has yet to give.
+        """
+        sequence, position = self.sequence, position - self.origin
+        over = sum(stop <= position for stop in sequence.starts[1:])
+        blends = list(sequence.blends[over:])
+        if blends and sequence.starts[over] < position:
+            plans = [stage.plan for stage in sequence.stages[: over + 1]]
+            given = history.consumed_here[:, 0].tolist()
+            left = {source: source_tokens(plans, source) - given[source] for source in blends[0][0]}
+            tokens = sum(left.values())
+            blends[0] = {source: Fraction(count, tokens) for source, count in left.items() if count}, tokens
+        return blends
+
+    def differs_by_version(self) -> bool:
+        """Whether plan versions 1 and 2 may order these stages differently."""
+        return self.sequence.recipe.fuses or any(stage.repeats for stage in self.sequence.stages)
+
+    def for_objective(self, recipe: Recipe) -> "PeriodPlan | None":
+        """The same order under the recipe of another objective, or None if that one cuts other pieces."""
+        stages = []
+        for stage in self.sequence.stages:
+            own = stage.recipe
+            if own.cutting._replace(wrap=recipe.cutting.wrap, span=0, context=0) != recipe.cutting:
+                return None
+            # Wrapping changes only a document that is cut, and what a fork has left of one.
+            if own.cutting.wrap != recipe.cutting.wrap and (own.remains or stage.plan.totals[:, CUT].any()):
+                return None
+            cutting = own.cutting._replace(wrap=recipe.cutting.wrap)
+            changed = own._replace(cutting=cutting, columns=recipe.columns, lookahead=recipe.lookahead)
+            stages.append(stage.under(changed))
+        sequence = GlobalSequence.of(stages, self.sequence.blends, self.sequence.drop_last)
+        return self._replace(sequence=sequence)

@@ -13,10 +13,10 @@ from ....shards.arrays import Array, Ints, owner_of, starts_of
 from ....shards.lazy import cached_property
 from ...core.cutting import Pieces, Segments, owned_offsets
 from ..arranging import cut_selection, place_pieces
-from ..deal import PieceSizes
+from ..shuffle import PieceSizes
 from ..stage import Order
 from .coverage import Coverage
-from .runs import Runs, end_keys, token_keys
+from .seen import Runs, end_keys, token_keys
 
 
 class _Delivered(NamedTuple):

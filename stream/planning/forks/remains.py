@@ -16,8 +16,7 @@ from ....shards.arrays import Array, Ints, join_fields, owner_of, starts_of
 from ...core.cutting import Cutting, Pieces, Segments
 from ...core.kernels import kernel
 from ...core.sources import Sources
-from .runs import Runs, token_keys
-from .seen import Seen, least_value, times_in_epoch, times_in_run
+from .seen import Runs, Seen, least_value, times_in_epoch, times_in_run, token_keys
 
 #: A reader keeps the stretches of the shards that it has met, up to this many.
 _STRETCHES_KEPT = 1 << 21

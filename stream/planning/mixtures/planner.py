@@ -15,15 +15,13 @@ from ....shards.arrays import Array, Ints, join_fields, narrowed, owner_of, star
 from ...core.kernels import ranges
 from ...core.sources import Sources
 from ...layouts import Layout
-from ..deal import Deal
 from ..forks.coverage import Coverage, cover, edges_of
 from ..forks.remains import left_in_pass
-from ..idle import IdleBlocks, idle_arrays
 from ..plan import Plan, Selection, buffer_tokens, source_tokens, stored_tokens
 from ..recipe import Recipe
-from .measured import MeasuredSources
+from ..shuffle import BlockShuffle, IdleBlocks, idle_arrays
+from .loops import LoopPoint, MeasuredSources, SourceLoop
 from .mix import Blend
-from .tape import Mark, Tape
 
 # Planning holds a region of every source at once, so these are smaller than for one corpus.
 _REGION_SHARDS = 32
@@ -38,9 +36,9 @@ _FINE_SOURCES = 4
 _ALL = 1 << 62
 
 
-def deal_sources(sources: Sources, seed: int | None) -> Deal:
+def shuffle_sources(sources: Sources, seed: int | None) -> BlockShuffle:
     groups = [sources.used_shards(source) for source in range(len(sources.corpora))]
-    return Deal(sources, groups, seed, _REGION_SHARDS, _REGION_DOCUMENTS)
+    return BlockShuffle(sources, groups, seed, _REGION_SHARDS, _REGION_DOCUMENTS)
 
 
 def mixture_buffer_tokens(sources: Sources, layout: Layout) -> int:
@@ -55,7 +53,7 @@ class MixtureBuffers:
     does.
     """
 
-    def __init__(self, recipe: Recipe, deal: Deal, plan: Plan) -> None:
+    def __init__(self, recipe: Recipe, deal: BlockShuffle, plan: Plan) -> None:
         self._first_passes = [recipe.first_passes(source) for source in range(len(plan.totals))]
         self._deal, self._arrays, self._idle = deal, plan.arrays, IdleBlocks(deal, plan.arrays)
 
@@ -154,7 +152,7 @@ def plan_stage(measured: MeasuredSources, blend: Blend, before: Sequence[Plan]) 
         if before and name in before[-1].arrays:
             begin[row, : len(before[-1].totals)] = before[-1].arrays[name][-1]
     idle: dict[int, Array] = {}
-    tapes = {at: Tape(measured, at, Mark(*begin[:, at].tolist()), idle) for at in shares}
+    tapes = {at: SourceLoop(measured, at, LoopPoint(*begin[:, at].tolist()), idle) for at in shares}
     left = (tapes[at].rest_of_pass(source_tokens(before, at)) / share for at, share in shares.items())
     budget = Fraction(tokens or min(left))
     buffers = max(1, int(budget) // mixture_buffer_tokens(sources, layout))

@@ -39,8 +39,7 @@ def run(arguments: argparse.Namespace) -> None:
     from ....stream import Pack
     from ....stream.loading.config import make_stream
     from ....stream.loading.feed import timeline_of
-    from ....stream.reports.summary import warn_of_rereading
-    from ....stream.reports.waiting import warn_of_split_runs
+    from ....stream.reports.notices import warn_of_rereading, warn_of_split_runs
     from ...terminal import printable
     from ..printing import print_lines
     from ..show.batches import refuse_huge_batches

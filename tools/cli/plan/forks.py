@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from ....stream.planning.period import Period
-from ....stream.planning.steps import Steps
+from ....stream.planning.sequence import Steps
 from ....stream.planning.timeline import Timeline
-from ....stream.reports.consumption import find_consumed
+from ....stream.reports.summary import find_consumed
 from ..printing import percent, table
 
 
@@ -59,7 +59,7 @@ def _beginnings(timeline: Timeline) -> list[tuple[int, int]]:
 def settings_text(timeline: Timeline, period: Period) -> str:
     """What decides a period's own batches, so that a setting that differs from the run's is seen."""
     objective = "no objective" if period.objective is None else period.objective.describe()
-    stages = timeline.course(timeline.periods.index(period), period.start.epoch).sequence.stages
+    stages = timeline.plan_of(timeline.periods.index(period), period.start.epoch).sequence.stages
     lanes = ", ".join(str(stage.lanes.number) for stage in stages)
     others = ", no shuffle" * (not period.shuffle) + ", drop_last" * period.drop_last
     return f"{period.layout.describe()}, {objective}, seed {period.seed}{others}, lanes {lanes}"

@@ -15,7 +15,7 @@ def describe_idle(timeline: Timeline, ranks: int, model_width: int) -> list[dict
         raise UsageError("--model-width shows how long ranks wait for each other. Give --dp-world-size too.")
     epoch, entries = timeline.last.start.epoch, []
     for span in timeline.sequence(epoch).spans:
-        position = span.first + span.own.start
+        position = span.first + span.positions.start
         own = timeline.at(epoch, position)
         causal = own.objective is not None and own.objective.causal
         if shares := estimate_idle(span, epoch, ranks, model_width, causal):

@@ -10,7 +10,7 @@ from ....shards.arrays import Array
 from ....stream import TokenStream
 from ....stream.loading.feed import timeline_of
 from ....stream.planning.timeline import Timeline
-from ....stream.reading.batches import read_batch, read_positions
+from ....stream.reading.reader import read_batch, read_positions
 from ....stream.reports.explain import find_origins, input_rows
 from ...terminal import printable
 from ..lengths import MOST_SHARDS, blend_lengths, measure_lengths

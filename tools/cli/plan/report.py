@@ -12,9 +12,9 @@ from ....stream.layouts.base import PaddedLayout
 from ....stream.loading.feed import timeline_of
 from ....stream.planning.sequence import GlobalSequence
 from ....stream.planning.timeline import Timeline
-from ....stream.reports.consumption import find_consumed, summarize_epoch
 from ....stream.reports.costs import estimate_costs
 from ....stream.reports.overflow import find_overflow
+from ....stream.reports.summary import find_consumed, summarize_epoch
 from ..printing import counted, percent, size, table
 from ..streams import settings_for
 from .forks import describe_run, run_lines, source_rows, step_of

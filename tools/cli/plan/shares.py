@@ -10,7 +10,7 @@ from ....stream.planning.plan import TOKENS
 from ....stream.planning.sequence import GlobalSequence
 from ....stream.planning.stage import Order
 from ....stream.planning.timeline import Timeline
-from ....stream.reading.fetching import read_buffer
+from ....stream.reading.buffer import read_buffer
 from .forks import first_steps
 
 _WINDOWS = 32

@@ -10,7 +10,7 @@ from ..stream_flags import MOST_READERS, add_stream_arguments, number_from, open
 
 if TYPE_CHECKING:
     from ....stream import TokenStream
-    from ....stream.planning.skips import Skips
+    from ....stream.planning.state import Skips
     from .steps import RankBatch
 
 #: The flags that choose what to show, each with the others that it takes. The first one given decides.
@@ -73,7 +73,7 @@ def _show_document(arguments: argparse.Namespace) -> None:
 def _show_batches(arguments: argparse.Namespace) -> None:
     from ....shards import UsageError
     from ....stream.loading.feed import timeline_of
-    from ....stream.reading.batches import read_batch
+    from ....stream.reading.reader import read_batch
     from ..plan.forks import settings_text
     from ..printing import counted, print_lines
     from .overview import describe_overview, overview_lines
@@ -113,8 +113,7 @@ def _open_run(arguments: argparse.Namespace) -> tuple["TokenStream", "Skips"]:
     """The stream and its run's skips. A state gives the plan version, and must be one of this stream."""
     from ....shards import UsageError
     from ....stream.loading.feed import feed_of
-    from ....stream.planning.skips import Skips
-    from ....stream.planning.state import skips_of
+    from ....stream.planning.state import Skips, skips_of
 
     if arguments.state is None:
         return open_stream(arguments), Skips()

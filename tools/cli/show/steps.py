@@ -5,11 +5,10 @@ from typing import NamedTuple
 
 from ....shards import UsageError
 from ....stream.core.rows import Rows
-from ....stream.planning.sequence import GlobalSequence
-from ....stream.planning.skips import Skip, Skips
-from ....stream.planning.steps import Steps
+from ....stream.planning.sequence import GlobalSequence, Steps
+from ....stream.planning.state import Skip, Skips
 from ....stream.planning.timeline import Timeline
-from ....stream.reading.batches import read_group, read_positions
+from ....stream.reading.reader import read_group, read_positions
 from ..plan.forks import step_of
 from ..printing import counted
 

@@ -1,6 +1,6 @@
 """The seed's order of all blocks: shards are dealt into regions, and each region's blocks are shuffled."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -43,7 +43,7 @@ class Region(NamedTuple):
     starts: Ints
 
 
-class Deal:
+class BlockShuffle:
     """A seeded permutation of all blocks. A block's slot is its index in that permutation.
 
     Each group of shards fills consecutive slots. A group's shards are dealt into regions of at most
@@ -125,3 +125,51 @@ def _permute(slots: Ints, regions: Ints, starts: Ints, keys: Ints) -> Ints:
         first = starts[regions[i]]
         result[i] = first + permuted(keys[regions[i]], starts[regions[i] + 1] - first, slots[i] - first)
     return result
+
+
+class IdleBlocks:
+    """A bit for each slot, kept only for the regions that have an idle block."""
+
+    def __init__(self, deal: BlockShuffle, arrays: Mapping[str, Array]) -> None:
+        """`arrays` holds what `idle_arrays` returned."""
+        self._region_starts = deal.region_starts
+        regions = arrays.get("idle_regions", np.zeros(0)).astype(np.int64)
+        sizes = np.diff(deal.region_starts)
+        ends = starts_of(-(-sizes[regions % len(sizes)] // 8))[1:]
+        bits = np.split(arrays.get("idle_bits", regions), ends)
+        self._bits = dict(zip(regions.tolist(), bits, strict=False))
+
+    def __bool__(self) -> bool:
+        return bool(self._bits)
+
+    def needed(self, first: int, stop: int, level: int = 0) -> Ints:
+        """The slots from `first` to `stop` in which a piece starts."""
+        if not self._bits:
+            return np.arange(first, stop)
+        found, region = [np.zeros(0, np.int64)], int(owner_of(self._region_starts, first))
+        while first < stop:
+            base, end = self._region_starts[region : region + 2].tolist()
+            slots = np.arange(first, min(stop, end))
+            if (bits := self._bits.get(idle_key(self._region_starts, region, level))) is not None:
+                byte, bit = divmod(first - base, 8)
+                slots = slots[np.unpackbits(bits[byte:], count=bit + len(slots))[bit:] == 0]
+            found.append(slots)
+            first, region = end, region + 1
+        return np.concatenate(found)
+
+
+def idle_key(region_starts: Ints, region: int, level: int) -> int:
+    """One number for a region and a level. After a fork, each level of passes leaves other blocks idle."""
+    return level * (len(region_starts) - 1) + region
+
+
+def idle_bits(region: Region) -> Array:
+    return np.packbits(np.diff(region.starts) == 0)
+
+
+def idle_arrays(bits: Mapping[int, Array]) -> dict[str, Array]:
+    """The `idle_bits` of regions, by their `idle_key`, as a plan stores them."""
+    regions = sorted(number for number in bits if bits[number].any())
+    if not regions:
+        return {}
+    return {"idle_regions": np.array(regions), "idle_bits": np.concatenate([bits[each] for each in regions])}

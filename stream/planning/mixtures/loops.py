@@ -1,18 +1,81 @@
-"""`Tape`: one source of a mixture as an endless loop of pieces, which planning moves along."""
+"""The sizes of the pieces of a mixture's sources, kept compressed for all of its stages.
+
+Planning a mixture moves through a region of every source at once. A region can have millions of pieces, so
+it is compressed a few blocks at a time, and planning unpacks only the next few.
+"""
 
 import bisect
+import itertools
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from ....shards.arrays import Array, Ints, join_fields, owner_of, starts_of
-from ..deal import PieceSizes
+from ....shards.arrays import Array, Ints, dump_arrays, join_fields, load_arrays, owner_of, starts_of
 from ..forks.remains import left_in_pass
-from .measured import NO_PIECES, MeasuredSources
+from ..recipe import Recipe
+from ..shuffle import BlockShuffle, PieceSizes, Region, idle_bits, idle_key
+
+NO_PIECES = PieceSizes(*(np.zeros(0, kind) for kind in (np.int32, np.int64, bool, np.int32)))
+_PIECES_PACKED = 1 << 15
+#: Of each source, the regions before the latest are kept only up to this size.
+_BYTES_KEPT = 1 << 20
 
 
-class Mark(NamedTuple):
+class PackedBlocks(NamedTuple):
+    """Consecutive slots of a region, from slot `first` of the deal."""
+
+    first: int
+    tokens: int
+    data: bytes
+
+    def unpack(self) -> tuple[PieceSizes, Ints]:
+        """The sizes of the pieces, and how many pieces start in each block."""
+        arrays = load_arrays(self.data)
+        zeros = np.zeros(len(arrays["size"]), np.uint8)
+        sizes = (arrays.get(name, zeros).astype(like.dtype) for name, like in NO_PIECES._asdict().items())
+        return PieceSizes(*sizes), arrays["pieces"].astype(np.int64)
+
+
+class MeasuredSources:
+    def __init__(self, recipe: Recipe, deal: BlockShuffle) -> None:
+        self.recipe, self.deal = recipe, deal
+        #: By source and `idle_key`, a region and its `idle_bits`.
+        self._kept: dict[int, dict[int, tuple[list[PackedBlocks], Array]]] = {}
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_kept": {}}
+
+    def region(self, source: int, number: int, level: int, idle: dict[int, Array]) -> list[PackedBlocks]:
+        """One of a source's regions, with the pieces that a level takes. Its idle blocks go into `idle`."""
+        deal, kept = self.deal, self._kept.setdefault(source, {})
+        key = idle_key(deal.region_starts, number, level)
+        if key not in kept:
+            if sum(len(each.data) for region, _ in kept.values() for each in region) > _BYTES_KEPT:
+                kept.clear()
+            first, stop = deal.region_starts[number : number + 2].tolist()
+            shards = deal.shards_of(number) - self.recipe.sources.shard_starts[source]
+            region = Region(NO_PIECES, np.zeros(stop - first + 1, np.int64))
+            if self.recipe.levels(source)[level].tokens[shards].any():
+                region = deal.measure(number, partial(self.recipe.cut, level=level))
+            kept[key] = _pack(region, first), idle_bits(region)
+        packed, idle[key] = kept[key]
+        return packed
+
+
+def _pack(region: Region, first_slot: int) -> list[PackedBlocks]:
+    lengths, starts = region
+    firsts = np.flatnonzero(np.diff(starts[:-1] // _PIECES_PACKED, prepend=-1)).tolist()
+    packed = []
+    for first, stop in itertools.pairwise([*firsts, len(starts) - 1]):
+        arrays = {name: values[starts[first] : starts[stop]] for name, values in lengths._asdict().items()}
+        arrays = {name: values for name, values in arrays.items() if name == "size" or values.any()}
+        data = dump_arrays(arrays | {"pieces": np.diff(starts[first : stop + 1])})
+        packed.append(PackedBlocks(first_slot + first, int(arrays["size"].sum(dtype=np.int64)), data))
+    return packed
+
+
+class LoopPoint(NamedTuple):
     """A point in the loop: a block, counted through all passes, a piece of it, and a token of that piece."""
 
     block: int
@@ -26,16 +89,18 @@ class Taken(NamedTuple):
     sizes: PieceSizes
     #: (moves + 1,) each move's first piece in `sizes`.
     bounds: Ints
-    #: The `Mark` after each move. Only the last move can end inside a piece.
+    #: The `LoopPoint` after each move. Only the last move can end inside a piece.
     block: Ints
     piece: Ints
     token: int
 
 
-class Tape:
+class SourceLoop:
     """A window on a source's loop, from the next piece to be taken."""
 
-    def __init__(self, measured: MeasuredSources, source: int, begin: Mark, idle: dict[int, Array]) -> None:
+    def __init__(
+        self, measured: MeasuredSources, source: int, begin: LoopPoint, idle: dict[int, Array]
+    ) -> None:
         """For each region that the tape enters, it notes in `idle` the blocks in which no piece starts."""
         recipe, deal = measured.recipe, measured.deal
         self._recipe, self._deal, self._region = recipe, deal, partial(measured.region, source, idle=idle)
