@@ -1,4 +1,8 @@
-"""Declaring an option of the build, once, as a field of the dataclass that uses it."""
+"""Declaring an option of the build, once, as a field of the dataclass that uses it.
+
+A field such as `unit: str = declare("line", "what one record is")` gives `build` the keyword `unit`, with its
+default and its check, and gives `tokenfeed build` the flag `--unit`.
+"""
 
 import dataclasses
 import types
@@ -26,11 +30,11 @@ class Option:
     choices: Collection[str] = ()
     #: Where it is given, the value must be a whole number of at least this.
     least: int | None = None
-    #: Whether the option decides what is stored, given inputs without a bad record. The manifest records it.
+    #: Whether the option changes what is stored from valid inputs. If so, the manifest records it.
     content: bool = True
     #: Whether the flag takes several words and may be repeated. `convert` then gets them all in a list.
     many: bool = False
-    #: The annotation of its field, which `declared` fills in. A `convert` checks the type itself.
+    #: The field's type, which `declared` fills in. Values are checked against it unless there is a `convert`.
     annotation: Any = object
 
     def check(self, name: str, value: Any) -> Any:
@@ -49,12 +53,12 @@ class Option:
 
 
 def require_type(name: str, value: Any, annotation: Any) -> None:
-    """Raise a `UsageError` unless an option's value has this type. As text, "false" would count as true."""
+    """Raise a `UsageError` unless an option's value has this type. Unchecked, "false" would count as true."""
     is_union = typing.get_origin(annotation) in (types.UnionType, typing.Union)
     members = typing.get_args(annotation) if is_union else (annotation,)
     allowed = tuple(typing.get_origin(each) or each for each in members)
     fits = isinstance(value, (*allowed, int) if float in allowed else allowed)
-    # To Python a bool is a whole number, but `fim=True` is no share.
+    # Python counts a bool as a number, but `fim=True` is a mistake for a share such as 0.5.
     if not fits or (isinstance(value, bool) and not {bool, object} & set(allowed)):
         words = [
             _TYPES.get(each, f"an instance of {each.__name__}")

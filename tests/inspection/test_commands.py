@@ -1,9 +1,10 @@
-"""What the three commands share: flags, exit statuses, a quick start, and text that stays text."""
+"""What the commands share: flags, exit statuses, a quick start, and text that stays text."""
 
 import base64
 import dataclasses
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -114,7 +115,7 @@ def test_a_reader_that_has_seen_enough_is_no_error(command, records, monkeypatch
     ],
 )
 def test_a_failure_of_the_machine_is_one_line(command, records, monkeypatch, error, message):
-    monkeypatch.setattr("tokenfeed.tools.cli.contents.measure_lengths", Mock(side_effect=error))
+    monkeypatch.setattr("tokenfeed.tools.cli.info.measure_lengths", Mock(side_effect=error))
     assert message in command("info web", status=1)
 
 
@@ -141,11 +142,33 @@ def test_info_and_check_go_by_the_kind_of_record(command, make):
     )
 
 
-def test_every_setting_of_a_layout_or_objective_has_a_flag_of_its_name(command):
-    flags = command("plan --help").replace(",", " ").split()
-    for kind in [*LAYOUTS.values(), *OBJECTIVES.values()]:
-        for field in dataclasses.fields(kind):
-            assert "--" + field.name.replace("_", "-") in flags
+def test_the_help_lists_no_flag_that_every_layout_and_objective_lacks(command):
+    text = command("plan --help")
+    listed = set(re.findall(r"(?m)^  --([\w-]+)", text[text.index("\nlayout:") : text.index("\norder:")]))
+    kinds = [*LAYOUTS.values(), *OBJECTIVES.values()]
+    fields = {field.name.replace("_", "-") for kind in kinds for field in dataclasses.fields(kind)}
+    assert listed - fields == {"layout", "objective"}
+
+
+def test_the_fields_of_a_new_layout_and_objective_are_flags(command, records, monkeypatch):
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Sorted(LAYOUTS["Pad"]):
+        rising: bool = True
+        tag: str = ""
+
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Guess(OBJECTIVES["CausalLM"]):
+        tries: int | None = None
+        share: float = 0.5
+
+    monkeypatch.setitem(LAYOUTS, "Sorted", Sorted)
+    monkeypatch.setitem(OBJECTIVES, "Guess", Guess)
+    layout = "--layout Sorted --max-len 32 --batch-size 2 --no-rising --tag a"
+    shown = command(f"show --tries 3 web --position 0 {layout} --objective Guess --share 0.25")
+    assert Sorted(32, batch_size=2, rising=False, tag="a").describe() in shown
+    assert Guess(tries=3, share=0.25).describe() in shown
+    assert "needs --layout Sorted" in command(f"plan web {ROWS} --rising", status=2)
+    assert "unrecognized arguments: --falling" in command(f"plan web {ROWS} --falling", status=2)
 
 
 def test_help_info_and_verify_load_neither_torch_nor_transformers(records):
@@ -209,7 +232,7 @@ def test_the_page_is_self_contained_and_pictures_the_first_batches(command, reco
         source.removeprefix("data:image/svg+xml;base64,")
         for source in page.values("src") + page.values("srcset")
     ]
-    assert len(plots) == 6
+    assert len(plots) == 3
     assert all(ElementTree.fromstring(base64.b64decode(plot)).tag.endswith("svg") for plot in plots)
     assert f"{plan['tokens']:,}" in page.text
 

@@ -54,6 +54,19 @@ def tokens_by_source(batches):
     return [tokens[source] for source in range(3)]
 
 
+def test_plan_and_show_reach_a_fork_after_a_million_epochs(command, records, tmp_path):
+    path = tmp_path / "far.toml"
+    path.write_text(
+        f'source = "{Path("books").resolve()}"\nlayout = {{ type = "Pack", seq_len = 64, batch_size = 40 }}\n'
+        '[[fork]]\nepoch = 1_000_000\nat = 1\nobjective = { type = "None" }\n'
+    )
+    plan = command("plan --json", path)
+    step = 10**6 * plan["steps"] + 1
+    assert [entry["step"] for entry in plan["run"]] == [0, step]
+    (batch,) = command(f"show --json --step {step}", path)["batches"]
+    assert (batch["epoch"], batch["position"], batch["num_labels"]) == (10**6, 1, 0)
+
+
 def test_show_gives_each_step_across_forks_and_epochs_of_differing_length(command, records, run):
     line = "show forks.toml --dp-world-size 2 --step"
     ends = [step for step in range(1, len(run)) if run[step][0].epoch > run[step - 1][0].epoch]

@@ -1,13 +1,10 @@
-"""An objective is one file and one line, with its flags and its part of the model check."""
+"""An objective is one file and one line, with its part of the model check."""
 
 import importlib.util
-import shutil
-from pathlib import Path
 
 from support.checking import make_stream, verdict
 from support.families import tiny_config
-from tokenfeed.stream import Pack, objectives
-from tokenfeed.tools.cli import class_flags
+from tokenfeed.stream import Pack
 
 SOURCE = '''
 from dataclasses import dataclass
@@ -36,17 +33,9 @@ class Guess(Objective):
 '''
 
 
-def test_a_new_objective_brings_its_flags_its_checks_and_the_flash_keys(tmp_path, monkeypatch):
-    folder = shutil.copytree(Path(objectives.__file__).parent, tmp_path / "objectives")
-    (folder / "guess.py").write_text(SOURCE)
-    listing = folder / "__init__.py"
-    listing.write_text(listing.read_text().replace("from .masked", "from .guess import Guess\nfrom .masked"))
-    monkeypatch.setattr(class_flags, "_STREAM", tmp_path)
-    names, flags = class_flags.class_flags("objectives", {"int": {"type": int}})
-    assert sorted(names) == sorted([*objectives.OBJECTIVES, "Guess"])
-    assert flags["classes"] == {"type": int, "help": "Guess: How many answers, 100%% of them wrong"}
-
-    spec = importlib.util.spec_from_file_location("guess", folder / "guess.py")
+def test_a_new_objective_brings_its_checks_and_the_flash_keys(tmp_path, monkeypatch):
+    (tmp_path / "guess.py").write_text(SOURCE)
+    spec = importlib.util.spec_from_file_location("guess", tmp_path / "guess.py")
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
     guess = module.Guess(classes=3, flash_keys=True)
     stream = make_stream(tmp_path / "corpus", Pack(24, batch_size=2), guess)

@@ -1,4 +1,4 @@
-"""`tokenfeed annotate`."""
+"""`tokenfeed annotate`: add columns to a corpus."""
 
 import argparse
 import json

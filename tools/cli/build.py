@@ -1,4 +1,4 @@
-"""`tokenfeed build`."""
+"""`tokenfeed build`: tokenize text into a corpus. Its flags are the build's declared options."""
 
 import argparse
 import json

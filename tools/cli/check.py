@@ -1,15 +1,16 @@
-"""`tokenfeed check`."""
+"""`tokenfeed check`: whether a stream's batches fit a model."""
 
 import argparse
 import json
 from typing import TYPE_CHECKING
 
-from .stream_flags import add_stream_arguments, has_layout_flags, open_stream, source_arguments
+from ..terminal import printable
+from .stream_flags import add_stream_arguments, source_arguments
 
 if TYPE_CHECKING:
     from ...stream import TokenStream
 
-#: For a model that names no limit.
+#: The length of row to check for a model that states no limit.
 _USUAL_LENGTH = 2048
 
 
@@ -29,7 +30,6 @@ def run(arguments: argparse.Namespace) -> None:
     from ...stream.loading.feed import timeline_of
     from ...stream.models.check import find_problems
     from ...stream.models.facts import inspect_model
-    from ..terminal import printable
 
     facts = inspect_model(arguments.model)
     room = facts.positions and facts.positions - (facts.first_position or 0)
@@ -37,8 +37,10 @@ def run(arguments: argparse.Namespace) -> None:
     findings = find_problems(timeline_of(stream), facts)
     problems = [finding.text for finding in findings if finding.sure]
     doubts = [finding.text for finding in findings if not finding.sure]
-    chain = timeline_of(stream).since()
-    pairs = [(own.layout.describe(), own.objective.describe() if own.objective else "None") for own in chain]
+    pairs = [
+        (period.layout.describe(), period.objective.describe() if period.objective else "None")
+        for period in timeline_of(stream).since()
+    ]
     layout, objective = (", then ".join(dict.fromkeys(each)) for each in zip(*pairs, strict=True))
     if arguments.json:
         checked = {"model": arguments.model, "layout": layout, "objective": objective}
@@ -54,13 +56,14 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _open(arguments: argparse.Namespace, length: int) -> "TokenStream":
-    """The stream to check. What the flags and the file leave open goes by the corpus and by `length`."""
+    """The stream to check. By default its objective suits the corpus, and its rows have `length` tokens."""
     from ...shards.corpus import reader_of
     from ...shards.format.columns import ANSWER_START
     from ...shards.format.manifest import LOSS_MASK
     from ...stream import Bucket, Pack, Pad
     from ...stream.objectives.defaults import default_objective
     from ...stream.planning.opening import open_sources
+    from .streams import has_layout_flags, open_stream
 
     given, found = vars(arguments), source_arguments(arguments)
     corpus, *others = open_sources(found["source"], None)[0]

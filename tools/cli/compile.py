@@ -11,13 +11,13 @@ from typing import Any
 #: Kernels are compiled for each type of id, and the vocabulary decides between 16 and 32 bits.
 _VOCABULARIES = (1_000, 70_000)
 _SPECIALS = ("<unk>", "<pad>", "</s>", "<mask>", "<extra_id_0>")
-#: The last is longer than a block.
+#: The lengths of the documents. The last is longer than a block, which takes other kernels.
 _LENGTHS = (*range(1, 40), 40_000)
 _ROW = 512
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It takes none."""
+    """This command has no arguments."""
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     if (kept := cache_folder()) is None:
         raise UsageError("numba can write to no folder. Name one in NUMBA_CACHE_DIR, here and in training.")
-    # What is said about these throwaway corpora means nothing to the user.
+    # Warnings about these temporary corpora would only confuse the user.
     logging.disable(logging.WARNING)
     try:
         with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):

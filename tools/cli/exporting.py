@@ -1,4 +1,4 @@
-"""`tokenfeed export`."""
+"""`tokenfeed export`: write a corpus as Megatron's files."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""`tokenfeed import`."""
+"""`tokenfeed import`: make a corpus from another tool's token files."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""The lengths of a corpus's documents, from a bounded number of its shards' indexes."""
+"""The lengths of a corpus's documents, for `info` and `plan --html`. A large corpus is sampled by shard."""
 
 from typing import NamedTuple
 
@@ -22,7 +22,7 @@ class Bin(NamedTuple):
     tokens: float
 
 
-class Census(NamedTuple):
+class Lengths(NamedTuple):
     """`documents[i]` documents have `values[i]` tokens. Where `exact` is false, that is an estimate."""
 
     values: Ints
@@ -45,7 +45,7 @@ class Census(NamedTuple):
         return bins[powers[0] :]
 
 
-def measure_lengths(corpus: Corpus, most_shards: int = MOST_SHARDS, two_sided: bool = False) -> Census:
+def measure_lengths(corpus: Corpus, most_shards: int = MOST_SHARDS, two_sided: bool = False) -> Lengths:
     """With `two_sided`, each record counts with the length of its longer side."""
     query = query_of(corpus)
     shards = np.array(query.shards())
@@ -66,7 +66,7 @@ def measure_lengths(corpus: Corpus, most_shards: int = MOST_SHARDS, two_sided: b
     return _gather([(values, counts * weight) for (values, counts), weight in found], len(chosen), exact)
 
 
-def blend_lengths(counted: list[Census], passes: list[float]) -> Census:
+def blend_lengths(counted: list[Lengths], passes: list[float]) -> Lengths:
     """The documents of several corpora, each counted once for each pass through it."""
     scaled = [(each.values, each.documents * times) for each, times in zip(counted, passes, strict=True)]
     return _gather(scaled, sum(each.shards_read for each in counted), all(each.exact for each in counted))
@@ -75,13 +75,14 @@ def blend_lengths(counted: list[Census], passes: list[float]) -> Census:
 def _sample(chances: Array, count: int) -> tuple[Ints, Array]:
     """Draw `count` shards by their chances. Returns their numbers, and how many shards each stands for."""
     draws = np.arange(count)
-    # The draws are not evenly spaced, or they could always miss one of two inputs that alternate.
+    # There is one draw in each of `count` equal intervals. Its place there varies, because evenly spaced
+    # draws could always miss one of two inputs whose shards alternate.
     points = (draws + (draws + 1) * _GOLDEN_RATIO % 1) / count
     chosen, times = np.unique(np.cumsum(chances)[:-1].searchsorted(points), return_counts=True)
     return chosen, times / (count * chances[chosen])
 
 
-def _gather(counts: list[tuple[Array, Array]], shards_read: int, exact: bool) -> Census:
+def _gather(counts: list[tuple[Array, Array]], shards_read: int, exact: bool) -> Lengths:
     values, documents = join_fields(counts)
     distinct, inverse = np.unique(values.astype(np.int64), return_inverse=True)
-    return Census(distinct, np.bincount(inverse, documents), shards_read, exact)
+    return Lengths(distinct, np.bincount(inverse, documents), shards_read, exact)

@@ -14,7 +14,7 @@ from rich.text import Text
 
 from ..terminal import printable
 
-#: Texts, each with the name of a `rich` style or "".
+#: A styled line, as its parts. Each is a text and the name of a `rich` style, or "" for none.
 Line = Sequence[tuple[str, str]]
 
 
@@ -42,7 +42,7 @@ def counted(count: int, noun: str, plural: str = "") -> str:
 
 
 def percent(fraction: float) -> str:
-    """Never 0% for something, nor 100% for less than all."""
+    """A percentage that is never rounded to 0% or 100%, since those would claim none or all."""
     text = f"{fraction:.1%}"
     if text == "0.0%" and fraction > 0:
         return "<0.1%"

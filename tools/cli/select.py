@@ -1,4 +1,4 @@
-"""`tokenfeed select`."""
+"""`tokenfeed select`: count, store or merge the documents of views."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""`tokenfeed verify`."""
+"""`tokenfeed verify`: check every byte of a corpus."""
 
 import argparse
 import json

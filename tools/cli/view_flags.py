@@ -21,7 +21,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
 
 
 class _Once(argparse.Action):
-    """Without this, a second filter would silently replace the first."""
+    """Refuses a flag that is given twice. By default, argparse would silently keep only the second."""
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
         if hasattr(namespace, self.dest):
@@ -31,11 +31,13 @@ class _Once(argparse.Action):
         setattr(namespace, self.dest, values)
 
 
-def add_view_arguments(parser: argparse.ArgumentParser, *, own_seed: bool = False) -> None:
-    """With `own_seed`, the command has a --seed for something else, and the view's is only --view-seed."""
+def add_view_arguments(parser: argparse.ArgumentParser, *, seed_is_taken: bool = False) -> None:
+    """With `seed_is_taken`, the command uses --seed for something else, so the view has only --view-seed."""
     group = parser.add_argument_group("a view of each corpus", argument_default=argparse.SUPPRESS)
     for name, settings in _FLAGS.items():
-        flags = [f"--{name}"] if name != "seed" else [*["--seed"] * (not own_seed), "--view-seed"]
+        flags = [f"--{name}"]
+        if name == "seed":
+            flags = ["--view-seed"] if seed_is_taken else ["--seed", "--view-seed"]
         group.add_argument(*flags, dest=f"view_{name}", action=_Once, **settings)
 
 
@@ -74,5 +76,6 @@ def refuse_numbers(arguments: argparse.Namespace, corpora: int) -> None:
     """Raise if document numbers would apply to several corpora, each of which has its own."""
     from ...shards import UsageError
 
-    for name in view_settings(arguments).keys() & {"documents", "exclude"} if corpora > 1 else ():
-        raise UsageError(f"Each corpus numbers its own documents, so give --{name} one corpus.")
+    for name in ("documents", "exclude"):
+        if corpora > 1 and name in view_settings(arguments):
+            raise UsageError(f"Each corpus numbers its own documents, so give --{name} one corpus.")

@@ -1,9 +1,17 @@
-"""`tokenfeed when`."""
+"""`tokenfeed when`: the steps of a run in which some documents come."""
 
 import argparse
 import json
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
-from .stream_flags import LONE_RANK, MOST_READERS, add_stream_arguments, number_from, stream_arguments
+from .printing import counted, print_lines, table
+from .stream_flags import MOST_READERS, add_stream_arguments, number_from
+
+if TYPE_CHECKING:
+    from ...stream import TokenStream
+
+_ABSENT_SHOWN = 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,8 +38,7 @@ def run(arguments: argparse.Namespace) -> None:
     from ...stream import TokenStream
     from ...stream.loading.config import make_stream
     from ...stream.loading.feed import timeline_of
-    from .finding import find_pieces, piece_lines
-    from .printing import print_lines
+    from .streams import LONE_RANK, stream_arguments
 
     stream = make_stream(TokenStream, stream_arguments(arguments) | LONE_RANK)
     corpora, source = timeline_of(stream).last.corpora, arguments.source_number
@@ -42,8 +49,47 @@ def run(arguments: argparse.Namespace) -> None:
     else:
         documents = whole_of(corpora[source]).select(arguments.matching).documents.tolist()
     ranks = arguments.dp_world_size
-    report = find_pieces(stream, documents, source, arguments.epoch, ranks, arguments.accumulation)
+    report = _find_pieces(stream, documents, source, arguments.epoch, ranks, arguments.accumulation)
     if arguments.json:
         print(json.dumps(report))
     else:
-        print_lines(piece_lines(report))
+        print_lines(_piece_lines(report))
+
+
+def _find_pieces(
+    stream: "TokenStream", documents: Sequence[int], source: int, epoch: int, ranks: int, accumulation: int
+) -> dict[str, Any]:
+    """Each piece of the documents, with its optimizer step counted from the start of `epoch`."""
+    from ...stream.loading.feed import timeline_of
+
+    timeline = timeline_of(stream)
+    sequence = timeline.sequence(timeline.check_epoch(epoch))
+    records = stream.positions_of(documents, source, epoch=epoch)
+    found = [dict(zip(records.dtype.names or (), record, strict=True)) for record in records.tolist()]
+    steps = sequence.steps(0, ranks)
+    pieces = []
+    for piece in found:
+        step, rank = divmod(piece["position"], ranks)
+        if step >= steps.even:
+            # In the last two steps several ranks can share one batch, so no rank is named. A batch that
+            # `drop_last` leaves out is in no step.
+            last = range(steps.even, steps.count)
+            step = next((each for each in last if piece["position"] < steps.position(each + 1)), None)
+            rank = None
+        if step is not None:
+            pieces.append(piece | {"step": step // accumulation, "dp_rank": rank})
+    absent = sorted(set(documents) - {piece["document"] for piece in pieces})
+    return {"epoch": epoch, "documents": len(documents), "pieces": pieces, "absent": absent}
+
+
+def _piece_lines(report: dict[str, Any]) -> Iterator[str]:
+    pieces, absent = report["pieces"], report["absent"]
+    documents = counted(report["documents"], "document")
+    yield f"Epoch {report['epoch']:,} has {counted(len(pieces), 'piece')} of {documents}. Steps count from 0."
+    if pieces:
+        keys = ("step", "dp_rank", "position", "document", "offset", "length")
+        rows = [["shared" if piece[key] is None else str(piece[key]) for key in keys] for piece in pieces]
+        yield from table([[key.removeprefix("dp_") for key in keys], *rows], ">" * len(keys))
+    if absent:
+        shown = ", ".join(map(str, absent[:_ABSENT_SHOWN])) + ", ..." * (len(absent) > _ABSENT_SHOWN)
+        yield f"It leaves out {counted(len(absent), 'document')}: {shown}"

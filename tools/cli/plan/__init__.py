@@ -1,22 +1,16 @@
-"""`tokenfeed plan`."""
+"""`tokenfeed plan`: what a layout makes of a corpus. `report.py` has the figures, and `page.py` the page."""
 
 import argparse
 import json
 import sys
 from pathlib import Path
 
-from ..stream_flags import (
-    MOST_READERS,
-    add_stream_arguments,
-    has_layout_flags,
-    number_from,
-    stream_arguments,
-)
+from ..stream_flags import MOST_READERS, add_stream_arguments, number_from
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--compare", action="store_true", help="set the four layouts side by side (default: 8 rows of 2,048)")
+    add("--compare", action="store_true", help="set the layouts side by side (default: 8 rows of 2,048)")
     add("--save", action="store_true", help="store the plan with the corpus, so that no rank computes it")
     add("--html", type=Path, metavar="FILE", help="write one self-contained page with plots")
     add("--json", action="store_true", help="print the figures as JSON")
@@ -42,9 +36,8 @@ def run(arguments: argparse.Namespace) -> None:
     from ....stream.reports.notices import warn_of_rereading, warn_of_split_runs
     from ...terminal import printable
     from ..printing import print_lines
-    from ..show.batches import refuse_huge_batches
-    from .idle import describe_idle
-    from .report import PlannedStream, compare_layouts, describe_plan, plan_lines
+    from ..streams import has_layout_flags, refuse_huge_batches, stream_arguments
+    from .report import PlannedStream, compare_layouts, describe_idle, describe_plan, plan_lines
 
     if arguments.html:
         if arguments.html.is_dir():
@@ -58,20 +51,23 @@ def run(arguments: argparse.Namespace) -> None:
     usual = Pack(2048, batch_size=8) if arguments.compare and not has_layout_flags(arguments) else None
     settings = stream_arguments(arguments, usual) | {"dp_rank": 0, "dp_world_size": ranks}
     stream = make_stream(PlannedStream, settings)
+    timeline = timeline_of(stream)
     if arguments.html:
         refuse_huge_batches(stream)
-    # These give the warnings that training would.
+    # Give the warnings that training would give. Some of them come from asking for the length.
     len(stream)
-    for epoch in {each.start.epoch for each in timeline_of(stream).since()}:
-        warn_of_rereading(timeline_of(stream).sequence(epoch), ranks * max(workers, 1))
-        warn_of_split_runs(timeline_of(stream), epoch, 0, ranks)
+    for epoch in {each.start.epoch for each in timeline.since()}:
+        warn_of_rereading(timeline.sequence(epoch), ranks * max(workers, 1))
+        warn_of_split_runs(timeline, epoch, 0, ranks)
 
-    own = describe_plan(stream, ranks, workers)
+    plan = describe_plan(stream, ranks, workers)
     width = arguments.model_width
-    idle = {"idle": describe_idle(timeline_of(stream), ranks, width)} if width else {}
-    saved = timeline_of(stream).save_plans() if arguments.save else []
-    report = {**own, **idle, "dp_world_size": ranks, "num_workers": workers, "saved": saved}
-    compared = compare_layouts(settings, own, ranks, workers) if arguments.compare or arguments.html else None
+    idle = {"idle": describe_idle(timeline, ranks, width)} if width else {}
+    saved = timeline.save_plans() if arguments.save else []
+    report = {**plan, **idle, "dp_world_size": ranks, "num_workers": workers, "saved": saved}
+    compared = (
+        compare_layouts(settings, plan, ranks, workers) if arguments.compare or arguments.html else None
+    )
     if arguments.compare:
         report["compare"] = compared
     if arguments.json:
@@ -79,7 +75,7 @@ def run(arguments: argparse.Namespace) -> None:
     else:
         print_lines(plan_lines(report))
     if arguments.html:
-        page = make_page(stream, report | {"compare": compared})
+        page = make_page(timeline, report | {"compare": compared})
         with whole_file(arguments.html) as file:
             file.write(page.encode())
         print(printable(f"Wrote {arguments.html}"), file=sys.stderr)

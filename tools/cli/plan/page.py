@@ -7,15 +7,13 @@ import jinja2
 import numpy as np
 
 from ....shards.arrays import Array
-from ....stream import TokenStream
-from ....stream.loading.feed import timeline_of
 from ....stream.planning.timeline import Timeline
 from ....stream.reading.reader import read_batch, read_positions
 from ....stream.reports.explain import find_origins, input_rows
 from ...terminal import printable
+from ..cells import labelled_cells, piece_cells
 from ..lengths import MOST_SHARDS, blend_lengths, measure_lengths
 from ..printing import counted, percent
-from ..show.batches import labelled_cells, piece_cells
 from . import plots
 from .forks import entry_title, source_rows
 from .page_template import TEMPLATE
@@ -28,7 +26,10 @@ _LEAST_SHARDS = 4
 
 
 class _Bar(NamedTuple):
-    """A piece in the picture, in percent of a row. `faint` has its unlabelled runs, in percent of itself."""
+    """A piece in the picture of the rows. `left` and `width` are percentages of a row.
+
+    `faint` has the start and width of each run of tokens that are not labels, as percentages of the piece.
+    """
 
     left: float
     width: float
@@ -37,9 +38,9 @@ class _Bar(NamedTuple):
     faint: list[tuple[float, float]]
 
 
-def make_page(stream: TokenStream, report: dict[str, Any]) -> str:
+def make_page(timeline: Timeline, report: dict[str, Any]) -> str:
     """`report` is what `tokenfeed plan --compare --json` prints."""
-    timeline, sources, plans = timeline_of(stream), report["sources"], report["compare"]
+    sources, plans = report["sources"], report["compare"]
     first, width = timeline.at(0, 0), max(each.layout.width for each in timeline.since())
     used = [number for number, source in enumerate(sources) if source["tokens"]]
     shards = max(_LEAST_SHARDS, MOST_SHARDS // len(used))
@@ -48,8 +49,8 @@ def make_page(stream: TokenStream, report: dict[str, Any]) -> str:
         [sources[number]["passes"] for number in used],
     )
     by_share = np.argsort([-source["share"] for source in sources], kind="stable")
-    tints = np.minimum(by_share.argsort(), len(plots.COLOURS) - 1)
-    colours = [plots.COLOURS[tint] for tint in tints]
+    colour_numbers = np.minimum(by_share.argsort(), len(plots.COLOURS) - 1)
+    colours = [plots.COLOURS[number] for number in colour_numbers]
     chosen = type(first.layout).__name__
     environment = jinja2.Environment(
         autoescape=True,
@@ -69,28 +70,27 @@ def make_page(stream: TokenStream, report: dict[str, Any]) -> str:
             (percent(report["fill"]), "row fill"),
             (f"{report['tokens_truncated'] + report['tokens_dropped']:,}", "tokens left out"),
         ],
-        batches=_picture(stream, colours, 100 / width),
+        batches=_picture(timeline, colours, 100 / width),
         width=f"{width:,}",
         lengths=lengths,
-        lengths_plot=plots.in_both_widths(plots.plot_lengths, lengths.histogram(), width),
-        fill_plot=plots.in_both_widths(plots.plot_fill, plans, chosen),
+        lengths_plot=plots.plot_lengths(lengths.histogram(), width),
+        fill_plot=plots.plot_fill(plans, chosen),
         layouts=list(plans),
         chosen=chosen,
         figures=figure_rows(list(plans.values())),
         notes=comparison_notes(plans),
         sources=list(zip(colours, source_rows(report), strict=True)),
-        shares=_shares(timeline, tints, report) if len(sources) > 1 else None,
+        shares=_shares(timeline, colour_numbers, report) if len(sources) > 1 else None,
         run=_run(report["run"], colours) if report["run"] else None,
     )
 
 
-def _picture(stream: TokenStream, colours: Sequence[str], scale: float) -> list[dict[str, Any]]:
+def _picture(timeline: Timeline, colours: Sequence[str], scale: float) -> list[dict[str, Any]]:
     """The first rows of the first batches, or in a run with forks, of the first batch after each."""
-    timeline = timeline_of(stream)
     if timeline.is_forked:
-        chain = timeline.since()
-        chosen = np.unique(np.linspace(0, len(chain) - 1, _MOST_BATCHES, dtype=int)).tolist()
-        batches = [read_batch(timeline, *chain[number].start) for number in chosen]
+        periods = timeline.since()
+        chosen = np.unique(np.linspace(0, len(periods) - 1, _MOST_BATCHES, dtype=int)).tolist()
+        batches = [read_batch(timeline, *periods[number].start) for number in chosen]
         most = _MOST_ROWS // _MOST_BATCHES
     else:
         positions = range(min(len(timeline.sequence(0)), _MOST_BATCHES))
@@ -103,8 +103,11 @@ def _picture(stream: TokenStream, colours: Sequence[str], scale: float) -> list[
         height, width = batch["input_ids"].shape
         # Only a few rows of each batch, so that the picture shows how the widths of batches differ.
         bars: list[list[_Bar]] = [[] for _ in range(min(height, most, room))]
-        objective = timeline.at(rows.epoch, rows.position).objective
-        labelled = labelled_cells(stream, rows, batch) | (objective is None or objective.decodes)
+        period = timeline.at(rows.epoch, rows.position)
+        # Where inputs are never labels, drawing all of them faint would say nothing.
+        labelled = labelled_cells(period, rows, batch) | (
+            period.objective is None or period.objective.decodes
+        )
         pieces = zip(piece_cells(rows, batch), batch.pieces, rows.pieces["document"].tolist(), strict=True)
         for (row, columns), piece, number in pieces:
             if row < len(bars):
@@ -128,12 +131,12 @@ def _unlabelled(labelled: Array) -> list[tuple[float, float]]:
     return list(zip(edges[::2].tolist(), (edges[1::2] - edges[::2]).tolist(), strict=True))
 
 
-def _shares(timeline: Timeline, tints: Array, report: dict[str, Any]) -> dict[str, Any]:
+def _shares(timeline: Timeline, colour_numbers: Array, report: dict[str, Any]) -> dict[str, Any]:
     shares = count_run_shares(timeline, report["dp_world_size"])
-    by_colour = shares.tokens @ (tints[:, None] == np.arange(tints.max() + 1))
+    by_colour = shares.tokens @ (colour_numbers[:, None] == np.arange(colour_numbers.max() + 1))
     changes = [each["step"] for each in report["run"] or report["stages"]]
     first_label = "1" if report["run"] else "stage 1"
-    plot = plots.in_both_widths(plots.plot_shares, shares.bounds, by_colour, changes, first_label)
+    plot = plots.plot_shares(shares.bounds, by_colour, changes, first_label)
     return {"plot": plot, "exact": shares.exact}
 
 
@@ -142,6 +145,6 @@ def _run(entries: list[dict[str, Any]], colours: Sequence[str]) -> dict[str, Any
     passes = [[0] * len(colours), *([source["passes"] for source in entry["sources"]] for entry in entries)]
     return {
         "titles": [entry_title(entry) for entry in entries],
-        "passes": plots.in_both_widths(plots.plot_passes, steps, np.array(passes), colours),
-        "rows": plots.in_both_widths(plots.plot_row_lengths, steps, [each["row_length"] for each in entries]),
+        "passes": plots.plot_passes(steps, np.array(passes), colours),
+        "rows": plots.plot_row_lengths(steps, [each["row_length"] for each in entries]),
     }

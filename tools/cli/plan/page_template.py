@@ -2,8 +2,7 @@
 
 TEMPLATE = """\
 {% macro picture(plot, alt) %}
-<picture><source media="(max-width: 600px)" srcset="{{ plot.narrow }}">
-<img alt="{{ alt }}" src="{{ plot.wide }}"></picture>
+<div class="scroll"><img alt="{{ alt }}" src="{{ plot }}"></div>
 {% endmacro %}
 <!doctype html>
 <html lang="en">
@@ -19,7 +18,8 @@ body { font: 15px/1.5 system-ui, sans-serif; color: #2b313a; background: #fff; m
 h1 { font-size: 24px; line-height: 1.25; margin: 0; }
 h2 { font-size: 18px; margin: 36px 0 0; }
 p { color: #5b6470; margin: 4px 0 12px; }
-img { display: block; width: 100%; }
+/* On a phone a plot scrolls sideways, since its letters would be too small if it shrank to fit. */
+img { display: block; width: 100%; min-width: 680px; }
 .headlines { display: grid; grid-template-columns: repeat(auto-fit, minmax(160px, 1fr)); gap: 12px;
              margin-top: 20px; }
 .headlines div { background: #f4f6f8; border-radius: 8px; padding: 12px 16px; color: #5b6470; }

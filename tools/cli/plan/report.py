@@ -12,13 +12,13 @@ from ....stream.layouts.base import PaddedLayout
 from ....stream.loading.feed import timeline_of
 from ....stream.planning.sequence import GlobalSequence
 from ....stream.planning.timeline import Timeline
+from ....stream.reports.attention import estimate_idle
 from ....stream.reports.costs import estimate_costs
 from ....stream.reports.overflow import find_overflow
 from ....stream.reports.summary import find_consumed, summarize_epoch
 from ..printing import counted, percent, size, table
-from ..streams import settings_for
-from .forks import describe_run, run_lines, source_rows, step_of
-from .idle import idle_lines
+from ..streams import settings_for, step_of
+from .forks import describe_run, run_lines, source_rows
 
 _FIGURES: dict[str, tuple[str, Callable[[Any], str]]] = {
     "steps": ("steps an epoch", "{:,}".format),
@@ -37,7 +37,7 @@ _FIGURES: dict[str, tuple[str, Callable[[Any], str]]] = {
 
 
 class PlannedStream(TokenStream):
-    """A stream that is only reported on. Its overflow is part of the report, and so is not refused."""
+    """A stream that accepts documents too long for its rows, so that the report can count them."""
 
     def _admit(self, timeline: Timeline) -> None:
         timeline.prepare()
@@ -66,15 +66,15 @@ def describe_plan(stream: TokenStream, ranks: int, workers: int) -> dict[str, An
 
 
 def _stages(sequence: GlobalSequence, ranks: int) -> list[dict[str, int]]:
-    """Where each stage of a mixture begins. That step can hold the end of the stage before, too."""
+    """Where each stage of a mixture begins. Its first step may also end the stage before."""
     steps, bounds = sequence.steps(0, ranks), itertools.pairwise(sequence.starts if sequence.mixed else ())
     return [{"step": step_of(steps, at), "position": at, "batches": stop - at} for at, stop in bounds]
 
 
 def compare_layouts(
-    arguments: dict[str, Any], own: dict[str, Any], ranks: int, workers: int
+    arguments: dict[str, Any], chosen_plan: dict[str, Any], ranks: int, workers: int
 ) -> dict[str, Any]:
-    """A plan for each kind of layout, with the settings of the one in `arguments`, whose plan is `own`.
+    """A plan for each kind of layout, with the settings of the one in `arguments`, whose plan is given.
 
     A layout that cannot serve this stream has only the reason, under "refused". Forks are left out, since
     their positions would mean other data in another layout.
@@ -82,8 +82,8 @@ def compare_layouts(
     plans, arguments = {}, {name: value for name, value in arguments.items() if name != "forks"}
     for name, kind in LAYOUTS.items():
         try:
-            if type(arguments["layout"]) is kind and not own["run"]:
-                plans[name] = own
+            if type(arguments["layout"]) is kind and not chosen_plan["run"]:
+                plans[name] = chosen_plan
             else:
                 other: dict[str, Any] = arguments | {"layout": _like(kind, arguments["layout"])}
                 plans[name] = describe_plan(PlannedStream(**other), ranks, workers)
@@ -93,10 +93,35 @@ def compare_layouts(
 
 
 def _like(kind: type[Layout], layout: Layout) -> Layout:
+    """A layout of another kind, with as many of the same settings as it can take."""
     if type(layout) is kind:
         return layout
     rows = {"batch_size": layout.full_rows} if isinstance(layout, PaddedLayout) else {}
     return kind(**settings_for(kind, layout) | rows)
+
+
+def describe_idle(timeline: Timeline, ranks: int, model_width: int) -> list[dict[str, Any]]:
+    """For --model-width: how long ranks would wait for each other's attention, in each packed stage.
+
+    It looks at the epoch of the last fork, or else at the first.
+    """
+    if ranks == 1:
+        raise UsageError("--model-width shows how long ranks wait for each other. Give --dp-world-size too.")
+    epoch, entries = timeline.last.start.epoch, []
+    for span in timeline.sequence(epoch).spans:
+        position = span.first + span.positions.start
+        period = timeline.at(epoch, position)
+        causal = period.objective is not None and period.objective.causal
+        if shares := estimate_idle(span, epoch, ranks, model_width, causal):
+            where = {"epoch": epoch, "position": position, "layout": period.layout.describe()}
+            idle = {"without_balance": shares.unbalanced, "with_balance": shares.balanced}
+            entries.append(where | {"model_width": model_width, "balance": shares.run} | idle)
+    if not entries:
+        raise UsageError(
+            f"--model-width needs Pack or Concat, and at least {ranks:,} full batches, one for each rank. "
+            "Leave it out, or change the layout or --dp-world-size."
+        )
+    return entries
 
 
 def title(report: dict[str, Any]) -> str:
@@ -125,11 +150,11 @@ def comparison_notes(plans: dict[str, Any]) -> list[str]:
         if "refused" in plan:
             notes.append(f"{name} does not work here: {plan['refused']}")
         else:
-            notes += overflow_notes(plan) or [plan["layout"]]
+            notes += _overflow_notes(plan) or [plan["layout"]]
     return notes
 
 
-def overflow_notes(plan: dict[str, Any]) -> list[str]:
+def _overflow_notes(plan: dict[str, Any]) -> list[str]:
     return [f"TokenStream would refuse this. {found['message']}" for found in plan["overflow"]]
 
 
@@ -143,13 +168,12 @@ def plan_lines(report: dict[str, Any]) -> Iterator[str]:
     else:
         yield from table(figure_rows([report]), "<>")
     yield from ("", "The whole run:") if report["run"] else ("",)
-    yield from (
-        *table([["share", "tokens", "passes", "source"], *source_rows(report)], ">>><"),
-        *run_lines(report["run"]),
-    )
-    # A comparison has noted the overflow of each layout, but it leaves out the forks.
-    for note in overflow_notes(report) if report["run"] or not plans else ():
-        yield from ("", note)
+    yield from table([["share", "tokens", "passes", "source"], *source_rows(report)], ">>><")
+    yield from run_lines(report["run"])
+    # A comparison has printed these notes already, except for those about forks, which it leaves out.
+    if report["run"] or not plans:
+        for note in _overflow_notes(report):
+            yield from ("", note)
     if len(report["stages"]) > 1:
         rows = [
             [f"{value:,}" for value in (number, stage["step"], stage["position"], stage["batches"])]
@@ -157,6 +181,24 @@ def plan_lines(report: dict[str, Any]) -> Iterator[str]:
         ]
         yield from ("", *table([["stage", "from step", "from position", "batches"], *rows], ">>>>"))
     if "idle" in report:
-        yield from ("", *idle_lines(report["idle"]))
+        yield from ("", *_idle_lines(report["idle"]))
     if report["saved"]:
         yield from ("", *(f"Saved {name}" for name in report["saved"]))
+
+
+def _idle_lines(entries: list[dict[str, Any]]) -> Iterator[str]:
+    rows = [
+        [
+            f"{entry['position']:,}",
+            percent(entry["without_balance"]),
+            percent(entry["with_balance"]),
+            f"{entry['balance']:,}",
+            entry["layout"],
+        ]
+        for entry in entries
+    ]
+    epoch, width = entries[0]["epoch"], entries[0]["model_width"]
+    yield f"The share of time that ranks wait for attention, in epoch {epoch:,} at a width of {width:,}:"
+    yield from table([["from position", "without balance", "with it", "balance", "layout"], *rows], ">>>><")
+    yield "This is a model, not a measurement. It counts a dense transformer's operations on a sample of the"
+    yield "lengths, and has every rank wait for the slowest after each batch."

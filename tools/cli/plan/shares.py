@@ -1,6 +1,8 @@
-"""Each source's share of the tokens as the epoch goes on, counted in real buffers."""
+"""Each source's share of the tokens as the epoch goes on, for the plot of `plan --html`.
 
-import itertools
+The epoch is divided into windows of positions. Their tokens are counted by reading a few buffers of each.
+"""
+
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +13,7 @@ from ....stream.planning.sequence import GlobalSequence
 from ....stream.planning.stage import Order
 from ....stream.planning.timeline import Timeline
 from ....stream.reading.buffer import read_buffer
-from .forks import first_steps
+from .forks import epoch_stretches
 
 _WINDOWS = 32
 _BUFFERS_A_WINDOW = 3
@@ -29,9 +31,9 @@ class Shares(NamedTuple):
 def count_shares(sequence: GlobalSequence, epoch: int = 0) -> Shares:
     bounds, tokens, exact = [np.zeros(1, np.int64)], [], True
     sources = len(sequence.recipe.sources.corpora)
-    for stage, first, own in sequence.by_stage(range(len(sequence))):
-        windows = min(len(own), -(-_WINDOWS * len(own) // len(sequence)))
-        edges = own.start + np.arange(windows + 1) * len(own) // windows
+    for stage, first, positions in sequence.by_stage(range(len(sequence))):
+        windows = min(len(positions), -(-_WINDOWS * len(positions) // len(sequence)))
+        edges = positions.start + np.arange(windows + 1) * len(positions) // windows
         order = Order(stage, epoch)
         ordinals = _choose_buffers(order, edges)
         bounds.append(first + edges[1:])
@@ -41,31 +43,35 @@ def count_shares(sequence: GlobalSequence, epoch: int = 0) -> Shares:
 
 
 def count_run_shares(timeline: Timeline, ranks: int) -> Shares:
-    """The same through all epochs up to that of the last fork. Here the bounds are steps."""
+    """The shares up to the end of the last fork's epoch. Here the bounds are steps, not positions."""
     bounds, tokens, exact = [np.zeros(1)], [], True
-    changing, firsts = {each.start.epoch for each in timeline.since()}, first_steps(timeline, ranks)
-    for epoch, (first, stop) in enumerate(itertools.pairwise(firsts)):
-        sequence = timeline.sequence(epoch)
-        if epoch in changing:
-            own = count_shares(sequence, epoch)
+    changing = {period.start.epoch for period in timeline.since()}
+    for epochs, steps in epoch_stretches(timeline, ranks):
+        sequence = timeline.sequence(epochs.start)
+        if epochs.start in changing:
+            shares = count_shares(sequence, epochs.start)
         else:
-            # A whole epoch of one stage is one window, whose tokens the plan has.
-            own = Shares(np.array([0, len(sequence)]), sequence.stages[0].plan.totals[None, :, TOKENS], True)
-        bounds.append(first + own.bounds[1:] * (stop - first) / len(sequence))
-        tokens.append(np.pad(own.tokens, [(0, 0), (0, len(timeline.last.corpora) - own.tokens.shape[1])]))
-        exact &= own.exact
+            # The epochs between two forks make one window. The plan has their tokens, so nothing is read.
+            totals = sequence.stages[0].plan.totals[None, :, TOKENS] * len(epochs)
+            shares = Shares(np.array([0, len(sequence)]), totals, True)
+        bounds.append(steps.start + shares.bounds[1:] / len(sequence) * len(steps))
+        # Sources that a later fork adds have no tokens yet.
+        tokens.append(
+            np.pad(shares.tokens, [(0, 0), (0, len(timeline.last.corpora) - shares.tokens.shape[1])])
+        )
+        exact &= shares.exact
     return Shares(np.concatenate(bounds), np.concatenate(tokens), exact)
 
 
 def _choose_buffers(order: Order, bounds: Ints) -> list[int]:
-    """All buffers if they are few, or else those that some positions of each window begin in."""
+    """The buffers to read: all if they are few, or else those at the middle of each window."""
     stage, count = order.stage, len(order.stage.plan.counts)
     if count <= _WINDOWS * _BUFFERS_A_WINDOW:
         return [ordinal for ordinal in range(count) if order.items(ordinal)]
     lanes, ordinals = stage.lanes, set()
     for window in range(len(bounds) - 1):
         first, stop = bounds[window : window + 2].tolist()
-        # Neighbouring positions lie in different lanes.
+        # Neighbouring positions lie in different lanes, and so in different buffers.
         for position in range(first, stop)[(stop - first) // 2 :][:_BUFFERS_A_WINDOW]:
             batch = lanes.tracks(range(position, position + 1))[0].batches[0]
             ordinals.add(order.ordinal_of(batch * stage.recipe.layout.batch_items))

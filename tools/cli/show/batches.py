@@ -1,63 +1,121 @@
-"""Batches as JSON values. Tokens and labels are read from the very tensors that the model would get."""
+"""`show --step` and `show --position`: batches, read from the very tensors that the model would get."""
 
-import math
-from collections.abc import Iterator, Sequence
+import argparse
+import json
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from ....shards import UsageError
-from ....shards.arrays import Array, starts_of
+from ....shards.arrays import starts_of
 from ....shards.views.table import as_json
-from ....stream import Batch, Classification, TokenClassification, TokenStream
-from ....stream.core.rows import Rows
-from ....stream.layouts.base import Layout, PaddedLayout
-from ....stream.loading.feed import timeline_of
+from ....stream import Classification, TokenClassification, TokenStream
+from ....stream.loading.feed import feed_of, timeline_of
 from ....stream.objectives.base import IGNORE
 from ....stream.objectives.classes import shared_labels
-from ....stream.reports.explain import explain_pieces, find_origins, input_rows, repeated_before
-from .labels import piece_labels
-from .spans import make_spans
-from .steps import RankBatch
-
-#: At 8 bytes a token in each of several tensors, and more in Python's lists, this is about 2 GB.
-_MOST_TOKENS = 1 << 25
-
-
-def refuse_huge_batches(stream: TokenStream) -> None:
-    """Raise before a command makes a batch that would fill the memory."""
-    for period in timeline_of(stream).since():
-        _refuse_huge(period.layout, sum(corpus.num_tokens for corpus in period.corpora))
+from ....stream.planning.state import Skips, skips_of
+from ....stream.planning.timeline import Timeline
+from ....stream.reading.reader import read_batch
+from ....stream.reports.explain import explain_pieces, find_origins, input_rows
+from ..cells import has_targets, labelled_cells, piece_cells
+from ..printing import counted, print_lines
+from ..streams import open_stream, settings_text
+from .overview import describe_overview, overview_lines
+from .spans import make_spans, piece_labels
+from .steps import RankBatch, Run, read_step
+from .transcript import LEGEND, MASK_LEGEND, QA_LEGEND, batch_lines
 
 
-def _refuse_huge(layout: Layout, stored: int) -> None:
-    # A batch of one token has the full shape if the shape is fixed. Otherwise the data bounds a batch too.
-    tokens = math.prod(layout.shape(np.ones(1, np.int64)))
-    if isinstance(layout, PaddedLayout):
-        tokens = max(tokens, min(layout.full_rows * layout.width, stored))
-    if tokens > _MOST_TOKENS:
+def show_batches(arguments: argparse.Namespace) -> None:
+
+    ranks, accumulation = arguments.dp_world_size or 1, arguments.accumulation or 1
+    if (arguments.dp_rank or 0) >= ranks:
         raise UsageError(
-            f"A batch of {layout.describe()} has {tokens:,} tokens, and this command can hold "
-            f"{_MOST_TOKENS:,}. Give the length of one row and the rows of one rank."
+            f"--dp-rank is {arguments.dp_rank}, and must be below --dp-world-size, which is {ranks}."
         )
+    stream, skips = _open_run(arguments)
+    timeline = timeline_of(stream)
+    epoch = timeline.check_epoch(arguments.epoch or 0)
+    titles: list[str] = []
+    if arguments.step is None:
+        chosen = [RankBatch(None, None, read_batch(timeline, epoch, arguments.position))]
+    else:
+        run = Run(epoch, arguments.position or 0, ranks, accumulation, skips)
+        chosen = read_step(timeline, run, arguments.step, arguments.dp_rank)
+        cluster = f"on {counted(ranks, 'rank')} with accumulation {accumulation:,}"
+        skipped = f", in a run that skipped {counted(skips.total, 'step')}" if skips.total else ""
+        titles.append(f"Step {arguments.step:,} (counted from 0), {cluster}{skipped}")
+    # A step that straddles a fork has the settings of both sides.
+    in_force = dict.fromkeys(timeline.at(each.rows.epoch, each.rows.position) for each in chosen)
+    titles += (settings_text(timeline, period) for period in in_force)
+    if not arguments.summary:
+        _print_batches(timeline, chosen, titles, arguments.json)
+        return
+    overview = describe_overview(timeline, [each.rows for each in chosen])
+    if arguments.json:
+        print(json.dumps(overview))
+    else:
+        print_lines([*titles, *overview_lines(overview)])
 
 
-def describe_batches(stream: TokenStream, chosen: Sequence[RankBatch]) -> Iterator[dict[str, Any]]:
-    """One at a time, since a step of a large cluster has millions of tokens."""
-    sources = timeline_of(stream).last.sources
+def _open_run(arguments: argparse.Namespace) -> tuple[TokenStream, Skips]:
+    """The stream, and the steps that its run skipped. Loading --state also checks that it fits the stream."""
+
+    if arguments.state is None:
+        return open_stream(arguments), Skips()
+    try:
+        state = json.loads(arguments.state.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UsageError(
+            f"{arguments.state} cannot be read as JSON ({error}). Give --state a file with "
+            "json.dumps(loader.state_dict()), such as loader_state.json in a Trainer's checkpoint."
+        ) from None
+    stream = open_stream(arguments)
+    feed_of(stream).load(state)
+    return stream, skips_of(state)
+
+
+def _print_batches(timeline: Timeline, chosen: list[RankBatch], titles: list[str], as_json: bool) -> None:
+
+    batches = _describe_batches(timeline, chosen)
+    if as_json:
+        _print_json(batches)
+        return
+    in_force = [timeline.at(each.rows.epoch, each.rows.position) for each in chosen]
+    objectives = {period.objective for period in in_force if period.objective}
+    legend = LEGEND + MASK_LEGEND * any(each.masks for each in objectives)
+    legend += QA_LEGEND * any(each.label_key == "start_positions" for each in objectives)
+    print_lines([*titles, legend] if objectives else titles)
+    several = len(timeline.last.corpora) > 1
+    for period, batch in zip(in_force, batches, strict=True):
+        pads_left, has_labels = period.context.layout.pads_left, period.objective is not None
+        print_lines(batch_lines(batch, pads_left=pads_left, has_labels=has_labels, several_corpora=several))
+
+
+def _print_json(batches: Iterable[dict[str, Any]]) -> None:
+    """Print one JSON object, a batch at a time, to bound the memory. There is at least one batch."""
+    for number, batch in enumerate(batches):
+        print(", " if number else '{"batches": [', json.dumps(batch), sep="", end="")
+    print("]}")
+
+
+def _describe_batches(timeline: Timeline, chosen: Sequence[RankBatch]) -> Iterator[dict[str, Any]]:
+    """Each batch as JSON values. They are made one at a time, since a step can have millions of tokens."""
+    sources = timeline.last.sources
     tokenizer = sources.widest.load_tokenizer()
     origins = find_origins([each.rows for each in chosen], sources)
     for micro_step, dp_rank, rows in chosen:
-        batch = timeline_of(stream).collate(rows)
+        period, batch = timeline.at(rows.epoch, rows.position), timeline.collate(rows)
         rows = input_rows(rows, batch)
-        ids, labelled = batch["input_ids"].numpy(), labelled_cells(stream, rows, batch)
+        ids, labelled = batch["input_ids"].numpy(), labelled_cells(period, rows, batch)
         described: list[dict[str, Any]] = [{"pieces": [], "padding": ids.shape[1]} for _ in ids]
         stored = np.split(rows.ids, starts_of(rows.pieces["size"])[1:-1])
         pieces = explain_pieces(rows, batch, sources, origins, tokenizer)
-        decodes = has_targets(stream, rows, batch)
-        for piece, cells, own in zip(pieces, piece_cells(rows, batch), stored, strict=False):
-            spans = make_spans(tokenizer, ids[cells], labelled[cells], None if decodes else own)
+        decodes = has_targets(period, batch)
+        for piece, cells, stored_ids in zip(pieces, piece_cells(rows, batch), stored, strict=False):
+            spans = make_spans(tokenizer, ids[cells], labelled[cells], None if decodes else stored_ids)
             values = {name: as_json(value) for name, value in piece.columns.items()}
             described[piece.row]["pieces"].append(piece._asdict() | {"annotations": values, "spans": spans})
             described[piece.row]["padding"] -= len(ids[cells])
@@ -65,9 +123,8 @@ def describe_batches(stream: TokenStream, chosen: Sequence[RankBatch]) -> Iterat
         for row, labels in zip(described, batch["labels"].numpy(), strict=True) if decodes else ():
             target = labels[labels != IGNORE]
             row["target"] = make_spans(tokenizer, target, np.ones(len(target), bool)) if len(target) else []
-        settings = timeline_of(stream).at(rows.epoch, rows.position)
-        if isinstance(settings.objective, Classification | TokenClassification) and "labels" in batch:
-            meaning = shared_labels(settings.context, settings.objective.default_for)
+        if isinstance(period.objective, Classification | TokenClassification) and "labels" in batch:
+            meaning = shared_labels(period.context, period.objective.default_for)
             listed = (piece for row in described for piece in row["pieces"])
             for each, cells in zip(listed, piece_cells(rows, batch), strict=True):
                 each |= piece_labels(meaning, batch["labels"].numpy(), ids, cells, tokenizer)
@@ -84,7 +141,7 @@ def describe_batches(stream: TokenStream, chosen: Sequence[RankBatch]) -> Iterat
 
 
 def _as_lists(tensor: torch.Tensor) -> Any:
-    """JSON has no NaN, which a row without a label has."""
+    """A tensor as lists. NaN, which marks a row without a label, becomes None, since JSON cannot hold it."""
     values = tensor.numpy()
     return (
         np.where(np.isnan(values), np.array(None), values) if values.dtype.kind == "f" else values
@@ -94,49 +151,7 @@ def _as_lists(tensor: torch.Tensor) -> Any:
 def _add_gaps(described: list[dict[str, Any]], cells: list[tuple[int, slice]]) -> None:
     """Give each piece its `gap`: the part of its row's padding that `align` puts before the next piece."""
     pieces = (piece for row in described for piece in row["pieces"])
-    for piece, (row, own), (next_row, after) in zip(
+    for piece, (row, columns), (next_row, after) in zip(
         pieces, cells, [*cells[1:], (-1, slice(0))], strict=False
     ):
-        piece["gap"] = after.start - own.stop if next_row == row else 0
-
-
-def piece_cells(rows: Rows, batch: Batch) -> list[tuple[int, slice]]:
-    """The row and columns of each piece, including tokens that it repeats, such as a question."""
-    firsts = batch.pieces["column"] - repeated_before(rows, batch)
-    numbers, stops = rows.pieces["row"], firsts + rows.pieces["size"]
-    if "attention_mask" in batch:
-        # SpanCorruption shortens pieces. In a padded row, each ends where the next one or the padding begins.
-        mask = batch["attention_mask"].numpy()
-        stops = (mask.argmax(axis=1) + mask.sum(axis=1))[numbers]
-        stops[:-1] = np.where(numbers[1:] == numbers[:-1], firsts[1:], stops[:-1])
-    cells = zip(numbers.tolist(), firsts.tolist(), stops.tolist(), strict=True)
-    return [(row, slice(first, stop)) for row, first, stop in cells]
-
-
-def has_targets(stream: TokenStream, rows: Rows, batch: Batch) -> bool:
-    """Whether the batch's labels are a decoder's, and so lie in no cell of its inputs."""
-    objective = timeline_of(stream).at(rows.epoch, rows.position).objective
-    return bool(objective and objective.decodes and "labels" in batch)
-
-
-def labelled_cells(stream: TokenStream, rows: Rows, batch: Batch) -> Array:
-    """A grid that is true where the batch asks the model for that cell's token."""
-    labelled = np.zeros(batch["input_ids"].shape, bool)
-    if has_targets(stream, rows, batch):
-        return labelled
-    if isinstance(timeline_of(stream).at(rows.epoch, rows.position).objective, Classification):
-        # The label is for the whole row, so no token is set apart.
-        labelled[:] = True
-    elif "labels" in batch:
-        labelled[:] = batch["labels"].numpy() != IGNORE
-    elif "targets" in batch:
-        labelled[:, 1:] = batch["targets"].numpy()[:, :-1] != IGNORE
-        # A piece's last target is the next token of its own document, not the token that lies beside it.
-        layout = timeline_of(stream).at(rows.epoch, rows.position).layout
-        for row, columns in piece_cells(rows, batch) if layout.isolates else ():
-            labelled[row, columns.start] = False
-    elif "start_positions" in batch:
-        starts, ends = (batch[key].numpy()[:, None] for key in ("start_positions", "end_positions"))
-        numbers = np.arange(labelled.shape[1])
-        labelled[:] = (starts <= numbers) & (numbers <= ends)
-    return labelled
+        piece["gap"] = after.start - columns.stop if next_row == row else 0

@@ -1,4 +1,4 @@
-"""Many batches on one screen: their totals, their sources, and the documents that give the most tokens."""
+"""`show --summary`: the totals of many batches, their sources, and the documents with the most tokens."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -20,7 +20,7 @@ _CHARACTERS_QUOTED = 40
 
 def describe_overview(timeline: Timeline, batches: Sequence[Rows]) -> dict[str, Any]:
     sources, cells, labels = timeline.last.sources, 0, 0
-    #: By each document's number through all sources.
+    # Both are keyed by a document's number, which here runs on through all sources.
     tokens: Counter[int] = Counter()
     openings: dict[int, list[int]] = {}
     for rows in batches:

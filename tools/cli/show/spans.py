@@ -1,4 +1,4 @@
-"""A run of tokens as text, divided where its labels start and stop."""
+"""Tokens as text, divided into spans where their labels start and stop, and their classes by name."""
 
 import itertools
 from collections.abc import Sequence
@@ -7,6 +7,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ....shards.arrays import Array
+from ....shards.format.columns import TAG
+from ....shards.format.labels import tag_key
+from ....shards.format.manifest import Labels
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -61,3 +64,38 @@ def decode_spans(tokenizer: "Tokenizer", ids: list[int], bounds: Sequence[int]) 
 
 def _common_length(one: str, other: str) -> int:
     return next((at for at, character in enumerate(other) if character != one[at]), len(other))
+
+
+def piece_labels(
+    labels: Labels, values: Array, ids: Array, cells: tuple[int, slice], tokenizer: "Tokenizer"
+) -> dict[str, Any]:
+    """The class or tags of the piece at `cells`. `values` and `ids` are its batch's labels and inputs."""
+    if labels.problem == "tags":
+        return {"tags": _tags(labels, values[cells], ids[cells], tokenizer)}
+    value = values[cells[0]]
+    if labels.problem == "single":
+        return {"label": labels.names[value] if value >= 0 else None}
+    if np.isnan(value).any():
+        return {"label": None}
+    if labels.problem == "regression":
+        return {"label": float(str(value))}
+    return {"label": [labels.names[number] for number in np.flatnonzero(value)]}
+
+
+def document_labels(
+    labels: Labels, columns: dict[str, Any], ids: Array, tokenizer: "Tokenizer"
+) -> dict[str, Any]:
+    """The class or tags of a stored document, from what `Corpus.columns` gives."""
+    if labels.problem == "tags":
+        numbers = {tag_key(name): number for number, name in enumerate(labels.names)}
+        classes = np.array([numbers.get(key, -1) for key in columns[TAG.name].tolist()])
+        return {"tags": _tags(labels, classes, ids, tokenizer)}
+    if not (text := columns["label"]) or labels.problem == "single":
+        return {"label": text or None}
+    return {"label": float(text) if labels.problem == "regression" else list(filter(None, text.split("\n")))}
+
+
+def _tags(labels: Labels, classes: Array, ids: Array, tokenizer: "Tokenizer") -> list[tuple[str, str]]:
+    """The text and the tag of each labelled token."""
+    tagged = zip(ids[classes >= 0].tolist(), classes[classes >= 0].tolist(), strict=True)
+    return [(tokenizer.decode([id_], False).strip(), labels.names[number]) for id_, number in tagged]

@@ -9,8 +9,8 @@ from ....stream.planning.sequence import GlobalSequence, Steps
 from ....stream.planning.state import Skip, Skips
 from ....stream.planning.timeline import Timeline
 from ....stream.reading.reader import read_group, read_positions
-from ..plan.forks import step_of
 from ..printing import counted
+from ..streams import step_of
 
 
 class Run(NamedTuple):
@@ -35,12 +35,12 @@ def read_step(timeline: Timeline, run: Run, step: int, dp_rank: int | None) -> l
     """The batches of `step`, for one rank or all. Accumulation ends with the epoch, as in trainers."""
     if run.position > (end := len(timeline.sequence(run.epoch))):
         raise UsageError(f"There is no position {run.position:,}: the epoch ends at {end:,}.")
-    epoch, steps, own = _locate(timeline, run, step)
+    epoch, steps, accumulated = _locate(timeline, run, step)
     sequence = timeline.sequence(epoch)
     ranks = range(run.dp_world_size) if dp_rank is None else range(dp_rank, dp_rank + 1)
     return [
         RankBatch(micro_step, rank, rows)
-        for micro_step, number in enumerate(own)
+        for micro_step, number in enumerate(accumulated)
         for rank, rows in zip(ranks, _read_ranks(sequence, epoch, steps, number, ranks), strict=True)
     ]
 
@@ -49,8 +49,9 @@ def _locate(timeline: Timeline, run: Run, step: int) -> tuple[int, Steps, list[i
     """An optimizer step's epoch, that epoch's steps, and the numbers of those that it accumulates."""
     epoch, position, kept, left = run.epoch, run.position, run.skips.kept, step
     skips = [skip for skip in kept if skip[:2] >= (epoch, position)]
-    # Of the skips that were not kept, only the total is known. Passing over that many steps at the start
-    # gives the right answer from the oldest kept skip on, but for the ends of epochs under accumulation.
+    # A state lists only the latest skips, and has just a total for the older ones. We act as if all of those
+    # steps had been skipped at the start of the run. That is right for every step after the oldest listed
+    # skip, unless accumulation is used and an epoch ended before it.
     forgotten = run.skips.total - sum(skip.steps for skip in kept) if kept and kept[0][:2] > run[:2] else 0
     if forgotten and (epoch or position or (kept[0].epoch and run.accumulation > 1)):
         raise _forgotten(run, "the steps before them cannot be counted")
@@ -58,10 +59,11 @@ def _locate(timeline: Timeline, run: Run, step: int) -> tuple[int, Steps, list[i
     while True:
         timeline.count_steps(epoch, run.dp_world_size)
         steps = timeline.steps(epoch, position, run.dp_world_size)
-        if epoch > timeline.last.start.epoch and not (position or owed):
-            # The epochs after that of the last fork are all of one length, until one has a skip.
+        if not (position or owed):
+            # Jump over whole epochs of this length, but not past the next one in which the run skipped.
             in_epoch = -(-steps.count // run.accumulation)
-            passed = min([left // in_epoch, *(skip.epoch - epoch for skip in skips if skip.epoch >= epoch)])
+            to_skips = (skip.epoch - epoch for skip in skips if skip.epoch >= epoch)
+            passed = min(left // in_epoch, timeline.epochs_alike(epoch) - 1, *to_skips)
             epoch, left = epoch + passed, left - passed * in_epoch
         taken, owed = _taken(steps, [skip for skip in skips if skip.epoch == epoch], owed)
         if left < (count := -(-sum(map(len, taken)) // run.accumulation)):
@@ -73,18 +75,22 @@ def _locate(timeline: Timeline, run: Run, step: int) -> tuple[int, Steps, list[i
                 "count from 0. Check --dp-world-size and --accumulation."
             )
         epoch, position = epoch + 1, 0
-    own: list[int] = []
+    accumulated: list[int] = []
     before = left * run.accumulation
     for numbers in taken:
-        own += numbers[before:][: run.accumulation - len(own)]
+        accumulated += numbers[before:][: run.accumulation - len(accumulated)]
         before = max(before - len(numbers), 0)
-    if forgotten and (epoch, steps.position(own[0])) < kept[0][:2]:
+    if forgotten and (epoch, steps.position(accumulated[0])) < kept[0][:2]:
         raise _forgotten(run, f"step {step:,} is before them")
-    return epoch, steps, own
+    return epoch, steps, accumulated
 
 
 def _taken(steps: Steps, skips: list[Skip], owed: int) -> tuple[list[range], int]:
-    """The steps of an epoch that the run took. `owed` are those that an earlier skip has yet to pass over."""
+    """The ranges of an epoch's steps that the run did not skip.
+
+    A skip can reach into the next epoch. `owed` is the number of steps that reach into this one, and the
+    number that reach beyond it is returned too.
+    """
     taken, first = [], owed
     for skip in skips:
         number = step_of(steps, skip.position)

@@ -1,7 +1,7 @@
-"""Described batches and documents as lines of text.
+"""The lines that `show` prints for a batch or a document, made from the values that --json prints.
 
-Every line of corpus text starts with a gutter, and the marks are escaped inside it, so no text can pass for
-a heading or a mark.
+Every line of a corpus's text starts with a vertical bar, and brackets such as ⟦ are escaped inside it. So no
+text can be mistaken for a heading, or for the start of tokens that are not labels.
 """
 
 import json
@@ -78,7 +78,7 @@ def _heading(piece: dict[str, Any], offset: int, with_corpus: bool) -> Line:
 
 
 def _annotation_lines(values: dict[str, Any]) -> Iterator[Line]:
-    """As JSON, so that a value with a line end or a comma cannot pass for more columns."""
+    """Values are printed as JSON, so that one with a line end or a comma does not look like several."""
     if values:
         shown = (f"{name} = {json.dumps(value, ensure_ascii=False)}" for name, value in values.items())
         yield [(f"    ├ {', '.join(shown)}", "dim")]
