@@ -1,4 +1,4 @@
-"""Named integer arrays in one checksummed file: safetensors inside a zstd frame."""
+"""Helpers for numpy arrays, and a checksummed file of named integer arrays: safetensors in a zstd frame."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 Ints = NDArray[np.int64]
 
-#: A flipped bit in a frame's stated size can ask for more memory than there is.
+#: What decompressing a damaged zstd frame can raise. A flipped bit in its stated size can ask for more memory
+#: than there is.
 FRAME_ERRORS = (zstandard.ZstdError, MemoryError, OverflowError)
 
 

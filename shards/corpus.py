@@ -386,7 +386,7 @@ def view_of(corpus: Corpus, masks: Callable[[int], Array | None]) -> Corpus:
 
 
 def with_cache(corpus: Corpus, cache: CacheDir | None) -> Corpus:
-    """The same documents, read through `cache`. A corpus that is local or has its own stays as it is."""
+    """The same documents, read through `cache`. A corpus that is local or has a cache stays as it is."""
     reader = corpus._reader
     if cache is None or reader.cache or not reader.store.remote:
         return corpus
@@ -406,10 +406,11 @@ def reopened(corpus: Corpus) -> Corpus:
         raise DataError(f"{corpus.url} has been changed by a build since it was opened. Open it again.")
     if choice is None:
         return fresh
-    # Samples of everything stand in for the earlier ones, so that a later split still draws afresh.
-    drawn = [each for each in corpus._query.steps if isinstance(each, Sample)]
-    stand_ins = (dataclasses.replace(each, fraction=1.0, inside=True) for each in drawn)
-    return _view(view_of(fresh, choice.mask)._query.then(*stand_ins))
+    # Each sample is salted with the number of samples before it. Samples that keep every document preserve
+    # that count. Without them, a second split would repeat the first.
+    samples = [each for each in corpus._query.steps if isinstance(each, Sample)]
+    placeholders = (dataclasses.replace(each, fraction=1.0, inside=True) for each in samples)
+    return _view(view_of(fresh, choice.mask)._query.then(*placeholders))
 
 
 def save_view(corpus: Corpus) -> list[str]:

@@ -26,6 +26,7 @@ def read_chosen(table: ShardTable, mask: Array, columns: Sequence[Column]) -> It
     reader, index, before = table.reader, table.index, starts_of(mask)
     firsts = index.block_document.astype(np.int64)
     needed = np.flatnonzero(before[firsts + index.block_parts] > before[firsts])
+    # A batch of blocks must not end in the middle of a chosen document.
     continues = (index.block_offset[needed] > 0) & mask[firsts[needed]]
     inputs, lines = table.inputs(), table.lines()
     start = 0
@@ -37,6 +38,7 @@ def read_chosen(table: ShardTable, mask: Array, columns: Sequence[Column]) -> It
         blocks = parse_blocks(decompress(reader.fetch(numbers)), columns)
         chosen = mask[blocks.document]
         tokens = slice(None) if chosen.all() else np.repeat(chosen, np.diff(blocks.starts))
+        # A long document has a segment in each of its blocks. Its first segment stands for it.
         heads = chosen & (blocks.offset == 0)
         yield Documents(
             ids=blocks.ids[tokens],

@@ -6,7 +6,7 @@ _SIZE = re.compile(r"(\d+(?:_\d+)*(?:\.\d+)?) *(?:([KMGTP])(i?))?B?", re.IGNOREC
 
 
 def parse_size(size: object) -> int | None:
-    """The bytes in a number, or in text such as "1.5GB" (10^9 each) or "2GiB" (2^30 each). Else None."""
+    """The bytes that a number or a text such as "1.5GB" or "2GiB" stands for. None if it is no size."""
     found = _SIZE.fullmatch(str(size).strip())
     if not found:
         return None

@@ -87,11 +87,12 @@ class Blocks:
 
     #: (b,) the number of segments in each block.
     counts: Ints
-    #: (n,) each: a segment's document, counted from the start of its shard; the tokens `offset` to `stop` of
-    #: the document that it holds; and the whole document's length, prefix and suffix.
+    #: (n,) each segment's document, counted from the start of its shard.
     document: Ints
+    #: (n,) each: a segment holds the tokens from `offset` to `stop` of its document.
     offset: Ints
     stop: Ints
+    #: (n,) each: the length, prefix and suffix of the whole document.
     length: Ints
     prefix: Ints
     suffix: Ints
@@ -103,7 +104,10 @@ class Blocks:
 
 
 def parse_blocks(payloads: Sequence[Payload], wanted: Sequence[Column] = ()) -> Blocks:
-    """Join uncompressed blocks, in their widest id type. Python runs once a block, never once a document."""
+    """Decode uncompressed blocks and join them, with the `wanted` columns and in their widest id type.
+
+    For speed, the loop runs once for each block, and all work on documents is left to numpy.
+    """
     headers = []
     sizes, prefixes, suffixes, ids = [], [], [], []
     found: list[list[Array]] = [[] for _ in wanted]
@@ -184,7 +188,7 @@ def _read_columns(payload: Payload, wanted: Sequence[Column]) -> list[Array]:
 
 
 def _padded_texts(payload: Payload, bounds: Ints) -> Array:
-    """The texts between `bounds` as numpy's strings of bytes, which zeros fill to the size of the longest."""
+    """The texts between `bounds` as one numpy array of bytes, padded with zeros to the longest one's size."""
     sizes = np.diff(bounds)
     grid = np.zeros((len(sizes), max(sizes.max(), 1)), np.uint8)
     grid[np.arange(grid.shape[1]) < sizes[:, None]] = np.frombuffer(payload, np.uint8)[bounds[0] : bounds[-1]]

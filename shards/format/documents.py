@@ -15,16 +15,17 @@ class Documents:
 
     #: (t,) the documents' ids, end to end.
     ids: Array
-    #: (n,) each: the tokens in a document, and how many at its start and end are special or a question.
+    #: (n,) the number of tokens in each document.
     lengths: Ints
+    #: (n,) each: how many tokens at a document's start and end wrap its text, such as BOS, EOS or a question.
     prefix: Ints
     suffix: Ints
     #: (n,) each: the input that a document came from, counted from 0, and its line or row, counted from 1.
     inputs: Ints
     lines: Ints
-    #: (t,) each.
+    #: (t,) each: values that belong to tokens, such as a loss mask.
     token_columns: dict[str, Array] = field(default_factory=dict)
-    #: (n,) each. A text column is an object array of `str`.
+    #: (n,) each: values that belong to documents. A text column is an object array of `str`.
     document_columns: dict[str, Array] = field(default_factory=dict)
     #: (n,) uint64, equal for documents that must stay on one side of a split.
     hashes: Array | None = None

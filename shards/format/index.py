@@ -11,14 +11,15 @@ from ..arrays import Array, Ints, dump_arrays, load_arrays, starts_of
 class ShardIndex:
     """One shard's index. Arrays keep their narrow stored types, so cast them to int64 before arithmetic."""
 
-    #: One value a document.
+    #: These five have a value for each document.
     length: Array
     prefix: Array
     suffix: Array
     input: Array
     #: The line itself for the first document of an input, else the distance from the line before.
     line_step: Array
-    #: One value a block: its first document, its segments ("parts" in the format), and the first's offset.
+    #: These three have a value for each block: its first document, its number of segments (the format calls
+    #: them "parts"), and the token of that document at which the block starts.
     block_document: Array
     block_parts: Array
     block_offset: Array

@@ -43,11 +43,14 @@ class Annotation(msgspec.Struct, frozen=True):
 
 
 class Ancestors(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Fingerprints: of the corpora that a stored view was copied from, and of those first built from text."""
+    """Where the documents of a stored view, or of merged corpora, came from."""
 
+    #: The fingerprints of the corpora that they were copied from.
     parents: list[str]
+    #: The fingerprints of the corpora that were first built from their text.
     roots: list[str]
-    #: For each seed, how many splits chose the documents. A split of the copy is salted as the next of them.
+    #: For each seed, how many splits chose the documents. A split of the copy goes on counting from there, so
+    #: that it does not repeat one of them.
     splits: dict[str, int] = {}
     #: If the copy replaced one of its own parents, a hash of each step of the selection that made it.
     selection: list[str] = []
@@ -97,7 +100,8 @@ class Shard(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     annotations: tuple[Hash | None, ...] = ()
     #: The hash of the file with its documents' numbers in the ancestors, if they were copied from any.
     lineage: Hash | None = None
-    #: The hash of the file with each document's hash, which `split` goes by. Without it, it goes by numbers.
+    #: The hash of the file that has a hash of each document. `split` uses those, so that duplicates stay on
+    #: one side. In a shard without the file, it uses the documents' numbers.
     hashes: Hash | None = None
 
     def annotation_hash(self, file: int) -> str | None:
@@ -125,7 +129,7 @@ class RecordHashes(msgspec.Struct, frozen=True):
     """What an input held, whatever its name, format and compression. Each hash has 16 hex digits."""
 
     count: int
-    #: Of its first record, of all its records in order, and of their kept values.
+    #: The hashes of its first record, of all its records in order, and of their kept values.
     first: str
     all: str
     kept: str

@@ -42,27 +42,29 @@ def decompress_ahead(members: Sequence[Member], pool: Executor) -> Callable[[], 
 
 
 def _in_one_call(members: Sequence[Member], start: Callable[..., Any]) -> Callable[[], Sequence[Payload]]:
-    """`start` takes a function with its argument, and gives a function that returns the result.
+    """Decompress all the blocks in one call to zstd, and return a function that gives their payloads.
 
-    With one call a block, passing the GIL between threads costs more than they save. Whatever goes wrong is
-    left to `_one_by_one`, which names the block.
+    With a call for each block, passing the GIL between threads would cost more than the threads save. If
+    anything goes wrong, `_one_by_one` does the work again, so that the error names the block.
+
+    `start(function, argument)` makes or schedules the call, and returns a function that gives its result.
     """
-    plainly = functools.partial(_one_by_one, members)
+    fallback = functools.partial(_one_by_one, members)
     if not members or "multi_decompress_to_buffer" not in zstandard.backend_features:
-        return plainly
+        return fallback
     try:
         frames = [unwrap_member(shard.id, number, data) for _, shard, number, data in members]
     except ValueError:
-        return plainly
+        return fallback
     result = start(zstandard.ZstdDecompressor().multi_decompress_to_buffer, frames)
 
     def wait() -> Sequence[Payload]:
         try:
             payloads = [memoryview(segment) for segment in result()]
         except (*FRAME_ERRORS, ValueError):
-            return plainly()
+            return fallback()
         labels = [label(member.shard.id, member.number) for member in members]
-        return payloads if [bytes(each[:LABEL_SIZE]) for each in payloads] == labels else plainly()
+        return payloads if [bytes(each[:LABEL_SIZE]) for each in payloads] == labels else fallback()
 
     return wait
 
@@ -91,7 +93,7 @@ class ShardReader:
         self.manifest = manifest
         #: Where copies of what is fetched are kept. A local corpus needs none.
         self.cache = cache if store.remote else None
-        self._copies = self.cache and BlockCache(self.cache, manifest.fingerprint)
+        self._block_cache = self.cache and BlockCache(self.cache, manifest.fingerprint)
         #: (shards + 1,) each: the number of a shard's first block and first document.
         self.block_starts = starts_of([shard.blocks for shard in manifest.shards])
         self.document_starts = starts_of([shard.documents for shard in manifest.shards])
@@ -101,14 +103,15 @@ class ShardReader:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A worker reads the table again, which is quicker than receiving it through a pipe.
-        return ShardReader, (self.store, self.manifest, *([self.cache] if self.cache else []))
+        return ShardReader, (self.store, self.manifest, self.cache)
 
     def read_checked(self, name: str, expected_digest: str) -> bytes:
-        if self._copies and (copy := self._copies.file(expected_digest)) is not None:
+        """A whole file, from the cache or the store. Raises a `DataError` unless it has this hash."""
+        if self._block_cache and (copy := self._block_cache.file(expected_digest)) is not None:
             return copy
         data = self.store.read_intact(name, lambda data: digest(data) == expected_digest, WRONG_CHECKSUM)
-        if self._copies:
-            self._copies.add_file(expected_digest, data)
+        if self._block_cache:
+            self._block_cache.add_file(expected_digest, data)
         return data
 
     @property
@@ -135,27 +138,27 @@ class ShardReader:
             wanted.append((shard, block - first))
             start = int(sectors[first:block].sum())
             ranges.append(Range(shard.file, SECTOR * start, SECTOR * int(sectors[block])))
-        if self._copies:
-            return self._fetch_missing(self._copies, wanted, ranges)
+        if self._block_cache:
+            return self._fetch_missing(self._block_cache, wanted, ranges)
         found = self.store.read_ranges(ranges)
         return [Member(self.store, *block, data) for block, data in zip(wanted, found, strict=True)]
 
     def _fetch_missing(
-        self, copies: BlockCache, wanted: list[tuple[Shard, int]], ranges: list[Range]
+        self, cache: BlockCache, wanted: list[tuple[Shard, int]], ranges: list[Range]
     ) -> list[Member]:
         """Take from the cache what it has, and fetch and add the rest."""
-        copies.mark_used()
+        cache.mark_used()
         members = [
-            Member(self.store, *block, copies.block(*block, where.size) or b"")
+            Member(self.store, *block, cache.block(*block, where.size) or b"")
             for block, where in zip(wanted, ranges, strict=True)
         ]
         missing = [number for number, member in enumerate(members) if not member.data]
         found = self.store.read_ranges([ranges[number] for number in missing]) if missing else []
         for number, data in zip(missing, found, strict=True):
             members[number] = members[number]._replace(data=data)
-            if copies.has_room():
+            if cache.has_room():
                 # A block that came damaged stays out of the cache. The caller's own check reports it.
                 with contextlib.suppress(DataError):
                     decompress([members[number]])
-                    copies.add_block(*wanted[number], data)
+                    cache.add_block(*wanted[number], data)
         return members

@@ -1,4 +1,7 @@
-"""What a corpus's documents need of a row: which of them lose their meaning when they are cut, and where."""
+"""What kind of documents a corpus holds, as far as that decides how they may be cut into rows.
+
+Plain text can be split anywhere. A chat or a classified record loses its meaning when it is split.
+"""
 
 from typing import Any
 

@@ -42,14 +42,14 @@ class TokenizerInfo(msgspec.Struct, frozen=True, kw_only=True):
         return "uint16" if self.size <= 1 << 16 else "uint32"
 
 
-def choose_pad_id(own_pad_id: int | None, added_tokens: Mapping[str, int], eos_id: int | None) -> int:
+def choose_pad_id(tokenizer_pad_id: int | None, added_tokens: Mapping[str, int], eos_id: int | None) -> int:
     """An id to pad with that is already in the vocabulary.
 
     The order is: the tokenizer's pad token, one that it sets aside for padding, a reserved token, EOS.
     Padding is masked by position, so any id is correct, and 0 serves when there is none of these.
     """
     reserved = sorted(id_ for token, id_ in added_tokens.items() if "reserved" in token.lower())
-    choices = [own_pad_id, added_tokens.get("<|finetune_right_pad_id|>"), *reserved, eos_id]
+    choices = [tokenizer_pad_id, added_tokens.get("<|finetune_right_pad_id|>"), *reserved, eos_id]
     return next((id_ for id_ in choices if id_ is not None), 0)
 
 
@@ -61,11 +61,15 @@ def tokenizer_difference(
     rules: bool = True,
     added: bool = True,
 ) -> str | None:
-    """One difference between two tokenizers, as a clause that calls them the first and the second, or None.
+    """Describe one difference between two tokenizers, or return None. Their names do not count.
 
-    Their names do not count. `files` gives their two tokenizer.json files, and is called only if those
-    differ. Without `rules`, only what the ids mean counts, and not how a text is split into them. Without
-    `added`, the larger one may have further added tokens, and either may mark more tokens as special.
+    Args:
+        first: The tokenizer that the description calls "the first".
+        second: The one that it calls "the second".
+        files: Reads their two tokenizer.json files. It is called only if those differ.
+        rules: Whether they must split a text in the same way. Otherwise only what the ids mean counts.
+        added: Whether their added tokens must be the same. Otherwise the larger one may have more of them,
+            and either may mark more tokens as special.
     """
     configs: Any = map(msgspec.json.decode, files()) if first.digest != second.digest else (None, None)
     one, other = configs
@@ -86,11 +90,11 @@ def tokenizer_difference(
     if unequal := sorted(ours.items() ^ theirs.items(), key=lambda entry: entry[::-1]):
         (token, id_), *rest = unequal
         if rest and rest[0][1] == id_ and (token in ours) != (token in theirs) and not added:
-            return f"id {id_:,} is {_each(*(token, rest[0][0])[:: 1 if token in ours else -1])}"
-        return f"the id of {token!r} is {_each(ours.get(token), theirs.get(token))}"
+            return f"id {id_:,} is {_side_by_side(*(token, rest[0][0])[:: 1 if token in ours else -1])}"
+        return f"the id of {token!r} is {_side_by_side(ours.get(token), theirs.get(token))}"
     for name in (name for name in first.__struct_fields__ if name not in ignored):
         if getattr(first, name) != getattr(second, name):
-            return f"{name} is {_each(getattr(first, name), getattr(second, name))}"
+            return f"{name} is {_side_by_side(getattr(first, name), getattr(second, name))}"
     keys = [key for key in one | other if one.get(key) != other.get(key)] if rules and one else []
     return f'their tokenizer.json files differ under "{keys[0]}"' if keys else None
 
@@ -104,6 +108,6 @@ def _vocabulary(config: Any) -> dict[str, int]:
     return {**vocabulary, **{token["content"]: token["id"] for token in config["added_tokens"]}}
 
 
-def _each(first: object, second: object) -> str:
+def _side_by_side(first: object, second: object) -> str:
     first, second = ("missing" if value is None else reprlib.repr(value) for value in (first, second))
     return f"{first} in the first and {second} in the second"

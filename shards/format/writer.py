@@ -87,6 +87,7 @@ class ShardWriter:
         return self._written
 
     def _cut_blocks(self, final: bool) -> None:
+        """Turn the waiting documents into blocks. Unless `final`, the last block waits to be filled."""
         documents = Documents.join(self._waiting)
         starts = documents.starts
         limit = self._schema.block_tokens

@@ -21,7 +21,7 @@ _DEFAULT_LIMIT = "10GB"
 _FOLDERS = ("plans", "totals", "tokenizers", "receipts")
 _HASH = re.compile("[0-9a-f]{32}")
 
-#: By folder and limit: the bytes that this process may write before it adds up the cache's files again.
+#: The bytes that this process may write before it adds up the cache's files again, for each folder and limit.
 _allowances: dict[tuple[str, int], int] = {}
 
 

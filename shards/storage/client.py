@@ -23,11 +23,11 @@ if TYPE_CHECKING:
 
 #: Requests in flight from one process. At 50 ms each, these carry 40M tokens a second.
 IN_FLIGHT = 64
-#: The most for S3, whose requests cost little enough CPU that more of them help.
+#: The same limit for S3. It is higher, because reusing signatures makes each request cheap in CPU.
 S3_IN_FLIGHT = 256
 #: A server that sends nothing for this long is asked again. A transfer that moves has no time limit.
 SILENCE_SECONDS = 20
-#: The same for S3.
+#: The same time limit for S3.
 S3_SILENCE_SECONDS = 60
 #: A new S3 client is costly, so the requests that need new credentials within this time share one.
 RENEWAL_SECONDS = 5
@@ -54,8 +54,8 @@ class _Process:
         self.next_renewal = 0.0
 
 
-# By process id. A forked child keeps its parent's entry without using it: if the child's garbage collector
-# took the parent's file systems, they would close connections that the parent is reading from.
+# The key is the process id. A forked child keeps its parent's entry without using it. If the child's garbage
+# collector took the parent's file systems, they would close connections that the parent is reading from.
 _processes: dict[int, _Process] = {}
 
 
@@ -74,12 +74,15 @@ class PastTheEndError(DataError):
 
 
 class RemoteClient:
-    """The storage behind one URL. It holds no connection, so it can be pickled and used after `fork`.
+    """Makes requests to the storage behind one URL, and tries them again when they fail.
+
+    It holds no connection, so it can be pickled and used after `fork`.
 
     Args:
         url: Any fsspec URL. It may hold credentials.
         storage_options: Settings for the fsspec back end.
-        reached: Whether the address is known to be right, which earns it all tries from the start.
+        reached: Whether the address is known to be right. Otherwise a request gets only a few tries until
+            the server has answered once, so that a mistyped address is reported quickly.
 
     Raises:
         UsageError: An S3 URL holds a key.
@@ -132,7 +135,7 @@ class RemoteClient:
     async def request_async(
         self, fs: Any, url: str, action: str, attempt: Callable[[Any], Awaitable[_T]]
     ) -> _T:
-        """Like `request`, for `attempt(fs)` on the file at `url`, once fewer than the most are under way."""
+        """Like `request`, for `attempt(fs)` on the file at `url`. It waits while too many are in flight."""
         process, failed = _process(), list[Exception]()
         renewal, permits = process.next_renewal, process.s3_permits if signatures_of(fs) else process.permits
 
@@ -143,7 +146,8 @@ class RemoteClient:
                 renewed = self._protocol in _S3 and renewal != process.next_renewal
                 return await attempt(self.open()[0] if renewed else fs)
 
-        # Setting up tenacity costs CPU. So it starts only after a failure, which it gets as its first try.
+        # Setting up tenacity costs CPU, and nearly every request succeeds. So the first try is made without
+        # it. If that fails, `when_allowed` raises the same error again, which tenacity counts as try one.
         try:
             result = await when_allowed()
         except Exception as error:
@@ -154,7 +158,7 @@ class RemoteClient:
         return result
 
     async def in_thread(self, method: str, *args: Any, **kwargs: Any) -> Any:
-        """Call a method of a file system that blocks. It may not be thread-safe, so each thread opens one."""
+        """Call a method of a blocking file system. Each thread opens its own, as few are thread-safe."""
         return await asyncio.get_running_loop().run_in_executor(
             _process().threads, lambda: getattr(self.open()[0], method)(*args, **kwargs)
         )
@@ -183,8 +187,8 @@ class RemoteClient:
         error = _error_of(state)
         tries = retry.TRIES if self._reached else retry.TRIES_WHILE_UNREACHED
         # A store that has answered had credentials, so their lookup has most likely just been slow.
-        passing = retry.is_retryable(error) or (self._reached and retry.found_no_credentials(error))
-        return state.attempt_number >= tries or isinstance(error, TokenfeedError) or not passing
+        retryable = retry.is_retryable(error) or (self._reached and retry.found_no_credentials(error))
+        return state.attempt_number >= tries or isinstance(error, TokenfeedError) or not retryable
 
     def _checked(self, result: _T, url: str, action: str) -> _T:
         if isinstance(result, tenacity.RetryCallState):
@@ -193,6 +197,7 @@ class RemoteClient:
         return result
 
     def _explain(self, url: str, action: str, error: BaseException, tries: int) -> BaseException:
+        """Turn a library's error into one that names the file, the cause and a next step."""
         if isinstance(error, TokenfeedError | MemoryError):
             return error
         refusal = retry.refusal_behind(error) or retry.Refusal(0)

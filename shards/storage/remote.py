@@ -17,7 +17,9 @@ from .client import PastTheEndError, RemoteClient, signatures_of, wait_for
 from .store import MissingFileError, Range, Store
 from .urls import is_http
 
+#: Neighbouring ranges are fetched with one request, up to about this size.
 _JOINED_BYTES = 1 << 20
+#: How often a file that fails its check is read before it is called damaged.
 _WHOLE_READS = 4
 
 _T = TypeVar("_T")

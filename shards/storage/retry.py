@@ -27,10 +27,10 @@ _CONNECTION_FAILURES = {
     *("FlexibleChecksumError", "CredentialRetrievalError"),  # botocore
     "TransportError",  # httpx
 }
-_LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, ssl.SSLCertVerificationError)
+_PERMANENT_ERRORS = (FileNotFoundError, PermissionError, IsADirectoryError, ssl.SSLCertVerificationError)
 # S3 servers send these codes with the status 400 or 403, though nothing is wrong with the request.
 _EXPIRED_CODES = re.compile("ExpiredToken|TokenRefreshRequired|RequestExpired")
-_PASSING_CODES = re.compile(
+_RETRYABLE_CODES = re.compile(
     "Throttl|SlowDown|TooManyRequests|(Request|Bandwidth)LimitExceeded"
     "|RequestTimeout|IncompleteBody|BadDigest|XAmzContentSHA256Mismatch"
 )
@@ -103,8 +103,8 @@ def is_retryable(error: BaseException) -> bool:
     """Whether the same request could well succeed in a moment."""
     if refusal := refusal_behind(error):
         busy = refusal.status in (408, 429) or (refusal.status >= 500 and refusal.status != 501)
-        return busy or refusal.expired or _PASSING_CODES.search(refusal.code) is not None
-    if any(isinstance(cause, _LASTING) for cause in _causes(error)):
+        return busy or refusal.expired or _RETRYABLE_CODES.search(refusal.code) is not None
+    if any(isinstance(cause, _PERMANENT_ERRORS) for cause in _causes(error)):
         return False
     return not _CONNECTION_FAILURES.isdisjoint(_class_names(error))
 

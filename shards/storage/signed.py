@@ -35,9 +35,12 @@ class _Signed(NamedTuple):
 class _Read:
     """A read that is passing through s3fs."""
 
+    #: The value of the Range header.
     span: str
+    #: Stores the request for reuse, once botocore has signed it.
     keep: Callable[[_Signed], None]
-    #: A refusal that has come already. botocore gets it as the reply, and so makes its usual error of it.
+    #: An error reply to the reused request, or None. It is handed to botocore as if it were the reply to a
+    #: new request, so that botocore raises its usual error.
     reply: Any
 
 
@@ -83,7 +86,7 @@ class Signatures:
                 data: bytes = await reply.content
                 return data
             if reply.status_code < 404:
-                # A redirect or a denial may be due to the old signature, so it is not the last word.
+                # A redirect or a denial may be due to the old signature, so the request is signed anew.
                 reply.raw.close()
                 reply = None
         token = _current.set(_Read(span, lambda signed: table.__setitem__(path, signed), reply))

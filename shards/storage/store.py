@@ -139,7 +139,7 @@ def _open_unnamed_file(folder: Path) -> BinaryIO | None:
 
 @functools.cache
 def _delete_abandoned_files(folder: Path) -> None:
-    """It runs once for each folder in a process, since a folder of shards can be slow to list."""
+    """Delete what killed writers left. A process does so once a folder, as listing shards can be slow."""
     for path in folder.glob("*.partial"):
         with suppress(OSError):
             if _PARTIAL_NAME.fullmatch(path.name) and time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:

@@ -20,11 +20,14 @@ _PICKLED_BYTES = 1 << 18
 # Up to this size one request fetches the bits of all shards.
 _FETCHED_WHOLE_BYTES = 4 << 20
 # Unpacked bitmaps are dropped past this size, which holds those of two billion documents.
-_HELD_BYTES = 256 << 20
+_UNPACKED_BYTES = 256 << 20
 
 
 class Bitmap(NamedTuple):
-    """The bits of one shard. Where none or all are set, `hash` is 0 and `frame` is empty."""
+    """The bits of one shard: how many are set, their hash, and the bits themselves as a zstd frame.
+
+    Where none or all are set, the count says everything, so `hash` is 0 and `frame` is empty.
+    """
 
     documents: int = 0
     hash: int = 0
@@ -46,8 +49,11 @@ def _hash(bits: bytes) -> int:
 class Bitmaps:
     """The bitmaps of all shards. Those that are stored in a file are fetched when first needed.
 
-    `header` has the `documents` that are set, the `hashes` and the frames' `sizes`, each with one value a
-    shard, and the hash of the `file` that holds the frames end to end. `totals` has each shard's documents.
+    Args:
+        totals: The number of documents that each shard stores.
+        header: For each shard, the number of `documents` whose bit is set, the hash of its bits (`hashes`)
+            and the size of its zstd frame (`sizes`). `file` is the hash of all the frames, end to end.
+        frames: Those frames, or None if they are in a file.
     """
 
     def __init__(self, totals: Ints, header: dict[str, Array], frames: bytes | None = None) -> None:
@@ -56,12 +62,12 @@ class Bitmaps:
         #: Where to look for the file, beside the cache folder.
         self.stores: list[Store] = []
         #: Works out a shard's mask again, if the file has been lost.
-        self.remake: Callable[[int], Array] | None = None
+        self.recompute: Callable[[int], Array] | None = None
         self._totals = totals
         self._frames = frames
         self._starts = starts_of(header["sizes"])
         self._file = f"plans/view-{header['file'].tobytes().hex()}.bits"
-        self._held = Memo[int, Array](_HELD_BYTES)
+        self._unpacked = Memo[int, Array](_UNPACKED_BYTES)
 
     @staticmethod
     def of(totals: Ints, bitmaps: Sequence[Bitmap]) -> "Bitmaps":
@@ -81,7 +87,11 @@ class Bitmaps:
                 if not cache.exists(self._file):
                     self.save(cache)
                 frames = None
-        return Bitmaps, (self._totals, self.header, frames), {"stores": self.stores, "remake": self.remake}
+        return (
+            Bitmaps,
+            (self._totals, self.header, frames),
+            {"stores": self.stores, "recompute": self.recompute},
+        )
 
     def digest(self) -> str:
         """A hash of the bits alone, whatever compressed them."""
@@ -93,7 +103,7 @@ class Bitmaps:
         stop = total if stop is None else min(stop, total)
         if self.documents[shard] in (0, total):
             return np.full(stop - first, bool(self.documents[shard]))
-        bits = self._held.get(shard)
+        bits = self._unpacked.get(shard)
         if bits is None:
             bits = self._load([shard])[0]
         return np.unpackbits(bits[first >> 3 : (stop + 7) >> 3])[first & 7 :][: stop - first].view(bool)
@@ -101,7 +111,7 @@ class Bitmaps:
     def fetch(self, shards: Iterable[int]) -> None:
         """Get the bits of these shards ready for `mask`, with all reads in flight together."""
         sizes = self.header["sizes"]
-        wanted = {int(shard) for shard in shards if sizes[shard] and self._held.get(shard) is None}
+        wanted = {int(shard) for shard in shards if sizes[shard] and self._unpacked.get(shard) is None}
         if wanted:
             self._load(sorted(wanted))
 
@@ -117,7 +127,7 @@ class Bitmaps:
             self._frames = self._read([range(self._starts[-1])])[0] or None
         frames = self._read([range(*self._starts[shard : shard + 2]) for shard in shards])
         found = [self._checked(shard, frame) for shard, frame in zip(shards, frames, strict=True)]
-        self._held.put_all(dict(zip(shards, found, strict=True)), sum(map(len, found)))
+        self._unpacked.put_all(dict(zip(shards, found, strict=True)), sum(map(len, found)))
         return found
 
     def _read(self, spans: list[range]) -> list[bytes]:
@@ -130,11 +140,12 @@ class Bitmaps:
         return [b""] * len(spans)
 
     def _checked(self, shard: int, frame: bytes) -> Array:
+        """Decompress a shard's bits. If they are missing or damaged, work them out again where possible."""
         expected, bits = int(self.header["hashes"][shard]), b""
         with contextlib.suppress(*FRAME_ERRORS):
             bits = zstandard.decompress(frame)
-        if _hash(bits) != expected and self.remake:
-            bits = np.packbits(self.remake(shard)).tobytes()
+        if _hash(bits) != expected and self.recompute:
+            bits = np.packbits(self.recompute(shard)).tobytes()
         if _hash(bits) != expected:
             raise self._lost()
         return np.frombuffer(bits, np.uint8)

@@ -21,7 +21,7 @@ from .steps import Among, Step
 from .table import ShardTable
 from .where import Where
 
-# The choice of a corpus with fewer blocks is made about as quickly as it is loaded.
+# In a corpus of fewer blocks than this, working a choice out is about as quick as loading it.
 _WORTH_CACHING = 2048
 _REMOTE_THREADS = 16
 _LOCAL_THREADS = 4
@@ -36,7 +36,7 @@ _T = TypeVar("_T")
 def map_shards(
     reader: ShardReader, work: Callable[[int], _T], shards: Iterable[int], most_threads: int = _REMOTE_THREADS
 ) -> list[_T]:
-    """`work` for each shard, on threads: most of its time goes to storage, zstd, Arrow or DuckDB."""
+    """Call `work` for each shard. Threads help, as most time goes to storage, zstd, Arrow or DuckDB."""
     threads = _REMOTE_THREADS if reader.store.remote else min(_LOCAL_THREADS, os.cpu_count() or 1)
     with ThreadPoolExecutor(min(threads, most_threads)) as pool:
         return list(pool.map(work, shards))
@@ -47,7 +47,7 @@ class Choice:
 
     def __init__(self, reader: ShardReader, steps: Sequence[Step], bitmaps: Bitmaps, tokens: Array) -> None:
         self.steps = tuple(steps)
-        #: (shards,) each: how many are chosen.
+        #: (shards,) the number of chosen documents in each shard, and the number of their tokens.
         self.documents = bitmaps.documents
         self.tokens: Ints = tokens.astype(np.int64)
         #: (shards + 1,) the chosen documents before each shard.
@@ -56,14 +56,14 @@ class Choice:
         self.fingerprint = digest(f"{reader.manifest.fingerprint} {bitmaps.digest()}".encode())
         self._reader, self._bitmaps = reader, bitmaps
         bitmaps.stores = [reader.store]
-        bitmaps.remake = functools.partial(_remade, reader, self.steps)
+        bitmaps.recompute = functools.partial(_recompute_mask, reader, self.steps)
 
     def mask(self, shard: int, first: int = 0, stop: int | None = None) -> Array:
         """For the documents `first` to `stop` of a shard, whether each is chosen."""
         return self._bitmaps.mask(shard, first, stop)
 
     def fetch(self, shards: Iterable[int]) -> None:
-        """Prepare `mask` for these shards, which spares a large remote view one request after another."""
+        """Prepare `mask` for these shards, so that a large remote view sends its requests together."""
         self._bitmaps.fetch(shards)
 
     def save(self) -> str:
@@ -94,9 +94,9 @@ def find_choice(reader: ShardReader, steps: Sequence[Step]) -> Choice | None:
     return None
 
 
-def make_choice(reader: ShardReader, steps: Sequence[Step], begun: Choice | None) -> Choice:
-    """Apply the steps to every shard. `begun` is what the first few of them choose, if that is known."""
-    remaining = steps[len(begun.steps) :] if begun else steps
+def make_choice(reader: ShardReader, steps: Sequence[Step], known: Choice | None) -> Choice:
+    """Apply the steps to every shard. `known` is the result of the first few steps, or None."""
+    remaining = steps[len(known.steps) :] if known else steps
     remaining = [
         _run_on_groups(reader, step)
         if isinstance(step, Where) and len(step.expression) > _LONG_FILTER
@@ -106,7 +106,7 @@ def make_choice(reader: ShardReader, steps: Sequence[Step], begun: Choice | None
 
     def choose(number: int) -> tuple[Bitmap, int]:
         table = ShardTable(reader, number)
-        mask = _narrowed(table, remaining, begun.mask(number) if begun else None)
+        mask = _apply_steps(table, remaining, known.mask(number) if known else None)
         bitmap = Bitmap.of(mask)
         if not bitmap.frame:
             return bitmap, table.shard.tokens if bitmap.documents else 0
@@ -129,7 +129,8 @@ def _run_on_groups(reader: ShardReader, where: Where) -> Among:
     return Among(Bitmaps.of(np.diff(starts), bitmaps))
 
 
-def _narrowed(table: ShardTable, steps: Sequence[Step], mask: Array | None = None) -> Array:
+def _apply_steps(table: ShardTable, steps: Sequence[Step], mask: Array | None = None) -> Array:
+    """Which documents of a shard are in `mask` and pass all the steps."""
     mask = np.ones(table.shard.documents, bool) if mask is None else mask
     for step in steps:
         if mask.any():
@@ -137,5 +138,5 @@ def _narrowed(table: ShardTable, steps: Sequence[Step], mask: Array | None = Non
     return mask
 
 
-def _remade(reader: ShardReader, steps: Sequence[Step], shard: int) -> Array:
-    return _narrowed(ShardTable(reader, shard), steps)
+def _recompute_mask(reader: ShardReader, steps: Sequence[Step], shard: int) -> Array:
+    return _apply_steps(ShardTable(reader, shard), steps)

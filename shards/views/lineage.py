@@ -10,19 +10,22 @@ from .table import ShardTable
 
 
 class Lineage:
-    """A parent is a corpus that documents were copied from. A root is the one first built from their text."""
+    """Traces a corpus's documents back to their parents and roots.
+
+    A parent is a corpus that documents were copied from. A root is the one first built from their text.
+    """
 
     def __init__(self, reader: ShardReader) -> None:
         manifest = reader.manifest
         ancestors = manifest.ancestors or Ancestors(parents=[], roots=[])
         # Documents that were built or appended here have this corpus as their parent and root.
-        own = [manifest.fingerprint] * any(shard.lineage is None for shard in manifest.shards)
-        #: Fingerprints.
-        self.parents, self.roots = ancestors.parents + own, ancestors.roots + own
+        itself = [manifest.fingerprint] * any(shard.lineage is None for shard in manifest.shards)
+        #: The fingerprints of those corpora.
+        self.parents, self.roots = ancestors.parents + itself, ancestors.roots + itself
         self._reader = reader
 
     def of_shard(self, shard: int, kind: str = "root") -> tuple[Ints, Ints]:
-        """For each document of a shard: its "root" or "parent", as an index, and its number there."""
+        """For each document of a shard: an index into `roots` or `parents`, and its number in that corpus."""
         file_hash = self._reader.manifest.shards[shard].lineage
         if file_hash is None:
             numbers = np.arange(*self._reader.document_starts[shard : shard + 2], dtype=np.int64)

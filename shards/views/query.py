@@ -27,11 +27,11 @@ class Query:
     """
 
     def __init__(
-        self, reader: ShardReader, steps: tuple[Step, ...] = (), begun: Choice | None = None
+        self, reader: ShardReader, steps: tuple[Step, ...] = (), known: Choice | None = None
     ) -> None:
         self.reader, self.steps = reader, steps
-        #: The furthest result that is known: what the first few steps choose, or all of them.
-        self._known = begun
+        #: The result of as many of the steps as have been run or found, counted from the first.
+        self._known = known
 
     @cached_property
     def choice(self) -> Choice | None:
@@ -78,11 +78,13 @@ class Query:
         return self._known
 
     def is_known(self) -> bool:
+        """Whether the result of all the steps is in memory, in the cache folder or stored with the corpus."""
         if not self._known or len(self._known.steps) < len(self.steps):
             self._known = find_choice(self.reader, self.steps) or self._known
         return self._known is not None and len(self._known.steps) == len(self.steps)
 
     def then(self, *steps: Step) -> "Query":
+        """A query with further steps. A filter in SQL is checked now, so that its errors come early."""
         query = Query(self.reader, self.steps + steps, self._known)
         for step in steps:
             # A stored result shows that the filter was checked, and spares loading DuckDB.
@@ -118,6 +120,7 @@ class Query:
         return self.then(*steps)
 
     def sample(self, use: str, fraction: Any, seed: Any, by: str | None, inside: bool = True) -> Sample:
+        """Check the arguments of a sample or a split, and make the step that would come next."""
         is_number = isinstance(fraction, numbers.Real) and not isinstance(fraction, bool)
         if not is_number or not 0 <= float(fraction) <= 1:
             raise UsageError(f"The fraction cannot be {fraction!r}. Give a share from 0 to 1, such as 0.1.")
@@ -134,7 +137,7 @@ class Query:
         return Sample(use, int(seed), by, repeat, float(fraction), inside)
 
     def splits(self) -> Counter[str]:
-        """For each seed, how many splits chose these documents, also before they were copied."""
+        """For each seed, how many splits chose these documents. Those of a copied view's parents count."""
         ancestors = self.reader.manifest.ancestors
-        own = Counter(str(each.seed) for each in self.steps if isinstance(each, Sample) and each.by_content)
-        return own + Counter(ancestors.splits if ancestors else {})
+        seeds = [str(each.seed) for each in self.steps if isinstance(each, Sample) and each.by_content]
+        return Counter(seeds) + Counter(ancestors.splits if ancestors else {})

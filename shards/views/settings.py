@@ -9,7 +9,7 @@ from typing import Any
 from ..corpus import Corpus
 from ..errors import UsageError
 
-#: Those of `Corpus.select`, and two for `Corpus.split`: its fraction, and which of its views is meant.
+#: The arguments of `Corpus.select`, plus `split` (the share to hold out) and `side` (which part is meant).
 VIEW_SETTINGS = ("where", "documents", "exclude", "fraction", "split", "side", "seed", "by")
 _SIDES = ("rest", "held")
 _NUMBERS = re.compile(r"[\d\s,]*", re.ASCII)
@@ -17,7 +17,7 @@ _THOUSANDS = re.compile(r"\d{1,3}(,\d{3})+")
 
 
 def view_from(corpus: Corpus, settings: Mapping[str, Any], folder: str = "") -> Corpus:
-    """`documents` and `exclude` may also be text, as `document_numbers` takes it."""
+    """Apply `VIEW_SETTINGS`. `documents` and `exclude` may also be text, which `document_numbers` reads."""
     given = dict(settings)
     split, side = given.pop("split", None), given.pop("side", None)
     if side is not None and (side not in _SIDES or split is None):
@@ -25,15 +25,15 @@ def view_from(corpus: Corpus, settings: Mapping[str, Any], folder: str = "") -> 
     for name in ("documents", "exclude"):
         if isinstance(given.get(name), str):
             given[name] = document_numbers(given[name], folder)
-    drawing = {name: given[name] for name in ("seed", "by") if name in given}
+    sampling = {name: given[name] for name in ("seed", "by") if name in given}
     if split is not None and "fraction" not in given:
         given.pop("by", None)
     view = corpus.select(**given)
-    return view if split is None else view.split(split, **drawing)[side == "held"]
+    return view if split is None else view.split(split, **sampling)[side == "held"]
 
 
 def document_numbers(text: str, folder: str = "") -> list[int]:
-    """From numbers with commas between them, or from the path of a file that has one number on each line."""
+    """Read numbers with commas between them, or the path of a file that has one number on each line."""
     if not _NUMBERS.fullmatch(text):
         path = Path(folder, os.path.expanduser(text))
         try:

@@ -35,12 +35,12 @@ class Among:
     inside: bool = True
     #: A hash of the numbers that the user gave, which is the same whatever corpus they are applied to.
     given: str | None = None
-    #: The error for numbers that do not exist, where it waits until the step is run. See `of_numbers`.
+    #: An error message about numbers that do not exist, to raise when the step is run. `of_numbers` says why.
     refusal: str | None = None
 
     @staticmethod
     def of_numbers(reader: ShardReader, given: Iterable[int], name: str, inside: bool) -> "Among":
-        """From numbers in the stored corpus. `name` is the argument that gave them."""
+        """The step for a list of numbers in the stored corpus. `name` is the argument that gave them."""
         starts = reader.document_starts
         listed = isinstance(given, Iterable) and not hasattr(given, "__array__")
         numbers = np.asarray(list(given) if listed else given)
@@ -57,8 +57,9 @@ class Among:
                 f"{option(name)} has {outside[0]:,}, and the documents of {reader.store.url} are numbered "
                 f"from 0 to {starts[-1] - 1:,}. Give the stored corpus's numbers."
             )
-            # The selection that shrank this corpus may name numbers that are now gone. Storing it in place
-            # once more must be recognised as a repeat, so only using its documents raises the error.
+            # A selection that was stored in place has shrunk this corpus, so some of its numbers are gone.
+            # Running the same command again must be recognised as a repeat, and not fail. So for that very
+            # selection, the error waits until someone uses its documents.
             if not reader.manifest.ancestors or listed_hash not in reader.manifest.ancestors.selection:
                 raise UsageError(refusal)
             return Among(Bitmaps.of(totals, bitmaps), inside, listed_hash, refusal)
@@ -89,7 +90,8 @@ class Sample:
     use: str
     seed: int
     by: str | None
-    #: How many earlier steps have this use, seed and column. With their hash, a second split would be empty.
+    #: How many earlier steps have this use, seed and column. It salts the hash. Otherwise a second split
+    #: would choose the same documents as the first, and one of its sides would be empty.
     repeat: int
     fraction: float
     inside: bool = True
@@ -101,7 +103,8 @@ class Sample:
 
     def key(self, reader: ShardReader) -> Any:
         values = self.by and columns_digest(reader.manifest, [self.by])
-        # The fingerprint does not cover the hashes, so a corpus that is built again with them keeps it.
+        # A corpus has the same fingerprint with stored hashes as without, but splits differently. So the
+        # key has to cover them.
         if self.by_content and any(files := [shard.hashes for shard in reader.manifest.shards]):
             values = digest(" ".join(each or "-" for each in files).encode())
         return [self.use, str(self.seed), self.by, values, self.repeat, self.fraction, self.inside]

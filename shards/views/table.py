@@ -92,7 +92,7 @@ def write_annotations(store: Store, table: Any) -> str:
 
 
 def can_show_annotations(manifest: Manifest) -> bool:
-    """Whether there are any, and pyarrow to read them. A report goes on without them, with a warning."""
+    """Whether the corpus has annotations and pyarrow is installed. If only pyarrow is missing, it warns."""
     try:
         return bool(manifest.annotations and arrow())
     except UsageError as error:
@@ -128,9 +128,8 @@ class ShardTable:
         """Each document's stored hash, as uint64. A shard from before version 0.3.0 has none."""
         if (file_hash := self.shard.hashes) is None:
             return None
-        return load_arrays(self.reader.read_checked(hashes_file(file_hash), file_hash))["hash"].astype(
-            np.uint64
-        )
+        data = self.reader.read_checked(hashes_file(file_hash), file_hash)
+        return load_arrays(data)["hash"].astype(np.uint64)
 
     def inputs(self) -> Ints:
         """Each document's input, as its number in the manifest's list."""

@@ -20,11 +20,11 @@ from .table import ShardTable, column_types, columns_digest, empty_table, unknow
 
 # DuckDB marks functions such as random() as volatile. These also depend on the clock, the machine or the
 # session, but have the same mark as year(). Some are written without brackets.
-_AMBIENT = re.compile(
+_ENVIRONMENT_FUNCTIONS = re.compile(
     r"now|today|ago|age|version|getenv|getvariable|get_block_size|in_search_path|local(time|timestamp)"
     r"|transaction_timestamp|txid_current|pg_\w+|(get_)?current_\w+"
 )
-# What looks beyond one document's values would see only one shard.
+# These kinds of expression look beyond one row. A filter runs shard by shard, so they would see only a part.
 _BEYOND_ONE_ROW = ("SUBQUERY", "WINDOW", "STAR", "POSITIONAL_REFERENCE")
 # DuckDB reads these names as calls of its own macros where there is no such column, so `user <> 'bot'` would
 # be true of every document. `_database` replaces them with macros that such a call does not fit.
@@ -109,7 +109,7 @@ class Where:
         # With two arguments, age() is the time between them.
         is_span = name == "age" and len(node.get("arguments", node.get("children", ()))) != 1
         is_volatile = node["class"] == "FUNCTION" and name in _volatile_functions()
-        if is_volatile or (_AMBIENT.fullmatch(name) and not is_column and not is_span):
+        if is_volatile or (_ENVIRONMENT_FUNCTIONS.fullmatch(name) and not is_column and not is_span):
             raise self._refusal(
                 f"uses {name}, which can differ between ranks or days. Write a fixed value, or take a random "
                 f"sample with {option('fraction')}."
@@ -157,7 +157,7 @@ def _cursor() -> Any:
 
 @functools.cache
 def _database(process: int) -> Any:
-    """One for each process, since a database does not survive a fork. It opens no file and no address."""
+    """A database that can open no file and no address. Each process has one, as none survives a fork."""
     closed = ("enable_external_access", "autoinstall_known_extensions", "autoload_known_extensions")
     database = duckdb().connect(config={"threads": 1, **dict.fromkeys(closed, False)})
     database.execute("SET GLOBAL TimeZone = 'UTC'")

@@ -21,7 +21,7 @@ from support.proxy import Proxy
 from support.servers import KEY, SECRET, copy_corpus, s3_endpoint, serve_folder
 from tokenfeed.shards import Corpus, DataError, UsageError
 from tokenfeed.shards.corpus import reader_of
-from tokenfeed.shards.storage import cache_space
+from tokenfeed.shards.storage import block_cache
 from tokenfeed.shards.storage.block_cache import open_cache
 from tokenfeed.stream import Mix, Pack, TokenStream
 from tokenfeed.tools.cli import main
@@ -257,8 +257,8 @@ def test_a_corpus_in_use_stays_until_it_has_been_idle_for_an_hour(web, tmp_path)
     assert downloads(web) == []
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cache_space, "IDLE_SECONDS", 0)
-        patch.setattr(cache_space, "_spaces", {})
+        patch.setattr(block_cache, "IDLE_SECONDS", 0)
+        patch.setattr(block_cache, "_spaces", {})
         read_blocks(second)
     downloads(web)
     read_blocks(second)

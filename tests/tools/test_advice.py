@@ -11,6 +11,7 @@ from support.building import as_jsonl, make_texts, save
 from support.corpora import make_documents, write_corpus
 from tokenfeed.shards import DataError, advice
 from tokenfeed.tools.cli import main
+from tokenfeed.tools.terminal import as_flag
 
 
 @pytest.mark.parametrize(
@@ -27,7 +28,7 @@ from tokenfeed.tools.cli import main
 )
 def test_an_option_is_spelled_as_the_caller_would_write_it(arguments, python, command, monkeypatch):
     assert advice.option(*arguments) == python
-    monkeypatch.setattr(advice, "_spelling", advice._as_flag)
+    monkeypatch.setattr(advice, "_spelling", as_flag)
     assert advice.option(*arguments) == command
 
 
@@ -46,7 +47,7 @@ def flags_in(source):
 def test_no_code_that_python_can_call_spells_out_a_flag():
     assert flags_in('"""Like --kind."""\nraise UsageError(f"Pass --field {name}.")') == ["--field"]
     root = Path(__file__).parents[2]
-    commands_only = ("tools/cli/", "shards/advice.py")
+    commands_only = ("tools/cli/", "tools/terminal.py", "shards/advice.py")
     # These flags are Megatron's own.
     commands_only += ("stream/adapters/megatron.py",)
     paths = [path for name in ("shards", "stream", "tools") for path in (root / name).rglob("*.py")]

@@ -14,7 +14,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TextIO, cast
 
-from ..terminal import printable
+from ..terminal import as_flag, printable
 
 #: Each command's module in this folder, and its line of help. Only the chosen command's module is imported.
 COMMANDS = {
@@ -92,9 +92,9 @@ def _dispatch(words: list[str]) -> int:
 
 def _run(arguments: argparse.Namespace) -> int:
     from ...shards import TokenfeedError, UsageError
-    from ...shards.advice import set_command_line
+    from ...shards.advice import as_keyword, set_spelling
 
-    set_command_line(True)
+    set_spelling(as_flag)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _tell(f"Warning: {message}")
@@ -103,7 +103,7 @@ def _run(arguments: argparse.Namespace) -> int:
         _tell(str(error))
         return 2 if isinstance(error, UsageError) else 1
     finally:
-        set_command_line(False)
+        set_spelling(as_keyword)
     return 0
 
 
