@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import shutil
 
@@ -16,10 +17,52 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# Loading a tokenizer or an S3 client makes so many objects that the default would collect again and again.
+gc.set_threshold(50_000)
+
+
+def pytest_collection_modifyitems(items):
+    """Start with tests that stream nothing, while the next test process compiles the kernels for all."""
+    items.sort(key=lambda item: not item.nodeid.startswith("tests/tools/"))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def cheap_collections():
+    """A full collection takes a second once torch and transformers are loaded, unless it skips them."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def hub_tokenizers_load_once():
+    """Many tests build with a tokenizer's hub name, and `AutoTokenizer` takes a second for each call."""
+    from tokenfeed.tools.tokenizing import auto
+
+    load, described = auto.load, {}
+
+    def load_once(source, options):
+        if options or os.path.exists(source):
+            return load(source, options)
+        if source not in described or "error" in described[source]:
+            described[source] = load(source, options)
+        return dict(described[source])
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(auto, "load", load_once)
+        yield
+
 
 @pytest.fixture(autouse=True, scope="session")
 def private_plan_cache(tmp_path_factory):
     os.environ["TOKENFEED_CACHE"] = str(tmp_path_factory.mktemp("plans"))
+
+
+@pytest.fixture(scope="session")
+def forkserver(private_plan_cache):
+    """A multiprocessing context whose processes get their work by pickle, as spawned ones do, but sooner."""
+    from support.processes import start_forkserver
+
+    return start_forkserver()
 
 
 @pytest.fixture(scope="session")

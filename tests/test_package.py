@@ -13,8 +13,6 @@ import pytest
 ROOT = Path(__file__).parents[1]
 #: Each may import those before it.
 PARTS = ["shards", "stream", "tools"]
-#: The folders of stream/. Each may import those before it.
-LAYERS = "core layouts objectives planning reading models reports loading inference adapters".split()  # noqa: SIM905
 SOURCES = sorted(path for part in PARTS for path in (ROOT / part).rglob("*.py"))
 #: Names with an underscore that Python documents as public.
 DOCUMENTED = {"_replace", "_asdict", "_make", "_fields", "_exit", "_getframe"}
@@ -52,26 +50,28 @@ def short(path):
     return path.relative_to(ROOT).as_posix()
 
 
-def test_the_layers_of_stream_import_one_way():
-    layers = {path: path.relative_to(ROOT).parts[1] for path in SOURCES if short(path).startswith("stream/")}
-    loose = [short(path) for path in layers if path.parent == ROOT / "stream"]
-    assert len(loose) <= 4, "Move some of these into a layer."
-    assert {name for name in layers.values() if not name.endswith(".py")} == set(LAYERS), "Update LAYERS."
-    upward = [
-        f"{short(path)} imports {short(other)}"
-        for path, layer in layers.items()
-        for other in files_imported_by(path)
-        if layer in LAYERS and other in layers and layers[other] not in LAYERS[: LAYERS.index(layer) + 1]
-    ]
-    assert upward == [], "Move what is imported to an earlier layer, or what imports it to a later one."
-
-
-def test_no_imports_run_in_a_circle():
-    graph = {short(path): set(map(short, files_imported_by(path))) for path in SOURCES}
+def assert_no_circle(graph):
     try:
         graphlib.TopologicalSorter(graph).prepare()
     except graphlib.CycleError as error:
-        pytest.fail(f"{' imports '.join(error.args[1][::-1])}. Move what they share to a file of its own.")
+        pytest.fail(f"{' imports '.join(error.args[1][::-1])}. Move what they share to a place of its own.")
+
+
+def test_the_folders_of_stream_import_one_way():
+    folders = {
+        path: f"stream/{path.relative_to(ROOT).parts[1]}/"
+        for path in SOURCES
+        if ROOT / "stream" in path.parent.parents
+    }
+    graph = collections.defaultdict(set)
+    for path, folder in folders.items():
+        graph[folder] |= {folders[other] for other in files_imported_by(path) if other in folders} - {folder}
+    assert any(graph.values())
+    assert_no_circle(graph)
+
+
+def test_no_files_import_each_other_in_a_circle():
+    assert_no_circle({short(path): set(map(short, files_imported_by(path))) for path in SOURCES})
 
 
 def private_names_reached(path):

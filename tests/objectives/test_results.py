@@ -172,6 +172,7 @@ def run_rank(rank, folder, url, few_url):
         TokenStream(few_url, layout, objective=None),
     ]
     found = [values(in_input_order(stream, echoes(stream))) for stream in streams]
+    streams[0].set_epoch(0)
     sums = ((batch, (batch["input_ids"] * batch["attention_mask"]).sum(1)) for batch in streams[0])
     found.append(torch.stack(values(in_input_order(streams[0], sums))).tolist())
     (folder / f"{rank}.json").write_text(json.dumps(found))

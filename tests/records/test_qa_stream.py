@@ -1,14 +1,12 @@
 """One QA record becomes several windows, and their logits become one answer again."""
 
 import json
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
 from transformers import BertConfig, BertForQuestionAnswering
 
+from support.pretraining import on_ranks
 from support.scripts import run_example
 from support.vocabularies import loaded, resolved
 from tokenfeed.shards import DataError, UsageError
@@ -210,30 +208,12 @@ def test_missing_or_misshapen_logits_are_refused(corpus):
         best_answers(stream, [(batch, starts[:, :5], ends) for batch, starts, ends in predictions])
 
 
-def test_each_rank_gets_every_answer(tmp_path, corpus):
-    (tmp_path / "rank.py").write_text(
-        "import json, sys, torch\n"
-        "from tokenfeed.stream import ExtractiveQA, Pad, TokenStream, best_answers\n"
-        "rank = int(sys.argv[1])\n"
-        "torch.distributed.init_process_group('gloo', sys.argv[2], rank=rank, world_size=2)\n"
-        "stream = TokenStream(sys.argv[3], Pad(40, batch_size=3, overlap=10), objective=ExtractiveQA())\n"
-        "hot = lambda batch, key: torch.nn.functional.one_hot(batch[key + '_positions'], 40)\n"
-        "logits = [(batch, hot(batch, 'start'), hot(batch, 'end')) for batch in stream]\n"
-        "print(json.dumps([each.text for each in best_answers(stream, logits, null_threshold=0)]))\n"
-        "torch.distributed.destroy_process_group()\n"
-    )
-    commands = [
-        [sys.executable, tmp_path / "rank.py", rank, (tmp_path / "group").as_uri(), corpus.url]
-        for rank in "01"
-    ]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    ranks = [subprocess.Popen(each, stdout=subprocess.PIPE, text=True, env=environment) for each in commands]
-    try:
-        outputs = [rank.communicate(timeout=300)[0] for rank in ranks]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    assert [json.loads(output.splitlines()[-1]) for output in outputs] == [TEXTS] * 2
+def test_each_rank_gets_every_answer(corpus):
+    def answers():
+        stream = windows(corpus, Pad(40, batch_size=3, overlap=10), shuffle=True)
+        return [each.text for each in best_answers(stream, perfect(stream), null_threshold=0)]
+
+    assert on_ranks(2, answers) == [TEXTS] * 2
 
 
 def test_a_context_longer_than_a_block(tmp_path):

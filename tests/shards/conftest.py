@@ -1,8 +1,21 @@
+import functools
+
 import pytest
 import tenacity
 
 from support.servers import new_bucket, s3_endpoint, s3_environment
 from tokenfeed.shards.storage import retry
+
+
+@pytest.fixture(autouse=True, scope="session")
+def botocore_parses_its_models_once():
+    """Each new S3 client would parse the same megabytes of JSON, which describe the AWS services."""
+    from botocore.loaders import JSONFileLoader
+
+    load_file = functools.cache(JSONFileLoader().load_file)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(JSONFileLoader, "load_file", staticmethod(load_file))
+        yield
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ import pytest
 
 from support.batches import plains, rejoin
 from support.corpora import make_documents, varied_lengths, write_corpus
+from support.processes import Script
 from support.servers import copy_corpus, serve_folder
 from tokenfeed.shards.storage.opening import open_store
 from tokenfeed.stream import Pack, TokenStream
@@ -31,16 +32,19 @@ print(json.dumps([[batch["input_ids"].tolist() for batch in epoch] for epoch in 
 
 
 @pytest.fixture
-def start_reader(tmp_path):
+def start_reader(tmp_path, forkserver):
     """Readers share a plan cache and a folder for temporary files, as those of one user do."""
     (tmp_path / "temporary").mkdir()
     folders = {"TMPDIR": str(tmp_path / "temporary"), "TOKENFEED_CACHE": str(tmp_path / "cache")}
     started = []
 
-    def start(workers, *urls):
-        words = [sys.executable, "-c", READER, str(workers), *map(str, urls)]
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        started.append(subprocess.Popen(words, env=os.environ | folders | {"no_proxy": "127.0.0.1"}, **pipes))
+    def start(workers, *urls, fresh=False):
+        words, env = [READER, str(workers), *map(str, urls)], os.environ | folders | {"no_proxy": "127.0.0.1"}
+        if fresh:
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+            started.append(subprocess.Popen([sys.executable, "-c", *words], env=env, **pipes))
+        else:
+            started.append(Script(forkserver, *words, env=env))
         return started[-1]
 
     yield start
@@ -50,8 +54,9 @@ def start_reader(tmp_path):
 
 
 def finish(reader):
-    output = reader.communicate("go\n", timeout=400)[0]
-    assert reader.returncode == 0
+    print("go", file=reader.stdin, flush=True)
+    output = reader.stdout.read()
+    assert reader.wait() == 0
     return json.loads(output.splitlines()[-1])
 
 
@@ -78,7 +83,7 @@ def test_after_kill_9_two_readers_at_once_need_no_clean_up(tmp_path, bucket, sta
     copy_corpus(folder, bucket)
     before = contents(folder, bucket)
 
-    victim = start_reader(2, folder, bucket)
+    victim = start_reader(2, folder, bucket, fresh=True)
     assert victim.stdout.readline() == "reading\n"
     workers = psutil.Process(victim.pid).children(recursive=True)
     mapped = {each.path for process in workers for each in process.memory_maps()}
@@ -110,6 +115,7 @@ def test_breaking_out_of_a_loop_does_not_disturb_the_next(tmp_path, bucket, opti
             break
     kept = set(psutil.Process().children()) - others
     assert len(kept) == (2 if "persistent_workers" in options else 0)
+    loader.set_epoch(0)
     assert plains(loader) == expected
 
 

@@ -47,14 +47,14 @@ def proxied(local, bucket):
         yield TokenStream(bucket, LAYOUT, lanes=2, storage_options=options), proxy
 
 
-@pytest.mark.parametrize("start", ["fork", "spawn"])
-def test_workers_read_from_s3_after_the_parent_has(proxied, expected, start):
+@pytest.mark.parametrize(("start", "workers"), [("fork", 2), ("spawn", 1)])
+def test_workers_read_from_s3_after_the_parent_has(proxied, expected, start, workers):
     stream, _ = proxied
     assert len(stream) == len(expected)
     # The parent is in the middle of a loop of its own, with requests in flight.
     own = iter(stream.loader())
     first = next(own)
-    assert plains(stream.loader(2, multiprocessing_context=start, timeout=200)) == expected
+    assert plains(stream.loader(workers, multiprocessing_context=start, timeout=200)) == expected
     assert plains([first, *own]) == expected
 
 

@@ -20,11 +20,6 @@ LAYOUTS = {
 }
 # A block holds 64 tokens here, and a buffer 2,048.
 AWKWARD = st.sampled_from([1, 2, 3, 7, 13, 31, 63, 64, 65, 127, 128, 129, 211])
-LENGTHS = st.builds(
-    lambda lengths, times: lengths * times,
-    st.lists(AWKWARD, min_size=1, max_size=11),
-    st.sampled_from([1, 1, 5, 37]),
-)
 RANKS = [1, 2, 3, 7]
 
 
@@ -32,7 +27,8 @@ def check_epoch(path, lengths, layout, ranks, workers, **options):
     documents = make_documents(lengths)
     corpus = write_corpus(path, documents)
     streams = rank_streams(corpus, layout, ranks, **options)
-    by_rank = [list(stream.loader(num_workers=workers)) for stream in streams]
+    # Starting workers takes longer than an epoch here, so only the first rank and the last have them.
+    by_rank = [list(stream.loader(workers * (rank in (0, ranks - 1)))) for rank, stream in enumerate(streams)]
     assert [len(batches) for batches in by_rank] == [len(streams[0])] * ranks == [len(s) for s in streams]
     merged = in_step_order(by_rank)
     assert rejoin(merged) == documents
@@ -47,22 +43,26 @@ def check_epoch(path, lengths, layout, ranks, workers, **options):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @settings(max_examples=12)
 @given(
-    LENGTHS,
+    st.lists(AWKWARD, min_size=1, max_size=11),
+    st.sampled_from([1, 1, 5, 37]),
     st.sampled_from([5, 16, 17, 64, 100]),
     st.sampled_from([1, 3, 8]),
     st.sampled_from([0, 1, 2, 5, 50]),
 )
 def test_every_rank_yields_len_batches_and_each_token_comes_once(
-    tmp_path_factory, layout, ranks, lengths, width, rows, lanes
+    tmp_path_factory, layout, ranks, lengths, times, width, rows, lanes
 ):
+    # The time goes with the number of batches, so large batches are the ones that cross many buffers.
+    lengths = lengths * min(times, 1 + 150 * width * rows // sum(lengths))
     options = {"lanes": lanes, "seed": width} if lanes else {"shuffle": False}
     check_epoch(tmp_path_factory.mktemp("corpus"), lengths, LAYOUTS[layout](width, rows), ranks, 0, **options)
 
 
-@pytest.mark.parametrize("workers", [1, 3])
+# Every two of layout, ranks and workers come together at least once.
 @pytest.mark.parametrize("ranks", RANKS)
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_workers_change_nothing(tmp_path_factory, layout, ranks, workers):
+def test_workers_change_nothing(tmp_path_factory, layout, ranks):
+    workers = [1, 3][(list(LAYOUTS).index(layout) + RANKS.index(ranks)) % 2]
     # Each case gets its own sizes: from fewer batches than ranks to many buffers.
     case = list(LAYOUTS).index(layout) + 5 * RANKS.index(ranks) + workers
     lengths = varied_lengths([1, 5, 97, 211][case % 4], [65, 129, 7][case % 3])

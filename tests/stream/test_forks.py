@@ -282,12 +282,12 @@ def test_any_cluster_resumes_on_both_sides_of_a_fork_and_across_it(corpora, work
     assert (state["epoch"], state["position"]) == (1, 0)
 
 
-def test_a_worker_sends_batches_from_both_sides_of_a_fork_to_a_loss_mask(corpus, tmp_path):
+def test_a_worker_sends_batches_from_both_sides_of_a_fork_to_a_loss_mask(corpus, tmp_path, forkserver):
     documents = make_documents([30] * 40)
     masks = {"loss_mask": [np.arange(30, dtype=np.uint8) % 2] * 40}
     chats = write_corpus(tmp_path, documents, token_columns=masks)
     forked = TokenStream(corpus, Pack(16, batch_size=20, overflow="split")).fork(5, source=chats)
-    assert plains(forked.loader(1, multiprocessing_context="spawn")) == plains(forked)
+    assert plains(forked.loader(1, multiprocessing_context=forkserver)) == plains(forked)
 
 
 def test_later_epochs_are_whole_epochs_of_the_new_settings(corpus):
@@ -452,14 +452,14 @@ def test_a_corpus_that_was_rebuilt_under_the_same_path_says_so(tmp_path):
 
 
 @pytest.mark.heavy
-def test_the_longest_chain_pickles_and_a_longer_one_is_refused(corpora):
+def test_the_longest_chain_pickles_and_a_longer_one_is_refused(corpora, forkserver):
     stream = TokenStream(Mix({corpora["tiny"]: 1}, tokens=3000), Pack(16, batch_size=1), **CAUSAL)
     for number in range(1, 128):
         stream = stream.fork(number, seed=number)
     stream = stream.fork(128, source=corpora["code"], layout=PACK)
     expected = plains(stream)
     assert plains(pickle.loads(pickle.dumps(stream))) == expected
-    assert plains(stream.loader(1, multiprocessing_context="spawn")) == expected
+    assert plains(stream.loader(1, multiprocessing_context=forkserver)) == expected
     with pytest.raises(UsageError, match="at most 128 forks"):
         stream.fork(129, seed=0)
 

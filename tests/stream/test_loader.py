@@ -24,12 +24,19 @@ def epoch(corpus, number, layout=PACK, **options):
     return plains(stream)
 
 
-@pytest.mark.parametrize("start", ["fork", "spawn", "forkserver"])
-@pytest.mark.parametrize("own", [True, False], ids=["loader", "DataLoader"])
-def test_persistent_workers_follow_set_epoch(corpus, start, own):
+@pytest.mark.usefixtures("forkserver")
+@pytest.mark.parametrize(
+    ("kind", "start", "count"),
+    [
+        *itertools.product(["loader", "DataLoader"], ["fork", "forkserver"], [2]),
+        # Each spawned worker imports torch. tests/shards/test_remote_training.py spawns those of a loader.
+        ("DataLoader", "spawn", 1),
+    ],
+)
+def test_persistent_workers_follow_set_epoch(corpus, kind, start, count):
     stream = TokenStream(corpus, PACK, dp_rank=1, dp_world_size=2)
-    options = {"num_workers": 2, "persistent_workers": True, "multiprocessing_context": start}
-    loader = stream.loader(**options) if own else DataLoader(stream, batch_size=None, **options)
+    options = {"num_workers": count, "persistent_workers": True, "multiprocessing_context": start}
+    loader = stream.loader(**options) if kind == "loader" else DataLoader(stream, batch_size=None, **options)
     expected = [epoch(corpus, number, dp_rank=1, dp_world_size=2) for number in range(3)]
     assert expected[0] != expected[1]
     for number in (0, 1):

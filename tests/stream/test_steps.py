@@ -7,13 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support.batches import in_step_order, plains, rank_streams, rejoin, stretches
-from support.corpora import make_documents, write_corpus
+from support.corpora import make_documents, varied_lengths, write_corpus
 from tokenfeed.shards import UsageError
 from tokenfeed.stream import Pack, Pad, TokenStream
 from tokenfeed.stream.loading.feed import timeline_of
 from tokenfeed.stream.planning.steps import Steps, count_portions
 from tokenfeed.stream.reading import batches
-from tokenfeed.stream.reading.batches import read_group, read_positions, read_steps
+from tokenfeed.stream.reading.batches import read_positions, read_steps
 
 
 @pytest.mark.parametrize(
@@ -86,17 +86,27 @@ def test_drop_last_is_reported_and_may_not_drop_everything(tmp_path, caplog):
         TokenStream(corpus, Pad(64, batch_size=99), drop_last=True).batch_at(0)
 
 
-@pytest.mark.parametrize("ranks", [7, 100, 4000])
-def test_a_rank_that_reads_only_its_own_batch_gets_the_share_of_reading_the_group(corpus, layout, ranks):
-    sequence = timeline_of(TokenStream(corpus, layout)).sequence(0)
-    steps = sequence.steps(0, ranks)
-    for step in range(steps.even, steps.count):
-        for rank in (0, ranks // 2, ranks - 1):
-            group = steps.group(step, rank)
-            (own,) = read_steps(sequence, 0, steps, rank, range(step, step + 1))
-            expected = read_group(sequence, 0, group)[group.ranks.index(rank)]
-            assert (own.position, own.pieces.tolist()) == (expected.position, expected.pieces.tolist())
-            assert own.ids.tolist() == expected.ids.tolist()
+@pytest.mark.parametrize(
+    ("count", "ranks"),
+    [(90, 7), (90, 50), (6, 16), (3, 12)],
+    ids=["two uneven steps", "several groups", "fewer rows than ranks", "fewer pieces than ranks"],
+)
+def test_ranks_split_the_last_batches_of_one_rank_in_order_and_evenly(tmp_path, layout, count, ranks):
+    def pieces(batches):
+        return [(batch.position, *piece) for batch in batches for piece in stretches([batch])]
+
+    corpus = write_corpus(tmp_path, make_documents(varied_lengths(count, 70)))
+    whole = list(TokenStream(corpus, layout))
+    shared = in_step_order(map(list, rank_streams(corpus, layout, ranks)))
+    assert pieces(shared) == pieces(whole)
+    assert len(shared) == -(-len(whole) // ranks) * ranks
+    # A rank gets a filler only when there is no piece left to give it.
+    assert sum(len(batch.pieces) > 0 for batch in shared) == min(len(shared), len(pieces(whole)))
+    for position, batch in enumerate(whole):
+        parts = [each for each in shared if each.position == position and len(each.pieces)]
+        rows = [len(set(each.pieces.row.tolist())) for each in parts]
+        if len(parts) <= len(set(batch.pieces.row.tolist())):
+            assert sum(rows) == len(set(batch.pieces.row.tolist())) and max(rows) - min(rows) <= 1
 
 
 def test_the_end_of_an_epoch_costs_a_rank_one_batch_a_step(corpus, monkeypatch):

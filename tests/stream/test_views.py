@@ -134,9 +134,9 @@ def test_views_of_one_corpus_are_sources_of_their_own(corpus, documents, layout)
     assert {(source, count) for (source, _, _), count in times.items()} == {(0, 1), (1, 8)}
 
 
-def test_a_view_reaches_spawned_workers(corpus):
+def test_a_view_reaches_spawned_workers(corpus, forkserver):
     stream = TokenStream(corpus.select(fraction=0.3), LAYOUTS[0])
-    assert plains(stream.loader(1, multiprocessing_context="spawn")) == plains(stream)
+    assert plains(stream.loader(1, multiprocessing_context=forkserver)) == plains(stream)
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from support.released import FIXTURES, STREAMS
 from tokenfeed.tools.cli import COMMANDS, main
 
 MODULES = ["shards", "stream", "stream.adapters", "tools"]
-#: The small corpora that the pickles and the checkpoint refer to.
+#: The small corpora that the checkpoints refer to.
 CORPORA = FIXTURES / "version-1"
 
 

@@ -12,8 +12,12 @@ import torch.distributed as dist
 _PATIENCE = 600
 
 
-def torchrun(*command, nodes=1, processes=1):
-    """Run one `torchrun` for each node. Returns their exit statuses, and all that they printed."""
+def torchrun(*command, nodes=1, processes=1, imports="tokenfeed.stream, transformers.modeling_utils"):
+    """Run one `torchrun` for each node. Returns their exit statuses, and all that they printed.
+
+    Importing takes a rank longer than its work. So where a node has several ranks, its launcher imports the
+    modules in `imports` once and forks the ranks. A node's only rank is a fresh interpreter, as is usual.
+    """
     # The meeting point is opened here, so that no other test can take its port.
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     flags = {
@@ -24,11 +28,16 @@ def torchrun(*command, nodes=1, processes=1):
         "rdzv-conf": f"is_host=0,keep_alive_max_attempt={_PATIENCE}",
         "local-addr": "127.0.0.1",
     }
-    launcher = [sys.executable, "-m", "torch.distributed.run", *(f"--{k}={v}" for k, v in flags.items())]
+    launcher = [sys.executable, "-u", "-m", "torch.distributed.run"]
+    if processes > 1:
+        program = f"import {imports}; from torch.distributed.run import main; main()"
+        launcher = [sys.executable, "-u", "-P", "-c", program, "--run-path", "--start-method=fork"]
+    launcher += [f"--{name}={value}" for name, value in flags.items()]
     environment = os.environ | {
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "CUDA_VISIBLE_DEVICES": "",
-        "PYTHONPATH": str(Path(__file__).parents[1]),
+        # Python adds a script's folder only when it is started with that script, which a forked rank is not.
+        "PYTHONPATH": os.pathsep.join(map(str, [Path(command[0]).parent, Path(__file__).parents[1]])),
     }
     # A pipe would stay open in the workers of a killed rank.
     with tempfile.TemporaryFile("w+") as output:

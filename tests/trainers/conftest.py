@@ -1,4 +1,3 @@
-import gc
 import os
 
 import pytest
@@ -29,11 +28,3 @@ def forget_the_accelerator():
     GradientState._reset_state()
     for name in os.environ.keys() - before.keys():
         del os.environ[name]
-
-
-@pytest.fixture(autouse=True, scope="module")
-def cheap_collections():
-    """Trainer collects garbage before each run, which takes longer than the run once torch is loaded."""
-    gc.freeze()
-    yield
-    gc.unfreeze()

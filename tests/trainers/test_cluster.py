@@ -54,7 +54,11 @@ def results(data):
         if not record.exists():
             folder.mkdir(exist_ok=True)
             script = Path(__file__).with_name("job.py")
-            ends = [torchrun(script, data, *names.split(), nodes=n, processes=p) for n, p, names in JOBS]
+            imports = "support.hf_trainer, support.lightning_module"
+            ends = [
+                torchrun(script, data, *names.split(), nodes=n, processes=p, imports=imports)
+                for n, p, names in JOBS
+            ]
             record.write_text(json.dumps(ends))
     for (nodes, _, names), (statuses, output) in zip(JOBS, json.loads(record.read_text()), strict=True):
         killed = names.endswith("killed")

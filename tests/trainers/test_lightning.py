@@ -123,8 +123,8 @@ def test_batches_keep_their_attributes_through_a_precision_plugin(data):
     assert plains(run.batches) == plains(short_loader(data))
 
 
-def test_a_loader_can_be_handed_to_a_spawned_process_as_ddp_spawn_does(data):
-    process = torch.multiprocessing.get_context("spawn").Process(target=list, args=[short_loader(data)])
+def test_a_loader_can_be_handed_to_a_spawned_process_as_ddp_spawn_does(data, forkserver):
+    process = forkserver.Process(target=list, args=[short_loader(data)])
     process.start()
     process.join()
     assert process.exitcode == 0

@@ -37,7 +37,8 @@ def ranks(folder):
     """What each of three ranks got. One launch serves all test processes."""
     with FileLock(folder / "job.lock"):
         if not (record := folder / "job.pickle").exists():
-            record.write_bytes(pickle.dumps(torchrun(trainer_jobs.__file__, folder, processes=3)))
+            end = torchrun(trainer_jobs.__file__, folder, processes=3, imports="support.trainer_jobs")
+            record.write_bytes(pickle.dumps(end))
     statuses, output = pickle.loads(record.read_bytes())
     assert statuses == [0], output
     return [pickle.loads((folder / f"{rank}.pickle").read_bytes()) for rank in range(3)]
