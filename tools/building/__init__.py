@@ -1,5 +1,6 @@
-"""The build.
+"""The build, which tokenizes inputs into a corpus. Start at `builder`, which calls the rest in this order.
 
-`jobs` divides the inputs into jobs, `tasks` cuts a job into tasks and turns each into shards, `running` gives
-them to workers, `journal` records the finished ones, and `finishing` makes a corpus. `builder` calls each.
+`comparing` says whether the corpus holds the inputs already. `jobs` divides them into jobs, and `running`
+gives those to `workers`. There `tasks` turns them into shards, and `journal` records each finished task.
+`finishing` adds the tasks up, and `destination` publishes the result.
 """

@@ -12,9 +12,9 @@ from ...shards.format.writer import Schema
 from ...shards.storage.opening import open_store
 from ...shards.storage.store import Location, Store
 from ..inputs import joined, named_paths
-from .holdouts import holdout_location, holds_out
-from .journal import PUBLISHING
+from .claims import PUBLISHING
 from .options import ALWAYS_RECORDED, GROUPS, OPTIONS, Options, describe_change
+from .outputs import holdout_location, holds_out
 
 # These describe the inputs and not the documents, so an append may give other values for its own files.
 _ABOUT_INPUTS = {
@@ -35,7 +35,8 @@ def options_for(out: Location, keywords: Mapping[str, Any]) -> Options:
     given = {
         name: value for name, value in keywords.items() if value is not None or name in GROUPS["reading"]
     }
-    # With another kind or holdout, the inherited options would be refused first, for a less helpful reason.
+    # Check these two first. With another kind or holdout, an inherited option would be refused as useless,
+    # and that error would not name the real conflict.
     refuse_conflicts(
         store.url,
         base,
@@ -54,12 +55,16 @@ def options_for(out: Location, keywords: Mapping[str, Any]) -> Options:
 
 
 def _recorded(base: Manifest) -> dict[str, Any]:
+    """The options of the corpus's first build. A holdout records a share too, but holds nothing out."""
     made = base.provenance.options
     return made if holds_out(base) else made | {"holdout": None}
 
 
 def _holdout_of(store: Store, base: Manifest, storage_options: Mapping[str, Any] | None) -> str:
-    """Where the corpus's holdout is. If the corpus was moved or copied, another may lie at that place."""
+    """Where the corpus's holdout is.
+
+    If the corpus was moved or copied, another corpus may lie at the recorded place, so that one is checked.
+    """
     if location := holdout_location(store, base):
         holdout, inputs = open_store(location, storage_options), base.provenance.inputs
         # An append publishes the holdout first, so after a kill that may list more inputs.
@@ -98,7 +103,8 @@ def refuse_conflicts(url: str, base: Manifest, values: Mapping[str, Any]) -> Non
     """Raise a `UsageError` if documents that are made with these options would not be like the corpus's."""
     made = _recorded(base)
     for name, value in values.items():
-        # A merge records only what its corpora agree on, and an import records none of these.
+        # An option that every build records is missing if the corpus was imported, or was merged from corpora
+        # that disagree on it. There is then nothing to compare with.
         if (
             not OPTIONS[name].content
             or name in _ABOUT_INPUTS

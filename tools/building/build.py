@@ -1,6 +1,8 @@
 """`build`: from inputs to a corpus."""
 
+import dataclasses
 import warnings
+from itertools import chain, islice
 from typing import Any, overload
 
 from ...shards import Corpus, UsageError
@@ -8,18 +10,21 @@ from ...shards.advice import option
 from ...shards.storage.opening import open_store
 from ...shards.storage.store import Location
 from ..editing.copying import store_corpora
-from ..inputs import find_sources, some_of
-from ..tokenizing import resolve_tokenizer
+from ..inputs import File, Kept, Source, find_sources, read_records, some_of
+from ..records.ready_ids import keys_beside
+from ..records.text import TextEncoder
+from ..tokenizing import ResolvedTokenizer, resolve_tokenizer
 from .appending import options_for
 from .builder import Builder
-from .destination import write_once
 from .jobs import plan_jobs
 from .options import OPTIONS, Options
 from .pool import Pool
-from .ready_masks import for_masks, may_have_masks
 from .recognising import rewindable
 from .summary import BuildSummary
 from .workers import open_workers
+
+_RECORDS_LOOKED_AT = 1000
+_OPTIONS_OF_A_COPY = ("overwrite", "storage_options", "label_names", "allow_missing_columns")
 
 
 @overload
@@ -41,7 +46,8 @@ def build(
     Args:
         inputs: A path, folder, pattern or URL, a list of those, an iterable of texts or dicts, or a Hugging
             Face dataset. Or a `Corpus`, a view or a list of them, whose documents are copied with their
-            columns and origins. Only `overwrite`, `storage_options` and `label_names` go with those.
+            columns and origins. Only `overwrite`, `storage_options`, `label_names` and
+            `allow_missing_columns` go with those.
         out: The folder or URL of the corpus.
         tokenizer: A hub name, a path, or an object of `transformers`, `tokenizers`, `sentencepiece` or
             `tiktoken`. A copy takes none.
@@ -83,18 +89,24 @@ def build(
 def _copy(corpora: list[Any], out: Location, tokenizer: Any, options: Options) -> Corpus:
     given = [name for name, value in options.values.items() if value != OPTIONS[name].default]
     given += ["tokenizer"] * (tokenizer is not None)
-    if unused := [name for name in given if name not in ("overwrite", "storage_options", "label_names")]:
+    if unused := [name for name in given if name not in _OPTIONS_OF_A_COPY]:
         advice = "To add to a corpus, list it first" if "append" in unused else "Leave it out"
         name = option(unused[0])
         raise UsageError(f"{name} is not for corpora, whose documents are only copied. {advice}.")
     if not all(isinstance(each, Corpus) for each in corpora):
         raise UsageError("The inputs mix corpora with other things. Open each corpus as Corpus(path).")
     return store_corpora(
-        corpora, out, options.overwrite, options.storage_options, options.values["label_names"]
+        corpora,
+        out,
+        options.overwrite,
+        options.storage_options,
+        options.values["label_names"],
+        allow_missing_columns=options.allow_missing_columns,
     )
 
 
 def run_build(inputs: Any, out: Location, tokenizer: Any, options: Options) -> BuildSummary:
+    """Tokenize inputs into a corpus. Both `build` and the command call this."""
     locations = [out] if options.holdout_out is None else [out, options.holdout_out]
     stores = tuple(open_store(location, options.storage_options) for location in locations)
     urls, reading = [store.url for store in stores], options.reading()
@@ -102,9 +114,10 @@ def run_build(inputs: Any, out: Location, tokenizer: Any, options: Options) -> B
         finding = f"{option('holdout_out')} is the same folder as {option('out')}"
         raise UsageError(f"{finding}. Give each corpus its own.")
     sources = find_sources(inputs, reading, options.storage_options, urls)
-    if may_have_masks(options):
+    if _may_have_masks(options):
         tokenizer = resolve_tokenizer(tokenizer)
-        sources[0], options = for_masks(sources[0], tokenizer, options)
+        sources[0], options = _choose_kind(sources[0], tokenizer, options)
+    # These builds may read an input to compare it with the corpus, and then again to store it.
     if options.append or options.overwrite:
         sources = list(map(rewindable, sources))
     jobs = plan_jobs(sources, reading, {})
@@ -112,12 +125,33 @@ def run_build(inputs: Any, out: Location, tokenizer: Any, options: Options) -> B
     with open_workers(options, in_memory) as workers:
         if isinstance(workers.executor, Pool) and len(jobs) > 1:
             workers.executor.start(len(jobs))
-        builder = Builder(options, sources, jobs, resolve_tokenizer(tokenizer), stores)
-        return write_once(
-            builder.destinations,
-            builder.work,
-            lambda waited: builder.finished(workers, waited),
-            lambda: builder.run(workers),
-            shared=options.part is not None,
-            rereadable=all(source.rereadable for source in sources),
-        )
+        return Builder(options, sources, jobs, resolve_tokenizer(tokenizer), stores, workers).build()
+
+
+def _may_have_masks(options: Options) -> bool:
+    """Whether the build reads ready ids as plain text. The kind "chat" cannot add a BOS to them."""
+    return options.kind == "text" and bool(keys_beside(options.values["field"])) and not options.values["bos"]
+
+
+def _choose_kind(first: Source, tokenizer: ResolvedTokenizer, options: Options) -> tuple[Source, Options]:
+    """Switch to the kind "chat" if the ready ids of the first input come with a loss mask.
+
+    A corpus's columns are fixed before its first record is stored, so the first records have to decide.
+    Returns the input, with the records that were looked at put back, and the options.
+    """
+    sample = first
+    if not first.rereadable:
+        if isinstance(first, File):
+            return first, options
+        rest = iter(first.records)
+        head = list(islice(rest, _RECORDS_LOOKED_AT))
+        sample = dataclasses.replace(first, records=head)
+        first = dataclasses.replace(first, records=chain(head, rest))
+    encoder = options.encoder(tokenizer)
+    assert isinstance(encoder, TextEncoder)
+    groups = read_records(dataclasses.replace(sample), options.reading(encoder.fields))
+    values = islice(chain.from_iterable(group.values for group in groups), _RECORDS_LOOKED_AT)
+    records = (each.content if isinstance(each, Kept) else each for each in values)
+    if any(isinstance(each, dict) and encoder.has_mask(each) for each in records):
+        options = dataclasses.replace(options, kind="chat", values={**options.values, "kind": "chat"})
+    return first, options

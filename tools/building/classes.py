@@ -10,13 +10,15 @@ from ...shards import Corpus, DataError, UsageError
 from ...shards.advice import option
 from ...shards.corpus import choice_of, reader_of
 from ...shards.format.labels import describe_labels, has_labels, listed
-from ...shards.format.manifest import Labels, Manifest
+from ...shards.format.manifest import Labels
 from ..inputs import Source
+from ..records import Encoder
 from ..records.encoder import list_option
 from ..records.label_values import MOST_CLASSES, NO_LABEL_MARKS, in_order, is_number
 from ..records.labelled import LabelledEncoder, Seen
 from .filtering import too_many_classes
-from .finishing import FinishedTask
+from .finishing import FinishedTask, stores_any
+from .outputs import Output
 
 _SHAPES: dict[Literal["single", "multi"], str] = {"single": "one label", "multi": "a list of labels"}
 # Advice spells out a list of classes up to this length.
@@ -25,17 +27,21 @@ _NAMES_ADVISED = 20
 
 class Classes(NamedTuple):
     names: list[str]
+    #: Whether the caller or an input listed the classes. Otherwise they are those found in the records.
     declared: bool
 
 
 def labels_of_build(
-    encoder: LabelledEncoder,
+    encoder: Encoder,
     tasks: Sequence[FinishedTask],
     sources: Sequence[Source],
-    bases: Sequence[tuple[str, Manifest | None]],
-) -> list[Labels]:
-    """For the corpus and any holdout, which get the same classes. `bases` has what an append adds to."""
-    earlier = [(url, base.labels) for url, base in bases if base and base.labels]
+    outputs: Sequence[Output],
+    output: Output,
+) -> Labels | None:
+    """The labels of one of a build's `outputs`. A corpus and its holdout get the same classes."""
+    if not isinstance(encoder, LabelledEncoder):
+        return None
+    earlier = [(each.store.url, each.base.labels) for each in outputs if each.base and each.base.labels]
     seen = _seen_in(earlier)
     for task in tasks:
         for what, source, line in task.done.seen:
@@ -48,21 +54,18 @@ def labels_of_build(
         _require_same_numbers(*earlier[0], Classes(names, declared), seen)
     elif not declared:
         _refuse_doubts(names, problem, seen)
-    # Where nothing is stored, the build has a better reason to give.
-    stores_any = any(stored for task in tasks for _, stored in task.done.labelled)
-    if stores_any and not earlier and not names and problem in ("single", "tags"):
+    # If no record is stored at all, the build reports that instead, with the reason.
+    if stores_any(tasks) and not earlier and not names and problem in ("single", "tags"):
         raise DataError(
             f'No record has a label at "{encoder.label}". Name the field of the labels with '
             f"{option('label')}. To predict only, give {option('label_names')} the training corpus."
         )
-    found = []
-    for corpus, (_, base) in enumerate(bases):
-        labelled, stored = (sum(task.done.labelled[corpus][at] for task in tasks) for at in (0, 1))
-        share = _share(labelled, stored)
-        if base and base.labels:
-            share = _joined([base.labels.labelled, *[share] * bool(stored)])
-        found.append(Labels(problem, names, declared, share))
-    return found
+    given = [task.given_to(output) for task in tasks]
+    stored = sum(each.documents for each in given)
+    share = _share(sum(each.labelled for each in given), stored)
+    if output.base and output.base.labels:
+        share = _joined([output.base.labels.labelled, *[share] * bool(stored)])
+    return Labels(problem, names, declared, share)
 
 
 def _require_same_numbers(url: str, old: Labels, new: Classes, seen: dict[Seen, str]) -> None:
@@ -89,7 +92,7 @@ def _naming(names: list[str]) -> str:
 
 
 def labels_of_copy(corpora: Sequence[Corpus], label_names: list[str] | None) -> Labels | None:
-    """For a stored view or a merge of corpora of one kind. A view keeps the classes that it does not use."""
+    """The labels of a stored view or a merge. A view keeps even the classes that it does not use."""
     known = [(corpus, labels) for corpus in corpora if (labels := reader_of(corpus).manifest.labels)]
     if label_names and (not known or known[0][1].problem == "regression"):
         raise UsageError(f"{corpora[0].url} has no classes. Leave out {option('label_names')}.")
@@ -109,7 +112,9 @@ def labels_of_copy(corpora: Sequence[Corpus], label_names: list[str] | None) -> 
             _refuse_doubts(names, ours.problem, seen)
     except DataError as error:
         raise UsageError(str(error)) from None
-    shares = [own.labelled if has_labels(reader_of(each), choice_of(each)) else "none" for each, own in known]
+    shares = [
+        labels.labelled if has_labels(reader_of(each), choice_of(each)) else "none" for each, labels in known
+    ]
     return Labels(ours.problem, names, declared, _joined(shares))
 
 
@@ -122,7 +127,7 @@ def _joined(shares: Sequence[Literal["all", "some", "none"]]) -> Literal["all", 
 
 
 def _seen_in(corpora: Iterable[tuple[str, Labels]]) -> dict[Seen, str]:
-    """What some finished corpora show, and which shows it first."""
+    """What finished corpora show about their classes, each fact with the first corpus that shows it."""
     seen: dict[Seen, str] = {}
     for url, labels in corpora:
         shown: list[Seen] = [("name", name) for name in labels.names]
@@ -149,7 +154,7 @@ def _is_list(seen: dict[Seen, str]) -> bool:
 
 
 def _settle(seen: dict[Seen, str], given: list[str] | None) -> Classes:
-    """`seen` says where each thing was first seen."""
+    """Choose the classes and their order. `seen` says where each class or list of classes first came."""
     found = {text: where for (what, text), where in seen.items() if what == "name"}
     orders = [(text.split("\n"), where) for (what, text), where in seen.items() if what == "order"]
     cure = f"list all classes with {option('label_names')}"
@@ -175,7 +180,7 @@ def _settle(seen: dict[Seen, str], given: list[str] | None) -> Classes:
     return Classes(in_order(found), False)
 
 
-def _look(name: str) -> str:
+def _normalized(name: str) -> str:
     """A name without what people vary by accident: case, the width of letters, spaces and a last period."""
     return "".join(unicodedata.normalize("NFKC", name).casefold().split()).removesuffix(".")
 
@@ -187,13 +192,16 @@ def _refuse_doubts(names: list[str], problem: str, seen: dict[Seen, str]) -> Non
 
 
 def _doubts(names: list[str], problem: str) -> Iterable[tuple[str, str]]:
-    """Each is a class, with what is odd about it and how to settle that."""
+    """Yield each class that looks like a mistake, with what is odd about it and what to do."""
     known = set(names)
     meant = f"If it is meant as a class, list the classes with {_naming(names)}."
-    by_look = {_look(name): name for name in names}
-    if twin := next((name for name in names if by_look[_look(name)] != name), None):
-        yield twin, f"That and {by_look[_look(twin)]!r} would be two classes, so spell them alike. {meant}"
-    # A scale that has -2 has -1 too, and punctuation is a usual tag.
+    by_normalized = {_normalized(name): name for name in names}
+    if twin := next((name for name in names if by_normalized[_normalized(name)] != name), None):
+        yield (
+            twin,
+            f"That and {by_normalized[_normalized(twin)]!r} would be two classes, so spell them alike. {meant}",
+        )
+    # These usually mean "no label". But a scale that has -2 has -1 too, and punctuation is a usual tag.
     usual = {"-1"} if "-2" in known else set()
     usual |= {"-", "?"} if problem == "tags" else set()
     if marks := sorted(known & NO_LABEL_MARKS - usual):
@@ -206,7 +214,7 @@ def _doubts(names: list[str], problem: str) -> Iterable[tuple[str, str]]:
     parts = (
         (name, [part.strip() for part in re.split("[,;|]", name)]) for name in names if problem == "single"
     )
-    if both := next((name for name, own in parts if len(own) > 1 and known.intersection(own)), None):
+    if both := next((name for name, words in parts if len(words) > 1 and known.intersection(words)), None):
         yield both, f'That would be one class. Write several as a list, as in ["a", "b"]. {meant}'
     # Codes such as "007" are names.
     if names and all(re.fullmatch("0|-?[1-9][0-9]*", name) for name in names):
@@ -219,7 +227,10 @@ def _doubts(names: list[str], problem: str) -> Iterable[tuple[str, str]]:
 
 
 def _is_list_as_text(name: str, problem: str) -> bool:
-    """As in `[a, b]`, or for tags, which white space parts, `[a,` and `a,b`. A comma alone is a usual tag."""
+    """Whether a name looks like a list that was written as text, such as `[a, b]`.
+
+    Tags are split at white space, so there it shows as `[a,` or `a,b`. A comma alone is a usual tag.
+    """
     if problem == "tags":
         return "," in name and any(map(str.isalnum, name))
     return problem == "single" and "," in name and name[0] + name[-1] in ("[]", "()", "{}")

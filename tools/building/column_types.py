@@ -1,4 +1,8 @@
-"""Finding the one type of a column whose values come from many records, files and tasks."""
+"""Finding the one type of a column whose values come from many records, files and tasks.
+
+Arrow converts the values, but does not choose the type, because its inference changes values without a word.
+It reads the cell 007 as 7, True among fractions as 1.0, and a time that follows a date as a date.
+"""
 
 import datetime
 import json
@@ -11,10 +15,10 @@ from ...shards.views.extras import arrow
 from ...shards.views.table import BUILT_IN, MISSING_CELLS, arrow_type, conform
 from ..inputs.kept import Cell, NamedPath
 
-# A value's kind is the name of a type, as the manifest has it. A cell of a table could also stay text, and
-# its kind has this in front.
+# A value's kind is the name of its type in the manifest, such as "int64". A cell of a CSV file has this
+# prefix, as in "cell:int64", because it stays text if another cell of its column is no number.
 _CELL = "cell:"
-# A value that no column can hold has this in front of its description.
+# The kind of a value that no column can hold is this prefix, followed by a description for the error.
 _UNFIT = "unfit:"
 _KINDS = {
     type(None): "null",
@@ -61,18 +65,22 @@ def check_names(names: Sequence[str], beside: Iterable[str] = ()) -> None:
         taken[name.lower()] = name
 
 
-def merged(first: str, second: str) -> str | None:
+def common_type(first: str, second: str) -> str | None:
     """The narrowest kind that holds the values of two kinds, or None if there is none."""
     if "null" in (first, second) or first == second:
         return second if first == "null" else first
     one, other = first.removeprefix(_CELL), second.removeprefix(_CELL)
     if first != one and second != other:
-        return _CELL + (merged(one, other) or "string")
+        return _CELL + (common_type(one, other) or "string")
     if first != one or second != other:
-        return "string" if "string" in (first, second) else merged(one, other)
+        return "string" if "string" in (first, second) else common_type(one, other)
     if one in _WIDENING and other in _WIDENING:
         return "uint64" if {one, other} == {"int64", "uint64"} else "float64"
-    if one.startswith("list<") and other.startswith("list<") and (inner := merged(one[5:-1], other[5:-1])):
+    if (
+        one.startswith("list<")
+        and other.startswith("list<")
+        and (inner := common_type(one[5:-1], other[5:-1]))
+    ):
         return f"list<{inner}>"
     return None
 
@@ -80,19 +88,21 @@ def merged(first: str, second: str) -> str | None:
 def settle(
     column: NamedPath, sightings: Iterable[Sighting], where: Callable[[int, int], str], kind: str = "null"
 ) -> str:
-    """The kind that holds `kind` and all that was seen. `where` words an input and line for the error."""
+    """The kind that holds `kind` and all that was seen. `where` describes an input and line."""
     for seen in sightings:
-        wider = None if seen.kind.startswith(_UNFIT) else merged(kind, seen.kind)
+        wider = None if seen.kind.startswith(_UNFIT) else common_type(kind, seen.kind)
         if wider is None:
             earlier = (
-                "no column can hold that" if seen.kind.startswith(_UNFIT) else f"earlier it is {_word(kind)}"
+                "no column can hold that"
+                if seen.kind.startswith(_UNFIT)
+                else f"earlier it is {_describe(kind)}"
             )
             spelled = column.path if column.path.rpartition(".")[2] == column.name else "=".join(column[:2])
             mend = (
                 f"Name one of its keys, as {column.path}.KEY" if "object" in seen.kind else "Mend the record"
             )
             raise DataError(
-                f'{where(seen.source, seen.line)}: "{column.path}" is {_word(seen.kind)}, and {earlier}. '
+                f'{where(seen.source, seen.line)}: "{column.path}" is {_describe(seen.kind)}, and {earlier}. '
                 f"{mend}, or write {spelled}::text to keep every value as text."
             )
         kind = wider
@@ -112,7 +122,7 @@ def to_arrow(
 ) -> tuple[Any, list[Sighting]]:
     """Values as an Arrow array. `origin_of` gives the input and line of a value, by its index.
 
-    A column of cells alone stays text here, since cells elsewhere may show that it is.
+    A column that has only cells stays text here, since a cell in another task may turn out to be no number.
     """
     pa = arrow()
     values = list(map(_as_text, values)) if column.as_text else values
@@ -157,7 +167,7 @@ def _kind(value: Any, depth: int = 0) -> str:
         for kind in dict.fromkeys(_kind(each, depth + 1) for each in value):
             if kind == too_deep:
                 return too_deep
-            inner = merged(inner, kind) if inner and not kind.startswith(_UNFIT) else None
+            inner = common_type(inner, kind) if inner and not kind.startswith(_UNFIT) else None
         return f"list<{inner}>" if inner else f"{_UNFIT}a list of objects or of mixed values"
     return _KINDS.get(type(value)) or _UNFIT + (
         "an object" if type(value) is dict else f"a {type(value).__name__}"
@@ -176,6 +186,6 @@ def _as_text(value: Any) -> str | None:
     return text.encode(errors="backslashreplace").decode()
 
 
-def _word(kind: str) -> str:
+def _describe(kind: str) -> str:
     kind = kind.removeprefix(_UNFIT).removeprefix(_CELL)
     return _WORDS.get(kind) or (f"a {kind}" if kind.startswith("list<") else kind)

@@ -1,196 +1,117 @@
-"""The folder or URL that a corpus is written to: claiming it, and deleting files that are not needed.
+"""How every tool writes a corpus: see if it is there already, claim the folder, publish, and clean up.
 
-A claim has two parts. A lock on a local folder keeps out the other processes of one machine, and ends with
-its process. A lease is a small file that its holder rewrites every few seconds. It says what work is being
-done, and it also serves in a bucket and between the machines of a network file system, where no lock does.
+A tool makes a `Destination` and calls `write_once` with two functions. The first asks
+`Destination.already_built`. The second writes shards, and hands them to `publish`.
 """
 
 import contextlib
-import fcntl
 import os
 import re
-import socket
-import sys
-import threading
-import time
-import uuid
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import TypeVar
-
-import msgspec
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
 
 from ...shards import DataError, UsageError
 from ...shards.advice import option
-from ...shards.format.manifest import MANIFEST, Manifest, Shard, read_manifest
-from ...shards.storage.store import LocalStore, MissingFileError, Store
-from ..terminal import printable
-from .journal import FOLDER, PUBLISHING, SHARD_FOLDERS, shard_files
+from ...shards.format import writer
+from ...shards.format.manifest import (
+    MANIFEST,
+    Ancestors,
+    Annotation,
+    Labels,
+    Manifest,
+    Provenance,
+    Shard,
+    read_manifest,
+)
+from ...shards.storage.store import LocalStore, Store
+from .claims import LEASE, PUBLISHING, UNFINISHED, Claim, read_if_present, remove_if_empty
 
-_LEASE = f"{FOLDER}/owner"
-# A holder whose lease has not changed for this long is taken to have died.
-_LEASE_SECONDS = 30.0
-_RENEW_SECONDS = 5.0
-# How long a process that has just got the lock may take to replace the lease of one that died.
-_HANDOVER_SECONDS = 2.0
+_SHARD_FOLDERS = ("shards", "index", "hashes", "columns", "lineage")
 _HASH = "[0-9a-f]{32}"
 # Only names that tokenfeed writes are ever deleted, since the folder may hold the user's files too.
 _OURS = re.compile(
     rf"(shards/{_HASH}\.tar|(index|tables|lineage|hashes)/{_HASH}\.zst|tokenizer/{_HASH}\.json"
     rf"|columns/{_HASH}\.parquet|plans/[^/]*[0-9a-f]{{16}}.*"
-    rf"|skipped/\d+-\d+\.jsonl|{FOLDER}/(tasks/{_HASH}-.*|\w+\.json|owner|reference-{_HASH}))(\.{_HASH}\.partial)?"
+    rf"|skipped/\d+-\d+\.jsonl|{UNFINISHED}/(tasks/{_HASH}-.*|\w+\.json|owner|reference-{_HASH}))(\.{_HASH}\.partial)?"
 )
-_FOLDERS = (*SHARD_FOLDERS, "tables", "tokenizer", "plans", "skipped", f"{FOLDER}/tasks", FOLDER)
+_FOLDERS = (*_SHARD_FOLDERS, "tables", "tokenizer", "plans", "skipped", f"{UNFINISHED}/tasks", UNFINISHED)
 _T = TypeVar("_T")
 
 
-class _Lease(msgspec.Struct, frozen=True):
-    #: Equal for processes that do the same work, and so wait for one another.
-    work: str
-    host: str
-    token: str
-    renewals: int = 0
+@dataclass(frozen=True, kw_only=True)
+class Content:
+    """Shards that have been written, and everything else that is needed to make them a corpus."""
+
+    schema: writer.Schema
+    tokenizer_json: bytes
+    shards: Sequence[writer.WrittenShard]
+    provenance: Provenance
+    annotations: Sequence[Annotation] = ()
+    ancestors: Ancestors | None = None
+    labels: Labels | None = None
+    #: The names and bytes of files that belong with the corpus but are not in its manifest.
+    extra_files: Iterable[tuple[str, bytes]] = ()
 
 
-def write_once(
-    destinations: Sequence["Destination"],
-    work: str,
-    finished: Callable[[bool], _T | None],
-    write: Callable[[], _T],
-    *,
-    shared: bool = False,
-    rereadable: bool = True,
-) -> _T:
-    """Have one of the processes that do the same `work` write, while the others wait for its result.
-
-    `finished` returns the result if the folders hold it already. It runs without a claim, and is told whether
-    this process has waited for another. Otherwise `write` runs under the claim, on the folders as `finished`
-    saw them. `rereadable` says whether `finished` can still be asked once `write` has read the inputs.
-    """
-    waited = False
-
-    def result() -> _T | None:
-        nonlocal waited
-        waited |= destinations[0].wait_for(work)
-        for each in destinations:
-            each.look()
-        return finished(waited)
-
-    while (found := result()) is None:
-        with contextlib.ExitStack() as claims:
-            if all(each.take(claims, work, shared) and each.is_unchanged() for each in destinations):
-                try:
-                    return write()
-                except DataError:
-                    # Where there are no locks, two processes may both have begun, and the later one wins.
-                    if shared or not rereadable or destinations[0].is_held():
-                        raise
-                    claims.close()
-                    waited = True
-                    if (found := result()) is None:
-                        raise
-                    return found
-        waited = True
-        destinations[0].pause()
-    return found
+class Published(NamedTuple):
+    manifest: Manifest
+    extra_files: list[str]
 
 
 class Destination:
-    """Under `write_once` or `claim`: `refuse_existing`, write shards, `confirm`, publish, `sweep`."""
+    """The folder or URL of a corpus, and what it held when this process last looked."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
-        self._token = uuid.uuid4().hex
+        self.claim = Claim(store, on_release=self._remove_empty_folders)
         self._manifest: bytes | None = None
         self._publishing: bytes | None = None
-        self._expired: _Lease | None = None
-        self._renewing = contextlib.ExitStack()
-
-    @contextlib.contextmanager
-    def claim(self, work: str | None = None) -> Iterator[None]:
-        """Keep other writers out. It waits for one that does the same `work`, and refuses any other."""
-        work = work or self._token
-        while True:
-            self.wait_for(work)
-            with contextlib.ExitStack() as claims:
-                if self.take(claims, work):
-                    self.look()
-                    yield
-                    return
-            self.pause()
 
     def look(self) -> None:
-        """Note what the folder holds now, for `existing`, `is_unchanged` and `confirm`."""
-        self._publishing, self._manifest = self._read(PUBLISHING), self._read(MANIFEST)
+        self._publishing, self._manifest = self._read_state()
 
     def is_unchanged(self) -> bool:
-        return (self._publishing, self._manifest) == (self._read(PUBLISHING), self._read(MANIFEST))
+        return (self._publishing, self._manifest) == self._read_state()
 
-    def wait_for(self, work: str) -> bool:
-        """Wait while a living process does this work here. Returns whether there was one."""
-        seen, since = None, 0.0
-        while (lease := self._lease()) and lease.work == work and lease != self._expired:
-            if lease.host == socket.gethostname() and self._is_unlocked():
-                break
-            if seen is None:
-                print(printable(f"Waiting for the process that writes {self.store.url}."), file=sys.stderr)
-            if lease != seen:
-                seen, since = lease, time.monotonic()
-            elif time.monotonic() - since > _LEASE_SECONDS:
-                self._expired = lease
-            self.pause()
-        # A build gives up its lease just before it deletes the note that it publishes.
-        deadline = time.monotonic() + _HANDOVER_SECONDS
-        while seen and not lease and time.monotonic() < deadline and self.store.exists(PUBLISHING):
-            self.pause()
-        return seen is not None
+    def _read_state(self) -> tuple[bytes | None, bytes | None]:
+        return read_if_present(self.store, PUBLISHING), read_if_present(self.store, MANIFEST)
 
-    def pause(self) -> None:
-        time.sleep(0.5 if self.store.remote else 0.05)
+    def existing(self) -> Manifest | None:
+        return None if self._manifest is None else read_manifest(self.store)
 
-    def take(self, claims: contextlib.ExitStack, work: str, shared: bool = False) -> bool:
-        """Claim the folder until `claims` closes. Returns False if a process with the same work was first.
+    def already_built(
+        self,
+        difference: Callable[[Manifest], str | None],
+        *,
+        overwrite: bool,
+        waited: bool,
+        can_append: bool = False,
+    ) -> Manifest | None:
+        """The manifest of the corpus here, if it is the one that the caller is about to write.
 
-        With `shared`, the parts of one build may all enter.
+        `difference` says how a corpus differs from the caller's, or returns None if it does not. A corpus
+        that differs is an error without `overwrite`. With `overwrite` even the same corpus is written again,
+        unless this process has `waited` for another that has just written it.
         """
-        started = time.monotonic()
-        while (locked := self._lock(claims, shared)) is False:
-            lease = self._lease()
-            if lease and lease.work == work:
-                return False
-            if time.monotonic() - started > (_HANDOVER_SECONDS if lease else _LEASE_SECONDS):
-                advice = f"Wait for it, or give each build its own {option('out')}."
-                raise DataError(f"Another build is writing {self.store.url}. {advice}")
-            self.pause()
-        if shared:
-            return True
-        started, lease, host = time.monotonic(), self._lease(), socket.gethostname()
-        if lease and lease.work == work and lease != self._expired and not (locked and lease.host == host):
-            return False
-        mine = _Lease(work, host, self._token)
-        try:
-            self.store.write(_LEASE, msgspec.json.encode(mine))
-        except DataError:  # The last holder, on another machine, may just have removed the empty folder.
-            self.store.write(_LEASE, msgspec.json.encode(mine))
-        claims.callback(self._release)
-        # Another machine may have found no lease at the same moment. It gets time to write. The last wins.
-        time.sleep(min(3 * (time.monotonic() - started), _HANDOVER_SECONDS))
-        self._keep_renewing(mine)
-        return self.is_held()
+        if (overwrite and not waited) or (manifest := self.existing()) is None:
+            return None
+        if (change := difference(manifest)) is None:
+            return manifest
+        if overwrite:
+            return None
+        raise self.occupied(change, can_append)
 
-    def is_held(self) -> bool:
-        """Whether the lease is still this process's."""
-        return (lease := self._lease()) is not None and lease.token == self._token
-
-    def refuse_existing(self) -> None:
-        if self._manifest is not None:
-            raise UsageError(
-                f"{self.store.url} already holds a corpus. Pass {option('overwrite', True)} to replace it, "
-                "or choose another folder."
-            )
+    def occupied(self, change: str, can_append: bool = False) -> UsageError:
+        or_append = f" or {option('append', True)} to add to it" if can_append else ""
+        return UsageError(
+            f"{self.store.url} already holds a corpus from another build ({change}). "
+            f"Pass {option('overwrite', True)} to replace it{or_append}, or choose another folder."
+        )
 
     def confirm(self) -> None:
-        """Raise if another build has begun or published here since the claim. Call it before publishing."""
-        if not self.is_held() or self._read(MANIFEST) != self._manifest:
+        """Raise if another build has begun or published here since this one claimed the folder."""
+        if not self.claim.is_held() or read_if_present(self.store, MANIFEST) != self._manifest:
             raise DataError(
                 f"Another build has started to write {self.store.url}, so this one published nothing. "
                 f"Let that one finish, or give each build its own {option('out')}."
@@ -207,11 +128,13 @@ class Destination:
                 )
 
     def sweep(self, manifest: Manifest | None, *, appended: bool = False, keep: Collection[str] = ()) -> None:
-        """Delete what the published corpus does not need. After an append, readers need old tables."""
+        """Delete the files that the published corpus does not need, and give up the claim."""
+        # Jobs that opened the corpus before an append still read its earlier tables, columns and plans.
         kept: tuple[str, ...] = ("tables/", "columns/", "plans/", "skipped/") if appended else ()
+        # Stored plans stay valid if the corpus was replaced by one with the same documents.
         if self._manifest and manifest and manifest.fingerprint.encode() in self._manifest:
             kept += ("plans/",)
-        needed = {*(manifest.files() if manifest else ()), *keep, PUBLISHING, _LEASE}
+        needed = {*(manifest.files() if manifest else ()), *keep, PUBLISHING, LEASE}
         for name in {name: None for folder in _FOLDERS for name in self.store.names(folder)}:
             spared = name in needed or (name.startswith(kept) and not name.endswith(".partial"))
             if not spared and _OURS.fullmatch(name):
@@ -220,103 +143,101 @@ class Destination:
             for name in os.listdir(self.store.url):
                 if re.fullmatch(rf"{re.escape(MANIFEST)}\.{_HASH}\.partial", name):
                     self.store.delete(name)
-        self._release()
+        self.claim.release()
         self.store.delete(PUBLISHING)
         self._remove_empty_folders()
 
-    def existing(self) -> Manifest | None:
-        return None if self._manifest is None else read_manifest(self.store)
-
-    def _lease(self) -> _Lease | None:
-        try:
-            return msgspec.json.decode(self._read(_LEASE) or b"", type=_Lease)
-        except (msgspec.DecodeError, UnicodeDecodeError):
-            return None
-
-    def _keep_renewing(self, lease: _Lease) -> None:
-        stop = threading.Event()
-
-        def renew(lease: _Lease) -> None:
-            while not stop.wait(_RENEW_SECONDS):
-                lease = msgspec.structs.replace(lease, renewals=lease.renewals + 1)
-                # If the storage stays out of reach, the build's own writes report it.
-                with contextlib.suppress(DataError):
-                    if self.is_held():
-                        self.store.write(_LEASE, msgspec.json.encode(lease))
-
-        thread = threading.Thread(target=renew, args=(lease,), daemon=True)
-        thread.start()
-        self._renewing.callback(thread.join)
-        self._renewing.callback(stop.set)
-
-    def _release(self) -> None:
-        self._renewing.close()
-        # A lease that cannot be deleted expires, and must not hide the error that ended the build.
-        with contextlib.suppress(DataError):
-            if self.is_held():
-                self.store.delete(_LEASE)
-                self._remove_empty_folders()
-
-    def _lock(self, claims: contextlib.ExitStack, shared: bool) -> bool | None:
-        """Lock the folder until `claims` closes. False if another process has it, and None without locks."""
-        if not isinstance(self.store, LocalStore):
-            return None
-        folder, is_new = self.store.url, not os.path.exists(self.store.url)
-        try:
-            os.makedirs(folder, exist_ok=True)
-            with contextlib.ExitStack() as attempt:
-                if (locked := attempt.enter_context(_locked(folder, shared))) is not False:
-                    claims.push(attempt.pop_all())
-        except FileExistsError:
-            raise UsageError(
-                f"{folder} is a file, and a corpus is a folder. Choose another folder."
-            ) from None
-        except OSError as error:
-            raise DataError(f"{folder} cannot be written: {error.strerror}. Choose another folder.") from None
-        if is_new and not shared and locked is not False:
-            claims.callback(_remove_if_empty, folder)
-        return locked
-
-    def _is_unlocked(self) -> bool:
-        """Whether the folder has locks and no process of this machine holds it."""
-        if not isinstance(self.store, LocalStore):
-            return False
-        with _locked(self.store.url, shared=True) as locked:
-            return bool(locked)
-
     def _remove_empty_folders(self) -> None:
         for folder in _FOLDERS if isinstance(self.store, LocalStore) else ():
-            _remove_if_empty(self.store.path(folder))
-
-    def _read(self, name: str) -> bytes | None:
-        try:
-            return self.store.read(name)
-        except MissingFileError:
-            return None
+            remove_if_empty(self.store.path(folder))
 
 
-def _remove_if_empty(folder: str) -> None:
-    with contextlib.suppress(OSError):
-        os.rmdir(folder)
+def write_once(
+    destinations: Sequence[Destination],
+    work: str,
+    finished: Callable[[bool], _T | None],
+    write: Callable[[], _T | None],
+    *,
+    shared: bool = False,
+    rereadable: bool = True,
+) -> _T:
+    """Have one of the processes that do the same `work` write, while the others wait for its result.
+
+    Args:
+        destinations: The folders that are written.
+        work: A text that is equal for processes that should wait for one another.
+        finished: Returns the result if the folders hold it already, and None otherwise. It runs without a
+            claim, and is told whether this process has waited for another.
+        write: Runs under the claim, on the folders as `finished` saw them. It returns the result, or None to
+            give up its turn and start again with `finished`.
+        shared: Whether this is one part of a build, which writes at the same time as the other parts.
+        rereadable: Whether `finished` can still read the inputs once `write` has read them.
+    """
+    waited, claim = False, destinations[0].claim
+
+    def result() -> _T | None:
+        nonlocal waited
+        waited |= claim.wait_for(work)
+        for each in destinations:
+            each.look()
+        return finished(waited)
+
+    while (found := result()) is None:
+        with contextlib.ExitStack() as claims:
+            if all(each.claim.take(claims, work, shared) and each.is_unchanged() for each in destinations):
+                try:
+                    if (found := write()) is not None:
+                        return found
+                except DataError:
+                    # Where there are no locks, two processes may both have begun, and the later one wins.
+                    # If it did the same work, then its result is this one's too.
+                    if shared or not rereadable or claim.is_held():
+                        raise
+                    claims.close()
+                    waited = True
+                    if (found := result()) is None:
+                        raise
+                    return found
+        waited = True
+        claim.pause()
+    return found
 
 
-@contextlib.contextmanager
-def _locked(folder: str, shared: bool) -> Iterator[bool | None]:
-    """The lock is on the folder itself, so it leaves no file. Yields as `Destination._lock` returns."""
-    try:
-        descriptor = os.open(folder, os.O_RDONLY)
-    except FileNotFoundError:  # A build that failed has just removed its empty folder.
-        yield False
-        return
-    locked: bool | None = True
-    try:
-        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
-    except OSError as error:
-        locked = False if isinstance(error, BlockingIOError) else None
-    try:
-        yield locked
-    finally:
-        # A child that was forked meanwhile has the descriptor too, so closing alone would not unlock.
-        with contextlib.suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
-        os.close(descriptor)
+def publish(contents: Mapping[Destination, Content], resume_note: bytes | None = None) -> list[Published]:
+    """Make each content the corpus at its destination, and delete what that no longer needs.
+
+    The first is published last, so a corpus that is listed before its holdout never exists without it.
+    `resume_note` lies in the first folder as the file `PUBLISHING` until everything is done.
+    """
+    for destination, content in contents.items():
+        destination.confirm()
+        destination.require(written.shard for written in content.shards)
+    if resume_note is not None:
+        next(iter(contents)).store.write(PUBLISHING, resume_note)
+    published = {each: _write_manifest(each.store, contents[each]) for each in reversed(list(contents))}
+    for destination, (manifest, extra_files) in published.items():
+        destination.sweep(manifest, appended="appended" in manifest.provenance.options, keep=extra_files)
+    return [published[each] for each in contents]
+
+
+def _write_manifest(store: Store, content: Content) -> Published:
+    names = []
+    for name, data in content.extra_files:
+        store.write(name, data)
+        names.append(name)
+    manifest = writer.publish(
+        store,
+        content.schema,
+        content.tokenizer_json,
+        content.shards,
+        content.provenance,
+        content.annotations,
+        content.ancestors,
+        content.labels,
+    )
+    return Published(manifest, names)
+
+
+def shard_files(store: Store) -> set[str]:
+    """The names of all files in a store that could belong to a shard."""
+    return {name for folder in _SHARD_FOLDERS for name in store.names(folder)}

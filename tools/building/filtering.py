@@ -1,4 +1,4 @@
-"""Sorting records: each goes into the corpus or the holdout, or is skipped and counted under a reason."""
+"""Deciding what becomes of each record: it goes to the corpus or the holdout, or is skipped and counted."""
 
 import itertools
 from collections import Counter
@@ -11,16 +11,14 @@ from ...shards import DataError
 from ...shards.advice import option
 from ...shards.arrays import Array, Ints
 from ...shards.format.documents import Documents, hashes_of
-from ...shards.format.labels import count_labelled
 from ..inputs import EMPTY, BadRecordError, Kept, Records
 from ..records import Encoder
 from ..records.label_values import MOST_CLASSES
 from ..records.labelled import EncodedLabels, Seen
 from ..records.structured import FURTHER_DOCUMENTS
 from ..records.text import TextEncoder
-from .holdouts import HELD_OUT
 from .journal import Listed
-from .keeping import KeptRows
+from .outputs import HELD_OUT
 
 TOO_SHORT = "too short"
 ALREADY_STORED = "already stored"
@@ -52,6 +50,7 @@ class RecordGroup:
         self.lines: list[Ints] = []
         self.rejected: list[tuple[int, int, BadRecordError]] = []
         self.empty = 0
+        #: What an error calls a record of each input, such as "line" or "row".
         self.nouns: dict[int, str] = {}
         self.last_line = 0
         self.already_stored = 0
@@ -59,6 +58,7 @@ class RecordGroup:
         self.hashes: Array = np.zeros(0, np.uint64)
 
     def add(self, source: int, noun: str, records: Records, expander: Encoder | None) -> None:
+        """Add a chunk's records. `expander` splits any that holds several, such as a page of questions."""
         values, lines = records.values, _as_array(records.lines)
         kept = []
         if self._nothing_kept:
@@ -78,6 +78,10 @@ class RecordGroup:
         self.empty += records.empty
         self.nouns[source] = noun
 
+    def origins(self) -> tuple[Ints, Ints]:
+        """For each value, the number of its input in the job, and its line."""
+        return np.concatenate(self.sources), np.concatenate(self.lines)
+
     def drop_stored(self, stored_lines: Mapping[int, int]) -> None:
         """Take out the records that the corpus has. `stored_lines` has its last line of each grown input."""
         new = [
@@ -88,8 +92,8 @@ class RecordGroup:
         self.values = list(itertools.compress(self.values, is_new))
         self.hashes = self.hashes[np.concatenate(new)]
         self.kept = list(itertools.compress(self.kept, is_new))
-        self.sources = [each[own] for each, own in zip(self.sources, new, strict=True)]
-        self.lines = [each[own] for each, own in zip(self.lines, new, strict=True)]
+        self.sources = [each[chosen] for each, chosen in zip(self.sources, new, strict=True)]
+        self.lines = [each[chosen] for each, chosen in zip(self.lines, new, strict=True)]
         self.rejected = [each for each in self.rejected if each[1] > stored_lines.get(each[0], -1)]
         self.already_stored = before - len(self.values) - len(self.rejected)
 
@@ -101,14 +105,14 @@ def _as_array(lines: Sequence[int]) -> Ints:
 
 
 @dataclass
-class Sorter:
+class RecordFilter:
+    """Encodes the records of one task, and counts those that are not stored."""
+
     encoder: Encoder
     min_tokens: int
     holdout: float | None
-    #: Words a record's input and line for an error. None means that bad records are skipped instead.
+    #: Describes a record's input and line for an error. None means that bad records are skipped instead.
     where: Callable[[int, int, str], str] | None
-    #: If the build keeps columns, what collects their values for the corpus and for any holdout.
-    kept: Sequence[KeptRows] = ()
 
     read: int = 0
     bad: int = 0
@@ -117,12 +121,13 @@ class Sorter:
     engine: str | None = None
     #: For a kind with classes: the input and line that first showed each thing about them.
     seen: dict[Seen, tuple[int, int]] = field(default_factory=dict)
-    #: For the corpus and any holdout, the documents that have a label, and all documents.
-    labelled: list[list[int]] = field(default_factory=lambda: [[0, 0], [0, 0]])
 
-    def sort(self, group: RecordGroup) -> tuple[list[Documents], list[Listed]]:
-        """The documents for the corpus and for any holdout, and the skipped records that get listed."""
-        sources, lines = np.concatenate(group.sources), np.concatenate(group.lines)
+    def filter(self, group: RecordGroup) -> tuple[list[Documents], list[Listed]]:
+        """The documents for each output, and the skipped records that get listed.
+
+        In the documents, `lines` has the index of each one's record in the group.
+        """
+        sources, lines = group.origins()
         encoded = self.encoder.encode(group.values)
         self.engine = encoded.engine
         self.read += len(group.values) + len(group.rejected) + group.empty + group.already_stored
@@ -136,14 +141,16 @@ class Sorter:
         rejected = sorted(group.rejected + located)
         for source, line, problem in rejected:
             if problem.bad and self.where:
-                # Where no record of an input has the field, skipping them would leave nothing of it.
+                # If no record of an input has the field, the advice to skip bad records would only leave
+                # nothing of that input, so it is not given.
                 has_field = problem.reason not in _WRONG_FIELD or source in sources[encoded.documents.lines]
                 raise bad_record(self.where(source, line, group.nouns[source]), problem.message, has_field)
             self.bad += problem.bad
             self.skipped[problem.reason] += 1
 
         indexes = encoded.documents.lines
-        # A plain text is its own identity, so its hash is known. That matters where documents are short.
+        # A document's hash decides whether it is held out. For plain text it is the hash of the record, which
+        # is known already. Hashing again would slow down a build of short documents.
         if isinstance(self.encoder, TextEncoder) and set(map(type, group.values)) == {str}:
             hashes = group.hashes[indexes]
         else:
@@ -163,10 +170,4 @@ class Sorter:
         if isinstance(encoded, EncodedLabels):
             for what, at in encoded.seen.items():
                 self.seen.setdefault(what, (int(sources[at]), int(lines[at])))
-            for counts, each in zip(self.labelled, stored, strict=False):
-                counts[0] += count_labelled(each)
-                counts[1] += len(each)
-        for rows, each in zip(self.kept, stored, strict=False):
-            rows.add(group.kept, each.lines, sources, lines)
-        stored = [replace(each, inputs=sources[each.lines], lines=lines[each.lines]) for each in stored]
         return stored, [Listed(source, line, each.reason, each.message) for source, line, each in rejected]

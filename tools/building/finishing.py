@@ -1,5 +1,6 @@
-"""The last step: from finished tasks to manifests and the list of skipped records."""
+"""The last step of a build: adding up the finished tasks into the content of each output."""
 
+import dataclasses
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -8,13 +9,10 @@ from typing import Any, NamedTuple
 import msgspec
 
 from ...shards.format.manifest import (
-    Ancestors,
     Annotation,
     Counts,
     Input,
-    Labels,
     Manifest,
-    Provenance,
     digest,
 )
 from ...shards.format.reader import ShardReader
@@ -23,9 +21,11 @@ from ...shards.storage.store import Store
 from ...shards.views.lineage import Lineage, lasting_hashes
 from ...shards.views.table import ShardTable
 from ..inputs import Source
-from ..inputs.kept import named_paths
-from .journal import Done, Journal, in_order
-from .keeping import in_slots, settled_annotations
+from ..inputs.kept import NamedPath
+from .destination import Content
+from .journal import Done, Journal, TaskOutput, in_order
+from .keeping import KeptFacts, settled_annotations, with_kept_files
+from .outputs import Output
 from .running import Work
 from .tally import RecordTally, Tally
 
@@ -33,7 +33,11 @@ _LISTED_A_FILE = 200_000
 
 
 class FinishedTask(NamedTuple):
-    """A task's result. Adding the bases to its input and line numbers makes them count from the start."""
+    """A task's result, and its place in the build.
+
+    A task numbers inputs from the start of its job, and lines from the start of its section of a file. Adding
+    `input_base` and `line_base` gives the numbers in the whole build.
+    """
 
     key: str
     number: int
@@ -41,15 +45,8 @@ class FinishedTask(NamedTuple):
     input_base: int
     line_base: int
 
-
-class Content(NamedTuple):
-    """What `publish` takes for one corpus."""
-
-    shards: list[WrittenShard]
-    provenance: Provenance
-    annotations: tuple[Annotation, ...] = ()
-    ancestors: Ancestors | None = None
-    labels: Labels | None = None
+    def given_to(self, output: Output) -> TaskOutput:
+        return self.done.outputs[output.number]
 
 
 def finished_tasks(works: Sequence[Work]) -> list[FinishedTask]:
@@ -65,24 +62,31 @@ def finished_tasks(works: Sequence[Work]) -> list[FinishedTask]:
     return finished
 
 
-def count(tasks: Sequence[FinishedTask], corpus: int = 0) -> Counts:
-    """What became of the records. `corpus` is 0, or 1 for the holdout, which counts only those it stores."""
-    stored = sum(written.shard.documents for task in tasks for written in task.done.shards[corpus])
-    if corpus:
+def count(tasks: Sequence[FinishedTask], output: Output) -> Counts:
+    """What became of the records. A holdout counts only those that it stores."""
+    stored = sum(written.shard.documents for task in tasks for written in task.given_to(output).shards)
+    if output.is_holdout:
         return Counts(read=stored, stored=stored)
     counts = _added([task.done for task in tasks], stored)
     assert counts.read == counts.stored + sum(counts.skipped.values())
     return counts
 
 
-def tally(tasks: Sequence[FinishedTask], inputs: int) -> list[list[Tally]]:
-    """For the corpus and any holdout, the tally of each input."""
-    totals = [[Tally()] * inputs for _ in tasks[0].done.tallies]
+def stores_any(tasks: Sequence[FinishedTask]) -> bool:
+    return any(each.documents for task in tasks for each in task.done.outputs)
+
+
+def tallies(tasks: Sequence[FinishedTask], output: Output, inputs: int) -> list[Tally]:
+    """For each input, the tally of the documents that it gave to this output."""
+    totals = [Tally()] * inputs
     for task in tasks:
-        for total, tallies in zip(totals, task.done.tallies, strict=True):
-            for source, each in tallies.items():
-                total[task.input_base + source] += each
+        for source, each in task.given_to(output).tallies.items():
+            totals[task.input_base + source] += each
     return totals
+
+
+def kept_facts(tasks: Sequence[FinishedTask]) -> list[KeptFacts]:
+    return [each.kept for task in tasks for each in task.done.outputs if each.kept]
 
 
 def _added(groups: Sequence[Done | Counts], stored: int) -> Counts:
@@ -97,47 +101,46 @@ def _total(counts: Sequence[dict[str, int]]) -> dict[str, int]:
     return dict(sorted((+total).items()))
 
 
-def content_of(
-    tasks: Sequence[FinishedTask],
-    corpus: int,
-    sources: Sequence[Source],
-    options: dict[str, Any],
-    base: Manifest | None,
-) -> Content:
-    """What the tasks made for the corpus, or with `corpus=1` the holdout. An append adds it to `base`."""
-    shards = [
-        _rebased(each, task.input_base, task.line_base) for task in tasks for each in task.done.shards[corpus]
-    ]
+def recorded_inputs(tasks: Sequence[FinishedTask], sources: Sequence[Source]) -> list[Input]:
+    """The manifest's entry for each input, with the hashes by which a later build recognises it."""
     records = [RecordTally()] * len(sources)
     for task in tasks:
         for source, each in task.done.records.items():
             records[task.input_base + source] += each
-    inputs = [
+    return [
         Input(name=source.name, size=source.size, records=each.stored())
         for source, each in zip(sources, records, strict=True)
     ]
-    counts = count(tasks, corpus)
-    provenance = Provenance(inputs=inputs, options=options, counts=counts)
-    columns = named_paths(options.get("keep"))
-    # The corpus and its holdout get the same types.
+
+
+def shards_and_columns(
+    tasks: Sequence[FinishedTask], output: Output, sources: Sequence[Source], columns: Sequence[NamedPath]
+) -> tuple[list[WrittenShard], tuple[Annotation, ...]]:
+    """The new shards of an output, and all its columns with their final types."""
+    shards = [
+        _rebased(each, task.input_base, task.line_base)
+        for task in tasks
+        for each in task.given_to(output).shards
+    ]
+    # The values of both outputs count, so that a corpus and its holdout get the same types.
     sightings = [
         [
             seen._replace(source=task.input_base + seen.source, line=task.line_base + seen.line)
             for task in tasks
-            for facts in task.done.kept
+            for facts in kept_facts([task])
             for seen in facts.sightings[at]
         ]
         for at in range(len(columns))
     ]
     annotations = settled_annotations(
-        columns, sightings, lambda source, line: f"{sources[source].label} line {line:,}", base
+        columns, sightings, lambda source, line: f"{sources[source].label} line {line:,}", output.base
     )
-    return Content(in_slots(shards, columns, annotations) if columns else shards, provenance, annotations)
+    return with_kept_files(shards, columns, annotations) if columns else shards, annotations
 
 
 def kept_digest(tasks: Sequence[FinishedTask]) -> str | None:
     """A hash of all kept values, or None if the build keeps none."""
-    digests = [facts.digest for task in tasks for facts in task.done.kept]
+    digests = [facts.digest for facts in kept_facts(tasks)]
     return digest(" ".join(digests).encode()) if digests else None
 
 
@@ -152,7 +155,8 @@ def appended(store: Store, base: Manifest, new: Content) -> Content:
     reader = ShardReader(store, base)
     lineage, kept = Lineage(reader), []
     for number, shard in enumerate(base.shards):
-        # Without hashes a document goes by its number here, which for a copied one is not that in its root.
+        # A split goes by the number of a document that has no stored hash. After an append that would be its
+        # number in this corpus, so a copied document is given hashes that keep it on its side of a split.
         if shard.lineage and not shard.hashes:
             hashes = write_hashes(store, lasting_hashes(ShardTable(reader, number), lineage))
             shard = msgspec.structs.replace(shard, hashes=hashes)
@@ -165,19 +169,16 @@ def appended(store: Store, base: Manifest, new: Content) -> Content:
     other = {name: value for name, value in given.items() if options.get(name) != value}
     options["appended"] = [*options.get("appended", []), {"first_input": len(old.inputs), **other}]
     counts = _added([old.counts, added.counts], old.counts.stored + added.counts.stored)
-    return Content(
-        kept + [_rebased(written, len(old.inputs), 0) for written in new.shards],
-        msgspec.structs.replace(
-            old,
-            inputs=old.inputs + added.inputs,
-            options=options,
-            counts=counts,
-            template=old.template or added.template,
-            holdout=added.holdout,
-        ),
-        new.annotations,
-        base.ancestors,
+    provenance = msgspec.structs.replace(
+        old,
+        inputs=old.inputs + added.inputs,
+        options=options,
+        counts=counts,
+        template=old.template or added.template,
+        holdout=added.holdout,
     )
+    shards = kept + [_rebased(written, len(old.inputs), 0) for written in new.shards]
+    return dataclasses.replace(new, shards=shards, provenance=provenance, ancestors=base.ancestors)
 
 
 def skipped_records(
@@ -189,10 +190,10 @@ def skipped_records(
             yield {"input": name, "line": task.line_base + line, "reason": reason, "message": message}
 
 
-def write_skipped(store: Store, records: Iterator[dict[str, Any]], first_input: int) -> list[str]:
-    """Returns the files' names. Each append has its own, named for the number of its first input."""
-    names: list[str] = []
-    while some := list(itertools.islice(records, _LISTED_A_FILE)):
-        names.append(f"skipped/{first_input}-{len(names):04d}.jsonl")
-        store.write(names[-1], msgspec.json.Encoder().encode_lines(some))
-    return names
+def skipped_files(records: Iterator[dict[str, Any]], base: Manifest | None) -> Iterator[tuple[str, bytes]]:
+    """The files that list skipped records. Each append has its own, named for its first input's number."""
+    first_input = len(base.provenance.inputs) if base else 0
+    for number in itertools.count():
+        if not (some := list(itertools.islice(records, _LISTED_A_FILE))):
+            return
+        yield f"skipped/{first_input}-{number:04d}.jsonl", msgspec.json.Encoder().encode_lines(some)

@@ -31,7 +31,7 @@ class Job:
 
     @property
     def local(self) -> bool:
-        """True for an input with no stamp, such as stdin or a list, which the main process must read."""
+        """Whether only the main process can read the input, as with stdin or a list."""
         return self.sources[0].stamp is None
 
     @property
@@ -44,7 +44,7 @@ class Job:
 
     @property
     def is_long(self) -> bool:
-        """Whether it probably has several tasks."""
+        """Whether the job is probably cut into several tasks."""
         return self.text_bytes > 2 * self.task_bytes
 
     def key(self, settings: str) -> str:
@@ -59,12 +59,16 @@ class Job:
 
 
 def _task_bytes(total: int, least: int) -> int:
-    # A power of two, so that editing one input seldom changes how the others are divided.
+    # The size is a power of two, so that editing one input seldom changes how the others are divided.
     return min(max(1 << (total // _TASKS_WANTED).bit_length() >> 1, least), MOST_TASK_BYTES)
 
 
 def plan_jobs(sources: Sequence[Source], reading: Reading, stored_lines: Mapping[int, int]) -> list[Job]:
-    """A file that has `stored_lines` is read whole, since a section does not know its lines' numbers."""
+    """Divide large files into sections, and join small files, so that each job is about one task.
+
+    In an append, `stored_lines` has the last stored line of each input that has grown. Such a file is not
+    divided, because a section does not know the numbers of its lines.
+    """
     size = _task_bytes(sum(source.text_bytes for source in sources), LEAST_TASK_BYTES)
     large = {
         number: source

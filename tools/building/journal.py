@@ -1,4 +1,7 @@
-"""What an unfinished build keeps in the folder of its corpus, until that is published."""
+"""The journal of an unfinished build: its command, and a record of each finished task.
+
+It lies in the folder of the corpus until that is published, and lets a stopped build go on where it was.
+"""
 
 import io
 from collections.abc import Iterator, Sequence
@@ -13,48 +16,56 @@ from ...shards.format.writer import WrittenShard
 from ...shards.storage.store import MissingFileError, Store
 from ..inputs import Reading, some_of
 from ..records.labelled import Seen
+from .claims import PUBLISHING, UNFINISHED
+from .destination import shard_files
 from .keeping import KeptFacts
 from .options import Part, describe_changes
 from .tally import RecordTally, Tally
 
-FOLDER = "unfinished"
-SHARD_FOLDERS = ("shards", "index", "hashes", "columns", "lineage")
-_COMMAND = f"{FOLDER}/command.json"
-#: Deleted last. While it exists, the same command may finish publishing over an existing manifest.
-PUBLISHING = f"{FOLDER}/publishing.json"
+_COMMAND = f"{UNFINISHED}/command.json"
 _THREADS = 16
 _T = TypeVar("_T")
 
 
-class Done(msgspec.Struct, frozen=True, kw_only=True):
-    """The journal's record of a finished task. `last` marks the final task of its job."""
+class TaskOutput(msgspec.Struct, frozen=True, kw_only=True):
+    """What a task gave to one output, which is the corpus or its holdout."""
 
+    shards: list[WrittenShard]
+    documents: int
+    #: How many of the documents have a label.
+    labelled: int
+    #: The tally of each input's documents, by the input's number in the job, if the build asked for them.
+    tallies: dict[int, Tally]
+    #: It is None unless the build keeps columns.
+    kept: KeptFacts | None
+
+
+class Done(msgspec.Struct, frozen=True, kw_only=True):
+    """The journal's record of a finished task."""
+
+    #: Whether it is the final task of its job.
     last: bool
+    #: The hash of its input, if that is stdin or an iterable.
     content: str | None
-    #: For the corpus, then for any holdout.
-    shards: list[list[WrittenShard]]
+    outputs: list[TaskOutput]
     read: int
     skipped: dict[str, int]
     noted: dict[str, int]
+    #: How many records were skipped that would have stopped a strict build.
     bad: int
+    #: How many skipped records its list has.
     listed: int
-    #: The lines of a section, which later sections of its file add to their own.
+    #: If the task is a section of a file, its number of lines. Later sections count theirs from there.
     lines: int
     #: The bytes of the input, as it is stored, that the task covers.
     progress: int
     engine: str | None
     strict: bool
     max_record_bytes: int
-    #: The hashes of the records of each input, by its number in the job.
-    records: dict[int, RecordTally] = {}
-    #: For the corpus and any holdout, the tally of each input by its number in the job, if asked for.
-    tallies: list[dict[int, Tally]] = []
-    #: For the corpus and any holdout, if the build keeps columns.
-    kept: list[KeptFacts] = []
-    #: What it saw of the classes, each with an input and line.
-    seen: list[tuple[Seen, int, int]] = []
-    #: For the corpus and any holdout, the documents that have a label, and all documents.
-    labelled: list[list[int]] = []
+    #: The hashes of the records of each input, by the input's number in the job.
+    records: dict[int, RecordTally]
+    #: What it saw of the classes, each with the input and line that first showed it.
+    seen: list[tuple[Seen, int, int]]
 
     def holds_for(self, reading: Reading) -> bool:
         """Whether the task would give the same result under `reading`'s options about bad records."""
@@ -106,7 +117,10 @@ class Command(msgspec.Struct, frozen=True):
 
 
 class Publishing(msgspec.Struct, frozen=True):
-    """Written before the first manifest, with the corpora that an append started from."""
+    """What a build notes before it writes a manifest, so that it can finish if it is stopped halfway.
+
+    An append must then start again from the manifests in `bases`, and not from those that it has replaced.
+    """
 
     command: Command
     bases: list[Manifest | None]
@@ -127,7 +141,7 @@ class Journal:
         return self._load(_COMMAND, Command)
 
     def has_work(self) -> bool:
-        return bool(self.store.names(f"{FOLDER}/tasks"))
+        return bool(self.store.names(f"{UNFINISHED}/tasks"))
 
     def begin(self, command: Command) -> None:
         self.store.write(_COMMAND, msgspec.json.encode(command))
@@ -135,22 +149,20 @@ class Journal:
     def publishing(self) -> Publishing | None:
         return self._load(PUBLISHING, Publishing)
 
-    def begin_publishing(self, publishing: Publishing) -> None:
-        self.store.write(PUBLISHING, msgspec.json.encode(publishing))
-
     def begin_part(self, part: Part) -> None:
-        self.store.write(f"{FOLDER}/parts.json", msgspec.json.encode(part.total))
+        self.store.write(f"{UNFINISHED}/parts.json", msgspec.json.encode(part.total))
 
     def parts(self) -> int | None:
         """The number of parts, if the build was started in parts."""
-        return self._load(f"{FOLDER}/parts.json", int)
+        return self._load(f"{UNFINISHED}/parts.json", int)
 
     def distrust(self, tokenizer: str) -> None:
-        self.store.write(f"{FOLDER}/reference-{tokenizer}", b"")
+        """Record that every process of this build must use the reference engine for this tokenizer."""
+        self.store.write(f"{UNFINISHED}/reference-{tokenizer}", b"")
 
     def distrusts(self, tokenizer: str) -> bool:
         """Whether a fast engine has given wrong ids for the tokenizer that has this digest."""
-        return self.store.exists(f"{FOLDER}/reference-{tokenizer}")
+        return self.store.exists(f"{UNFINISHED}/reference-{tokenizer}")
 
     def record(self, key: str, number: int, done: Done, listing: SkipList) -> None:
         if listing.count:
@@ -170,7 +182,7 @@ class Journal:
     ) -> list[dict[int, Done]]:
         """For each job, the tasks by number whose results are still valid and whose files all exist."""
         found: dict[str, dict[int, Done]] = {key: {} for key in keys}
-        names = set(self.store.names(f"{FOLDER}/tasks"))
+        names = set(self.store.names(f"{UNFINISHED}/tasks"))
         stems = [name.rpartition("/")[2].removesuffix(".json") for name in names if name.endswith(".json")]
         split = (stem.partition("-") for stem in stems)
         tasks = [(key, int(number)) for key, _, number in split if key in found]
@@ -180,20 +192,17 @@ class Journal:
             for (key, number), done in zip(tasks, records, strict=True):
                 if done is None or not done.holds_for(reading):
                     continue
-                by_corpus = zip(done.shards, present, strict=True)
-                whole = all(each.shard.files() <= files for shards, files in by_corpus for each in shards)
+                outputs = zip(done.outputs, present, strict=True)
+                whole = all(
+                    each.shard.files() <= files for output, files in outputs for each in output.shards
+                )
                 if whole and (not done.listed or _task_file(key, number, "zst") in names):
                     found[key][number] = done
         return [found[key] for key in keys]
 
 
-def shard_files(store: Store) -> set[str]:
-    """The names of all files in a store that could belong to a shard."""
-    return {name for folder in SHARD_FOLDERS for name in store.names(folder)}
-
-
 def _task_file(key: str, number: int, extension: str) -> str:
-    return f"{FOLDER}/tasks/{key}-{number}.{extension}"
+    return f"{UNFINISHED}/tasks/{key}-{number}.{extension}"
 
 
 def in_order(tasks: dict[int, Done]) -> list[Done] | None:

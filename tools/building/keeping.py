@@ -1,13 +1,12 @@
 """Kept columns in a build: each task stores their values, and the last step settles their types."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from ...shards import DataError
+from ...shards import DataError, UsageError
 from ...shards.advice import option
 from ...shards.arrays import Ints, starts_of
 from ...shards.format.manifest import Annotation, Manifest, digest
@@ -22,7 +21,7 @@ from .column_types import Sighting, settle, to_arrow, type_of
 class KeptFacts(msgspec.Struct, frozen=True):
     """What a task reports about the values that it kept for one corpus."""
 
-    #: For each column.
+    #: For each column, the first value of each type that it has.
     sightings: list[list[Sighting]]
     #: A hash of the values. It tells a build that is run again from one whose scores have changed.
     digest: str
@@ -38,12 +37,12 @@ class KeptRows:
         self._origins: list[Ints] = [np.zeros((0, 2), np.int64)]
 
     def add(self, rows: Sequence[tuple[Any, ...]], stored: Ints, sources: Ints, lines: Ints) -> None:
-        """`rows`, `sources` and `lines` have an entry for each record. `stored` has those that are kept."""
+        """`rows`, `sources` and `lines` have an entry for each record. `stored` indexes the stored ones."""
         self._rows += map(rows.__getitem__, stored.tolist())
         self._origins.append(np.stack([sources[stored], lines[stored]], axis=1))
 
     def close(self, where: Callable[[int, int], str]) -> KeptFacts:
-        """Give each column a type. `where` words an input and line, for a value that does not fit."""
+        """Give each column a type. `where` describes an input and line, for a value that does not fit."""
         origins, sightings = np.concatenate(self._origins), []
         for at, column in enumerate(self._columns):
             values = [row[at] for row in self._rows]
@@ -66,14 +65,15 @@ def with_annotations(written: WrittenShard, files: tuple[str | None, ...]) -> Wr
     return WrittenShard(msgspec.structs.replace(written.shard, annotations=files), written.sectors)
 
 
-def warn_of_unkept(url: str, base: Manifest, columns: Sequence[NamedPath]) -> None:
-    """Say which columns an append cannot fill, because they came from `annotate` and not from the records."""
+def refuse_unfilled(url: str, base: Manifest, columns: Sequence[NamedPath]) -> None:
+    """Refuse an append that has no values for some of the corpus's columns, such as those from `annotate`."""
     names = {each.name for each in columns}
-    if empty := [each.name for each in base.annotations if each.name not in names]:
-        warnings.warn(
-            f"The documents appended to {url} get no value for {', '.join(empty)}, so filters on that leave "
-            f"them out. Give {option('keep')}, or annotate the corpus again.",
-            stacklevel=2,
+    if unfilled := [each.name for each in base.annotations if each.name not in names]:
+        raise UsageError(
+            f"The documents appended to {url} would have no value for {', '.join(unfilled)}, so a filter on "
+            f"that would leave them all out. If the records have the values, name them with "
+            f"{option('keep')}. Otherwise pass {option('allow_missing_columns', True)}, and then annotate "
+            "the corpus again."
         )
 
 
@@ -106,10 +106,14 @@ def settled_annotations(
     return tuple(found.values())
 
 
-def in_slots(
+def with_kept_files(
     shards: Sequence[WrittenShard], columns: Sequence[NamedPath], annotations: Sequence[Annotation]
 ) -> list[WrittenShard]:
-    """New shards, with their file of kept values wherever the corpus looks for one of those."""
+    """The new shards, with their file of kept values listed wherever the corpus looks for a kept column.
+
+    A shard lists its files of columns, and each column of the manifest says which entry of that list holds
+    it. After `annotate` has replaced a kept column, that is no longer the first entry.
+    """
     names = {column.name for column in columns}
     files = {each.file for each in annotations if each.name in names}
     return [

@@ -33,7 +33,7 @@ _brief.maxstring = 100
 
 
 class Part(NamedTuple):
-    """`number` is from 1 to `total`."""
+    """The share of a build's jobs that one machine does. `number` is from 1 to `total`."""
 
     number: int
     total: int
@@ -72,6 +72,9 @@ class Options:
         False, "replace an existing corpus, once the new one is complete", content=False
     )
     append: bool = declare(False, "add the inputs to an existing corpus, with its options", content=False)
+    allow_missing_columns: bool = declare(
+        False, "append even if the new documents get no value for some columns", content=False
+    )
     storage_options: Mapping[str, Any] | None = declare(None, content=False)
     workers: int | None = declare(
         None, "processes on this machine (default: one for each core)", "N", parse=int, least=1, content=False
@@ -129,11 +132,11 @@ class Options:
 
     def encoder(self, tokenizer: "ResolvedTokenizer") -> Encoder:
         """What turns this kind of record into documents."""
-        own = self._of(*KINDS.values())
-        return make_encoder(tokenizer, kind=self.kind, field=self.values["field"], **own)
+        of_kinds = self._of(*KINDS.values())
+        return make_encoder(tokenizer, kind=self.kind, field=self.values["field"], **of_kinds)
 
     def content(self) -> dict[str, Any]:
-        """What the manifest records."""
+        """The options that decide the documents, as the manifest records them."""
         known = OPTIONS | kind_options(self.kind)
         chosen = [key for key, each in known.items() if each.content and self.values[key] != each.default]
         return {name: self.values[name] for name in (*ALWAYS_RECORDED, *chosen)}

@@ -1,4 +1,4 @@
-"""The default executor: worker processes on this machine. `pickle` frames the messages on their pipes.
+"""The default executor: worker processes on this machine, which get pickled calls through their pipes.
 
 The processes are started here because each ready-made pool fails a build in some way:
 

@@ -44,7 +44,7 @@ def _hashes(values: Sequence[Any]) -> Array:
 
 
 def _as_plain(value: Any) -> Any:
-    """For what JSON lacks. Other objects count by their type, since a `repr` may hold an address."""
+    """Convert a value that JSON lacks. Unknown objects give their type, as a `repr` may hold an address."""
     if hasattr(value, "tolist"):
         return value.tolist()
     return str(value) if isinstance(value, str) else type(value).__name__
@@ -63,7 +63,7 @@ def _as_bytes(value: Any) -> bytes:
 
 
 def _hashed(source: Source, reading: Reading, encoder: Encoder) -> Iterator[tuple[Array, Array, Ints]]:
-    """For some records at a time: their hashes, those of their kept values, and their lines."""
+    """Yield the hashes of some records at a time, the hashes of their kept values, and their lines."""
     for records in read_records(source, reading):
         group = RecordGroup(len(reading.kept))
         group.add(0, "line", records, encoder if reading.keys else None)
@@ -92,7 +92,10 @@ def match_input(
 ) -> Match:
     """Find the longest stored input with which `source` begins. `stored` has them by first record."""
     tally, first = RecordTally(), None
+    # The stored inputs that have the same first record, as their hashes by their number of records.
     ends: dict[int, set[str]] = {}
+    # The longest that matches has `held` records, and ends on `line`. One line can hold several records, and
+    # `shares_line` is set to `held` if the next record is on that line too.
     held = line = shares_line = 0
     for values, kept, lines in _hashed(source, reading, encoder):
         if first is None:
@@ -149,7 +152,7 @@ def rewindable(source: Source) -> Source:
 
 
 def stop_saving(sources: Sequence[Source]) -> None:
-    """Call it before the last reading of inputs that were made `rewindable`."""
+    """Stop copying `rewindable` inputs to their files, because the next reading is the last."""
     for source in cast(Sequence[object], sources):
         if isinstance(source, _Rewindable):
             source.saves = False

@@ -1,4 +1,8 @@
-"""Handing jobs and tasks to workers, in bounded memory, and stopping well when one fails."""
+"""Handing work to the workers in bounded memory, and stopping cleanly when some of it fails.
+
+Usually a worker gets a whole job and reads the files itself. If only this process can read an input, or if
+one file would keep one worker busy while the others idle, this process reads it and sends out its tasks.
+"""
 
 import functools
 import itertools
@@ -10,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from ...shards import DataError
-from ...shards.advice import is_command_line, option, set_command_line
+from ...shards.advice import Spelling, current_spelling, option, set_spelling
 from ..inputs import Source
 from ..progress import show_progress
 from ..tokenizing import EngineMismatchError
@@ -44,10 +48,14 @@ class Work:
 
 @dataclass
 class _Running:
+    """A job or task that a worker has been given."""
+
+    #: How many were given out before it.
     order: int
     work: Work
     #: The bytes of its input that the progress bar has not counted yet.
     progress: int
+    #: The bytes of input that this process keeps in memory for it.
     held: int
     #: For a job of many tasks, the number of the first that has not been reported.
     next_task: int | None
@@ -57,7 +65,7 @@ class Runner:
     def __init__(self, recipe: BuildRecipe, workers: WorkerSet, advance: Callable[[int, bool], None]) -> None:
         """`advance` is told each number of input bytes that is done, and whether an earlier run did it."""
         self._recipe, self._workers, self._advance = recipe, workers, advance
-        self._ours = isinstance(workers.executor, Pool)
+        self._is_own_pool = isinstance(workers.executor, Pool)
         self._running: dict[Future[dict[int, Done]], _Running] = {}
         self._submitted = 0
         self._looked = time.monotonic()
@@ -79,19 +87,22 @@ class Runner:
                 self._start(todo)
             except Exception as error:
                 self._failures.append((self._submitted, error))
-            while any(not self._failures or each.order < self._first[0] for each in self._running.values()):
+            while any(
+                not self._failures or each.order < self._first_failure[0] for each in self._running.values()
+            ):
                 self._collect()
         finally:
             for future in self._running:
                 future.cancel()
         if self._failures:
-            # Wait, so that no task writes after the error. A `Pool` is killed instead, unless it is reused.
-            if not self._ours or isinstance(self._first[1], EngineMismatchError):
+            # No task may write after the error is raised, so wait for those that run. A `Pool` is killed
+            # instead, except after an engine's mismatch, when the build goes on with the same workers.
+            if not self._is_own_pool or isinstance(self._first_failure[1], EngineMismatchError):
                 wait([future for future in self._running if future.running()])
-            raise _explained(self._first[1])
+            raise _explained(self._first_failure[1])
 
     @property
-    def _first(self) -> tuple[int, BaseException]:
+    def _first_failure(self) -> tuple[int, BaseException]:
         return min(self._failures, key=lambda failure: failure[0])
 
     def _start(self, todo: Sequence[Work]) -> None:
@@ -127,7 +138,9 @@ class Runner:
                 label = work.job.sources[0].label
                 warnings.warn(f"{label} has changed since the unfinished build read it.", stacklevel=2)
             # Starting a process for the only task of a build would just take longer.
-            if self._workers.executor is None or (self._ours and alone and task.last and not task.number):
+            if self._workers.executor is None or (
+                self._is_own_pool and alone and task.last and not task.number
+            ):
                 work.done |= run_task(self._recipe, task)
                 self._advance(task.progress, False)
             else:
@@ -150,7 +163,7 @@ class Runner:
             self._submitted += 1
 
     def _is_full(self, held: int) -> bool:
-        if self._ours:
+        if self._is_own_pool:
             return len(self._running) > self._workers.width
         if not held:
             return len(self._running) >= max(_JOBS_AHEAD, 2 * self._workers.width)
@@ -171,7 +184,7 @@ class Runner:
             self._looked = time.monotonic()
 
     def _report_long_jobs(self) -> None:
-        """An executor tells only when a whole job is done, which for a large file can take hours."""
+        """Read progress from the journal. An executor reports only whole jobs, which can take hours."""
         journal = Journal(self._recipe.stores[0])
         for running in itertools.islice(self._running.values(), self._workers.width):
             while running.next_task is not None and (
@@ -187,7 +200,7 @@ def map_inputs(workers: WorkerSet, read: Callable[[Source], _T], sources: Sequen
     size = max(len(sources) // (4 * workers.width), 1)
     groups = [sources[first : first + size] for first in range(0, len(sources), size)]
     executor = workers.executor if len(groups) > 1 and all(each.stamp for each in sources) else None
-    work = functools.partial(_read_each, read, is_command_line())
+    work = functools.partial(_read_each, read, current_spelling())
     results: list[_T] = []
     with show_progress("Comparing with the corpus", sum(each.stored_bytes for each in sources)) as advance:
         try:
@@ -200,12 +213,13 @@ def map_inputs(workers: WorkerSet, read: Callable[[Source], _T], sources: Sequen
     return results
 
 
-def _read_each(read: Callable[[Source], _T], command_line: bool, sources: Sequence[Source]) -> list[_T]:
-    set_command_line(command_line)
+def _read_each(read: Callable[[Source], _T], spelling: Spelling, sources: Sequence[Source]) -> list[_T]:
+    set_spelling(spelling)
     return list(map(read, sources))
 
 
 def _explained(error: BaseException) -> BaseException:
+    """Turn the failure of a worker or an executor into an error that says what to do."""
     if isinstance(error, MemoryError):
         limits = f"{option('workers')} or {option('max_record_bytes')}"
         return DataError(f"The build ran out of memory. Lower {limits}. {_AGAIN}")

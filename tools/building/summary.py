@@ -7,7 +7,7 @@ from ...shards.format.labels import listed
 
 
 class BuildSummary(msgspec.Struct, kw_only=True):
-    """The numbers count this build's inputs only. `documents` counts the whole corpus, after an append."""
+    """The numbers count only this build's inputs, except `documents`, which counts the whole corpus."""
 
     out: str
     read: int

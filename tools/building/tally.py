@@ -1,7 +1,7 @@
 """Hashes of an input that do not depend on its name, its format or how it is divided into tasks.
 
-A `RecordTally` is of its records, and goes into the manifest. A `Tally` is of the documents that they give.
-It serves for inputs that were imported, or stored before version 0.3.0, and is computed from the shards.
+A `RecordTally` hashes an input's records, and goes into the manifest. A `Tally` hashes the documents that the
+records give. It is computed from the shards, for corpora that were imported or built before version 0.3.0.
 """
 
 import functools
@@ -31,9 +31,9 @@ class Tally(msgspec.Struct, frozen=True, array_like=True):
 
     documents: int = 0
     tokens: int = 0
-    #: Of the lengths and the document columns.
+    #: The hash of the lengths and the document columns.
     document_hash: int = 0
-    #: Of the ids and the token columns.
+    #: The hash of the ids and the token columns.
     token_hash: int = 0
 
     def __add__(self, later: "Tally") -> "Tally":
@@ -137,7 +137,7 @@ def stored_tallies(reader: ShardReader, wanted: Collection[Tally]) -> list[Tally
     chosen = np.array([tuple(size) in wanted_sizes for size in sizes.tolist()])
 
     tallies = Tallies()
-    for table in (ShardTable(reader, at) for at, own in enumerate(inputs_of) if chosen[own].any()):
+    for table in (ShardTable(reader, at) for at, numbers in enumerate(inputs_of) if chosen[numbers].any()):
         for batch in read_chosen(table, chosen[table.inputs()], reader.manifest.columns):
             tallies.add(batch)
     return [tallies[number] if chosen[number] else None for number in range(inputs)]

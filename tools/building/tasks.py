@@ -1,22 +1,25 @@
-"""Tasks: a job's chunks cut into amounts that are tokenized, stored and remembered as one."""
+"""What a worker does. It cuts a job into tasks, each of which is tokenized, stored and journaled as one."""
 
 import dataclasses
 import itertools
 import pickle
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 import xxhash
 
-from ...shards.advice import is_command_line, set_command_line
+from ...shards.advice import Spelling, current_spelling, set_spelling
+from ...shards.format.documents import Documents
+from ...shards.format.labels import count_labelled
 from ...shards.format.writer import Schema, ShardWriter
 from ...shards.storage.store import Store
 from ..inputs import Chunk, File, Reading
 from ..records import Encoder
 from ..records.label_values import MOST_CLASSES
-from .filtering import RecordGroup, Sorter, too_many_classes
+from ..records.labelled import LabelledEncoder
+from .filtering import RecordFilter, RecordGroup, too_many_classes
 from .jobs import Job
-from .journal import Done, Journal, SkipList
+from .journal import Done, Journal, SkipList, TaskOutput
 from .keeping import KeptRows
 from .recognising import note_records
 from .tally import RecordTally, Tallies
@@ -40,8 +43,8 @@ class BuildRecipe:
     tally: bool = False
     #: Whether tasks store their documents, and a record in the journal.
     write: bool = True
-    #: Whether the caller is the `tokenfeed` command, so that a worker's errors advise flags.
-    command_line: bool = dataclasses.field(default_factory=is_command_line)
+    #: How the caller spells options, so that a worker's errors advise flags or keywords to match.
+    spelling: Spelling = dataclasses.field(default_factory=current_spelling)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,8 +56,9 @@ class Task:
     opens_build: bool
     #: Each chunk with the number of its source in the job. A task that is sent to a worker has a list.
     chunks: Iterable[tuple[int, Chunk]]
+    #: What an error calls each of those sources.
     labels: dict[int, str]
-    #: As the job has them.
+    #: For each source that has grown since the corpus stored it, the last line that was stored.
     stored_lines: dict[int, int]
     #: Set if the job is a section (a byte range) of a file. Its lines then count from the section's start.
     section: File | None
@@ -65,7 +69,7 @@ class Task:
 
 
 def cut_tasks(job: Job, key: str, reading: Reading, *, lazily: bool = False) -> Iterator[Task]:
-    """At least one task. Where they end depends on the job alone, whichever process reads it.
+    """Yield at least one task. Where tasks end depends on the job alone, whichever process reads it.
 
     A section is always one task, so `lazily` can leave its chunks to be read while it runs.
     """
@@ -120,12 +124,48 @@ def _hash(chunks: list[tuple[int, Chunk]], last: bool) -> str:
 
 def run_job(recipe: BuildRecipe, job: Job, key: str, finished: Collection[int]) -> dict[int, Done]:
     """Read a job in this process, and run those of its tasks whose numbers are not in `finished`."""
-    set_command_line(recipe.command_line)
+    set_spelling(recipe.spelling)
     results: dict[int, Done] = {}
     for task in cut_tasks(job, key, recipe.reading, lazily=True):
         if task.number not in finished:
             results |= run_task(recipe, task)
     return results
+
+
+class _OutputWriter:
+    """Takes the documents that one task gives to the corpus, or those that it gives to the holdout."""
+
+    def __init__(self, recipe: BuildRecipe, store: Store) -> None:
+        self._recipe, self._store = recipe, store
+        self._writer = ShardWriter(store, recipe.schema) if recipe.write else None
+        self._kept = KeptRows(recipe.reading.kept) if recipe.reading.keep else None
+        self._tallies = Tallies()
+        self._documents = self._labelled = 0
+
+    def add(self, documents: Documents, group: RecordGroup) -> None:
+        """Add documents as `RecordFilter` returns them for this group."""
+        (sources, lines), indexes = group.origins(), documents.lines
+        documents = dataclasses.replace(documents, inputs=sources[indexes], lines=lines[indexes])
+        self._documents += len(documents)
+        if isinstance(self._recipe.encoder, LabelledEncoder):
+            self._labelled += count_labelled(documents)
+        if self._kept:
+            self._kept.add(group.kept, indexes, sources, lines)
+        if self._writer:
+            self._writer.add(documents)
+        if self._recipe.tally:
+            self._tallies.add(documents)
+
+    def close(self, where: Callable[[int, int], str]) -> TaskOutput:
+        shards = self._writer.close() if self._writer else []
+        facts = self._kept.close(where) if self._kept else None
+        return TaskOutput(
+            shards=self._kept.write(self._store, shards) if self._kept else shards,
+            documents=self._documents,
+            labelled=self._labelled,
+            tallies=dict(self._tallies),
+            kept=facts,
+        )
 
 
 def run_task(recipe: BuildRecipe, task: Task) -> dict[int, Done]:
@@ -134,13 +174,12 @@ def run_task(recipe: BuildRecipe, task: Task) -> dict[int, Done]:
     def where(source: int, line: int, noun: str) -> str:
         return f"{task.labels[source]} {noun} {line + (task.section.lines_before() if task.section else 0):,}"
 
-    set_command_line(recipe.command_line)
-    writers = [ShardWriter(store, recipe.schema) for store in recipe.stores if recipe.write]
-    tallies = [Tallies() for _ in recipe.stores if recipe.tally]
+    set_spelling(recipe.spelling)
+    writers = [_OutputWriter(recipe, store) for store in recipe.stores]
     listing = SkipList()
-    kept = [KeptRows(recipe.reading.kept) for _ in recipe.stores if recipe.reading.keep]
-    blame = where if recipe.reading.strict else None
-    sorter = Sorter(recipe.encoder, recipe.min_tokens, recipe.holdout, blame, kept)
+    record_filter = RecordFilter(
+        recipe.encoder, recipe.min_tokens, recipe.holdout, where if recipe.reading.strict else None
+    )
     records: dict[int, RecordTally] = {}
     nouns: dict[int, str] = {}
     lines = 0
@@ -152,40 +191,29 @@ def run_task(recipe: BuildRecipe, task: Task) -> dict[int, Done]:
             group.drop_stored(task.stored_lines)
         if task.opens_build and number == 0:
             recipe.encoder.refuse_templated(group.values)
-        stored, listed = sorter.sort(group)
-        if len(sorter.seen) > 2 * MOST_CLASSES:
-            source, line = next(reversed(sorter.seen.values()))
+        stored, listed = record_filter.filter(group)
+        if len(record_filter.seen) > 2 * MOST_CLASSES:
+            source, line = next(reversed(record_filter.seen.values()))
             raise too_many_classes(where(source, line, nouns[source]))
         listing.add(listed)
-        for writer, documents in zip(writers, stored, strict=False):
-            writer.add(documents)
-        for tally, documents in zip(tallies, stored, strict=False):
-            tally.add(documents)
-    shards = [writer.close() for writer in writers]
-    facts = []
-    for at, rows in enumerate(kept):
-        facts.append(rows.close(lambda source, line: where(source, line, nouns[source])))
-        if recipe.write:
-            shards[at] = rows.write(recipe.stores[at], shards[at])
+        for writer, documents in zip(writers, stored, strict=True):
+            writer.add(documents, group)
     done = Done(
         last=task.last,
         content=task.content,
-        shards=shards,
-        read=sorter.read,
-        skipped=dict(sorter.skipped),
-        noted=dict(sorter.noted),
-        bad=sorter.bad,
+        outputs=[writer.close(lambda source, line: where(source, line, nouns[source])) for writer in writers],
+        read=record_filter.read,
+        skipped=dict(record_filter.skipped),
+        noted=dict(record_filter.noted),
+        bad=record_filter.bad,
         listed=listing.count,
         lines=lines if task.section else 0,
         progress=task.progress,
-        engine=sorter.engine,
+        engine=record_filter.engine,
         strict=recipe.reading.strict,
         max_record_bytes=recipe.reading.max_record_bytes,
         records=records,
-        tallies=list(map(dict, tallies)),
-        kept=facts,
-        seen=[(what, *origin) for what, origin in sorter.seen.items()],
-        labelled=sorter.labelled,
+        seen=[(what, *origin) for what, origin in record_filter.seen.items()],
     )
     if recipe.write:
         Journal(recipe.stores[0]).record(task.job_key, task.number, done, listing)
@@ -193,7 +221,7 @@ def run_task(recipe: BuildRecipe, task: Task) -> dict[int, Done]:
 
 
 def _groups(task: Task, recipe: BuildRecipe) -> Iterator[RecordGroup]:
-    """The task's records."""
+    """The task's records, in groups that are each encoded in one call."""
     group, size = RecordGroup(len(recipe.reading.kept)), 0
     for source, chunk in task.chunks:
         expander = recipe.encoder if recipe.reading.keys else None

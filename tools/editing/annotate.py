@@ -11,14 +11,14 @@ from ...shards import Corpus, DataError, UsageError
 from ...shards.advice import option
 from ...shards.arrays import Array, Ints
 from ...shards.corpus import query_of, reader_of, reopened
-from ...shards.format.manifest import Annotation, Manifest, read_manifest, write_manifest
+from ...shards.format.manifest import Annotation, Manifest, write_manifest
 from ...shards.format.reader import ShardReader
 from ...shards.storage.store import Location
 from ...shards.views.choice import map_shards
 from ...shards.views.extras import arrow
 from ...shards.views.table import BUILT_IN, ShardTable, conform, write_annotations
 from ..building.column_types import check_names
-from ..building.destination import Destination
+from ..building.destination import Destination, write_once
 from ..declaring import declared, require_switches
 from ..inputs import EVERY_KEY, NamedPath, Reading, joined, named_paths
 from ..progress import show_progress
@@ -127,8 +127,9 @@ def run_annotate(
     check_names([*found, *[REPEATS] * repeats])
 
     def table_of(number: int) -> Any:
-        mask, own = query.mask(number), np.arange(*query.starts[number : number + 2])
-        indexes = _spread(own if rows is None else rows[own], mask)
+        """The new columns for all documents of one shard, with null for those that get no value."""
+        mask, chosen = query.mask(number), np.arange(*query.starts[number : number + 2])
+        indexes = _spread(chosen if rows is None else rows[chosen], mask)
         arrays = {name: conform(each.array.take(indexes), each.type) for name, each in found.items()}
         if repeats:
             from .repeats import repeats_of
@@ -136,8 +137,7 @@ def run_annotate(
             arrays[REPEATS] = _spread(repeats_of(ShardTable(reader, number), mask), mask)
         return pa.table(arrays)
 
-    if _is_needed(reader, types, table_of, overwrite):
-        _store(reader, types, table_of, overwrite)
+    _store(reader, types, table_of, overwrite)
     return Annotated(reopened(corpus), types, matches)
 
 
@@ -215,35 +215,40 @@ def _store(
 ) -> None:
     """Write a file for each shard, then the manifest. Replaced files stay, since running jobs read them."""
     store, shards = reader.store, reader.manifest.shards
-    total = sum(each.size for each in shards)
-    destination = Destination(store)
-    with destination.claim("annotate"), show_progress("Annotating", total) as advance:
+    destination, latest = Destination(store), reader.manifest
 
-        def write(number: int) -> str:
-            file_hash = write_annotations(store, table_of(number))
-            advance(shards[number].size)
-            return file_hash
+    def finished(waited: bool) -> bool | None:
+        # Other calls may have added columns since the corpus was opened, so the names are checked against
+        # the manifest that is about to be replaced.
+        nonlocal latest
+        found = destination.existing()
+        if found is None or found.fingerprint != latest.fingerprint:
+            raise DataError(f"{store.url} was changed by a build, so nothing was added. Annotate it again.")
+        latest = found
+        return (
+            None if _is_needed(ShardReader(store, latest, reader.cache), types, table_of, overwrite) else True
+        )
 
-        files = map_shards(reader, write, range(len(shards)))
-        # Other calls may have added columns since this one checked its names, so it checks them again, until
-        # the manifest that it has checked is the one that it is about to replace.
-        checked = reader.manifest
-        while (latest := read_manifest(store)) != checked:
-            if latest.fingerprint != checked.fingerprint:
-                raise DataError(
-                    f"{store.url} was changed by a build, so nothing was added. Annotate it again."
-                )
-            if not _is_needed(ShardReader(store, latest, reader.cache), types, table_of, overwrite):
-                return
-            checked = latest
-        if destination.is_held():
-            write_manifest(store, _with_columns(checked, types, files))
-            return
-    # In a bucket, another call can take over the claim. This one then waits for its next turn.
-    _store(reader, types, table_of, overwrite)
+    def write() -> bool | None:
+        with show_progress("Annotating", sum(each.size for each in shards)) as advance:
+
+            def write_shard(number: int) -> str:
+                file_hash = write_annotations(store, table_of(number))
+                advance(shards[number].size)
+                return file_hash
+
+            files = map_shards(reader, write_shard, range(len(shards)))
+        # In a bucket, another call can take over the claim. This one then waits for its next turn.
+        if not (destination.claim.is_held() and destination.is_unchanged()):
+            return None
+        write_manifest(store, _with_columns(latest, types, files))
+        return True
+
+    write_once([destination], "annotate", finished, write)
 
 
 def _with_columns(manifest: Manifest, types: dict[str, str], files: Sequence[str]) -> Manifest:
+    """The manifest with new columns. Each shard lists their file at the first place that no column uses."""
     others = [each for each in manifest.annotations if each.name not in types]
     used = {each.file for each in others}
     file = next(number for number in itertools.count() if number not in used)

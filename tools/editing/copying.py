@@ -30,7 +30,7 @@ from ...shards.format.manifest import (
 from ...shards.format.reader import ShardReader
 from ...shards.format.records import fim_span_of
 from ...shards.format.tokenizer import tokenizer_difference
-from ...shards.format.writer import SHARD_BLOCKS, Schema, ShardWriter, WrittenShard, publish, write_hashes
+from ...shards.format.writer import SHARD_BLOCKS, Schema, ShardWriter, WrittenShard, write_hashes
 from ...shards.scan import read_chosen
 from ...shards.storage.opening import open_store
 from ...shards.storage.store import LocalStore, Location, Store
@@ -48,9 +48,9 @@ from ...shards.views.table import (
 )
 from ...shards.views.where import Where
 from ..building.classes import labels_of_copy
-from ..building.column_types import check_names, merged
-from ..building.destination import Destination, write_once
-from ..building.holdouts import holdout_location, holds_out, location_from
+from ..building.column_types import check_names, common_type
+from ..building.destination import Content, Destination, publish, write_once
+from ..building.outputs import holdout_location, holds_out, location_from
 from ..progress import show_progress
 
 NOT_SELECTED = "not selected"
@@ -73,6 +73,8 @@ def store_corpora(
     overwrite: bool,
     storage_options: Mapping[str, Any] | None,
     label_names: list[str] | None = None,
+    *,
+    allow_missing_columns: bool = False,
 ) -> Corpus:
     """The documents of all `corpora`, in order, as a new corpus with their columns, origins and lineage."""
     store = open_store(out, storage_options)
@@ -89,30 +91,38 @@ def store_corpora(
     _refuse_overlap(corpora)
     content = provenance.options["copied"]
 
+    def difference(old: Manifest) -> str | None:
+        if old.provenance.options.get("copied") != content:
+            return "it is not a copy of these documents"
+        return None if old.labels == labels else "it has other classes"
+
     def finished(waited: bool) -> Corpus | None:
-        old = destination.existing() if waited or replaced or not overwrite else None
-        if old and (old.provenance.options.get("copied"), old.labels) == (content, labels):
+        # A view that is stored over its own corpus is compared with it even when it may overwrite it.
+        if destination.already_built(difference, overwrite=overwrite, waited=waited or bool(replaced)):
             if replaced and not waited:
                 return _change_nothing(destination, out, storage_options)
             return Corpus(out, storage_options=storage_options)
-        if not overwrite:
-            destination.refuse_existing()
-        if any(each != old for each in replaced):
+        if any(each != destination.existing() for each in replaced):
             raise DataError(
                 f"{store.url} has changed since it was opened, and storing this view over it would delete "
                 "what was added. Open it again, and select from that."
             )
+        if not allow_missing_columns:
+            _refuse_missing_columns(corpora, copier.types)
         return None
 
     def write() -> Corpus:
-        shards, first = copier.copy(), copier.readers[0]
-        tokenizer = first.read_checked(copier.schema.tokenizer.file, copier.schema.tokenizer.digest)
-        annotations = [Annotation(name, kind, 0) for name, kind in copier.types.items()]
-        destination.confirm()
-        manifest = publish(
-            store, copier.schema, tokenizer, shards, provenance, annotations, copier.ancestors, labels
+        tokenizer = copier.schema.tokenizer
+        copied = Content(
+            schema=copier.schema,
+            tokenizer_json=copier.readers[0].read_checked(tokenizer.file, tokenizer.digest),
+            shards=copier.copy(),
+            provenance=provenance,
+            annotations=[Annotation(name, kind, 0) for name, kind in copier.types.items()],
+            ancestors=copier.ancestors,
+            labels=labels,
         )
-        destination.sweep(manifest)
+        publish({destination: copied})
         return Corpus(out, storage_options=storage_options)
 
     return write_once([destination], content, finished, write)
@@ -125,7 +135,11 @@ def _is_in(corpus: Corpus, store: Store) -> bool:
 
 
 def _selection(corpora: Sequence[Corpus], store: Store, label_names: list[str] | None) -> list[str]:
-    """A hash of each step of a selection. They stay the same once its result has replaced the corpus."""
+    """A hash of each step of a selection that is stored over its own corpus.
+
+    The manifest keeps them. If the same command runs again, its document numbers mean other documents, and it
+    would delete those too. The hashes therefore leave out the fingerprint of the corpus that is replaced.
+    """
     hashes = [digest(msgspec.json.encode(label_names))]
     for corpus in corpora:
         source = "itself" if _is_in(corpus, store) else reader_of(corpus).manifest.fingerprint
@@ -156,10 +170,14 @@ def _is_repeat(corpora: Sequence[Corpus], replaced: Manifest, selection: list[st
 def _change_nothing(
     destination: Destination, out: Location, storage_options: Mapping[str, Any] | None
 ) -> Corpus:
-    """The run that made the corpus may have been killed before it deleted the old files, so that is done."""
-    with destination.claim("sweep"):
+    """Keep the corpus as it is, but delete the old files that a killed run may have left beside it."""
+
+    def sweep() -> bool:
         if (manifest := destination.existing()) and "appended" not in manifest.provenance.options:
             destination.sweep(manifest)
+        return True
+
+    write_once([destination], "sweep", lambda waited: None, sweep)
     warnings.warn(
         f"This selection is the one that last rewrote {destination.store.url}, so nothing was changed. To "
         "apply it to the documents as they are numbered now, store it in another folder.",
@@ -230,12 +248,15 @@ class Copier:
         return [shard for shards in copied for shard in shards]
 
     def _runs(self, corpus: int) -> Iterator[ShardRun]:
+        """A shard whose documents are all chosen is copied as it is. The others are rewritten in runs."""
         manifest, query = self.readers[corpus].manifest, query_of(self._corpora[corpus])
         same_blocks = manifest.block_tokens == self.schema.block_tokens
         fits = same_blocks and tuple(manifest.columns) == self.schema.columns
         run: list[int] = []
         documents = tokens = 0
-        for number, (chosen, own) in enumerate(zip(np.diff(query.starts), query.tokens, strict=True)):
+        for number, (chosen, chosen_tokens) in enumerate(
+            zip(np.diff(query.starts), query.tokens, strict=True)
+        ):
             whole = fits and chosen == manifest.shards[number].documents
             full = tokens >= _RUN_BLOCKS * self.schema.block_tokens or documents >= _RUN_DOCUMENTS
             if run and (whole or full):
@@ -245,7 +266,7 @@ class Copier:
                 yield ShardRun(corpus, [number], whole=True)
             elif chosen:
                 run.append(number)
-                documents, tokens = documents + chosen, tokens + own
+                documents, tokens = documents + chosen, tokens + chosen_tokens
         if run:
             yield ShardRun(corpus, run, whole=False)
 
@@ -265,13 +286,13 @@ class Copier:
         values = arrow().concat_tables(tables) if self.types else None
         starts = starts_of([each.shard.documents for each in shards]).tolist()
         for at, written in enumerate(shards):
-            own = slice(starts[at], starts[at + 1])
-            parent, parent_number, root, root_number = lineage[:, own]
+            rows = slice(starts[at], starts[at + 1])
+            parent, parent_number, root, root_number = lineage[:, rows]
             shard = msgspec.structs.replace(
                 written.shard,
                 lineage=write_lineage(self._store, (parent, parent_number), (root, root_number)),
-                hashes=write_hashes(self._store, all_hashes[own]),
-                annotations=() if values is None else (write_annotations(self._store, values[own]),),
+                hashes=write_hashes(self._store, all_hashes[rows]),
+                annotations=() if values is None else (write_annotations(self._store, values[rows]),),
             )
             shards[at] = WrittenShard(shard, written.sectors)
         return shards
@@ -286,7 +307,10 @@ class Copier:
         return WrittenShard(moved, sectors.tolist())
 
     def _lineage(self, corpus: int, table: ShardTable) -> Ints:
-        """(4, documents): each document's parent and number there, then its root and number there."""
+        """Four rows: each document's parent and its number there, then its root and its number there.
+
+        The parent is the corpus that it is copied from, and the root is the one that first stored it.
+        """
         lineage = self._lineages[corpus]
         roots, numbers = lineage.of_shard(table.number)
         renumbered: Array = np.array([self.ancestors.roots.index(root) for root in lineage.roots])
@@ -294,11 +318,11 @@ class Copier:
         return np.stack([np.full_like(numbers, parent), table.documents(), renumbered[roots], numbers])
 
     def _annotations(self, table: ShardTable) -> Any:
-        pa, own = arrow(), column_types(table.reader.manifest)
+        pa, present = arrow(), column_types(table.reader.manifest)
 
         def column(name: str, kind: str) -> Any:
             count = table.shard.documents
-            return conform(table.column(name), kind) if name in own else pa.nulls(count, arrow_type(kind))
+            return conform(table.column(name), kind) if name in present else pa.nulls(count, arrow_type(kind))
 
         return pa.table({name: column(name, kind) for name, kind in self.types.items()})
 
@@ -339,7 +363,7 @@ def _shared_types(corpora: Sequence[Corpus]) -> dict[str, str]:
     types: dict[str, str] = {}
     for corpus in corpora:
         for each in reader_of(corpus).manifest.annotations:
-            wider = merged(types.get(each.name, "null"), each.type)
+            wider = common_type(types.get(each.name, "null"), each.type)
             if wider is None:
                 raise UsageError(
                     f"The column {each.name} is {each.type} in {corpus.url}, and {types[each.name]} in an "
@@ -348,6 +372,17 @@ def _shared_types(corpora: Sequence[Corpus]) -> dict[str, str]:
             types[each.name] = wider
     check_names(list(types))
     return types
+
+
+def _refuse_missing_columns(corpora: Sequence[Corpus], types: Mapping[str, str]) -> None:
+    for corpus in corpora:
+        present = column_types(reader_of(corpus).manifest)
+        if len(corpus) and (missing := [name for name in types if name not in present]):
+            raise UsageError(
+                f"{corpus.url} has no column {', '.join(missing)}, so a filter on that would leave all its "
+                "documents out of the merged corpus. Annotate it first, or pass "
+                f"{option('allow_missing_columns', True)} to give them null."
+            )
 
 
 def _refuse_overlap(corpora: Sequence[Corpus]) -> None:

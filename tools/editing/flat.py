@@ -54,7 +54,10 @@ class FlatFile(TokenFile):
             self._refuse_wider_ids(vocabulary)
 
     def _refuse_wider_ids(self, vocabulary: int) -> None:
-        """Refuse a `dtype` that is too narrow. Every second id is then an upper half, at or near zero."""
+        """Refuse a `dtype` that is too narrow.
+
+        If uint32 ids are read as uint16, every second value is the upper half of an id, at or near zero.
+        """
         ids = self.ids(0, min(self.count, _PROBED_IDS))
         largest_half = (vocabulary - 1) >> (8 * self.dtype.itemsize)
         if len(ids) >= _FEWEST_PROBED_IDS and ids[1::2].max() <= largest_half < ids[::2].max():
@@ -64,6 +67,7 @@ class FlatFile(TokenFile):
             )
 
     def documents(self) -> Iterator[Tokens]:
+        # `begun` has the ids of the document that has not ended yet, which starts at token `done`.
         begun: list[Array] = []
         done = 0
         for first in range(0, self.count, STEP):

@@ -2,9 +2,11 @@
 
 import contextlib
 import dataclasses
+import glob
 import itertools
 import operator
 import os
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -17,22 +19,25 @@ from ...shards import Corpus, DataError, UsageError
 from ...shards.advice import option
 from ...shards.arrays import owner_of, starts_of
 from ...shards.format.documents import Documents, hashes_of
-from ...shards.format.manifest import Counts, Input, Provenance, digest, read_manifest
+from ...shards.format.manifest import Counts, Input, Manifest, Provenance, digest
 from ...shards.format.tokenizer import TokenizerInfo
-from ...shards.format.writer import Schema, ShardWriter, publish
+from ...shards.format.writer import Schema, ShardWriter
 from ...shards.storage.opening import open_store
 from ...shards.storage.store import Location, Store
-from ..building.destination import Destination, write_once
-from ..building.repeating import changed_inputs, tokenizer_change
+from ...shards.storage.urls import is_url, without_credentials
+from ..building.comparing import changed_inputs, tokenizer_change
+from ..building.destination import Content, Destination, publish, write_once
 from ..building.tally import Tallies
 from ..declaring import require_switches
 from ..progress import show_progress
 from ..records.encoder import EMPTY
 from ..tokenizing import ResolvedTokenizer, resolve_tokenizer
 from ..tokenizing.tokens import Tokens
-from .finding import find_token_files, open_token_file
-from .flat import DTYPES
+from .flat import DTYPES, FlatFile
+from .megatron import MegatronFile
 from .token_file import TokenFile
+
+_EXTENSIONS = (".bin", ".idx", ".npy")
 
 
 def import_tokens(
@@ -76,12 +81,14 @@ def import_tokens(
     """
     require_switches(allow_no_eos=allow_no_eos, overwrite=overwrite)
     type_name = _type_name(dtype)
-    paths = find_token_files(inputs)
+    paths = _find_token_files(inputs)
     store = open_store(out, storage_options)
     resolved = resolve_tokenizer(tokenizer)
     eos_id = _checked_eos_id(eos_id, resolved.info)
     with _reading():
-        files = [open_token_file(path, type_name, eos_id, resolved.info.size, allow_no_eos) for path in paths]
+        files = [
+            _open_token_file(path, type_name, eos_id, resolved.info.size, allow_no_eos) for path in paths
+        ]
     if not any(file.count for file in files):
         raise DataError(f"There are no tokens in {paths[0]} or any other input. Check the inputs.")
 
@@ -89,33 +96,89 @@ def import_tokens(
     options = {"imported": True, "eos_id": eos_id}
 
     def finished(waited: bool) -> Corpus | None:
-        if (waited or not overwrite) and destination.existing() and _holds(store, files, resolved):
-            return Corpus(out, storage_options=storage_options)
-        if not overwrite:
-            destination.refuse_existing()
-        return None
+        same = destination.already_built(
+            lambda old: _difference(store, old, files, resolved), overwrite=overwrite, waited=waited
+        )
+        return Corpus(out, storage_options=storage_options) if same else None
 
     def write() -> Corpus:
         writer = ShardWriter(store, schema)
         counts = _store_documents(files, resolved, writer)
         shards = writer.close()
         provenance = Provenance(inputs=_inputs(files), options=options, counts=counts)
-        destination.confirm()
-        destination.sweep(publish(store, schema, resolved.json, shards, provenance))
+        content = Content(schema=schema, tokenizer_json=resolved.json, shards=shards, provenance=provenance)
+        publish({destination: content})
         return Corpus(out, storage_options=storage_options)
 
     work = digest(repr([resolved.info.digest, options, _inputs(files)]).encode())
     return write_once([destination], work, finished, write)
 
 
-def _holds(store: Store, files: Sequence[TokenFile], tokenizer: ResolvedTokenizer) -> bool:
-    """Whether the corpus in `store` is the one that these files would make."""
-    manifest, tallies = read_manifest(store), Tallies()
-    sizes = [each.size for each in manifest.provenance.inputs]
-    if sizes != [file.size for file in files] or tokenizer_change(store, manifest, tokenizer):
-        return False
+def _difference(
+    store: Store, manifest: Manifest, files: Sequence[TokenFile], tokenizer: ResolvedTokenizer
+) -> str | None:
+    """How the corpus in `store` differs from the one that these files would make, or None if it does not."""
+    if [each.size for each in manifest.provenance.inputs] != [file.size for file in files]:
+        return "its inputs had other sizes"
+    if change := tokenizer_change(store, manifest, tokenizer):
+        return f"it {change}"
+    tallies = Tallies()
     _store_documents(files, tokenizer, tallies)
-    return not changed_inputs(store, manifest, [tallies[at] for at in range(len(files))])
+    changed = changed_inputs(store, manifest, [tallies[at] for at in range(len(files))])
+    return f"it has other documents than {files[changed[0]].path}" if changed else None
+
+
+def _find_token_files(inputs: Location | Iterable[Location]) -> list[Path]:
+    """The files that hold the ids. Arguments keep their order, and what each stands for is sorted."""
+    locations = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
+    if not locations:
+        raise UsageError("There are no inputs. Name at least one file, folder, pattern or Megatron prefix.")
+    named: set[Path] = set()
+    files: dict[Path, Path] = {}
+    for location in locations:
+        for path in _matches(os.fspath(location)):
+            if path.resolve() in named:
+                warnings.warn(f"Named more than once, and read once: {path}.", stacklevel=3)
+            named.add(path.resolve())
+            data = path.with_suffix(".bin") if path.suffix == ".idx" else path
+            files.setdefault(data.resolve(), data)
+    return list(files.values())
+
+
+def _matches(location: str) -> list[Path]:
+    if is_url(location):
+        raise UsageError(f"{without_credentials(location)} is a URL. Copy the token files to a disk first.")
+    path = os.path.expanduser(location)
+    if os.path.isfile(path):
+        return [Path(path)]
+    if os.path.isfile(f"{path}.idx") or os.path.isfile(f"{path}.bin"):
+        return [Path(f"{path}.bin")]
+    if os.path.isdir(path):
+        inside = glob.glob(os.path.join(glob.escape(path), "**", "*"), recursive=True)
+        found = [name for name in inside if name.endswith(_EXTENSIONS)]
+    else:
+        found = glob.glob(path, recursive=True)
+    files = [Path(name) for name in sorted(found) if not os.path.isdir(name)]
+    if not files:
+        raise DataError(f"There is no .bin, .idx or .npy file at {location}. Check the path.")
+    return files
+
+
+def _open_token_file(
+    path: Path, dtype: str | None, eos_id: int | None, vocabulary: int, allow_no_eos: bool
+) -> TokenFile:
+    index = path.with_suffix(".idx")
+    file: TokenFile
+    if path.suffix == ".bin" and os.path.lexists(index):
+        file = MegatronFile(path, index)
+    elif eos_id is None:
+        raise UsageError(f"{path} is split at each EOS, and the tokenizer has none. Pass {option('eos_id')}.")
+    else:
+        file = FlatFile(path, dtype, eos_id, vocabulary, allow_no_eos)
+    if dtype not in (None, file.dtype.name):
+        finding = f"{path} says that its ids are {file.dtype.name}, not {dtype}"
+        raise UsageError(f"{finding}. Leave out {option('dtype')}.")
+    return file
 
 
 def _type_name(dtype: DTypeLike | None) -> str | None:

@@ -17,7 +17,7 @@ _SHOWN = 3
 
 
 class Matches(NamedTuple):
-    """How values met documents."""
+    """Counts of the keys and documents that did not match one to one."""
 
     #: Documents that got no row.
     documents_without: int = 0

@@ -120,7 +120,7 @@ class Given:
 
 
 def _as_array(column: Any, path: Sequence[str]) -> Any:
-    """A typed column as an Arrow array. None where its values have to be looked at one by one."""
+    """A column that has a type, as an Arrow array. Returns None if each value has to be looked at."""
     pa = arrow()
     if isinstance(column, list | tuple | range):
         return None
