@@ -43,7 +43,7 @@ def test_every_executor_gives_the_same_bytes(tmp_path, build, clean, where):
 
 
 def test_one_compressed_file_is_tokenized_by_all_workers_at_once(tmp_path, build, monkeypatch):
-    together, encode = threading.Barrier(3, timeout=60), tasks.Sorter.sort
+    together, encode = threading.Barrier(3, timeout=60), tasks.RecordFilter.filter
     met = []
 
     def sort(self, group):
@@ -51,7 +51,7 @@ def test_one_compressed_file_is_tokenized_by_all_workers_at_once(tmp_path, build
             met.append(together.wait())
         return encode(self, group)
 
-    monkeypatch.setattr(tasks.Sorter, "sort", sort)
+    monkeypatch.setattr(tasks.RecordFilter, "filter", sort)
     path = save(tmp_path / "a.gz", COMPRESSORS["gz"](as_lines(["all the same"] * 9000)))
     with ThreadPoolExecutor(3) as executor:
         assert len(build(path, tmp_path / "out", workers=None, executor=executor)) == 9000

@@ -11,7 +11,7 @@ import pytest
 from support.building import as_lines, command, make_texts, no_locks, save, snapshot, texts_of
 from tokenfeed import tools
 from tokenfeed.shards import Corpus
-from tokenfeed.tools.building import destination
+from tokenfeed.tools.building import claims
 from tokenfeed.tools.records.text import TextEncoder
 
 TEXTS = make_texts(400)
@@ -29,7 +29,7 @@ def out(request, tmp_path, monkeypatch):
 @contextlib.contextmanager
 def all_others_waiting(monkeypatch):
     """Yields a function that returns once every rank but one waits, so that none comes after the build."""
-    waiting, everyone, pause = set(), threading.Event(), destination.Destination.pause
+    waiting, everyone, pause = set(), threading.Event(), claims.Claim.pause
 
     def counted(self):
         waiting.add(threading.get_ident())
@@ -37,7 +37,7 @@ def all_others_waiting(monkeypatch):
             everyone.set()
         pause(self)
 
-    monkeypatch.setattr(destination.Destination, "pause", counted)
+    monkeypatch.setattr(claims.Claim, "pause", counted)
     yield lambda: everyone.wait(60)
 
 
@@ -88,10 +88,10 @@ def test_a_rank_takes_over_when_the_builder_is_killed(build, tokenizer_file, tmp
     words = command("build", path, "--out", out, "--tokenizer", tokenizer_file, "--workers", 1, before=hold)
     if not locks:
         monkeypatch.setattr(fcntl, "flock", no_locks)
-        monkeypatch.setattr(destination, "_LEASE_SECONDS", 0.3)
+        monkeypatch.setattr(claims, "_LEASE_SECONDS", 0.3)
     with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as builder:
         builder.stdout.readline()
-        monkeypatch.setattr(destination.Destination, "pause", lambda _: (builder.kill(), builder.wait()))
+        monkeypatch.setattr(claims.Claim, "pause", lambda _: (builder.kill(), builder.wait()))
         assert texts_of(build(path, out)) == TEXTS
         assert builder.returncode == -9
     assert snapshot(out) == snapshot(tmp_path / "clean")
@@ -99,7 +99,7 @@ def test_a_rank_takes_over_when_the_builder_is_killed(build, tokenizer_file, tmp
 
 def test_a_builder_that_lives_keeps_its_lease(build, tmp_path, monkeypatch):
     monkeypatch.setattr(fcntl, "flock", no_locks)
-    monkeypatch.setattr(destination, "_RENEW_SECONDS", 0.01)
+    monkeypatch.setattr(claims, "_RENEW_SECONDS", 0.01)
     leases, never = set(), threading.Event()
 
     def texts():

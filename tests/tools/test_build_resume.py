@@ -26,7 +26,7 @@ from support.building import (
 )
 from tokenfeed.shards import Corpus, DataError
 from tokenfeed.shards.storage.store import LocalStore
-from tokenfeed.tools.building import destination
+from tokenfeed.tools.building import claims
 from tokenfeed.tools.records.text import TextEncoder
 
 TEXTS = make_texts(900)
@@ -190,7 +190,7 @@ def test_a_file_that_grows_during_the_build_is_an_error(tmp_path, build, monkeyp
 def test_of_two_builds_into_one_folder_one_fails_and_the_corpus_is_whole(tmp_path, build, monkeypatch, locks):
     if not locks:
         monkeypatch.setattr(fcntl, "flock", no_locks)
-    monkeypatch.setattr(destination, "_HANDOVER_SECONDS", 0.1)
+    monkeypatch.setattr(claims, "_HANDOVER_SECONDS", 0.1)
     errors = []
 
     def attempt(inputs):

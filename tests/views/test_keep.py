@@ -80,15 +80,14 @@ def test_a_build_is_recognised_only_if_its_values_are_the_same(build, tmp_path):
     assert not (tmp_path / "columns").exists()
 
 
-def test_an_append_widens_types_and_leaves_other_columns_null(build, tmp_path):
+def test_an_append_widens_types_and_leaves_other_columns_null_if_allowed(build, tmp_path):
     old, new = RECORDS[:50], make_records(30, first=200)
     corpus = build(old, tmp_path, keep=KEEP[1:])
     annotate(corpus, {"lang": ["xx"] * 50, "loss": range(50)}, overwrite=True)
     with pytest.raises(UsageError, match=r"has no column id.*annotate first"):
         build(new, tmp_path, keep=KEEP, append=True)
     annotate(corpus, {"id": [None] * 50})
-    with pytest.warns(UserWarning, match="no value for loss"):
-        corpus = build(new, tmp_path, keep=KEEP, append=True)
+    corpus = build(new, tmp_path, keep=KEEP, append=True, allow_missing_columns=True)
     assert kept(corpus) == {
         "quality": columns_of(old + new)["quality"],
         "lang": ["xx"] * 50 + columns_of(new)["lang"],
@@ -97,6 +96,29 @@ def test_an_append_widens_types_and_leaves_other_columns_null(build, tmp_path):
     }
     with pytest.raises(DataError, match=r'line 1: "loss" is text, and earlier it is a number'):
         build([new[0] | {"text": "new one", "loss": "high"}], tmp_path, keep=["loss", *KEEP], append=True)
+
+
+@pytest.mark.parametrize("annotated", ["train", "valid"])
+def test_an_append_that_a_filter_would_drop_is_refused_and_the_advice_works(build, tmp_path, annotated):
+    train, place = tmp_path / "train", tmp_path / annotated
+    new = [each | {"toxic": False} for each in make_records(30, first=200)]
+    build(RECORDS[:50], train, holdout=0.4, holdout_out=tmp_path / "valid")
+    old = len(Corpus(place))
+    annotate(place, {"toxic": [False] * old})
+    before = snapshot(train), snapshot(tmp_path / "valid")
+    with pytest.raises(UsageError, match=f"{annotated} would have no value for toxic.*allow_missing_columns"):
+        build(new, train, append=True)
+    assert (snapshot(train), snapshot(tmp_path / "valid")) == before
+
+    build(new, train, append=True, allow_missing_columns=True)
+    corpus = annotate(place, {"toxic": [False] * len(Corpus(place))}, overwrite=True)
+    assert len(corpus.select("NOT toxic")) == len(corpus) > old
+
+
+def test_an_append_can_fill_an_annotated_column_from_its_records(build, tmp_path):
+    annotate(build(RECORDS[:50], tmp_path), {"toxic": [False] * 50})
+    new = [each | {"toxic": False} for each in make_records(30, first=200)]
+    assert len(build(new, tmp_path, append=True, keep=["toxic"]).select("NOT toxic")) == 80
 
 
 @pytest.mark.parametrize("line", [102, 391])

@@ -66,7 +66,10 @@ def test_a_merge_joins_columns_and_can_be_appended_to(build, tmp_path):
     records = make_records(300)
     first = build(records[:50], tmp_path / "first", keep=KEEP)
     second = build(records[50:299], tmp_path / "second", keep=KEEP[1:])
-    tools.build([first, second], tmp_path / "merged")
+    with pytest.raises(UsageError, match=r"second has no column id.*allow_missing_columns=True"):
+        tools.build([first, second], tmp_path / "merged")
+    assert not (tmp_path / "merged").exists()
+    tools.build([first, second], tmp_path / "merged", allow_missing_columns=True)
     merged = build(records[299:], tmp_path / "merged", keep=KEEP, append=True)
     assert texts_of(merged) == [each["text"] for each in records]
     ids = [each["id"] if not 50 <= at < 299 else None for at, each in enumerate(records)]

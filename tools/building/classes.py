@@ -197,10 +197,8 @@ def _doubts(names: list[str], problem: str) -> Iterable[tuple[str, str]]:
     meant = f"If it is meant as a class, list the classes with {_naming(names)}."
     by_normalized = {_normalized(name): name for name in names}
     if twin := next((name for name in names if by_normalized[_normalized(name)] != name), None):
-        yield (
-            twin,
-            f"That and {by_normalized[_normalized(twin)]!r} would be two classes, so spell them alike. {meant}",
-        )
+        other = by_normalized[_normalized(twin)]
+        yield twin, f"That and {other!r} would be two classes, so spell them alike. {meant}"
     # These usually mean "no label". But a scale that has -2 has -1 too, and punctuation is a usual tag.
     usual = {"-1"} if "-2" in known else set()
     usual |= {"-", "?"} if problem == "tags" else set()
