@@ -3,7 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-# These two register with loading/seam.py, and import no framework.
+# Importing these two defines their adapters, so that a loader can tell when their frameworks call it.
+# Neither imports its framework.
 from . import lightning  # noqa: F401
 from .accelerate import prepare
 

@@ -1,7 +1,9 @@
 """accelerate: loaders that an `Accelerator` uses, and a refusal of the ways in which it would lose data.
 
-Five of accelerate's private names are used, all here: `_is_accelerate_prepared` on a loader, `_dataloaders`
-and `_custom_objects` of `Accelerator`, and `_add_dataloader` and `_remove_dataloader` of `GradientState`.
+These private names of accelerate are used here: `_dataloaders` and `_custom_objects` of `Accelerator`, and
+`_add_dataloader`, `_remove_dataloader` and `_shared_state` of `GradientState`. `Loader` answers one more,
+`_is_accelerate_prepared`.
+
 Importing this file does not import accelerate.
 """
 
@@ -11,12 +13,12 @@ from typing import Any
 
 from ...shards import UsageError
 from ..core.batch import Batch
+from ..loading.adapter import Adapter, callers
 from ..loading.cursor import Cursor, Move
-from ..loading.feed import FedDataset, feed_of
-from ..loading.loader import Loader, adapter_of, attach, cursor_of
-from ..loading.seam import STREAM_GUARDS, Adapter, answer
-from .callers import callers
-from .checks import check_ranks, check_split_rows, follow_ramp, refuse_ulysses, require_names, rows_in_a_batch
+from ..loading.feed import FedDataset, feed_of, timeline_of
+from ..loading.loader import Loader, attach, cursor_of
+from ..models.training import check_split_rows
+from .common import check_ranks, follow_ramp, refuse_ulysses, require_names, rows_in_a_batch
 
 _MICRO_BATCH = "train_micro_batch_size_per_gpu"
 
@@ -55,8 +57,9 @@ def prepare(accelerator: Any, loader: Loader, *, device_placement: bool | None =
 
 
 class Prepared(Adapter):
-    """Does for a loader what accelerate's own wrapper would, but for the sharding."""
+    """Does for a loader all that accelerate's own wrapper would, except to shard it."""
 
+    is_prepared = True
     #: No row is repeated to even out the ranks, so `gather_for_metrics` has none to cut off.
     remainder = 0
 
@@ -107,21 +110,11 @@ def _check_parallelism(stream: FedDataset, accelerator: Any) -> None:
     if deepspeed := accelerator.deepspeed_plugin:
         tp_size *= deepspeed.get_value("tensor_parallel.autotp_size") or 1
     refuse_ulysses(sp_size)
-    check_split_rows(stream, cp_size)
+    check_split_rows(timeline_of(stream), cp_size)
     if accelerator.split_batches and accelerator.num_processes > 1:
         raise UsageError("A layout's batch_size is for one process. Set split_batches=False.")
     if not feed_of(stream).ranks.given:
         check_ranks(stream, accelerator.num_processes // (tp_size * cp_size), "the Accelerator")
-
-
-def _is_prepared(loader: Loader) -> bool:
-    """`accelerator.prepare(loader)` asks this, and on a yes leaves the loader as it is."""
-    if caller := next(callers("accelerate.accelerator"), None):
-        accelerator = caller.owner
-        attach(loader, Prepared(loader, accelerator, caller.arguments.get("device_placement")))
-        require_names("accelerate", accelerator, "_dataloaders", "_custom_objects")
-        accelerator.register_load_state_pre_hook(functools.partial(_require_state, accelerator, loader))
-    return isinstance(adapter_of(loader), Prepared)
 
 
 def _require_state(accelerator: Any, loader: Loader, models: Any, folder: str) -> None:
@@ -132,31 +125,39 @@ def _require_state(accelerator: Any, loader: Loader, models: Any, folder: str) -
     number = prepared.index(loader)
     name = f"dl_state_dict_{number}.bin" if number else "dl_state_dict.bin"
     if not Path(folder, name).exists():
-        cursor.lost = (
+        cursor.refusal = (
             f"{folder} has no {name}, so the loader's place in the data is unknown. After load_state, call "
             "loader.load_state_dict(state), or loader.set_epoch(epoch) and then loader.seek(position)."
         )
 
 
-def _refuse_wrapping(stream: FedDataset) -> None:
-    """Raise if one of accelerate's own loaders is reading the stream."""
-    for caller in callers("accelerate.data_loader"):
-        if type(caller.owner).__name__ == "SkipDataLoader":
-            raise UsageError(
-                "skip_first_batches makes a new loader, which knows neither the epoch nor the device. Leave "
-                "it out: accelerator.load_state puts a prepared loader at its next batch."
-            )
-        # A dataset of the user's may wrap a whole stream, and leave the sharding to accelerate.
-        if getattr(caller.owner, "dataset", None) is stream or feed_of(stream).rank().world_size > 1:
-            raise UsageError(
-                "A TokenStream yields one rank's batches, and accelerate would batch or shard them again. "
-                "With Trainer, use tokenfeed.stream.adapters.TokenStreamTrainer, or name TokenStreamMixin "
-                "first among your trainer's bases. With an Accelerator, write "
-                "accelerator.prepare(stream.loader())."
-            )
+class _CalledByAccelerate(Adapter):
+    """Serves a program that gives a loader or a stream to `accelerator.prepare`, and not to ours."""
 
+    modules = "accelerate.accelerator", "accelerate.data_loader"
+    # transformers imports accelerate. This is filled only by an `Accelerator` or by one of its loaders.
+    used_if = "GradientState._shared_state"
 
-answer(Loader, "_is_accelerate_prepared", _is_prepared)
-# `accelerator.save_state` saves the prepared loaders for which this is true.
-answer(Loader, "use_stateful_dataloader", lambda loader: isinstance(adapter_of(loader), Prepared))
-STREAM_GUARDS.append(_refuse_wrapping)
+    def prepare(self, loader: Loader) -> None:
+        if caller := next(callers("accelerate.accelerator"), None):
+            accelerator = caller.owner
+            attach(loader, Prepared(loader, accelerator, caller.variables.get("device_placement")))
+            require_names("accelerate", accelerator, "_dataloaders", "_custom_objects")
+            accelerator.register_load_state_pre_hook(functools.partial(_require_state, accelerator, loader))
+
+    def before_stream_use(self, stream: FedDataset) -> None:
+        """Raise if one of accelerate's own loaders is reading the stream."""
+        for caller in callers("accelerate.data_loader"):
+            if type(caller.owner).__name__ == "SkipDataLoader":
+                raise UsageError(
+                    "skip_first_batches makes a new loader, which knows neither the epoch nor the device. "
+                    "Leave it out: accelerator.load_state puts a prepared loader at its next batch."
+                )
+            # A dataset of the user's may wrap a whole stream, and leave the sharding to accelerate.
+            if getattr(caller.owner, "dataset", None) is stream or feed_of(stream).rank().world_size > 1:
+                raise UsageError(
+                    "A TokenStream yields one rank's batches, and accelerate would batch or shard them "
+                    "again. With Trainer, use tokenfeed.stream.adapters.TokenStreamTrainer, or name "
+                    "TokenStreamMixin first among your trainer's bases. With an Accelerator, write "
+                    "accelerator.prepare(stream.loader())."
+                )

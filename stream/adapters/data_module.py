@@ -9,7 +9,7 @@ from ...shards import UsageError
 from ..loading.dataset import TokenStream
 from ..loading.feed import feed_of
 from ..loading.loader import Loader, attach
-from .lightning import Traced, read_checkpoint, set_trainers_epoch
+from .lightning import InLightning, read_checkpoint
 
 
 class TokenStreamDataModule(LightningDataModule):
@@ -52,17 +52,9 @@ class TokenStreamDataModule(LightningDataModule):
 
     def _open(self, use: str, stream: TokenStream, **options: Any) -> Loader:
         loader = stream.loader(**options)
-        attach(loader, _OfTrainer(self.trainer) if self.trainer else Traced())
+        attach(loader, InLightning(self.trainer))
         if use != "train":
             loader.set_epoch(feed_of(stream).chosen_epoch)
         elif self.trainer:
             read_checkpoint(loader, self.trainer)
         return loader
-
-
-class _OfTrainer(Traced):
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
-
-    def set_epoch(self, loader: Any, epoch: int) -> None:
-        set_trainers_epoch(loader, self._trainer, epoch)

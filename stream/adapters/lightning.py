@@ -10,14 +10,13 @@ from typing import Any
 
 from ...shards import UsageError
 from ..core.batch import Batch, trace
+from ..loading.adapter import Adapter, Caller
 from ..loading.cursor import Move
 from ..loading.feed import FedDataset, feed_of
 from ..loading.loader import Loader, adapter_of, attach, cursor_of
-from ..loading.seam import EPOCH_HOOKS, LENGTH_HOOKS, Adapter, answer
 from ..planning.state import read_state
 from ..planning.timeline import Timeline
-from .callers import callers
-from .checks import check_ranks, follow_ramp, require_names, rows_in_a_batch
+from .common import check_ranks, follow_ramp, require_names, rows_in_a_batch
 
 _FIT_LOOP_NAMES = """
     _combined_loader.flattened _combined_loader_states_to_load restarted_mid_epoch reset_restart_stage
@@ -27,25 +26,96 @@ _FIT_LOOP_NAMES = """
     _combined_loader.limits _data_fetcher.length max_batches trainer.val_check_batch
 """
 _CHECKPOINT = "_checkpoint_connector._loaded_checkpoint"
-_LOOPS = "lightning.pytorch.loops", "pytorch_lightning.loops"
 
 
-class Traced(Adapter):
-    """Lightning rebuilds batches from their items. Tracing lets them keep their attributes."""
+class InLightning(Adapter):
+    """The adapter of a loader that a Lightning `Trainer` loops over."""
 
-    #: DeepSpeed's engine and the stream that it trains on, under a strategy that has one.
-    deepspeed: tuple[Any, FedDataset] | None = None
+    def __init__(self, trainer: Any = None) -> None:
+        #: `TokenStreamDataModule` gives its trainer. Otherwise `_CalledByLoop` finds that for each epoch.
+        self._trainer = trainer
+        #: DeepSpeed's engine and the stream that it trains on, under a strategy that has one.
+        self.deepspeed: tuple[Any, FedDataset] | None = None
+
+    def set_epoch(self, loader: Loader, epoch: int) -> None:
+        if self._trainer:
+            _set_trainers_epoch(loader, self._trainer, epoch)
+        else:
+            loader.set_epoch(epoch)
 
     def deliver(self, batch: Batch, last: bool) -> Batch:
         if self.deepspeed:
             follow_ramp(*self.deepspeed, batch)
+        # Lightning rebuilds batches from their items. Tracing lets them keep their attributes.
         return trace(batch)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"deepspeed": None}
 
 
-def set_trainers_epoch(loader: Loader, trainer: Any, epoch: int) -> None:
+class _CalledByLoop(Adapter):
+    """Serves `trainer.fit(module, loader)`, in which nobody tells the loader of the trainer."""
+
+    modules = "lightning.pytorch.loops", "pytorch_lightning.loops"
+
+    def __init__(self, caller: Caller) -> None:
+        self._loop, self._method = caller.owner, caller.method
+
+    @classmethod
+    def for_caller(cls, caller: Caller) -> Adapter:
+        return cls(caller)
+
+    def set_epoch(self, loader: Loader, epoch: int) -> None:
+        attach(loader, adapter_of(loader) or InLightning())
+        _set_trainers_epoch(loader, self._loop.trainer, epoch)
+
+    def before_length(self, measured: Loader | FedDataset) -> None:
+        """Lightning measures each loader when it sets up a loop, also one for which it will set no epoch."""
+        if self._method != "setup_data":
+            return
+        loop, trainer = self._loop, self._loop.trainer
+        if not isinstance(measured, Loader):
+            if loop is trainer.fit_loop and trainer.ckpt_path:
+                _refuse_resuming_without_state(measured, loop)
+        elif loop is trainer.fit_loop:
+            if _is_among(measured, loop):
+                read_checkpoint(measured, trainer)
+        elif _is_among(measured, loop) and not _is_among(measured, trainer.fit_loop):
+            measured.set_epoch(feed_of(measured.dataset).chosen_epoch)
+
+
+class _CalledByDeepSpeedStrategy(Adapter):
+    """`DeepSpeedStrategy` reads `batch_sampler.batch_size`, even of a loader that has no batch sampler."""
+
+    modules = "lightning.pytorch.strategies.deepspeed", "pytorch_lightning.strategies.deepspeed"
+
+    def batch_sampler(self, loader: Loader) -> Any:
+        return SimpleNamespace(batch_size=rows_in_a_batch(loader.dataset, loader.epoch, loader.position))
+
+
+class _CalledByFabric(Adapter):
+    """Fabric's wrapper of a loader gives each loop the next epoch, by a count that no checkpoint holds."""
+
+    modules = "lightning.fabric.wrappers", "lightning_fabric.wrappers"
+
+    @classmethod
+    def for_caller(cls, caller: Caller) -> Adapter:
+        # The same file has Fabric's wrappers of models and optimizers.
+        return cls() if hasattr(caller.owner, "dataset") else Adapter()
+
+    def set_epoch(self, loader: Loader, epoch: int) -> None:
+        """`epoch` is only the number of the wrapper's earlier loops, so the loader's own count decides."""
+        cursor = cursor_of(loader)
+        if cursor.look and cursor.look.position:
+            # A look at one batch must not use up the rest of an epoch that was loaded.
+            cursor.go_to(*cursor.look)
+        if cursor.move is Move.LOAD and not (loader.remaining or cursor.timeline.is_last(cursor.epoch)):
+            loader.set_epoch(cursor.epoch + 1)
+        elif epoch and cursor.last_leg and not cursor.move:
+            loader.set_epoch(cursor.last_leg.epoch + 1)
+
+
+def _set_trainers_epoch(loader: Loader, trainer: Any, epoch: int) -> None:
     """Put a loader where a Lightning `Trainer` that begins `epoch`, or an evaluation, should find it."""
     stream, loop = loader.dataset, trainer.fit_loop
     if not feed_of(stream).ranks.given:
@@ -56,7 +126,7 @@ def set_trainers_epoch(loader: Loader, trainer: Any, epoch: int) -> None:
         loader.set_epoch(feed_of(stream).chosen_epoch)
         return
     adapter, engine = adapter_of(loader), getattr(trainer.strategy, "deepspeed_engine", None)
-    if isinstance(adapter, Traced) and engine is not None:
+    if isinstance(adapter, InLightning) and engine is not None:
         adapter.deepspeed = engine, stream
     require_names(type(loop).__module__.partition(".")[0], loop, *_FIT_LOOP_NAMES.split())
     if len(loop._combined_loader.flattened) > 1:
@@ -101,6 +171,7 @@ def read_checkpoint(loader: Loader, trainer: Any) -> None:
 
 
 def _take_settings(loader: Loader, state: Any) -> None:
+    """Give a loader the seed and plan version of a state, without moving it."""
     cursor_of(loader).timeline = feed_of(loader.dataset).load(state)[0]
 
 
@@ -122,6 +193,7 @@ def _measure_epoch(loader: Loader, loop: Any) -> None:
 
 
 def _resume_inside(loader: Loader, loop: Any, epoch: int) -> None:
+    """Make the fit loop go on from a checkpoint that was saved in the middle of an epoch."""
     loader.set_epoch(min(epoch, loader.epoch))
     _measure_epoch(loader, loop)
     if not loop.restarted_mid_epoch:
@@ -133,6 +205,7 @@ def _resume_inside(loader: Loader, loop: Any, epoch: int) -> None:
 
 
 def _resume_between(loader: Loader, loop: Any, epoch: int) -> None:
+    """Make the fit loop go on from a checkpoint that was saved after an epoch's last batch."""
     batches = loop.epoch_loop
     following = loader.epoch + bool(loader.position)
     if batches.batch_progress.is_last_batch and epoch == following - 1:
@@ -162,30 +235,6 @@ def _count_batches(loop: Any, done: int) -> None:
     count.increment_by(done - count.processed)
 
 
-def _set_callers_epoch(loader: Loader, epoch: int) -> bool:
-    """Serves `trainer.fit(module, loader)`, in which nobody tells the loader of the trainer."""
-    if caller := next(callers(*_LOOPS), None):
-        attach(loader, adapter_of(loader) or Traced())
-        set_trainers_epoch(loader, caller.owner.trainer, epoch)
-    return caller is not None
-
-
-def _before_length(measured: Loader | FedDataset) -> None:
-    """Lightning measures each loader when it sets up a loop, also one for which it will set no epoch."""
-    caller = next(callers(*_LOOPS), None)
-    if not (caller and caller.method == "setup_data"):
-        return
-    loop, trainer = caller.owner, caller.owner.trainer
-    if not isinstance(measured, Loader):
-        if loop is trainer.fit_loop and trainer.ckpt_path:
-            _refuse_resuming_without_state(measured, loop)
-    elif loop is trainer.fit_loop:
-        if _is_among(measured, loop):
-            read_checkpoint(measured, trainer)
-    elif _is_among(measured, loop) and not _is_among(measured, trainer.fit_loop):
-        measured.set_epoch(feed_of(measured.dataset).chosen_epoch)
-
-
 def _loaders_of(loop: Any) -> list[Any]:
     return list(getattr(loop._combined_loader, "flattened", ()))
 
@@ -203,34 +252,3 @@ def _refuse_resuming_without_state(stream: FedDataset, loop: Any) -> None:
                 "on the first batches again. Give fit stream.loader() or a TokenStreamDataModule, whose "
                 "checkpoints hold the place in the data."
             )
-
-
-def _set_fabrics_epoch(loader: Loader, loops_before: int) -> bool:
-    """Fabric's wrapper gives each loop the next epoch, by a count of its own that no checkpoint holds."""
-    caller = next(callers("lightning.fabric.wrappers", "lightning_fabric.wrappers"), None)
-    if not (caller and hasattr(caller.owner, "dataset")):
-        return False
-    cursor = cursor_of(loader)
-    if cursor.look and cursor.look.position:
-        # A look at one batch must not use up the rest of an epoch that was loaded.
-        cursor.go_to(*cursor.look)
-    if cursor.move is Move.LOAD and not (loader.remaining or cursor.timeline.is_last(cursor.epoch)):
-        loader.set_epoch(cursor.epoch + 1)
-    elif loops_before and cursor.followed and not cursor.move:
-        loader.set_epoch(cursor.followed.epoch + 1)
-    return True
-
-
-def _batch_sampler(loader: Loader) -> Any:
-    """A loader of ready batches has none, but `DeepSpeedStrategy` reads `batch_sampler.batch_size` anyway."""
-    strategies = "lightning.pytorch.strategies.deepspeed", "pytorch_lightning.strategies.deepspeed"
-    # The strategy may call `train_dataloader`, in which `DataLoader.__init__` asks too.
-    caller = next(callers("torch.utils.data", *strategies), None)
-    if caller and hasattr(caller.owner, "lightning_module"):
-        return SimpleNamespace(batch_size=rows_in_a_batch(loader.dataset, loader.epoch, loader.position))
-    return None
-
-
-EPOCH_HOOKS.extend([_set_fabrics_epoch, _set_callers_epoch])
-LENGTH_HOOKS.append(_before_length)
-answer(Loader, "batch_sampler", _batch_sampler)

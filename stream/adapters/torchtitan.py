@@ -15,10 +15,10 @@ from ...shards import UsageError
 from ...shards.storage.store import Location
 from ..core.batch import IGNORE, Batch
 from ..core.kernels import ranges
+from ..loading.adapter import callers
 from ..loading.dataset import TokenStream
 from ..loading.loader import cursor_of
 from ..planning.period import Period
-from .callers import callers
 from .pretraining import Shifted, check_rest, on_rank, packing_of
 
 __all__ = ["TitanDataLoader"]

@@ -1,16 +1,62 @@
-"""`Cursor`: the epoch and position of a loop's next batch, and the rules by which they move."""
+"""`Cursor`: the epoch and position of the next batch, and the rules by which they move. It reads no data.
+
+A loader has one cursor for all its loops, and a loop over a bare stream has one of its own. Three files build
+on this one. loop.py reads the batches at a cursor. feed.py hands the `Place` that one cursor has reached to
+the stream's next cursor. loop_record.py carries that place to and from the workers of a plain `DataLoader`.
+
+A "look" is a first loop that takes only one batch, as in `next(iter(loader))`. People do that to see a batch
+before they train, so it uses up nothing, and the next loop starts with the same batch.
+"""
 
 import dataclasses
 import enum
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...shards import UsageError
 from ..core.settings import whole_number
 from ..planning.sequence import Steps
 from ..planning.state import Skip, Skips
 from ..planning.timeline import Timeline
-from .loop_record import Place, Reached
+
+
+class Reached(enum.IntEnum):
+    """How a stream came to its place."""
+
+    #: The stream has had no loop.
+    NEW = 0
+    #: `set_epoch` chose the epoch, and the stream has had no loop.
+    CHOSEN_FIRST = 1
+    #: `set_epoch` chose the epoch after some loop.
+    CHOSEN = 2
+    #: The first loop only looked at the batch at this place.
+    LOOKED = 3
+    #: A loop stopped, or is still running, before this position.
+    INSIDE = 4
+    #: A loop has had the epoch's last batch.
+    ENDED = 5
+    #: The workers of a plain `DataLoader` have read a part of the epoch, and an unknown amount was used.
+    READ_AHEAD = 6
+
+
+class Place(NamedTuple):
+    """How far the loops over a stream have come. The stream's next cursor starts from here."""
+
+    epoch: int
+    position: int
+    reached: Reached
+
+    @staticmethod
+    def of(cells: Any) -> "Place":
+        return Place(int(cells[0]), int(cells[1]), Reached(cells[2]))
+
+    @property
+    def is_chosen(self) -> bool:
+        return self.reached in (Reached.CHOSEN_FIRST, Reached.CHOSEN)
+
+    @property
+    def has_looped(self) -> bool:
+        return self.reached not in (Reached.NEW, Reached.CHOSEN_FIRST)
 
 
 class Move(enum.Enum):
@@ -27,9 +73,23 @@ class Move(enum.Enum):
 class Leg:
     """What a loop reads without a jump: the `steps` from some position to the end of `epoch`."""
 
+    timeline: Timeline
     epoch: int
     steps: Steps
+    #: How many of the steps the loop has delivered.
     taken: int = 0
+
+    @property
+    def position(self) -> int:
+        return self.steps.position(self.taken)
+
+    @property
+    def is_over(self) -> bool:
+        return self.taken >= self.steps.count
+
+    @property
+    def place(self) -> Place:
+        return Place(self.epoch, self.position, Reached.ENDED if self.is_over else Reached.INSIDE)
 
 
 class Start(NamedTuple):
@@ -54,8 +114,8 @@ class Cursor:
     move: Move | None = None
     #: The steps that the running loop reads.
     leg: Leg | None = None
-    #: The steps that the latest loop read. They are kept after it ends.
-    followed: Leg | None = None
+    #: The steps that the latest batch came from. They are kept after its loop ends.
+    last_leg: Leg | None = None
     skips: Skips = Skips()  # noqa: RUF009
     #: Whether the latest move was a skip. `move` is then that of a seek.
     skipped: bool = False
@@ -63,12 +123,12 @@ class Cursor:
     inherited: Reached | None = None
     #: Whether any loop has had a batch, counting the stream's loops before this cursor was made.
     has_looped: bool = False
-    #: Where the first loop ever began, as long as it has asked for only one batch.
+    #: Where a look began, until its loop asks for a second batch.
     look: Start | None = None
     #: The number of loops that have begun. Only the latest may go on.
     loops: int = 0
     #: Why no loop may begin until a state is loaded or a position is sought.
-    lost: str = ""
+    refusal: str = ""
 
     @staticmethod
     def at(timeline: Timeline, place: Place) -> "Cursor":
@@ -82,13 +142,10 @@ class Cursor:
     @property
     def place(self) -> Place:
         """What the stream records once this cursor has followed a batch."""
-        assert self.followed
-        epoch, steps = self.followed.epoch, self.followed.steps
+        assert self.last_leg
         if self.look:
             return Place(self.look.epoch, self.look.position, Reached.LOOKED)
-        if self.followed.taken < steps.count:
-            return Place(epoch, self.position, Reached.INSIDE)
-        return Place(epoch, steps.position(steps.count), Reached.ENDED)
+        return self.last_leg.place
 
     @property
     def loaded(self) -> bool:
@@ -103,7 +160,7 @@ class Cursor:
         self.epoch, self.position, self.move, self.leg, self.skipped = epoch, position, move, None, False
         self.inherited = self.look = None
         if move in (Move.LOAD, Move.SEEK):
-            self.lost = ""
+            self.refusal = ""
 
     def set_epoch(self, epoch: int) -> None:
         epoch = self.timeline.check_epoch(epoch)
@@ -151,20 +208,18 @@ class Cursor:
                 f"The mixture ends after {skip.steps - left + steps.count:,} more steps, so {skip.steps:,} "
                 "cannot be skipped. Skip at most that many."
             )
-        self.go_to(*self._after(Leg(epoch, steps, left)), self.move if self.loaded else Move.SEEK)
+        self.go_to(*self._after(Leg(timeline, epoch, steps, left)), self.move if self.loaded else Move.SEEK)
         self.skips, self.skipped = self.skips.add(skip), True
 
     def begin(self, ranks: int, counted: bool) -> None:
         """Go to where a new loop starts, or raise. A `counted` loop is one of `Loader.steps`."""
-        if self.lost:
-            raise UsageError(self.lost)
+        if self.refusal:
+            raise UsageError(self.refusal)
         if self.look:
             self.go_to(*self.look)
-        elif self.move:
-            pass
-        elif self.timeline.shuffle:
+        elif not self.move and self.timeline.shuffle:
             self._require_known_place(ranks, counted)
-        elif not counted:
+        elif not self.move and not counted:
             self.position = 0
         self.loops, self.leg = self.loops + 1, None
 
@@ -195,14 +250,13 @@ class Cursor:
             )
 
     def follow(self, leg: Leg) -> None:
-        """Stand after the steps that were taken of `leg`."""
+        """Move to just after the steps of `leg` that have been delivered."""
         self.epoch, self.position = self._after(leg)
-        self.move, self.followed, self.skipped, self.inherited = None, leg, False, None
+        self.move, self.last_leg, self.skipped, self.inherited = None, leg, False, None
 
     def _after(self, leg: Leg) -> tuple[int, int]:
-        position = leg.steps.position(leg.taken)
-        return (leg.epoch, position) if leg.taken < leg.steps.count else self.after_epoch(leg.epoch, position)
+        return self.after_epoch(leg.epoch, leg.position) if leg.is_over else (leg.epoch, leg.position)
 
     def after_epoch(self, epoch: int, end: int) -> tuple[int, int]:
-        """A shuffled epoch's end is the next one's start."""
+        """Where a cursor stands after an epoch. A shuffled one goes on to the next, if there is one."""
         return (epoch + 1, 0) if self.timeline.shuffle and not self.timeline.is_last(epoch) else (epoch, end)

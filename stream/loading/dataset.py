@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 
 from ...shards import Corpus, UsageError
-from ...shards.advice import option, spelled
 from ...shards.storage.block_cache import open_cache
 from ...shards.storage.store import Location
 from ..core.batch import Batch
-from ..core.settings import flag, whole_number
-from ..layouts import Concat, Layout
+from ..core.settings import flag
+from ..layouts import Layout
 from ..models.guard import Guard
-from ..objectives import CausalLM, Objective, SpanCorruption
+from ..objectives import CausalLM, Objective
 from ..objectives.defaults import default_objective
 from ..planning.opening import Opener, Source
 from ..planning.period import Period
@@ -25,20 +24,17 @@ from ..reading.reader import read_batch
 from ..reports.explain import ExplainedPiece, explain_batch, find_positions
 from ..reports.overflow import refuse_overflow
 from ..reports.summary import SourceSummary, Summary, find_consumed, find_unseen, summarize_epoch
+from .adapter import calling_adapter
+from .arguments import DEFAULT_OBJECTIVE, At, check_objective, check_settings, fork_timeline, locate
 from .config import make_stream, read_config
 from .feed import FedDataset, Feed
-from .forking import At, fork_timeline, locate
 from .loader import Loader
 from .loop import StreamLoop
 from .mapping import BatchFunction
 from .ranks import Ranks, in_group
-from .seam import before_length, guard
 
-_MOST_LANES = 1_000_000
-# A sentinel: "is" tells the default apart from a CausalLM() that the caller passed.
-_DEFAULT_OBJECTIVE = CausalLM()
-# Another, for a fork that is given no objective, since None is one.
-_STAYS = CausalLM()
+# The default of `fork`'s objective, which cannot be None since that means "no labels".
+_SAME_OBJECTIVE = CausalLM()
 
 
 class TokenStream(FedDataset):
@@ -90,7 +86,7 @@ class TokenStream(FedDataset):
         source: Source,
         layout: Layout,
         *,
-        objective: Objective | None = _DEFAULT_OBJECTIVE,
+        objective: Objective | None = DEFAULT_OBJECTIVE,
         seed: int | None = None,
         shuffle: bool = True,
         drop_last: bool = False,
@@ -103,17 +99,12 @@ class TokenStream(FedDataset):
         plan_version: int = PLAN_VERSION,
         check_model: bool = True,
     ) -> None:
-        given = {
-            "layout": layout,
-            "objective": objective,
-            "seed": 0 if seed is None else seed,
-            "lanes": lanes,
-        }
-        settings = _checked(given, shuffle := flag("shuffle", shuffle))
+        given = {"layout": layout, "objective": objective, "seed": 0 if seed is None else seed}
+        settings = check_settings(given | {"lanes": lanes}, shuffle := flag("shuffle", shuffle))
         ranks = Ranks(dp_rank, dp_world_size)
         self._opener = Opener(storage_options, open_cache(cache_dir, cache_limit))
         corpora, members, blends = self._opener.open(source)
-        if objective is _DEFAULT_OBJECTIVE:
+        if objective is DEFAULT_OBJECTIVE:
             settings["objective"] = default_objective(corpora) or objective
         period = Period(
             corpora=corpora,
@@ -126,10 +117,9 @@ class TokenStream(FedDataset):
             **settings,
         )
         timeline = Timeline([period], fork_version=period.version)
-        _check_objective(period)
+        check_objective(period)
         self._admit(timeline)
-        self._feed = Feed(timeline, ranks)
-        self._feed.guard = Guard(timeline, flag("check_model", check_model))
+        self._feed = Feed(timeline, ranks, Guard(timeline, flag("check_model", check_model)))
 
     @classmethod
     def from_config(cls, path: Location, **overrides: Any) -> "TokenStream":
@@ -191,15 +181,16 @@ class TokenStream(FedDataset):
             >>> next(iter(stream)).epoch
             1
         """
-        guard(self)
+        self._before_use()
         self._feed.set_epoch(epoch)
 
     def __len__(self) -> int:
-        before_length(self)
+        if adapter := calling_adapter():
+            adapter.before_length(self)
         return self._feed.timeline.steps(self.epoch, 0, self._feed.rank().world_size).count
 
     def __iter__(self) -> StreamLoop:
-        guard(self)
+        self._before_use()
         return StreamLoop(self._feed)
 
     def loader(self, num_workers: int = 0, **options: Any) -> Loader:
@@ -323,7 +314,7 @@ class TokenStream(FedDataset):
         epoch: int | None = None,
         source: Source | None = None,
         layout: Layout | None = None,
-        objective: Objective | None = _STAYS,
+        objective: Objective | None = _SAME_OBJECTIVE,
         lanes: int | None = None,
         seed: int | None = None,
     ) -> "TokenStream":
@@ -357,10 +348,10 @@ class TokenStream(FedDataset):
         """
         optional = {"layout": layout, "lanes": lanes, "seed": seed}
         given: dict[str, Any] = {name: value for name, value in optional.items() if value is not None}
-        given |= {} if objective is _STAYS else {"objective": objective}
-        changes = _checked(given, self._feed.timeline.shuffle)
+        given |= {} if objective is _SAME_OBJECTIVE else {"objective": objective}
+        changes = check_settings(given, self._feed.timeline.shuffle)
         timeline = fork_timeline(self._feed.timeline, at, epoch, source, changes, self._opener)
-        _check_objective(timeline.last)
+        check_objective(timeline.last)
         self._admit(timeline)
         return self._derive(timeline, 0, self._feed.maps)
 
@@ -391,19 +382,6 @@ class TokenStream(FedDataset):
         if not callable(function):
             raise UsageError(f"stream.map takes a function of one batch, not {function!r}.")
         return self._derive(self._feed.timeline, self.epoch, (*self._feed.maps, function))
-
-    def _admit(self, timeline: Timeline) -> None:
-        """Plan a new stream or fork, or raise. `tokenfeed plan` overrides this, to report any overflow."""
-        # An objective that cannot work at all has better advice. Planning comes last, since it can be slow.
-        _ = timeline.last.collate
-        refuse_overflow(timeline)
-        timeline.prepare()
-
-    def _derive(self, timeline: Timeline, epoch: int, maps: tuple[BatchFunction, ...]) -> "TokenStream":
-        stream, feed = copy.copy(self), Feed(timeline, copy.copy(self._feed.ranks), epoch)
-        feed.maps, feed.guard = maps, Guard(timeline, self._feed.guard.enabled)
-        vars(stream)["_feed"] = feed
-        return stream
 
     def consumed(self, at: At, *, epoch: int | None = None) -> tuple[SourceSummary, ...]:
         """What the run has had of each source before `at`, earlier epochs included. It reads no tokens.
@@ -465,9 +443,28 @@ class TokenStream(FedDataset):
         """
         self._feed.check(model)
 
+    def _admit(self, timeline: Timeline) -> None:
+        """Plan a new stream or fork, or raise. `tokenfeed plan` overrides this, to report any overflow."""
+        # The order matters. An objective that cannot work at all raises first, since its advice is better
+        # than that for overflow. Planning comes last, since it can be slow.
+        _ = timeline.last.collate
+        refuse_overflow(timeline)
+        timeline.prepare()
+
+    def _derive(self, timeline: Timeline, epoch: int, maps: tuple[BatchFunction, ...]) -> "TokenStream":
+        """A fork or a mapped stream. It has had no loops, and has checked no model."""
+        stream, guard = copy.copy(self), Guard(timeline, self._feed.guard.enabled)
+        vars(stream)["_feed"] = Feed(timeline, copy.copy(self._feed.ranks), guard, epoch, maps)
+        return stream
+
+    def _before_use(self) -> None:
+        if adapter := calling_adapter():
+            adapter.before_stream_use(self)
+
     def __getstate__(self) -> dict[str, Any]:
-        guard(self)
-        # A spawned worker has no process group to ask. A spawned rank has none yet, and must ask later.
+        self._before_use()
+        # A spawned DataLoader worker has no process group to ask for its rank, so find the rank now. With no
+        # group, this process may be spawning the ranks themselves, and each must find its own later.
         if multiprocessing.context.get_spawning_popen() and in_group():
             self._feed.rank()
         return vars(self)
@@ -475,51 +472,3 @@ class TokenStream(FedDataset):
     def __repr__(self) -> str:
         urls = ", ".join(repr(corpus.url) for corpus in self._feed.timeline.last.corpora)
         return f"<TokenStream of {urls}: {self.layout.describe()}>"
-
-
-def _checked(settings: dict[str, Any], shuffle: bool) -> dict[str, Any]:
-    """Any of `layout`, `objective`, `seed` and `lanes`, with plain numbers."""
-    settings, layout, objective = dict(settings), settings.get("layout"), settings.get("objective")
-    if "layout" in settings and not isinstance(layout, Layout):
-        raise UsageError(f"layout must be a layout, such as Pack(2048, batch_size=8), not {layout!r}.")
-    if not isinstance(objective, Objective | None):
-        raise UsageError(f"objective must be None or an objective, such as CausalLM(), not {objective!r}.")
-    if "seed" in settings:
-        settings["seed"] = whole_number("seed", settings["seed"], least=0)
-    if (lanes := settings.get("lanes")) is not None:
-        settings["lanes"] = lanes = whole_number("lanes", lanes)
-    if (lanes or 0) > _MOST_LANES:
-        raise UsageError(
-            f"{option('lanes', lanes)} is more than the limit of {_MOST_LANES:,}. Give the number of ranks "
-            "times the number of workers."
-        )
-    if not shuffle and lanes not in (None, 1):
-        off, many = option("shuffle", False), option("lanes")
-        raise UsageError(f"{off} keeps the corpus order, which takes one lane. Leave out {many}.")
-    return settings
-
-
-def _check_objective(period: Period) -> None:
-    objective, layout, tokenizer = period.objective, period.layout, period.corpora[0].tokenizer
-    if objective is _DEFAULT_OBJECTIVE and tokenizer.mask_id is not None:
-        masked, qa, causal = (
-            spelled(python=f"objective={name}()", command=option("objective", name))
-            for name in ("MaskedLM", "ExtractiveQA", "CausalLM")
-        )
-        raise UsageError(
-            f"The tokenizer {tokenizer.name} has a mask token, so the model may be an encoder, which "
-            f"learns only to copy from causal labels. Pass {masked}, {option('objective', None)} for no "
-            f"labels, {qa} for questions and answers, or {causal} if the model is a decoder."
-        )
-    # SpanCorruption ends each row with EOS itself.
-    if (
-        objective
-        and objective.wraps
-        and isinstance(layout, Concat)
-        and not isinstance(objective, SpanCorruption)
-    ):
-        objective.cutting(layout)  # An objective that cannot be packed at all has better advice.
-        raise UsageError(
-            f"{type(objective).__name__} needs special tokens around every piece, and Concat cuts anywhere. "
-            "Use Pack, Bucket or Pad."
-        )

@@ -14,27 +14,36 @@ from ..objectives.base import Collate
 from ..planning.state import read_state
 from ..planning.timeline import Timeline
 from ..reports.notices import report_plan
-from .cursor import Cursor
-from .loop_record import LoopRecord, Place, Reached
+from .cursor import Cursor, Place, Reached
+from .loop_record import LoopRecord
 from .mapping import BatchFunction, collate_mapped
 from .ranks import Rank, Ranks
 
 
 class Follower(Protocol):
+    """A `Loader`, whose file imports this one."""
+
     def set_epoch(self, epoch: int) -> None: ...
 
 
 class Feed:
     """A timeline as one process uses it: with this process's rank, and how far its loops have come."""
 
-    #: The functions of `TokenStream.map`. They are no part of the timeline, which is pickled for workers.
-    maps: tuple[BatchFunction, ...] = ()
-    #: Checks the models that get the first batches. Every batch must come from `collator`, which tells it.
-    guard: Guard
     _timeline: Timeline
 
-    def __init__(self, timeline: Timeline, ranks: Ranks, epoch: int = 0) -> None:
+    def __init__(
+        self,
+        timeline: Timeline,
+        ranks: Ranks,
+        guard: Guard,
+        epoch: int = 0,
+        maps: tuple[BatchFunction, ...] = (),
+    ) -> None:
         self.ranks, self.progress = ranks, LoopRecord(Place(epoch, 0, Reached.NEW))
+        #: Checks the models that get the first batches. It learns of each batch through `collator`.
+        self.guard = guard
+        #: The functions of `TokenStream.map`. They are no part of the timeline, which is pickled for workers.
+        self.maps = maps
         #: The epoch of the stream's latest `set_epoch`. The adapters' evaluations repeat it.
         self.chosen_epoch = epoch
         #: The cursor of the latest loop over the bare stream, which the next such loop replaces.
@@ -53,9 +62,7 @@ class Feed:
 
     def __copy__(self) -> "Feed":
         """A feed that has had no loops, at this one's epoch."""
-        feed = Feed(self.timeline, copy.copy(self.ranks), self.epoch)
-        feed.maps, feed.guard = self.maps, self.guard
-        return feed
+        return Feed(self.timeline, copy.copy(self.ranks), self.guard, self.epoch, self.maps)
 
     @property
     def timeline(self) -> Timeline:
@@ -76,6 +83,7 @@ class Feed:
 
     def use(self, timeline: Timeline, epoch: int) -> None:
         """Make `batch_at`, `explain` and `summary` describe this epoch of this timeline."""
+        self.progress.stop_following()
         self._timeline, self._epoch_in_use, self._worker_loops = timeline, epoch, self.progress.worker_loops
 
     def new_cursor(self, place: Place | None = None) -> Cursor:
@@ -85,19 +93,23 @@ class Feed:
         return Cursor.at(self._recorded if is_inside else self.timeline, place)
 
     def record(self, cursor: Cursor) -> None:
-        """Note the batch that a cursor has just followed. An unshuffled stream's next loop starts again."""
+        """Note a cursor's latest batch. An unshuffled stream keeps no place, since its loops start again."""
         place = cursor.place
         if cursor.timeline.shuffle:
             self._recorded = cursor.timeline
             self.progress.write(place)
         self.use(cursor.timeline, place.epoch)
+        if cursor.leg and place.reached is Reached.INSIDE:
+            self.progress.follow(cursor.leg)
 
     def collator(self, timeline: Timeline) -> Collate:
         """Makes the stream's batches from the rows of `timeline`, which may have another plan version."""
         return self.guard.collator(self._unguarded(timeline))
 
     def _unguarded(self, timeline: Timeline) -> Collate:
-        return partial(collate_mapped, timeline, self.maps) if self.maps else timeline.collate
+        if self.maps:
+            return partial(collate_mapped, timeline, self.maps)
+        return timeline.collate if timeline.is_forked else timeline.last.collate
 
     def check(self, model: Any, added_keys: Collection[str] = ()) -> None:
         """Raise if the batches do not fit a model. `added_keys` are those that a trainer adds to each."""
@@ -118,6 +130,7 @@ class Feed:
         """Use a trainer's seed from now on, unless the stream has its own."""
         if (timeline := self.timeline.with_seed(seed)) is not self._timeline:
             timeline.prepare()
+            self.progress.stop_following()
             self._timeline = self._recorded = timeline
 
     def load(self, state: Any) -> tuple[Timeline, int, int]:
@@ -144,7 +157,7 @@ class FedDataset(IterableDataset[Batch]):
 
 
 def feed_of(stream: FedDataset) -> Feed:
-    """A function and not a member, because every member of a stream without an underscore is public."""
+    """This is a function, because any member of a stream without an underscore would be public."""
     return stream._feed
 
 

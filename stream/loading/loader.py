@@ -16,11 +16,11 @@ from ..core.settings import whole_number
 from ..planning.state import skips_of, write_state
 from ..reports.notices import warn_inside_run
 from ..reports.summary import SourceSummary, find_consumed
+from .adapter import Adapter, calling_adapter
 from .cursor import Cursor, Leg, Move
 from .feed import FedDataset, feed_of
 from .loop import Loop
 from .ranks import Rank
-from .seam import Adapter, before_length
 from .workers import Workers
 
 _WORKER_OPTIONS = (
@@ -30,7 +30,8 @@ _WORKER_OPTIONS = (
     "worker_init_fn",
     "timeout",
 )
-#: The values that a loader has anyway. Frameworks pass them when they rebuild a loader from its attributes.
+#: These options are accepted with the values that a loader has anyway. Frameworks pass them when they
+#: rebuild a loader from its attributes.
 _HARMLESS = {
     "in_order": True,
     "batch_size": None,
@@ -92,23 +93,25 @@ class Loader(DataLoader[Batch]):
         self._feed = feed_of(dataset)
         self._cursor = self._feed.new_cursor()
         self._adapter: Adapter | None = None
-        self._link()
+        self._follow_stream()
 
-    def _link(self) -> None:
+    def _follow_stream(self) -> None:
+        """Make `stream.set_epoch` and `loader.sampler.set_epoch` reach this loader."""
         self._feed.loaders.add(self)
         vars(self)["sampler"] = _EpochSampler(self)
 
     def __getstate__(self) -> dict[str, Any]:
         # torch cannot hand a generator to a spawned process, and no batch depends on this one.
         unsent = dict.fromkeys(["_workers", "sampler", "generator"])
-        return vars(self) | unsent | {"_cursor": dataclasses.replace(self._cursor, leg=None, followed=None)}
+        return vars(self) | unsent | {"_cursor": dataclasses.replace(self._cursor, leg=None, last_leg=None)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, generator=torch.Generator())
-        self._link()
+        self._follow_stream()
 
     def __len__(self) -> int:
-        before_length(self)
+        if adapter := calling_adapter():
+            adapter.before_length(self)
         return self._cursor.timeline.steps(self.epoch, 0, self._feed.rank().world_size).count
 
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
@@ -270,9 +273,39 @@ class Loader(DataLoader[Batch]):
             )
         return _LoaderLoop(self, count)
 
+    # Frameworks read these three attributes to find out what kind of loader they were given.
+
+    @property
+    def batch_sampler(self) -> Any:
+        """None, since batches come ready. Only Lightning's `DeepSpeedStrategy` gets a batch size here."""
+        # `DataLoader.__init__` asks too, before there is a cursor.
+        adapter = calling_adapter() if "_cursor" in vars(self) else None
+        return adapter.batch_sampler(self) if adapter else None
+
+    @batch_sampler.setter
+    def batch_sampler(self, value: Any) -> None:
+        # Frameworks copy a loader's `vars`, and expect it there.
+        vars(self)["batch_sampler"] = value
+
+    @property
+    def use_stateful_dataloader(self) -> bool:
+        """Whether an `Accelerator` has prepared this loader, so that its `save_state` saves it."""
+        return bool(self._adapter and self._adapter.is_prepared)
+
+    @property
+    def _is_accelerate_prepared(self) -> bool:
+        """`accelerator.prepare(loader)` asks this, and leaves the loader as it is if the answer is yes."""
+        if adapter := calling_adapter():
+            adapter.prepare(self)
+        return self.use_stateful_dataloader
+
+    @_is_accelerate_prepared.setter
+    def _is_accelerate_prepared(self, value: bool) -> None:
+        """accelerate sets this on all that it has prepared. The adapter knows it already."""
+
 
 class _LoaderLoop(Loop):
-    """A loop that has a loader's adapter, workers and pinned memory."""
+    """A loop that uses its loader's cursor, adapter, workers and pinned memory."""
 
     def __init__(self, loader: Loader, count: int | None = None) -> None:
         super().__init__(feed_of(loader.dataset), cursor_of(loader), count)
@@ -304,10 +337,10 @@ class _EpochSampler:
 
     def set_epoch(self, epoch: int) -> None:
         if (loader := self._loader()) is not None:
-            (adapter_of(loader) or Adapter()).set_epoch(loader, epoch)
+            (calling_adapter() or adapter_of(loader) or Adapter()).set_epoch(loader, epoch)
 
 
-# Functions and not members, because every member of a loader without an underscore is public.
+# These are functions, because any member of a loader without an underscore would be public.
 def cursor_of(loader: Loader) -> Cursor:
     return loader._cursor
 
@@ -325,4 +358,5 @@ def adapter_of(loader: Loader) -> Adapter | None:
 
 
 def attach(loader: Loader, adapter: Adapter) -> None:
+    """Give a loader the adapter that its later loops use."""
     loader._adapter = adapter

@@ -13,11 +13,10 @@ from ..core.rows import Rows
 from ..planning.state import skips_of, write_state
 from ..reading.reader import read_steps
 from ..reports.notices import warn_of_rereading, warn_of_split_runs
-from .cursor import Cursor, Leg, Move, Start
+from .adapter import Adapter
+from .cursor import Cursor, Leg, Move, Place, Reached, Start
 from .feed import Feed
-from .loop_record import Place, Reached
 from .ranks import Rank
-from .seam import Adapter
 
 _NO_BATCHES: Iterator[Batch] = iter(())
 _REPLACED = (
@@ -42,6 +41,7 @@ class Loop(Iterator[Batch]):
 
     def __init__(self, feed: Feed, cursor: Cursor, count: int | None = None) -> None:
         self._feed, self._cursor = feed, cursor
+        #: Whether this is a loop of `Loader.steps`, and how many batches it may still deliver.
         self._counted, self._left = count is not None, math.inf if count is None else count
         # `Loader.steps` has checked the count against a last epoch, so only a seek can end such a loop early.
         self._may_end_early = cursor.timeline.is_last(cursor.epoch)
@@ -62,10 +62,14 @@ class Loop(Iterator[Batch]):
         batch = next(self._batches)
         if self._adapter:
             batch = self._adapter.deliver(batch, not due and (self._left == 1 or self._ends_with(leg.epoch)))
-        is_look = not (cursor.has_looped or self._counted)
-        cursor.look = Start(cursor.epoch, cursor.position, cursor.move) if is_look else None
         # The cursor moves before the batch is handed over, since a trainer may never ask for another.
         leg.taken, self._left, self._due = leg.taken + self._stride, self._left - 1, due
+        if due and self._feed.progress.leg is leg:
+            # The usual case: this leg also gave the stream's previous batch, so only the position changes.
+            cursor.position = leg.steps.position(leg.taken)
+            return batch
+        is_look = not (cursor.has_looped or self._counted)
+        cursor.look = Start(cursor.epoch, cursor.position, cursor.move) if is_look else None
         cursor.has_looped = True
         cursor.follow(leg)
         self._record()
@@ -99,20 +103,23 @@ class Loop(Iterator[Batch]):
         if old and not self._counted and cursor.skipped and epoch > old.epoch:
             # A loop over one epoch ends with it, and the next loop starts where the skip has led.
             self._stop()
-        if old and old.taken < old.steps.count:
+        if old and not old.is_over:
             if not cursor.move:
-                epoch, position = old.epoch, old.steps.position(old.taken)
+                # The batch that raised is tried again.
+                epoch, position = old.epoch, old.position
         elif old and not self._counted and (cursor.move in (None, Move.SET_EPOCH) or epoch > old.epoch):
+            # The epoch is over, and no seek or state has gone back into it.
             self._stop()
-        leg = Leg(epoch, cursor.timeline.steps(epoch, position, self._ranks))
+        leg = Leg(cursor.timeline, epoch, cursor.timeline.steps(epoch, position, self._ranks))
         if not leg.steps.count:
+            # The cursor stands at the end of an epoch.
             cursor.leg = None
             cursor.follow(leg)
             self._record()
             if self._ends_with(epoch):
                 self._stop()
             epoch = cursor.timeline.check_epoch(epoch + 1)
-            leg = Leg(epoch, cursor.timeline.steps(epoch, 0, self._ranks))
+            leg = Leg(cursor.timeline, epoch, cursor.timeline.steps(epoch, 0, self._ranks))
         self._leg = cursor.leg = leg
         self._batches, self._due = self._read(leg), int(min(-(-leg.steps.count // self._stride), self._left))
         return leg
@@ -149,6 +156,7 @@ class Loop(Iterator[Batch]):
         return False
 
     def _ends_with(self, epoch: int) -> bool:
+        """Whether the loop stops at the end of this epoch."""
         return not self._counted or (self._may_end_early and self._cursor.timeline.is_last(epoch))
 
     def _stop(self) -> NoReturn:
@@ -177,9 +185,9 @@ class StreamLoop(Loop):
         self._worker, self._stride = (worker.id, worker.num_workers) if worker else (0, 1)
         self._readers, self._in_worker = self._stride, worker is not None
         #: In a worker, the stream's place when the loop was made. Elsewhere it is read at the first batch.
-        self._found = feed.progress.begin_in_worker(self._worker, self._stride) if worker else None
-        if self._found:
-            self._cursor = feed.new_cursor(self._found)
+        self._start_place = feed.progress.begin_in_worker(self._worker, self._stride) if worker else None
+        if self._start_place:
+            self._cursor = feed.new_cursor(self._start_place)
         #: The steps at the start of the loop that belong to other workers.
         self._offset = self._worker
         #: Whether the loop goes on in an epoch that `set_epoch` chose after a state of an earlier one.
@@ -188,7 +196,7 @@ class StreamLoop(Loop):
 
     def _begin(self) -> None:
         feed = self._feed
-        if not (self._found or self._cursor.move):
+        if not (self._start_place or self._cursor.move):
             self._cursor = feed.new_cursor()
         super()._begin()
         cursor = self._cursor
@@ -197,6 +205,7 @@ class StreamLoop(Loop):
             self._leave(cursor.epoch, cursor.position, ended=False)
         cursor.position = self._first_position()
         if earlier := feed.bare_cursor:
+            # This makes the earlier loop raise if it is asked for another batch.
             earlier.loops, earlier.leg = 0, None
         feed.bare_cursor = cursor
 
@@ -229,8 +238,8 @@ class StreamLoop(Loop):
     def state_dict(self) -> dict[str, Any]:
         """A loader state, at the step that this worker makes next."""
         cursor = self._cursor
-        if cursor.followed:
-            epoch, position = cursor.followed.epoch, cursor.followed.steps.position(cursor.followed.taken)
+        if cursor.last_leg:
+            epoch, position = cursor.last_leg.epoch, cursor.last_leg.position
         else:
             epoch, position = cursor.epoch, cursor.position if self._ranks else self._first_position()
         state = write_state(cursor.timeline, epoch, position, cursor.skips)
@@ -243,7 +252,7 @@ class StreamLoop(Loop):
                 f"This state was saved by workers of {state.get('dp_world_size')} ranks, and there are now "
                 f"{ranks}. Only the state of stream.loader() resumes on another cluster size."
             )
-        found, before = self._found or feed.progress.read(), feed.timeline
+        found, before = self._start_place or feed.progress.read(), feed.timeline
         timeline, epoch, position = feed.load(state)
         if self._in_worker and not self._worker and timeline is not before:
             feed.progress.share_state(state)
@@ -253,13 +262,13 @@ class StreamLoop(Loop):
         self._ranks = self._offset = 0
         # torchdata hands over its state only when the loop starts, which is after the user's `set_epoch`.
         if found.is_chosen and found.epoch < epoch:
-            cursor.lost = (
+            cursor.refusal = (
                 f"The loaded state is in epoch {epoch}, so set_epoch({found.epoch}) would train on data "
                 f"again. Save the epoch with the state, and go on with set_epoch({epoch})."
             )
         elif found.is_chosen and found.epoch > epoch:
             cursor.set_epoch(found.epoch)
-            # It first asks the worker that follows the one that made the saved epoch's last batch.
+            # torchdata first asks the worker that follows the one that made the saved epoch's last batch.
             self._offset = (self._worker - timeline.steps(epoch, 0, ranks).count) % self._stride
             self._passed_state = True
         elif not cursor.remaining(ranks):

@@ -2,23 +2,31 @@
 
 A plain `DataLoader` runs its loops in worker processes and tells the dataset nothing. So the record lies in
 memory that the training process shares with its workers. Each process writes only its own part of it, and
-none takes a lock.
+none takes a lock. The memory has three parts:
+
+1. A header, with the place that the training process wrote last. Each write raises its version.
+2. Two tables, with a row for each worker. A worker notes there where its loop began and how it ended. Only
+   the rows of loops that began after the header's latest write count.
+3. A loader state that a worker has loaded, as JSON.
+
+An ordinary loop does not write for each batch. The record keeps the loop's `Leg`, works out the position from
+it when asked, and writes that before a worker can start.
 """
 
-import enum
 import json
 import multiprocessing
 import multiprocessing.context
 import os
 import weakref
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from torch.utils.data import get_worker_info
 
 from ...shards import UsageError
 from ...shards.arrays import Ints
+from .cursor import Leg, Place, Reached
 
 MOST_WORKERS = 256
 _STATE_BYTES = 4096
@@ -28,45 +36,9 @@ _VERSION, _PLACE, _BEGUN, _LOADS, _HEADER = 0, slice(1, 4), 4, 5, 6
 #: The cells of a worker's row: the loop's number and workers, the place that the worker found when it began,
 #: and the place that it leaves.
 _LOOP, _WORKERS, _FOUND, _LEFT, _ROW = 0, 1, slice(2, 5), slice(5, 8), 8
-#: A loop's number has the version of the place that it followed in its high bits, and counts in these.
+#: The number of a loop in workers has the header's version in its high bits. These low bits count the loops
+#: since that version.
 _LOOP_BITS = 24
-
-
-class Reached(enum.IntEnum):
-    """How a stream came to its place."""
-
-    #: The stream has had no loop.
-    NEW = 0
-    #: `set_epoch` chose the epoch, and the stream has had no loop.
-    CHOSEN_FIRST = 1
-    #: `set_epoch` chose the epoch after some loop.
-    CHOSEN = 2
-    #: The first loop only looked at the batch at this place.
-    LOOKED = 3
-    #: A loop stopped, or is still running, before this position.
-    INSIDE = 4
-    #: A loop has had the epoch's last batch.
-    ENDED = 5
-    #: The workers of a plain `DataLoader` have read a part of the epoch, and an unknown amount was used.
-    READ_AHEAD = 6
-
-
-class Place(NamedTuple):
-    epoch: int
-    position: int
-    reached: Reached
-
-    @staticmethod
-    def of(cells: Any) -> "Place":
-        return Place(int(cells[0]), int(cells[1]), Reached(cells[2]))
-
-    @property
-    def is_chosen(self) -> bool:
-        return self.reached in (Reached.CHOSEN_FIRST, Reached.CHOSEN)
-
-    @property
-    def has_looped(self) -> bool:
-        return self.reached not in (Reached.NEW, Reached.CHOSEN_FIRST)
 
 
 class LoopRecord:
@@ -74,9 +46,13 @@ class LoopRecord:
 
     def __init__(self, place: Place, version: int = 0, shared: Any = None) -> None:
         self._place, self._version, self._shared = place, version, shared
+        #: The leg that gave the latest batch, while its loop need not report each further one.
+        self.leg: Leg | None = None
+        #: The id of the process that made the shared memory. Only that process writes the header.
         self._owner: int | None = None
         #: In a worker, the number of its latest loop.
         self._loop = 0
+        #: The header's two counts, as they were at the latest `write` and `take_state`.
         self._begun_seen = self._loads_seen = 0
         if shared is None:
             self.write(place)
@@ -85,16 +61,29 @@ class LoopRecord:
     def __reduce__(self) -> tuple[Any, ...]:
         if multiprocessing.context.get_spawning_popen() is None:
             return LoopRecord, (self.read(),)
-        self.adopt()
+        self.before_new_process()
         return LoopRecord, (self._place, self._version, self._shared)
 
-    def adopt(self) -> None:
-        """Give a rank that inherited the memory its own, before it starts workers that would write to it."""
+    def before_new_process(self) -> None:
+        """Bring the shared memory up to date for a process that is about to start."""
+        self.stop_following()
+        # A rank that inherited its parent's memory needs its own, or the workers of all ranks would share it.
         if self._owner != os.getpid() and get_worker_info() is None:
             self.write(self._place)
 
+    def follow(self, leg: Leg) -> None:
+        """Take the position from `leg` from now on, unless persistent workers may read it at any time."""
+        if not self.worker_loops:
+            self.leg = leg
+
+    def stop_following(self) -> None:
+        if self.leg and self.leg.timeline.shuffle:
+            self.write(self.leg.place)
+        self.leg = None
+
     def write(self, place: Place) -> None:
         """Record a place. What workers have done until now no longer counts."""
+        self.leg = None
         if self._owner != os.getpid():
             cells = _HEADER + 2 * MOST_WORKERS * _ROW + _STATE_BYTES // 8
             self._owner, self._shared, self._loads_seen = os.getpid(), multiprocessing.RawArray("q", cells), 0
@@ -103,9 +92,12 @@ class LoopRecord:
 
     def read(self) -> Place:
         """The place after the latest loop, whether this process or its workers ran it."""
+        if self.leg and self.leg.timeline.shuffle:
+            return self.leg.place
         if self.worker_loops == self._begun_seen or not len(rows := self._latest_rows()):
             return self._place
         left = [Place.of(row[_LEFT]) for row in rows]
+        # The place is known only if all workers agree on it.
         if len(left) == rows[0, _WORKERS] and len(set(left)) == 1:
             return left[0]
         return Place(max(left).epoch, 0, Reached.READ_AHEAD)
@@ -116,13 +108,13 @@ class LoopRecord:
         return int(self._shared[_BEGUN])
 
     @property
-    def _reports(self) -> bool:
+    def _is_reporting_worker(self) -> bool:
         """Whether this is a worker that reports to the training process. Its own `set_epoch` ends that."""
         return self._owner != os.getpid() and get_worker_info() is not None
 
     def begin_in_worker(self, worker: int, workers: int) -> Place:
         """The place at which a worker's loop begins. All workers of one loop get the same."""
-        if not self._reports:
+        if not self._is_reporting_worker:
             return self._place
         if workers > MOST_WORKERS:
             raise UsageError(
@@ -135,13 +127,15 @@ class LoopRecord:
             self._place, self._version = Place.of(self._shared[_PLACE]), self._shared[_VERSION]
         table, rows = self._table(), self._latest_rows()
         latest = int(rows[0, _LOOP]) if len(rows) else self._version << _LOOP_BITS
-        own = table[table[:, worker, _LOOP].argmax(), worker].copy()
-        if own[_LOOP] == self._loop and self._loop >> _LOOP_BITS == self._version:
+        earlier = table[table[:, worker, _LOOP].argmax(), worker].copy()
+        if earlier[_LOOP] == self._loop and self._loop >> _LOOP_BITS == self._version:
             # A dataset that wraps the stream may loop again while the other workers are still busy.
-            loop, found = self._loop + 1, Place.of(own[_LEFT])
-        elif len(rows) and rows[0, _WORKERS] == workers and own[_LOOP] != latest:
+            loop, found = self._loop + 1, Place.of(earlier[_LEFT])
+        elif len(rows) and rows[0, _WORKERS] == workers and earlier[_LOOP] != latest:
+            # Another worker has begun this loop, so start where that one did.
             loop, found = latest, Place.of(rows[0, _FOUND])
         else:
+            # This worker is the first, so it reads how the previous loop ended.
             self._begun_seen = -1
             loop, found = latest + 1, self.read()
             # Another worker may have begun this same loop in the meantime.
@@ -157,7 +151,7 @@ class LoopRecord:
 
     def write_from_loop(self, worker: int, place: Place) -> None:
         """Record the place that a loop leaves. A worker writes to its row, unless a later loop has that."""
-        if not self._reports:
+        if not self._is_reporting_worker:
             return self.write(place)
         row = self._table()[self._loop % 2, worker]
         if row[_LOOP] == self._loop:
@@ -191,10 +185,10 @@ class LoopRecord:
 _ALL: "weakref.WeakSet[LoopRecord]" = weakref.WeakSet()
 
 
-def _adopt_all() -> None:
-    for progress in list(_ALL):
-        progress.adopt()
+def _before_fork() -> None:
+    for record in list(_ALL):
+        record.before_new_process()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_adopt_all)
+    os.register_at_fork(before=_before_fork)

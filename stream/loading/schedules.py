@@ -7,9 +7,9 @@ from ...shards import UsageError
 from ..core.settings import whole_number
 from ..layouts import Layout
 from ..layouts.base import PackedLayout
+from .arguments import MOST_FORKS
 from .dataset import TokenStream
 from .feed import timeline_of
-from .forking import MOST_FORKS
 
 
 def batch_size_ramp(stream: TokenStream, sizes: Mapping[int, int]) -> TokenStream:

@@ -56,6 +56,7 @@ class Real:
 
     def open(self, count):
         feed = SimpleNamespace(rank=lambda: Rank(0, self.epochs.ranks), record=lambda cursor: None)
+        feed.progress = SimpleNamespace(leg=None)
         self.loop = Loop(feed, self.cursor, count)
         self.loop._read = self.epochs.read
 

@@ -1,6 +1,7 @@
 """The ways in which people loop over a loader or a stream. None repeats batches unless it is told to."""
 
 import itertools
+import sys
 
 import pytest
 from torch.utils.data import DataLoader, IterableDataset
@@ -183,6 +184,39 @@ def test_a_loop_after_a_whole_pass_has_the_next_epoch(corpus, stream, way):
         expected.set_epoch(epoch)
         assert plains(batches()) == plains(expected)
         assert (stream.epoch, stream.batch_at(0).epoch) == (epoch, epoch)
+
+
+def test_a_plain_loop_enters_no_adapter_and_walks_no_stack(stream, monkeypatch):
+    # transformers imports accelerate in any program. Only earlier tests may have used it, or Lightning.
+    monkeypatch.setattr("accelerate.data_loader.GradientState._shared_state", {})
+    for name in [name for name in sys.modules if "lightning" in name.partition(".")[0]]:
+        monkeypatch.delitem(sys.modules, name)
+    entered = set()
+
+    def note(frame, event, argument):
+        entered.add(f"{frame.f_globals.get('__name__')}:{frame.f_code.co_name}")
+
+    sys.setprofile(note)
+    try:
+        stream.set_epoch(0)
+        loader = stream.loader()
+        loader.sampler.set_epoch(1)
+        seen = [where(batches) for batches in (loader, stream, plain_loader(stream))]
+    finally:
+        sys.setprofile(None)
+    assert seen == [whole(stream, epoch) for epoch in (1, 2, 3)]
+    assert "tokenfeed.stream.loading.loop:__next__" in entered
+    assert [name for name in entered if ".adapters" in name or name.endswith(":callers")] == []
+
+
+@pytest.mark.parametrize("started", [False, True], ids=["new workers", "persistent workers"])
+def test_workers_go_on_from_a_loop_that_is_still_open(corpus, started):
+    stream = TokenStream(corpus, Pack(64, batch_size=32))
+    later, unfinished = plain_loader(stream, 2, persistent_workers=True), iter(stream)
+    if started:
+        list(later)
+    seen = where(itertools.islice(unfinished, 5))
+    assert seen + where(later) == whole(stream, int(started))
 
 
 def test_ways_to_loop_go_on_from_each_other(stream):

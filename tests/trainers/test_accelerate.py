@@ -113,7 +113,7 @@ def prepare(request):
 
 
 def test_prepare_needs_no_call_stack_and_registers_the_loader(data, tmp_path, monkeypatch):
-    monkeypatch.setattr(adapters.accelerate, "callers", lambda *packages: iter(()))
+    monkeypatch.setattr("tokenfeed.stream.loading.adapter.callers", lambda *modules: iter(()))
     monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", "meta")
     accelerator = Accelerator()
     loader = adapters.prepare(accelerator, causal_stream(data).loader())

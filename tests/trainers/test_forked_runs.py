@@ -12,7 +12,8 @@ from support.lightning_module import fit, saver
 from support.training import PACK, causal_model, causal_stream, ordered_stream
 from tokenfeed.shards import UsageError
 from tokenfeed.stream import Concat, Mix, Pack, Pad, TokenStream, adapters
-from tokenfeed.stream.adapters.checks import check_split_rows
+from tokenfeed.stream.loading.feed import timeline_of
+from tokenfeed.stream.models.training import check_split_rows
 
 #: The parent's source, the step of its checkpoint, the fork's epoch and position, and the epochs of the run.
 CASES = {
@@ -153,6 +154,8 @@ def test_accelerate_goes_on_with_the_batches_of_the_fork(data, tmp_path, case):
 
 def test_context_parallelism_is_checked_against_the_layouts_before_a_fork(data):
     fitting = Concat(16, batch_size=2, isolate=False)
-    check_split_rows(TokenStream(data / "small", fitting).fork(3, layout=Pad(16, batch_size=2)), 2)
+    check_split_rows(
+        timeline_of(TokenStream(data / "small", fitting).fork(3, layout=Pad(16, batch_size=2))), 2
+    )
     with pytest.raises(UsageError, match="attend to each other"):
-        check_split_rows(causal_stream(data).fork(3, layout=fitting), 2)
+        check_split_rows(timeline_of(causal_stream(data).fork(3, layout=fitting)), 2)

@@ -196,7 +196,7 @@ def test_a_stream_that_finds_more_ranks_than_lightning_is_refused(data, monkeypa
 
 
 def test_the_data_module_trains_validates_and_resumes_with_no_call_stack(data, tmp_path, monkeypatch):
-    monkeypatch.setattr(adapters.lightning, "callers", lambda *packages: iter(()))
+    monkeypatch.setattr("tokenfeed.stream.loading.adapter.callers", lambda *modules: iter(()))
 
     def run(**options):
         streams = adapters.TokenStreamDataModule(short_loader(data).dataset, short_loader(data).dataset)

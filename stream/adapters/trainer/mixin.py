@@ -15,16 +15,16 @@ from ...core.batch import Batch
 from ...loading.dataset import TokenStream
 from ...loading.feed import FedDataset, feed_of, timeline_of
 from ...loading.loader import Loader
+from ...models.supply import Supply
+from ...models.training import check_split_rows, require_labels, require_same_classes
 from ...objectives.base import IGNORE
-from ..checks import check_ranks, check_split_rows, refuse_ulysses
+from ..common import check_ranks, refuse_ulysses
 from .arguments import find_conflicts, refuse, seed_of
 from .evaluation import Evaluation, has_labels
 from .outputs import StreamPrediction
 from .private import STATE_FILE, PrivateOverrides, check_trainer
 from .schedule import count_rows, epoch_of_step, plan_run
 from .source_log import SourceLog
-from .supervision import has_usual_loss, require_labels, require_same_classes
-from .supply import Supply
 from .trl import TrlOverrides, streams_in
 
 check_trainer(Trainer)
@@ -83,7 +83,7 @@ class TokenStreamMixin(PrivateOverrides, TrlOverrides):
 
     def _open(self, stream: TokenStream, use: str = "eval", **options: Any) -> Loader:
         args, feed = self.args, feed_of(stream)
-        check_split_rows(stream, self.get_cp_size())
+        check_split_rows(feed.timeline, self.get_cp_size())
         check_ranks(stream, self._replicas(), "the Trainer")
         if args.n_gpu > 1:
             raise UsageError(
@@ -110,8 +110,8 @@ class TokenStreamMixin(PrivateOverrides, TrlOverrides):
         """The problem with a collator of the user's own, unless a training set that is no stream uses it."""
         collator = self.data_collator
         usual = collator is default_data_collator or type(collator) is DataCollatorWithPadding
-        is_own = self._own_collator if self._trl else not usual
-        if is_own and isinstance(self.train_dataset, TokenStream | None):
+        is_users = self._own_collator if self._trl else not usual
+        if is_users and isinstance(self.train_dataset, TokenStream | None):
             yield (
                 "data_collator gets no records. Leave it out: the layout pads, the objective makes the "
                 "labels and masks, and stream.map(function) makes any other change."
@@ -133,7 +133,7 @@ class TokenStreamMixin(PrivateOverrides, TrlOverrides):
         self._checked.discard(self._loader.dataset)
         self._fit_model(self._loader.dataset)
         if self._has_stock_loss():
-            require_labels(self.train_dataset)
+            require_labels(timeline_of(self.train_dataset), bool(feed_of(self.train_dataset).maps))
         for stream in streams_in([self.eval_dataset]):
             refuse(list(find_conflicts(args, feed_of(stream), "eval")))
             self._match_classes(stream)
@@ -166,11 +166,14 @@ class TokenStreamMixin(PrivateOverrides, TrlOverrides):
         self._checked.add(stream)
 
     def _has_stock_loss(self) -> bool:
-        return bool(self._supply and self._supply.is_stock) and has_usual_loss(self)
+        """Whether the loss is the one that a class of transformers returns, and not the user's or TRL's."""
+        owners = [kind for kind in type(self).__mro__ if "compute_loss" in vars(kind)]
+        is_usual = all(kind is Trainer or kind.__module__.startswith(f"{__package__}.") for kind in owners)
+        return bool(self._supply and self._supply.is_stock) and is_usual and not self.compute_loss_func
 
-    def _match_classes(self, stream: TokenStream) -> None:
+    def _match_classes(self, stream: FedDataset) -> None:
         if self.check_streams and isinstance(self.train_dataset, TokenStream):
-            require_same_classes(self.train_dataset, stream)
+            require_same_classes(timeline_of(self.train_dataset), timeline_of(stream), repr(stream))
 
     def _resume(self, loader: Loader, checkpoint: Path) -> int:
         """Move the loader to where the checkpoint was saved, and return the steps taken until then."""
@@ -263,7 +266,7 @@ class TokenStreamMixin(PrivateOverrides, TrlOverrides):
         if not isinstance(dataloader, Loader):
             return super().evaluation_loop(*arguments)
         self._fit_model(dataloader.dataset)
-        self._match_classes(dataloader.dataset)  # type: ignore[arg-type]
+        self._match_classes(dataloader.dataset)
         evaluation = Evaluation(self, dataloader, description == "Prediction", self._has_stock_loss())
         # Trainer's loop still prepares the model and calls the callbacks, but is given nothing to gather.
         # `prediction_step` is replaced on the instance, so that a subclass's own runs inside `step`.

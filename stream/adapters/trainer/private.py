@@ -12,9 +12,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ...core.batch import Batch
 from ...loading.loader import Loader
+from ...models.supply import Supply
 from .evaluation import has_labels
 from .source_log import SourceLog
-from .supply import Supply
 
 #: The loader state in a checkpoint's folder.
 STATE_FILE = "loader_state.json"

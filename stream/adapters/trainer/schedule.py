@@ -1,9 +1,8 @@
-"""How many optimizer steps and epochs a `Trainer` run has, counted from where its loader stands.
-
-The epochs of a forked stream differ in length, up to the first one after its last fork.
-"""
+"""How many optimizer steps and epochs a `Trainer` run has, counted from where its loader stands."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +12,7 @@ from ...loading.feed import feed_of, timeline_of
 from ...loading.loader import Loader
 from ...planning.plan import PIECES
 from ...planning.sequence import GlobalSequence
+from ...planning.timeline import Timeline
 
 
 class RunLength(NamedTuple):
@@ -26,29 +26,35 @@ class RunLength(NamedTuple):
 def plan_run(loader: Loader, done: int, accumulation: int, max_steps: int, epochs: float) -> RunLength:
     """`done` steps were taken before, perhaps on another cluster, so only the loader knows what is left."""
     timeline, epoch = timeline_of(loader.dataset), loader.epoch
-    first = whole = _epoch_steps(loader, epoch, accumulation)
-    left = math.ceil(loader.remaining / accumulation)
-    while True:
-        wanted = max_steps - done if max_steps > 0 else math.ceil(epochs * whole) - (epoch + 1) * whole + left
-        if wanted <= 0:
-            return RunLength(first, done, epoch)
-        if wanted > left and timeline.is_last(epoch):
-            setting = f"max_steps={max_steps}" if max_steps > 0 else f"{epochs:g} epochs"
-            raise UsageError(
-                f"A mixture is one epoch, which ends at step {done + left:,}, and the run asks for "
-                f"{setting}. Set num_train_epochs={epoch + 1} and leave out max_steps. To train for longer, "
-                "raise the mixture's tokens."
-            )
-        if wanted <= left or not timeline.is_forked or epoch > timeline.last.start.epoch:
-            return RunLength(first, done + wanted, epoch + 1 + math.ceil(max(wanted - left, 0) / whole))
-        done, epoch = done + left, epoch + 1
-        whole = left = _epoch_steps(loader, epoch, accumulation)
+    steps_in = partial(_epoch_steps, loader, accumulation)
+    # Steps are counted from the start of the present epoch, of which `behind` are over.
+    whole = steps_in(epoch)
+    behind = whole - math.ceil(loader.remaining / accumulation)
+    end = behind + max_steps - done if max_steps > 0 else _steps_until(timeline, epoch, epochs, steps_in)
+    if end <= behind:
+        return RunLength(whole, done, epoch)
+    last_epoch, last_step = timeline.pass_epochs(epoch, end - 1, steps_in)
+    if (excess := last_step + 1 - steps_in(last_epoch)) > 0:
+        setting = f"max_steps={max_steps}" if max_steps > 0 else f"{epochs:g} epochs"
+        raise UsageError(
+            f"A mixture is one epoch, which ends at step {done + end - behind - excess:,}, and the run asks "
+            f"for {setting}. Set num_train_epochs={last_epoch + 1} and leave out max_steps. To train for "
+            "longer, raise the mixture's tokens."
+        )
+    return RunLength(whole, done + end - behind, last_epoch + 1)
+
+
+def _steps_until(timeline: Timeline, epoch: int, epochs: float, steps_in: Callable[[int], int]) -> int:
+    """The steps from the start of `epoch` until the run has had `epochs`, which may be a fraction."""
+    steps = 0
+    while epoch + (alike := timeline.epochs_alike(epoch)) < epochs and not timeline.is_last(epoch):
+        epoch, steps = epoch + alike, steps + alike * steps_in(epoch)
+    return steps + math.ceil(epochs * steps_in(epoch)) - epoch * steps_in(epoch)
 
 
 def epoch_of_step(loader: Loader, step: int, accumulation: int) -> int:
     """The epoch in which an unbroken run on this cluster takes that step."""
-    timeline = timeline_of(loader.dataset)
-    return timeline.pass_epochs(0, step, lambda epoch: _epoch_steps(loader, epoch, accumulation))[0]
+    return timeline_of(loader.dataset).pass_epochs(0, step, partial(_epoch_steps, loader, accumulation))[0]
 
 
 def count_rows(sequence: GlobalSequence) -> int:
@@ -61,6 +67,6 @@ def count_rows(sequence: GlobalSequence) -> int:
     )
 
 
-def _epoch_steps(loader: Loader, epoch: int, accumulation: int) -> int:
+def _epoch_steps(loader: Loader, accumulation: int, epoch: int) -> int:
     timeline, ranks = timeline_of(loader.dataset), feed_of(loader.dataset).rank().world_size
     return math.ceil(timeline.count_steps(epoch, ranks) / accumulation)

@@ -15,10 +15,10 @@ import torch
 from ....shards import UsageError
 from ....shards.format.manifest import LOSS_MASK
 from ...core.batch import Batch
+from ...loading.adapter import Adapter
 from ...loading.dataset import TokenStream
 from ...loading.feed import feed_of, timeline_of
 from ...loading.loader import Loader, attach
-from ...loading.seam import Adapter
 from ...objectives.base import IGNORE
 from .trl_settings import DPO, SFT, check_settings, refuse_preparing
 

@@ -1,23 +1,79 @@
-"""From the arguments of `TokenStream.fork` to the timeline of the forked stream."""
+"""Checking the arguments of `TokenStream` and of its `fork`, and making the timeline of a fork."""
 
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 from ...shards import UsageError
+from ...shards.advice import option, spelled
 from ...shards.corpus import reader_of
 from ..core.settings import whole_number
+from ..layouts import Concat, Layout
+from ..objectives import CausalLM, Objective, SpanCorruption
 from ..planning.opening import Opener, Source
-from ..planning.period import Point
+from ..planning.period import Period, Point
 from ..planning.state import read_state
 from ..planning.timeline import Timeline
 
+#: The default of `TokenStream`'s objective. `is` tells it apart from a `CausalLM()` that the user passed.
+DEFAULT_OBJECTIVE = CausalLM()
+_MOST_LANES = 1_000_000
 #: What a run has seen is worked out through each earlier fork by recursion, which Python limits.
 MOST_FORKS = 128
 #: What a run has seen is counted for each token, and the counts have a fixed number of bits.
 _LAST_EPOCH = 1_000_000
 #: A loader state, or a position.
 At = Mapping[str, Any] | int
+
+
+def check_settings(settings: dict[str, Any], shuffle: bool) -> dict[str, Any]:
+    """Check any of `layout`, `objective`, `seed` and `lanes`. Numbers are returned as plain `int`s."""
+    settings, layout, objective = dict(settings), settings.get("layout"), settings.get("objective")
+    if "layout" in settings and not isinstance(layout, Layout):
+        raise UsageError(f"layout must be a layout, such as Pack(2048, batch_size=8), not {layout!r}.")
+    if not isinstance(objective, Objective | None):
+        raise UsageError(f"objective must be None or an objective, such as CausalLM(), not {objective!r}.")
+    if "seed" in settings:
+        settings["seed"] = whole_number("seed", settings["seed"], least=0)
+    if (lanes := settings.get("lanes")) is not None:
+        settings["lanes"] = lanes = whole_number("lanes", lanes)
+    if (lanes or 0) > _MOST_LANES:
+        raise UsageError(
+            f"{option('lanes', lanes)} is more than the limit of {_MOST_LANES:,}. Give the number of ranks "
+            "times the number of workers."
+        )
+    if not shuffle and lanes not in (None, 1):
+        off, many = option("shuffle", False), option("lanes")
+        raise UsageError(f"{off} keeps the corpus order, which takes one lane. Leave out {many}.")
+    return settings
+
+
+def check_objective(period: Period) -> None:
+    """Raise if the objective would teach the wrong thing with this tokenizer or layout."""
+    objective, layout, tokenizer = period.objective, period.layout, period.corpora[0].tokenizer
+    if objective is DEFAULT_OBJECTIVE and tokenizer.mask_id is not None:
+        masked, qa, causal = (
+            spelled(python=f"objective={name}()", command=option("objective", name))
+            for name in ("MaskedLM", "ExtractiveQA", "CausalLM")
+        )
+        raise UsageError(
+            f"The tokenizer {tokenizer.name} has a mask token, so the model may be an encoder, which "
+            f"learns only to copy from causal labels. Pass {masked}, {option('objective', None)} for no "
+            f"labels, {qa} for questions and answers, or {causal} if the model is a decoder."
+        )
+    # SpanCorruption ends each row with EOS itself.
+    if (
+        objective
+        and objective.wraps
+        and isinstance(layout, Concat)
+        and not isinstance(objective, SpanCorruption)
+    ):
+        # This raises for an objective that cannot be packed at all, with better advice than ours.
+        objective.cutting(layout)
+        raise UsageError(
+            f"{type(objective).__name__} needs special tokens around every piece, and Concat cuts anywhere. "
+            "Use Pack, Bucket or Pad."
+        )
 
 
 def locate(timeline: Timeline, at: At, epoch: int | None) -> tuple[Timeline, int, int]:

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from ...core.batch import Batch, Constant
-from ...models.facts import inspect_model, takes
-from ...objectives.flash import flash_keys
+from ..core.batch import Batch, Constant
+from ..objectives.flash import flash_keys
+from .facts import inspect_model, takes
 
 #: Under `torch.compile`, flash keys are padded to a multiple of this many sequences, to limit recompiling.
 _COMPILED_SEQUENCES = 256

@@ -1,4 +1,4 @@
-"""Checks that the adapters of all frameworks make."""
+"""What the adapters of several frameworks share. The checks that concern a model are in models/."""
 
 import operator
 import sys
@@ -29,19 +29,6 @@ def follow_ramp(engine: Any, stream: FedDataset, batch: Batch) -> None:
     """Tell DeepSpeed's engine of a batch size that forks may have changed."""
     if timeline_of(stream).is_forked:
         engine.set_train_micro_batch_size(rows_in_a_batch(stream, batch.epoch, batch.position))
-
-
-def check_split_rows(stream: FedDataset, cp_size: int) -> None:
-    """Raise if accelerate's context parallelism over `cp_size` processes would misread the stream's rows."""
-    layouts = [period.layout for period in timeline_of(stream).since()]
-    cause = "Context parallelism drops the attention mask, so"
-    if cp_size > 1 and any(layout.packed and layout.isolates for layout in layouts):
-        raise UsageError(
-            f"{cause} the documents of a packed row would attend to each other. Use Bucket or Pad, or Concat "
-            "with isolate=False to accept that."
-        )
-    if cp_size > 1 and any(layout.pads_left for layout in layouts):
-        raise UsageError(f'{cause} tokens would attend to the padding before them. Use padding_side="right".')
 
 
 def refuse_ulysses(sp_size: int) -> None:

@@ -1,32 +1,36 @@
-"""Checks that a `Trainer` would learn something from a stream's labels, and would score the same classes."""
+"""The checks that need to know how a model is trained, so that only a trainer's adapter can ask for them.
+
+Importing this file does not import transformers.
+"""
 
 from typing import Any
 
-from transformers import Trainer
-
-from ....shards import UsageError
-from ...loading.dataset import TokenStream
-from ...loading.feed import feed_of, timeline_of
-from ...planning.timeline import Timeline
+from ...shards import UsageError
+from ..planning.timeline import Timeline
 
 
-def has_usual_loss(trainer: Any) -> bool:
-    """Whether the loss is the one that the model returns: nothing of the user's or TRL's computes it."""
-    owners = [kind for kind in type(trainer).__mro__ if "compute_loss" in vars(kind)]
-    ours = all(kind is Trainer or kind.__module__.startswith(f"{__package__}.") for kind in owners)
-    return ours and not trainer.compute_loss_func
+def check_split_rows(timeline: Timeline, cp_size: int) -> None:
+    """Raise if accelerate's context parallelism over `cp_size` processes would misread the stream's rows."""
+    layouts = [period.layout for period in timeline.since()]
+    cause = "Context parallelism drops the attention mask, so"
+    if cp_size > 1 and any(layout.packed and layout.isolates for layout in layouts):
+        raise UsageError(
+            f"{cause} the documents of a packed row would attend to each other. Use Bucket or Pad, or Concat "
+            "with isolate=False to accept that."
+        )
+    if cp_size > 1 and any(layout.pads_left for layout in layouts):
+        raise UsageError(f'{cause} tokens would attend to the padding before them. Use padding_side="right".')
 
 
-def require_labels(stream: TokenStream) -> None:
+def require_labels(timeline: Timeline, is_mapped: bool) -> None:
     """Raise if the loss of a transformers model would teach nothing on this stream, or the wrong thing."""
-    timeline = timeline_of(stream)
     if any(each.cutting.sides == "rows" for each in timeline.since()):
         raise UsageError(
             "The model's own loss would learn the rejected replies too. Use class DPO(TokenStreamMixin, "
             "trl.DPOTrainer), or put a Trainer with your own compute_loss after the mixin."
         )
     # The function of `stream.map` may add labels.
-    if not feed_of(stream).maps and (lack := _lack_of_labels(timeline)):
+    if not is_mapped and (lack := _lack_of_labels(timeline)):
         raise UsageError(f"This stream has no labels to train on, and serves only for predict. {lack}")
 
 
@@ -39,13 +43,13 @@ def _lack_of_labels(timeline: Timeline) -> str | None:
     return timeline.last.objective.lacks_labels(timeline.last.context)
 
 
-def require_same_classes(training: TokenStream, other: TokenStream) -> None:
+def require_same_classes(training: Timeline, other: Timeline, other_name: str) -> None:
     """A class is stored as its place in `label_names`, so with other names the wrong ones are scored."""
-    ours, theirs = (_label_names(timeline_of(stream)) for stream in (training, other))
+    ours, theirs = _label_names(training), _label_names(other)
     if ours and theirs and ours != theirs:
         raise UsageError(
-            f"The training stream has the classes {ours}, and {other!r} has {theirs}. Build that corpus with "
-            "label_names=train.label_names, where train is the training corpus."
+            f"The training stream has the classes {ours}, and {other_name} has {theirs}. Build that corpus "
+            "with label_names=train.label_names, where train is the training corpus."
         )
 
 
