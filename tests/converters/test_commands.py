@@ -64,7 +64,7 @@ def test_a_corpus_is_replaced_only_when_told_and_only_by_a_whole_one(tokenizer, 
     np.fromfile("train.bin", "<u2")[::-1].tofile("train.bin")
     with pytest.raises(UsageError, match="already holds a corpus"):
         import_tokens("train.bin", out, tokenizer=tokenizer, dtype="uint16")
-    with pytest.raises(UsageError, match=r"already holds a corpus\. Pass overwrite=True"):
+    with pytest.raises(UsageError, match=r"already holds a corpus .*\. Pass overwrite=True"):
         import_tokens("good.npy", out, tokenizer=tokenizer)
     with pytest.raises(DataError, match=r"bad\.npy document 2"):
         import_tokens(["good.npy", "bad.npy"], out, tokenizer=tokenizer, overwrite=True)

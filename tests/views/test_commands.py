@@ -182,3 +182,10 @@ def test_without_the_extras_views_stream_and_the_rest_says_what_to_install(web, 
     done = subprocess.run([sys.executable, "-c", WITHOUT_EXTRAS], capture_output=True, text=True)
     assert done.stdout.split() == ["1", "[sql]", *["[arrow]"] * 5], done.stderr
     assert "columns are left out" in done.stderr
+
+
+def test_a_merge_with_a_corpus_that_lacks_a_column_needs_a_flag(web, run, tokenizer):
+    tools.build(["no columns"], "bare", tokenizer=tokenizer, workers=1)
+    assert "--allow-missing-columns" in run("select", "web", "bare", "--out", "both", status=2)
+    run("select", "web", "bare", "--out", "both", "--allow-missing-columns")
+    assert Corpus("both").table(["lang"])["lang"].to_pylist()[-2:] == ["fr", None]

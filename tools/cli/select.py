@@ -11,6 +11,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("corpora", nargs="+", metavar="CORPUS", help="a folder or URL; several are merged, in order")
     add("--out", metavar="DIR", help="store the documents as a new corpus (default: only count them)")
     add("--overwrite", action="store_true", help="replace a corpus at --out, once the new one is complete")
+    meaning = "merge even if some corpora lack a column, which is then null for their documents"
+    add("--allow-missing-columns", action="store_true", help=meaning)
     add("--json", action="store_true", help="print the counts as JSON")
     add_view_arguments(parser)
 
@@ -25,7 +27,10 @@ def run(arguments: argparse.Namespace) -> None:
         raise UsageError("--overwrite goes with --out, which names the corpus to replace.")
     refuse_numbers(arguments, len(arguments.corpora))
     views = [open_view(location, arguments) for location in arguments.corpora]
-    stored = store_corpora(views, arguments.out, arguments.overwrite, None) if arguments.out else None
+    stored = None
+    if arguments.out:
+        allowed = arguments.allow_missing_columns
+        stored = store_corpora(views, arguments.out, arguments.overwrite, None, allow_missing_columns=allowed)
     out, unchanged = None if stored is None else stored.url, False
     if stored is not None and reader_of(stored).manifest in [reader_of(view).manifest for view in views]:
         views, unchanged = [stored], True
