@@ -7,7 +7,6 @@ has to search a finished message, which may quote a user's file names and record
 """
 
 import json
-import shlex
 from collections.abc import Callable
 
 #: Takes an option's Python name and its value, or `...` for the name alone.
@@ -41,19 +40,3 @@ def option(name: str, value: object = ...) -> str:
 def spelled(*, python: str, command: str) -> str:
     """Choose between two wordings, for advice that `option` cannot spell."""
     return python if _spelling is as_keyword else command
-
-
-def set_command_line(command_line: bool) -> None:
-    set_spelling(_as_flag if command_line else as_keyword)
-
-
-def is_command_line() -> bool:
-    return _spelling is not as_keyword
-
-
-def _as_flag(name: str, value: object) -> str:
-    flag = ("--no-" if value is False else "--") + name.replace("_", "-")
-    if value is ... or isinstance(value, bool):
-        return flag
-    # After a space, a value that starts with a dash would be taken for another flag.
-    return flag + ("=" if str(value).startswith("-") else " ") + shlex.quote(str(value))

@@ -47,7 +47,7 @@ def flags_in(source):
 def test_no_code_that_python_can_call_spells_out_a_flag():
     assert flags_in('"""Like --kind."""\nraise UsageError(f"Pass --field {name}.")') == ["--field"]
     root = Path(__file__).parents[2]
-    commands_only = ("tools/cli/", "tools/terminal.py", "shards/advice.py")
+    commands_only = ("tools/cli/", "tools/terminal.py")
     # These flags are Megatron's own.
     commands_only += ("stream/adapters/megatron.py",)
     paths = [path for name in ("shards", "stream", "tools") for path in (root / name).rglob("*.py")]
