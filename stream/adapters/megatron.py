@@ -20,7 +20,7 @@ from ..loading.ranks import Ranks
 from ..planning.period import Period
 from ..planning.state import Skips, write_state
 from ..planning.timeline import Timeline
-from .pretraining import Shifted, check_rest, on_rank, packing_of
+from .pretraining import Shifted, check_rest, on_rank, packing_of, steps_until
 
 __all__ = ["MegatronLoader"]
 
@@ -180,12 +180,11 @@ class MegatronLoader(Iterator[dict[str, Any]]):
         packing.check_group(self._group, "zigzag")
 
     def _check_length(self, train: Any, state: Any) -> None:
-        """Megatron fails, with no last checkpoint, where an external loader ends."""
+        """Raise if the batches end before the run does. Megatron would fail there and save no checkpoint."""
         timeline, (epoch, position) = self._timeline, self._next
         if not timeline.last.blends:
             return
-        last = timeline.last.start.epoch
-        rows = (sum(len(timeline.sequence(e)) for e in range(epoch, last + 1)) - position) * self._shape[0]
+        rows = steps_until(timeline, epoch, position, timeline.last.start.epoch, ranks=1) * self._shape[0]
         steps = rows // train.global_batch_size
         if train.train_samples:
             name, wanted = "--train-samples", train.train_samples
@@ -202,7 +201,8 @@ class MegatronLoader(Iterator[dict[str, Any]]):
         check_rest(self._timeline, epoch, position, self._check)
         #: The epoch and position of the first rank's next batch.
         self._next = epoch, position
-        #: The batches that `_loader` has been asked for. None of them is in an epoch's last two steps.
+        #: The batches that `_loader` has been asked for, and how many of them are still due. The loader would
+        #: split batches in an epoch's last two steps, so those come from `batch_at` instead.
         self._batches: Iterator[Batch] = iter(())
         self._due = 0
 
@@ -281,7 +281,7 @@ def _locate(timeline: Timeline, samples: int) -> tuple[int, int]:
 
 
 def _check_flags(config: Any, isolates: bool, trains: bool) -> None:
-    """Ranks that get their batch by broadcast learn its keys from these flags, and not from the loader."""
+    """Raise if a flag disagrees with the batches. Ranks that get a broadcast batch go by the flags alone."""
     data, model = config.data, config.model.transformer
     if data.dataloader.dataloader_type != "external":
         raise UsageError("Megatron would sample from this loader. Add --dataloader-type external.")
@@ -337,7 +337,10 @@ def _save_states(args: Any, config: Any, check_resume: bool) -> None:
 
 
 def _saved_state(args: Any, config: Any, iteration: int, required: bool) -> Any:
-    """Megatron writes this file, and leaves reading it to the loader. The old cluster named its folder."""
+    """The loader state of a checkpoint. Megatron writes it, and leaves reading it to the loader.
+
+    The name of its folder depends on the parallelism of the cluster that saved it, so a pattern finds it.
+    """
     if not iteration:
         return None
     places = config.checkpoint.load, getattr(args, "dataloader_save", None), config.checkpoint.save

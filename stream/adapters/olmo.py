@@ -93,9 +93,10 @@ class OLMoDataLoader(TextDataLoaderBase):  # type: ignore[misc]
         self._ignore: int = train_module.label_ignore_index
         self._loader = self._stream.loader(num_workers)
         self._loader.set_epoch(0)
-        #: The trainer's epoch minus the stream's. It grows when a fork prolongs an epoch that had ended.
+        #: The trainer's epoch minus the stream's. It starts at 1, since the trainer counts from 1. It grows
+        #: when a fork adds batches to an epoch that the trainer has already closed.
         self._lead = 1
-        self._joined(self._timeline.last)
+        self._batches_per_step(self._timeline.last)
         self._ignores_mask = isinstance(train_module, TransformerPipelineTrainModule)
         if self._ignores_mask and not self._timeline.drop_last:
             raise UsageError(
@@ -106,7 +107,7 @@ class OLMoDataLoader(TextDataLoaderBase):  # type: ignore[misc]
     def _timeline(self) -> Timeline:
         return cursor_of(self._loader).timeline
 
-    def _joined(self, period: Period) -> int:
+    def _batches_per_step(self, period: Period) -> int:
         """How many of a period's batches make one of a rank's. Raises unless the layout fits."""
         rows, width = packing_of(period, _NAME).shape
         if width > self._longest:
@@ -132,14 +133,14 @@ class OLMoDataLoader(TextDataLoaderBase):  # type: ignore[misc]
 
     def _count_steps(self, epoch: int, position: int) -> int:
         """The steps from a position to the end of the stream's epoch. Raises unless all can be made."""
-        check_rest(self._timeline, epoch, position, self._joined)
+        check_rest(self._timeline, epoch, position, self._batches_per_step)
         ranks, steps = self.dp_world_size, 0
         left = self._timeline.steps(epoch, position, ranks).count
         coming = [each for each in self._timeline.since(epoch, position) if each.start.epoch <= epoch]
         for before, after in itertools.pairwise(coming):
-            if _kind(before) == _kind(after):
+            if _shape_and_isolation(before) == _shape_and_isolation(after):
                 continue
-            joined = self._joined(before)
+            joined = self._batches_per_step(before)
             whole, rest = divmod(after.start.position - position, ranks * joined)
             if rest:
                 raise UsageError(
@@ -148,7 +149,7 @@ class OLMoDataLoader(TextDataLoaderBase):  # type: ignore[misc]
                     f"{after.start.position - rest:,} or {after.start.position - rest + ranks * joined:,}."
                 )
             steps, left, position = steps + whole, left - whole * joined, after.start.position
-        return steps + -(-left // self._joined(coming[-1]))
+        return steps + -(-left // self._batches_per_step(coming[-1]))
 
     @property
     def total_batches(self) -> int:
@@ -186,7 +187,7 @@ class OLMoDataLoader(TextDataLoaderBase):  # type: ignore[misc]
             settings = self.global_batch_size, self._timeline.at(epoch, loader.position)
             if settings != checked:
                 self._check_run()
-                checked, joined = settings, self._joined(settings[1])
+                checked, joined = settings, self._batches_per_step(settings[1])
             count = min(left, joined)
             left -= count
             yield self._join(list(itertools.islice(batches, count)))
@@ -234,7 +235,7 @@ class OLMoDataLoader(TextDataLoaderBase):  # type: ignore[misc]
         if position == len(self._timeline.sequence(epoch)):
             epoch, position = (epoch, position - 1) if self._timeline.is_last(epoch) else (epoch + 1, 0)
         batch = self._stream.batch_at(position, epoch=epoch)
-        return self._join([batch] * self._joined(self._timeline.at(epoch, position)))
+        return self._join([batch] * self._batches_per_step(self._timeline.at(epoch, position)))
 
     def state_dict(self) -> dict[str, Any]:
         """What the trainer saves. Under "stream" is the state that `TokenStream.fork` takes."""
@@ -273,7 +274,7 @@ def _obstacle_to_doc_lens(train_module: Any, width: int) -> str | None:
     return None
 
 
-def _kind(period: Period) -> tuple[tuple[int, int], bool]:
+def _shape_and_isolation(period: Period) -> tuple[tuple[int, int], bool]:
     """What batches must share to be joined."""
     packing = packing_of(period, _NAME)
     return packing.shape, packing.isolates

@@ -61,7 +61,7 @@ def packing_of(period: Period, framework: str) -> Packing:
 
 
 def check_rest(timeline: Timeline, epoch: int, position: int, check: Check) -> None:
-    """Check the layouts between a position and the last fork, which only a loaded checkpoint decides."""
+    """Check the layouts from a position up to the last fork. A resumed run never meets the earlier ones."""
     for each, following in itertools.pairwise(timeline.since(epoch, position)):
         try:
             check(each)
@@ -71,6 +71,16 @@ def check_rest(timeline: Timeline, epoch: int, position: int, check: Check) -> N
                 f"{following.start.epoch}. To change the shape, train up to there without the fork, and "
                 "resume with it."
             ) from None
+
+
+def steps_until(timeline: Timeline, epoch: int, position: int, last_epoch: int, ranks: int) -> int:
+    """The steps that so many ranks take from a position to the end of `last_epoch`."""
+    steps = 0
+    while epoch <= last_epoch:
+        epochs = 1 if position else min(timeline.epochs_alike(epoch), last_epoch + 1 - epoch)
+        steps += epochs * timeline.steps(epoch, position, ranks).count
+        epoch, position = epoch + epochs, 0
+    return steps
 
 
 class Shifted(NamedTuple):
@@ -118,7 +128,7 @@ class Shifted(NamedTuple):
 
 @kernel
 def find_spans(cells: Ints, rows: int, width: int) -> Array:
-    """The lengths into which the rising flat `cells` cut each row, as int32, with zeros after a row's own."""
+    """Cut each row at `cells`, which are sorted flat indexes. Returns the lengths, padded with zeros."""
     counts = np.ones(rows, np.int64)
     for cell in cells:
         counts[cell // width] += cell % width > 0

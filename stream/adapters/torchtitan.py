@@ -19,7 +19,7 @@ from ..loading.adapter import callers
 from ..loading.dataset import TokenStream
 from ..loading.loader import cursor_of
 from ..planning.period import Period
-from .pretraining import Shifted, check_rest, on_rank, packing_of
+from .pretraining import Shifted, check_rest, on_rank, packing_of, steps_until
 
 __all__ = ["TitanDataLoader"]
 
@@ -114,7 +114,7 @@ class TitanDataLoader(BaseDataLoader):  # type: ignore[misc]
             loader.set_epoch(epoch + 1)
 
     def _check_length(self) -> None:
-        """Where the batches end before `training.steps`, torchtitan stops and saves no last checkpoint."""
+        """Raise if the batches end before `training.steps`. torchtitan would stop and save no checkpoint."""
         loader, timeline = self._loader, cursor_of(self._loader).timeline
         # torchtitan tells a loader nothing of the run's length, so only the call stack has it.
         trainer: Any = next((each.owner for each in callers("torchtitan.trainer")), None)
@@ -123,8 +123,7 @@ class TitanDataLoader(BaseDataLoader):  # type: ignore[misc]
         ):
             return
         last = timeline.last.start.epoch if self._config.repeat else self._first_epoch
-        later = (timeline.steps(epoch, 0, self._ranks).count for epoch in range(loader.epoch + 1, last + 1))
-        left = (loader.remaining if loader.epoch <= last else 0) + sum(later)
+        left = steps_until(timeline, loader.epoch, loader.position, last, self._ranks)
         steps = left // (trainer.gradient_accumulation_steps * trainer.num_pp_microbatches)
         if (wanted := trainer.config.training.steps) > (most := trainer.engine.num_completed_steps + steps):
             raise UsageError(
@@ -136,7 +135,8 @@ class TitanDataLoader(BaseDataLoader):  # type: ignore[misc]
         shifted = Shifted.of(batch)
         positions, padding = shifted.positions().ravel(), np.ones(self._tokens, bool)
         padding[ranges(shifted.cells, shifted.cells + shifted.sizes)] = False
-        # Each 0 starts a segment, and torchtitan keeps room for one padding segment in a context's length.
+        # torchtitan starts a segment at each position 0, and has room for only one segment of padding in each
+        # `max_context_length` tokens. So the empty rows are numbered as a few long segments.
         empty = positions[shifted.used_rows * shifted.ids.shape[1] :]
         empty[:] = np.arange(len(empty)) % self._longest
         arrays = {"input": shifted.ids, "labels": shifted.labels, "positions": positions}

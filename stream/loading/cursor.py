@@ -119,7 +119,7 @@ class Cursor:
     skips: Skips = Skips()  # noqa: RUF009
     #: Whether the latest move was a skip. `move` is then that of a seek.
     skipped: bool = False
-    #: What the stream's earlier loops had done when this cursor was made. Any move or batch ends its effect.
+    #: How the stream's earlier loops had ended when this cursor was made. The first move or batch clears it.
     inherited: Reached | None = None
     #: Whether any loop has had a batch, counting the stream's loops before this cursor was made.
     has_looped: bool = False

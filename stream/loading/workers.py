@@ -35,7 +35,7 @@ class _Task(NamedTuple):
 
 
 class _Joined(NamedTuple):
-    """Batches with the same columns, end to end."""
+    """Several batches with the same columns, joined into one set of arrays so that they pickle quickly."""
 
     rows: Rows
     #: For each batch: its position, and the pieces and tokens up to its end.
@@ -50,7 +50,7 @@ class _Joined(NamedTuple):
 
 
 class _Message(NamedTuple):
-    #: More than one only where a fork changes the columns that are read.
+    #: There is more than one group only where a fork changes the columns that are read.
     groups: list[_Joined]
     #: What stopped the worker after those batches.
     error: TokenfeedError | None
@@ -102,7 +102,7 @@ def _unchanged(message: Any) -> Any:
 
 
 class Workers:
-    """Worker w of N makes steps w, w + N, and so on."""
+    """The worker processes of one loader. Worker w of N reads steps w, w + N, and so on."""
 
     def __init__(self, timeline: Timeline, count: int, options: dict[str, Any]) -> None:
         self.timeline, self._count, sequence = timeline, count, timeline.sequence(0)

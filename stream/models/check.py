@@ -47,13 +47,14 @@ class Call(NamedTuple):
 def check_model(
     timeline: Timeline, collate: Collate, model: Any, added_keys: Collection[str] = ()
 ) -> ModelFacts:
-    """Warn of each doubt, then raise one `UsageError` that lists all that is sure to be wrong.
+    """Warn of each possible problem, and then raise one `UsageError` that lists the certain ones.
 
     `collate` makes the batches, and `added_keys` are keys that a trainer adds to each.
     """
     facts, rows = inspect_model(model), read_batch(timeline, *timeline.last.start)
     batch = collate(rows)
-    # Batches under other names than the model's are for a loop that names them again.
+    # If a function of `stream.map` has renamed the keys, the loop must name them back for the model. So the
+    # batch is checked as it was before that function.
     batch = batch if "input_ids" in batch else timeline.collate(rows)
     call = Call(rows.epoch, rows.position, batch.pieces, batch)
     _report(find_problems(timeline, facts, call, added_keys))
@@ -88,27 +89,27 @@ def find_problems(
     findings: dict[str, Finding] = {}
     checked: set[tuple[object, ...]] = set()
     called = call and timeline.at(call.epoch, call.position)
-    for own in timeline.since():
-        if own.start < since or (kind := _kind_of(own)) in checked:
+    for period in timeline.since():
+        if period.start < since or (kind := _kind_of(period)) in checked:
             continue
         where = (
-            f"From position {own.start.position:,} of epoch {own.start.epoch}: "
-            if own is not timeline.first
+            f"From position {period.start.position:,} of epoch {period.start.epoch}: "
+            if period is not timeline.first
             else ""
         )
         try:
-            arguments, pieces = _arguments_under(timeline, own, call, called)
+            arguments, pieces = _arguments_under(timeline, period, call, called)
             # The keys that a trainer adds turn the cache off, or are the flash keys.
-            checks = _Checks(own, facts, dict.fromkeys(added_keys, False) | arguments, pieces)
+            checks = _Checks(period, facts, dict.fromkeys(added_keys, False) | arguments, pieces)
             found = checks.findings(call is None or call.trains)
             checked.add(kind)
         except DataError as error:
             # The shards of a source that a fork has dropped may be gone.
-            if own is timeline.last:
+            if period is timeline.last:
                 raise
-            if (own.layout, own.objective) == (timeline.last.layout, timeline.last.objective):
+            if (period.layout, period.objective) == (timeline.last.layout, timeline.last.objective):
                 continue
-            found = [Finding(False, f"{own.layout.describe()}, before a fork, was not checked: {error}")]
+            found = [Finding(False, f"{period.layout.describe()}, before a fork, was not checked: {error}")]
         for sure, text in found:
             findings.setdefault(text, Finding(sure and facts.direct, where + text))
     return list(findings.values())
@@ -123,13 +124,13 @@ def _kind_of(period: Period) -> tuple[object, ...]:
 
 
 def _arguments_under(
-    timeline: Timeline, own: Period, call: Call | None, called: Period | None
+    timeline: Timeline, period: Period, call: Call | None, called: Period | None
 ) -> tuple[dict[str, Any], Array]:
-    """A model's arguments under the settings of `own`, and their pieces. `called` made the `call`."""
-    if call and own is called:
+    """A model's arguments under the settings of `period`, and their pieces. `called` made the `call`."""
+    if call and period is called:
         return dict(call.arguments), call.pieces
     # Until a fork, every batch has the same keys, so the first one serves.
-    batch = own.collate(read_batch(timeline, *own.start))
+    batch = period.collate(read_batch(timeline, *period.start))
     if not (call and called):
         return dict(batch), batch.pieces
     # The keys that were taken out of the call's batch, or added to it, will be in this one too.
@@ -152,7 +153,7 @@ class _Checks:
         self._used = period.used
 
     def findings(self, trains: bool) -> list[Finding]:
-        """A model that is not trained gives wrong outputs only with foreign ids or with leaks."""
+        """Without training, only another tokenizer's ids or attention across documents do silent harm."""
         every = (self.vocabulary, self.ids, self.positions, self.padding, self.isolation, self.labels)
         checks = every if trains else (self.vocabulary, self.isolation)
         return [finding for check in checks for finding in check()]
@@ -163,8 +164,8 @@ class _Checks:
         theirs = None if same_name else _load_tokenizer(facts.origin)
         mask_id = getattr(self._config, "mask_token_id", None)
         if theirs is not None:
-            own = self._sources.widest.load_tokenizer()
-            if example := _disagreement(own, theirs.backend_tokenizer):
+            stored = self._sources.widest.load_tokenizer()
+            if example := _disagreement(stored, theirs.backend_tokenizer):
                 trained = facts.pretrained
                 if trained is None:
                     # A config with a vocabulary of another size is that of a new model.
@@ -324,6 +325,6 @@ def _disagreement(ours: Any, theirs: Any) -> str | None:
     """An id that has two meanings. Added tokens do not count, since fine-tunes add and rename them."""
     added = ours.get_added_tokens_decoder().keys() | theirs.get_added_tokens_decoder().keys()
     for id_ in range(min(ours.get_vocab_size(), theirs.get_vocab_size())):
-        if id_ not in added and (own := ours.id_to_token(id_)) != (other := theirs.id_to_token(id_)):
-            return f"id {id_:,} is {own!r} in the corpus and {other!r} in the model"
+        if id_ not in added and (token := ours.id_to_token(id_)) != (other := theirs.id_to_token(id_)):
+            return f"id {id_:,} is {token!r} in the corpus and {other!r} in the model"
     return None

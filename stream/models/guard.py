@@ -26,9 +26,10 @@ from . import calls
 #: A guard watches this many steps. A step is a batch that is made after some module has run. Batches that are
 #: only read ahead, as for gradient accumulation, do not use up the watch.
 _STEPS = 4
-#: A loop over a list of batches makes no steps. These many calls end the watch too.
+#: A loop over a list of batches that were made beforehand makes no steps, so this many calls of models or of
+#: any modules end the watch too.
 _MODEL_CALLS, _MODULE_CALLS = 32, 50_000
-#: A batch is known by the values of either, so a loop may replace the other.
+#: The guard recognises a batch by the values under either of these keys, so a loop may replace the other.
 _KNOWN_BY = ("input_ids", "labels")
 #: The guards of this process, by the name under which their copies in DataLoader workers find them.
 _GUARDS: "weakref.WeakValueDictionary[str, Guard]" = weakref.WeakValueDictionary()
@@ -43,7 +44,7 @@ class _Known(NamedTuple):
     tensors: dict[str, torch.Tensor]
 
     def is_in(self, arguments: Mapping[str, Any]) -> bool:
-        return any(_has_rows_of(arguments.get(key), own) for key, own in self.tensors.items())
+        return any(_has_rows_of(arguments.get(key), tensor) for key, tensor in self.tensors.items())
 
 
 class _Receipt(NamedTuple):
@@ -88,7 +89,8 @@ class Guard:
 
     def collator(self, collate: Collate) -> Collate:
         """`collate`, for one loop or one `batch_at`."""
-        # A guard that is turned off only has to make others forget the batches that their streams share.
+        # A guard that is turned off still has a job while others are watching: if their streams have the same
+        # batches, it must make them forget those, or they would check this stream's model.
         if self._done or not (self.enabled or calls.is_listening()):
             return collate
         return partial(self._collate, collate, itertools.count())
@@ -197,12 +199,14 @@ def _is_grid(value: Any) -> bool:
     )
 
 
-def _has_rows_of(given: Any, own: torch.Tensor) -> bool:
-    """Whether `given` is a copy of `own`, also as one flat row, as some rows, or without its last column."""
+def _has_rows_of(given: Any, original: torch.Tensor) -> bool:
+    """Whether `given` is a copy of `original`, even flattened, cut to some rows, or one column short."""
     # A row without labels is the same in all streams.
     if not (_is_grid(given) and (given[:1] >= 0).any()):
         return False
-    if given.shape == (1, own.numel()):
-        return bool((given.cpu() == own.flatten()).all())
+    if given.shape == (1, original.numel()):
+        return bool((given.cpu() == original.flatten()).all())
     width = given.shape[1]
-    return 0 <= own.shape[1] - width <= 1 and bool((own[:, :width] == given[0].cpu()).all(dim=1).any())
+    return 0 <= original.shape[1] - width <= 1 and bool(
+        (original[:, :width] == given[0].cpu()).all(dim=1).any()
+    )

@@ -51,7 +51,7 @@ def miniatures(kind: Any, config: Any) -> Iterator[Any]:
 
 
 def _shrink(config: Any, proportional: bool) -> Any:
-    usual_names = {own: usual for usual, own in config.attribute_map.items()}
+    usual_names = {special: usual for usual, special in config.attribute_map.items()}
     settings = {usual_names.get(name, name): value for name, value in vars(config).items()}
     heads = settings.get("num_attention_heads") or settings.get("num_heads")
     ratio = min(_HEADS / heads, 1) if proportional and type(heads) is int else None

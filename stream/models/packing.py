@@ -45,9 +45,9 @@ def find_leaks(
     mask = arguments.get(_MASK)
     if mask is not None and not (flash and torch.is_tensor(mask) and mask.ndim == 2 and (mask == 1).all()):
         if not _separates(mask, pieces, facts):
-            own = "an additive float mask of 4 dimensions that keeps them apart"
+            wanted = "an additive float mask of 4 dimensions that keeps them apart"
             yield Finding(
-                True, f"{leak} under the attention_mask that it got. Leave that out, or give {own}."
+                True, f"{leak} under the attention_mask that it got. Leave that out, or give {wanted}."
             )
         elif not flash and trial.isolates({_NO_CACHE, _MASK}, flash=False) is False:
             yield Finding(True, f"{leak} under any mask (transformers {transformers.__version__}). {cure}.")

@@ -1,4 +1,4 @@
-"""The keys that a model needs and a stream's batches lack: most keep packed documents apart."""
+"""The keys that a model needs and a stream's batches lack. Most of them keep packed documents apart."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The `TrainingArguments` that describe the data, held against a stream whose batches are ready.
+"""The `TrainingArguments` that describe the data, compared with a stream whose batches are ready.
 
 A setting counts as chosen if it differs from its default. A chosen seed goes to a stream that has none. Any
 other choice that the stream does not follow would be ignored, so it is refused.
@@ -24,7 +24,7 @@ def seed_of(args: Any) -> int:
 
 
 def find_conflicts(args: Any, feed: Feed, use: str) -> Iterator[str]:
-    """Each chosen setting that the stream does not follow, with its cure. `use` is "train" or "eval"."""
+    """Each chosen setting that the stream does not follow, with advice. `use` is "train" or "eval"."""
     timeline, name = feed.timeline, f"per_device_{use}_batch_size"
     layouts = [each.layout for each in timeline.since()]
     sizes = [getattr(layout, "batch_size", None) for layout in layouts]

@@ -1,4 +1,4 @@
-"""One evaluation or prediction of a `Trainer`: every row once, no filler, and a loss by token."""
+"""One evaluation or prediction of a `Trainer`. It keeps each row once, and weighs losses by labels."""
 
 from collections.abc import Callable
 from typing import Any
@@ -92,7 +92,7 @@ class Evaluation:
         losses = torch.stack(self._losses).tolist() if self._losses else []
         total = sum(loss * weight for loss, weight in zip(losses, self._weights, strict=True) if weight)
         # Under context parallelism each process has the loss of a part of its rows, so all processes count.
-        total, labels = map(sum, zip(*_from_all((total, sum(self._weights))), strict=True))
+        total, labels = map(sum, zip(*_gather_processes((total, sum(self._weights))), strict=True))
         rows = sum(self._gather(self._rows))
         if self._losses:
             metrics[f"{prefix}_loss"] = total / labels if labels else float("nan")
@@ -115,11 +115,11 @@ class Evaluation:
 
 def by_rank(rank: int, value: Any) -> list[Any]:
     """One value for each data-parallel rank. Processes with the same rank have equal values."""
-    values = dict(_from_all((rank, value)))
+    values = dict(_gather_processes((rank, value)))
     return [values[each] for each in sorted(values)]
 
 
-def _from_all(value: Any) -> list[Any]:
+def _gather_processes(value: Any) -> list[Any]:
     """The value of each process."""
     from accelerate.utils import gather_object  # type: ignore[import-untyped]
 

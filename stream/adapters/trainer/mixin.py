@@ -82,6 +82,7 @@ class TokenStreamMixin(PrivateOverrides, TrlOverrides):
         return super().get_resumed_dataloader(dataloader, num_batches)
 
     def _open(self, stream: TokenStream, use: str = "eval", **options: Any) -> Loader:
+        """Check a stream against the arguments, and make its loader. `use` is "train" or "eval"."""
         args, feed = self.args, feed_of(stream)
         check_split_rows(feed.timeline, self.get_cp_size())
         check_ranks(stream, self._replicas(), "the Trainer")
@@ -110,7 +111,7 @@ class TokenStreamMixin(PrivateOverrides, TrlOverrides):
         """The problem with a collator of the user's own, unless a training set that is no stream uses it."""
         collator = self.data_collator
         usual = collator is default_data_collator or type(collator) is DataCollatorWithPadding
-        is_users = self._own_collator if self._trl else not usual
+        is_users = self._has_users_collator if self._trl else not usual
         if is_users and isinstance(self.train_dataset, TokenStream | None):
             yield (
                 "data_collator gets no records. Leave it out: the layout pads, the objective makes the "

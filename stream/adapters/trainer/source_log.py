@@ -32,9 +32,10 @@ class SourceLog:
             re.sub(r"[^\w.-]", "_", f"{number}-{corpus.url.rpartition('/')[2]}")
             for number, corpus in enumerate(corpora)
         ]
-        #: (sources, 2) each: the tokens and passes of all ranks up to `start_from`, and of this rank since.
+        #: Both have a row for each source, with its tokens and passes. The first counts all ranks up to
+        #: `start_from`, and the second counts this rank since then.
         self._before, self._since = np.zeros((2, len(corpora), 2))
-        #: (sources, 2) the summed loss and the number of its terms. It stays on the model's device.
+        #: For each source, the summed loss and the number of its terms. It stays on the model's device.
         self._losses: torch.Tensor | None = None
 
     def start_from(self, epoch: int, position: int) -> None:
@@ -87,8 +88,8 @@ class SourceLog:
 
     def report(self) -> dict[str, float]:
         """The entries for the log, over all ranks. The losses then start again."""
-        own = np.zeros_like(self._since) if self._losses is None else self._losses.cpu().numpy()
-        counts, losses = np.sum(by_rank(self._rank, (self._since, own)), axis=0)
+        local_losses = np.zeros_like(self._since) if self._losses is None else self._losses.cpu().numpy()
+        counts, losses = np.sum(by_rank(self._rank, (self._since, local_losses)), axis=0)
         self._losses = None
         entries: dict[str, float] = {}
         for name, (tokens, passes), (loss, terms) in zip(

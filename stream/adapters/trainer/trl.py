@@ -54,7 +54,7 @@ class TrlOverrides(_Base):  # type: ignore[misc]
         given = dict(zip(inspect.signature(base).parameters, args, strict=False)) | kwargs
         # TRL's constructor replaces "auto" by a number that the user never chose.
         self._multiple = getattr(given.get("args"), "pad_to_multiple_of", None)
-        self._own_collator = given.get("data_collator") is not None
+        self._has_users_collator = given.get("data_collator") is not None
         stream = given.get("train_dataset")
         if isinstance(stream, TokenStream):
             self._stand_in = _stand_in(stream)
@@ -161,9 +161,9 @@ class _DpoBatches(Adapter):
 
 
 def _gather_pairs(gather: Callable[[Any], Any], pairs: list[int], values: torch.Tensor) -> Any:
-    """`Accelerator.gather` where each process has its own number of pairs. That alone needs equal numbers."""
+    """`Accelerator.gather` for processes with different numbers of pairs. It pads, gathers and trims."""
     if not values.ndim:
         return gather(values)
     most = max(*pairs, 1)
     gathered = gather(torch.nn.functional.pad(values, (0, most - len(values)))).view(-1, most)
-    return torch.cat([own[:count] for own, count in zip(gathered, pairs, strict=True)])
+    return torch.cat([of_process[:count] for of_process, count in zip(gathered, pairs, strict=True)])

@@ -1,4 +1,4 @@
-"""TRL's settings for preparing and batching data, held against a stream that has already done both.
+"""TRL's settings for preparing and batching data, compared with a stream that has already done both.
 
 A setting that agrees with the stream is accepted. One that does not would be ignored, so it is refused.
 A default cannot be told from a choice, so defaults pass, but for a `max_length` that the rows exceed.
@@ -42,13 +42,13 @@ def refuse_preparing(args: Any, formatting_func: Any) -> None:
 def check_settings(trainer: str, args: Any, multiple: Any, feed: Feed, use: str) -> None:
     """`use` is "train" or "eval". `multiple` is `pad_to_multiple_of` as the user gave it."""
     timeline = feed.timeline
-    chain, wanted = timeline.since(), _OBJECTIVES[trainer]
-    for objective in (each.objective for each in chain):
+    periods, wanted = timeline.since(), _OBJECTIVES[trainer]
+    for objective in (each.objective for each in periods):
         if wanted not in [kind.__name__ for kind in type(objective).__mro__] or objective.lookahead:  # type: ignore[union-attr]
             found = "None" if objective is None else objective.describe()
             corpus = ' on a corpus built with kind="preference"' * (trainer == DPO)
             raise UsageError(f"{trainer} needs objective={wanted}(){corpus}, and this stream has {found}.")
-    layouts = [each.layout for each in chain]
+    layouts = [each.layout for each in periods]
     problems = [*_sizes(args, multiple, layouts), *_packing(args, layouts, use), *_data(args, timeline, use)]
     refuse([*problems, *find_conflicts(args, feed, use)])
 
