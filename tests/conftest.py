@@ -34,9 +34,9 @@ def cheap_collections():
 
 
 @pytest.fixture(autouse=True, scope="session")
-def hub_tokenizers_load_once():
+def tokenizers_load_once():
     """Many tests build with a tokenizer's hub name, and `AutoTokenizer` takes a second for each call."""
-    from tokenfeed.tools.tokenizing import auto
+    from tokenfeed.tools.tokenizing import auto, guard
 
     load, described = auto.load, {}
 
@@ -49,6 +49,8 @@ def hub_tokenizers_load_once():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(auto, "load", load_once)
+        # An engine takes as long to make, and the tests switch between more tokenizers than any build does.
+        patch.setattr(guard, "_KEPT", 12)
         yield
 
 

@@ -15,6 +15,7 @@ from werkzeug import Response
 
 from support.proxy import Proxy
 from support.servers import s3_endpoint, serve_app, serve_folder
+from support.vocabularies import resolved
 from tokenfeed.shards import DataError
 from tokenfeed.shards.storage import client as server
 from tokenfeed.shards.storage.opening import open_store
@@ -50,7 +51,7 @@ def fetch(url, options=None, stamp=None):
 
 
 def built_texts(url, options, out):
-    corpus = build(url, out, tokenizer="openai-community/gpt2", storage_options=options, workers=1)
+    corpus = build(url, out, tokenizer=resolved("trained"), storage_options=options, workers=1)
     return corpus.load_tokenizer().decode_batch([ids[:-1].tolist() for ids in corpus])
 
 

@@ -19,9 +19,9 @@ from tokenfeed.stream import Bucket, CausalLM, Concat, MaskedLM, Mix, Pack, Pad,
 from tokenfeed.stream.core.sources import Sources
 from tokenfeed.stream.loading.feed import timeline_of
 from tokenfeed.stream.planning import plan_cache
-from tokenfeed.stream.planning.deal import Deal
 from tokenfeed.stream.planning.forks import history
-from tokenfeed.stream.reading.batches import read_positions
+from tokenfeed.stream.planning.shuffle import BlockShuffle
+from tokenfeed.stream.reading.reader import read_positions
 from tokenfeed.tools import build
 
 pytestmark = pytest.mark.filterwarnings(
@@ -488,5 +488,5 @@ def test_consumed_does_not_plan_again_where_the_plan_was_saved(tmp_path, monkeyp
     stream = TokenStream(corpus, Concat(16, batch_size=8), lanes=2)
     timeline_of(stream).save_plans()
     monkeypatch.setenv("TOKENFEED_CACHE", str(tmp_path / "another-machine"))
-    monkeypatch.delattr(Deal, "measure")
+    monkeypatch.delattr(BlockShuffle, "measure")
     assert TokenStream(corpus, stream.layout, lanes=2).consumed(500)[0].tokens == 500 * 128

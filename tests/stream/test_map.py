@@ -66,7 +66,8 @@ def test_every_way_to_get_a_batch_passes_it_through_the_function(data):
     assert plains(DataLoader(stream.map(lambda batch: drop_labels(batch)), None, num_workers=2)) == expected
 
 
-@pytest.mark.parametrize("start", ["fork", pytest.param("spawn", marks=pytest.mark.heavy)])
+@pytest.mark.parametrize("start", ["fork", "forkserver"])
+@pytest.mark.usefixtures("forkserver")
 def test_a_loader_with_workers_takes_a_lambda_and_resumes_from_the_unmapped_state(data, start):
     stream, seen = causal_stream(data), []
     first = stream.loader()
@@ -78,10 +79,9 @@ def test_a_loader_with_workers_takes_a_lambda_and_resumes_from_the_unmapped_stat
     assert seen == [7, 8, 9, 0, 1] and loader.state_dict() == first.state_dict()
 
 
-@pytest.mark.heavy
-def test_the_spawned_workers_of_a_plain_dataloader_run_a_named_function(data):
+def test_the_spawned_workers_of_a_plain_dataloader_run_a_named_function(data, forkserver):
     mapped = causal_stream(data).map(Batch.copy).map(drop_labels)
-    loader = DataLoader(mapped, None, num_workers=1, multiprocessing_context="spawn")
+    loader = DataLoader(mapped, None, num_workers=1, multiprocessing_context=forkserver)
     assert plains(loader) == plains(by_hand(causal_stream(data)))
 
 

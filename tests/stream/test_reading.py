@@ -1,5 +1,6 @@
 """What readers fetch, stored plans, and what damage does."""
 
+import itertools
 import shutil
 import warnings
 from collections import Counter
@@ -25,6 +26,8 @@ from tokenfeed.stream.reading import reader
 from tokenfeed.stream.reports import notices
 
 PACK = Pack(16, batch_size=2)
+#: For whole epochs of the large corpus, whose time goes with the number of batches.
+WIDE = Pack(16, batch_size=10)
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +63,7 @@ def test_len_reads_no_tokens(large, layout, fetched):
 
 
 def test_one_reader_fetches_each_block_once(large, fetched):
-    list(TokenStream(large, PACK, lanes=12))
+    list(TokenStream(large, WIDE, lanes=12))
     assert list(fetched.values()) == [1] * reader_of(large).block_starts[-1]
 
 
@@ -72,7 +75,7 @@ def test_one_lane_fetches_nothing_again_for_the_short_batch(large, fetched):
 
 def test_ranks_that_divide_the_lanes_fetch_little_twice(large, fetched):
     for rank in range(4):
-        list(TokenStream(large, PACK, lanes=4, dp_rank=rank, dp_world_size=4, drop_last=True))
+        list(TokenStream(large, WIDE, lanes=4, dp_rank=rank, dp_world_size=4, drop_last=True))
     assert fetched.total() < 1.05 * reader_of(large).block_starts[-1]
 
 
@@ -99,9 +102,9 @@ def test_reading_ahead_gives_the_same_batches(corpus, layout, monkeypatch):
 
 
 def test_a_zstd_build_that_cannot_decompress_many_frames_at_once_gives_the_same_batches(corpus, monkeypatch):
-    expected = plains(TokenStream(corpus, PACK, lanes=5))
+    expected = plains(TokenStream(corpus, WIDE, lanes=5))
     monkeypatch.setattr(zstandard, "backend_features", set())
-    assert plains(TokenStream(corpus, PACK, lanes=5)) == expected
+    assert plains(TokenStream(corpus, WIDE, lanes=5)) == expected
 
 
 def test_decompressing_ahead_treats_every_flipped_bit_as_decompressing_does(corpus):
@@ -133,22 +136,22 @@ def test_too_few_lanes_for_the_readers_names_the_cure(large, monkeypatch):
         next(iter(TokenStream(large, PACK, dp_rank=0, dp_world_size=64, lanes=64).loader()))
 
 
-def test_a_cached_plan_is_used_for_the_same_settings_only(large, opened):
-    expected = plains(TokenStream(large, PACK))
+def test_a_cached_plan_is_used_for_the_same_settings_only(corpus, opened):
+    expected = plains(TokenStream(corpus, WIDE))
     opened.clear()
-    assert plains(TokenStream(large, PACK)) == expected
+    assert plains(TokenStream(corpus, WIDE)) == expected
     assert "index" not in opened
-    for change in ({"seed": 1}, {"layout": Pack(15, batch_size=2)}, {"objective": None}):
+    for change in ({"seed": 1}, {"layout": Pack(15, batch_size=10)}, {"objective": None}):
         opened.clear()
-        TokenStream(**{"source": large, "layout": PACK} | change)
+        TokenStream(**{"source": corpus, "layout": WIDE} | change)
         assert "index" in opened
 
 
 def test_a_plan_saved_with_the_corpus_needs_no_index(corpus, tmp_path):
     copy = shutil.copytree(corpus.url, tmp_path / "copy")
-    timeline_of(TokenStream(copy, PACK)).save_plans()
+    timeline_of(TokenStream(copy, WIDE)).save_plans()
     shutil.rmtree(copy / "index")
-    assert plains(TokenStream(copy, PACK)) == plains(TokenStream(corpus, PACK))
+    assert plains(TokenStream(copy, WIDE)) == plains(TokenStream(corpus, WIDE))
 
 
 def test_a_damaged_or_unwritable_cache_changes_nothing(large, opened, tmp_path, monkeypatch):
@@ -200,7 +203,7 @@ def test_damage_names_the_shard_after_only_right_batches(corpus, tmp_path, damag
     with pytest.raises(DataError, match=shard.name):
         seen.extend(loader)
     assert len(seen) == loader.position > 100
-    assert plains(seen) == plains(TokenStream(corpus, PACK, shuffle=False))[: len(seen)]
+    assert plains(seen) == plains(itertools.islice(TokenStream(corpus, PACK, shuffle=False), len(seen)))
 
 
 def test_an_iterator_that_has_failed_does_not_pass_for_finished(corpus, tmp_path):

@@ -48,7 +48,10 @@ def test_resume_from_every_step(tmp_path, layout, ranks):
     for step, state in enumerate(states[:-1]):
         again = resumed(stream, state)
         assert (len(again), again.remaining) == (len(batches), len(batches) - step)
-        assert plains(again) == batches[step:]
+        # Four batches reach every lane. From there the state is that of a later step, which has its own turn.
+        taken = plains(again.steps(min(4, again.remaining)))
+        assert (taken, again.state_dict()) == (batches[step : step + 4], states[step + len(taken)])
+    assert plains(resumed(stream, states[5])) == batches[5:]
     assert (states[-1]["epoch"], states[-1]["position"]) == (1, 0)
     assert plains(resumed(stream, states[-1])) == plains(loader)
 

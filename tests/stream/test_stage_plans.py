@@ -1,5 +1,7 @@
 """Planning a mixture: how the sources are held changes no batch, and no work is done twice."""
 
+import dataclasses
+
 import pytest
 
 from support.batches import plains
@@ -30,6 +32,8 @@ def indexes_read(monkeypatch, tmp_path):
 
 
 def test_batches_do_not_depend_on_how_much_is_unpacked_at_once(stages, layout, monkeypatch, tmp_path):
+    size = "batch_size" if layout.batch_size else "max_tokens"
+    layout = dataclasses.replace(layout, **{size: 8 * getattr(layout, size)})
     monkeypatch.setenv("TOKENFEED_CACHE", str(tmp_path / "first"))
     expected = plains(TokenStream(stages, layout))
     monkeypatch.setenv("TOKENFEED_CACHE", str(tmp_path / "second"))

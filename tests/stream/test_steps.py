@@ -11,9 +11,9 @@ from support.corpora import make_documents, varied_lengths, write_corpus
 from tokenfeed.shards import UsageError
 from tokenfeed.stream import Pack, Pad, TokenStream
 from tokenfeed.stream.loading.feed import timeline_of
-from tokenfeed.stream.planning.steps import Steps, count_portions
-from tokenfeed.stream.reading import batches
-from tokenfeed.stream.reading.batches import read_positions, read_steps
+from tokenfeed.stream.planning.sequence import Steps, count_portions
+from tokenfeed.stream.reading import reader
+from tokenfeed.stream.reading.reader import read_positions, read_steps
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,8 @@ def test_no_rank_of_a_large_cluster_is_idle(tmp_path):
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 7])
-def test_drop_last_cuts_the_end_moves_nothing_and_counts_it(corpus, layout, ranks):
+def test_drop_last_cuts_the_end_moves_nothing_and_counts_it(tmp_path, layout, ranks):
+    corpus = write_corpus(tmp_path, make_documents(varied_lengths(150, 70)))
     streams = rank_streams(corpus, layout, ranks, drop_last=True)
     kept, whole = in_step_order(map(list, streams)), list(TokenStream(corpus, layout))
     assert len(kept) == len(streams[0]) * ranks >= len(whole) - ranks
@@ -112,6 +113,6 @@ def test_ranks_split_the_last_batches_of_one_rank_in_order_and_evenly(tmp_path, 
 def test_the_end_of_an_epoch_costs_a_rank_one_batch_a_step(corpus, monkeypatch):
     sequence, asked = timeline_of(TokenStream(corpus, Pack(16, batch_size=5))).sequence(0), []
     read, steps = read_positions, sequence.steps(len(sequence) - 150, 100)
-    monkeypatch.setattr(batches, "read_positions", lambda *given: asked.append(given[2]) or read(*given))
+    monkeypatch.setattr(reader, "read_positions", lambda *given: asked.append(given[2]) or read(*given))
     list(read_steps(sequence, 0, steps, 0, range(steps.count)))
     assert (steps.even, [len(places) for places in asked if places]) == (0, [1, 1])
