@@ -9,7 +9,7 @@ import numpy as np
 
 from ...shards import UsageError
 from ...shards.arrays import Array, Ints
-from ..core.batch import IGNORE, Batch
+from ..core.batch import IGNORE, Batch, facts_of
 from ..core.context import Packing
 from ..core.kernels import kernel, ranges
 from ..loading.dataset import TokenStream
@@ -97,14 +97,14 @@ class Shifted(NamedTuple):
 
     @staticmethod
     def of(batch: Batch) -> "Shifted":
-        packed = vars(batch).get("_packed")
+        facts = facts_of(batch)
+        packing, cells, pieces = facts.packing, facts.cells, facts.pieces
         grids = batch.get("input_ids"), batch.get("targets", batch.get("labels"))
-        if packed is None or any(getattr(grid, "shape", None) != packed[0].shape for grid in grids):
+        if packing is None or any(getattr(grid, "shape", None) != packing.shape for grid in grids):
             raise UsageError(
                 "A function of stream.map has removed or reshaped input_ids or the labels, so the documents' "
                 "boundaries no longer hold. Change only their values. The framework splits batches itself."
             )
-        packing, cells, pieces, _ = packed
         ids = batch["input_ids"].numpy()
         if "targets" in batch:
             labels = batch["targets"].numpy()

@@ -1,7 +1,7 @@
 """`Batch`: the model's keyword arguments, with what they were made from."""
 
 import copy
-import functools
+import dataclasses
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
@@ -12,9 +12,9 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ...shards import UsageError
-from ...shards.arrays import Array, Ints
 from ...shards.lazy import cached_property
-from .context import ContextOrder, Packing, pieces_within, split_cells
+from .context import ContextOrder, split_cells
+from .facts import BatchFacts
 from .kernels import ranges
 from .randomness import Use, derive_key
 
@@ -84,11 +84,9 @@ class Batch(dict[str, Any]):
     num_labels: int
     epoch: int
     position: int
-    _find_pieces: Callable[[], Array]
-    _count_bytes: Callable[[Ints], int]
-    _seed: int
+    _facts: BatchFacts
     if not TYPE_CHECKING:
-        num_labels, epoch, position, _find_pieces, _count_bytes, _seed = (_Attribute() for _ in range(6))
+        num_labels, epoch, position, _facts = (_Attribute() for _ in range(4))
 
     @cached_property
     def pieces(self) -> np.recarray[Any, Any]:
@@ -103,7 +101,7 @@ class Batch(dict[str, Any]):
             >>> batch.pieces.dtype.names
             ('row', 'column', 'source', 'document', 'offset', 'length')
         """
-        return self._find_pieces().view(np.recarray)
+        return self._facts.public_pieces().view(np.recarray)
 
     @property
     def source_ids(self) -> torch.Tensor:
@@ -118,17 +116,7 @@ class Batch(dict[str, Any]):
             >>> batch.source_ids[batch["labels"] != -100].bincount().tolist() == [batch.num_labels]
             True
         """
-        pieces, ids = self.pieces, self["input_ids"]
-        if find := _attributes(self).get("_find_sources"):
-            # The labels do not lie in the cells of `input_ids`.
-            return torch.from_numpy(find()).to(ids.device)
-        if "start_positions" in self:
-            sources = np.full(len(ids), -1, np.int64)
-            sources[pieces.row] = pieces.source
-        else:
-            sources, firsts = np.full(ids.shape, -1, np.int64), pieces.row * ids.shape[1] + pieces.column
-            sources.ravel()[ranges(firsts, firsts + pieces.length)] = pieces.source.repeat(pieces.length)
-        return torch.from_numpy(sources).to(ids.device)
+        return torch.from_numpy(self._facts.label_sources(self.pieces)).to(self["input_ids"].device)
 
     @property
     def num_bytes(self) -> int:
@@ -146,11 +134,14 @@ class Batch(dict[str, Any]):
             >>> TokenStream(corpus, Pad(8, batch_size=1)).batch_at(0).num_bytes == len(" world")
             True
         """
-        if not self.num_labels or "start_positions" in self:
+        stream = self._facts.stream
+        if not self.num_labels or stream.count_bytes is None:
             return 0
         if (labels := self.get("labels", self.get("targets", self.get("shift_labels")))) is None:
             raise UsageError("num_bytes counts the labels, which this batch has lost. Read it before that.")
-        return self._count_bytes(labels.cpu().numpy())
+        # A context shard's labels are shifted already, so its first column counts too.
+        first = 0 if self._facts.split else stream.first_label
+        return stream.count_bytes(labels[:, first:].cpu().numpy())
 
     def context_shard(self, rank: int, size: int, order: ContextOrder = "zigzag") -> "Batch":
         """One member's part of each row, for context parallelism. All members must have the same batch.
@@ -180,41 +171,32 @@ class Batch(dict[str, Any]):
             >>> shards[0]["input_ids"].shape, sum(each.num_labels for each in shards) == batch.num_labels
             (torch.Size([2, 32]), True)
         """
-        # Reading `position` raises the right error for a batch that has lost its attributes.
-        known: dict[str, Any] = {"position": self.position} | _attributes(self)
-        device = self["input_ids"].device
-        packed: tuple[Packing, Ints, Array, int] | None = known.pop("_packed", None)
-        if packed is None or self["input_ids"].shape != packed[0].shape:
+        facts, device = self._facts, self["input_ids"].device
+        if (packing := facts.packing) is None or self["input_ids"].shape != packing.shape:
             raise UsageError(
                 "context_shard splits a whole batch of Pack or Concat, in the shape that the stream gave it. "
                 "Use one of those layouts, and split each batch once."
             )
-        packing, cells, pieces, first_label = packed
-        split = split_cells(packing, cells, pieces["size"], rank, size, order)
+        split = split_cells(packing, facts.cells, facts.pieces["size"], rank, size, order)
         whole = {key: value for key, value in self.items() if key not in _OF_THE_WHOLE}
         if "targets" in whole:
             whole["shift_labels"] = whole.pop("targets")
-        elif first_label and "labels" in whole:
+        elif facts.stream.first_label and "labels" in whole:
             whole["shift_labels"] = torch.nn.functional.pad(whole.pop("labels")[:, 1:], (0, 1), value=IGNORE)
-        own, shard = torch.from_numpy(ranges(split.firsts, split.stops)).to(device), Batch(whole)
+        cells, shard = torch.from_numpy(ranges(split.firsts, split.stops)).to(device), Batch(whole)
         for key, value in whole.items():
             if torch.is_tensor(value) and value.shape[:2] == packing.shape:
-                shard[key] = value.flatten(0, 1)[own.to(value.device)].reshape(
+                shard[key] = value.flatten(0, 1)[cells.to(value.device)].reshape(
                     len(value), -1, *value.shape[2:]
                 )
         shard["cu_seq_lens"] = torch.from_numpy(split.real).to(device, torch.int32)
         shard["cu_seq_lens_padded"] = torch.from_numpy(split.padded).to(device, torch.int32)
         shard["max_length"] = Constant(np.diff(split.padded).max())
 
-        known.pop("pieces", None)
+        copy_attributes(self, shard)
+        set_facts(shard, dataclasses.replace(facts, split=split))
         labels = shard.get("shift_labels", shard.get("labels"))
-        shard.__dict__ = known | {
-            "num_labels": 0 if labels is None else int((labels != IGNORE).sum()),
-            "_find_pieces": functools.partial(
-                pieces_within, self._find_pieces, split, packing.shape[1], size
-            ),
-            "_count_bytes": functools.partial(_count_shifted, self._count_bytes, first_label),
-        }
+        shard.num_labels = 0 if labels is None else int((labels != IGNORE).sum())
         return trace(shard) if _TRACED else shard
 
     def generator(self) -> torch.Generator:
@@ -232,7 +214,8 @@ class Batch(dict[str, Any]):
             >>> draws[0].equal(draws[1]), draws[0].equal(draws[2])
             (True, False)
         """
-        return torch.Generator().manual_seed(derive_key(self._seed, Use.GENERATOR, self.epoch, self.position))
+        key = derive_key(self._facts.stream.seed, Use.GENERATOR, self.epoch, self.position)
+        return torch.Generator().manual_seed(key)
 
     def to(self, *args: Any, **kwargs: Any) -> "Batch":
         """Move the tensors. A dtype applies only to those of its kind, so `bfloat16` leaves ids as they are.
@@ -289,33 +272,40 @@ class Batch(dict[str, Any]):
 
     def _map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
         batch = Batch({key: change(each) if torch.is_tensor(each) else each for key, each in self.items()})
-        batch.__dict__.update(_attributes(self))
+        copy_attributes(self, batch)
         return trace(batch) if _TRACED else batch
 
 
-def new_batch(
-    input_ids: torch.Tensor,
-    epoch: int,
-    position: int,
-    find_pieces: Callable[[], Array],
-    count_bytes: Callable[[Ints], int],
-    seed: int,
-) -> Batch:
-    """A batch with no labels yet. The two functions are called only for `pieces` and `num_bytes`."""
+def new_batch(input_ids: torch.Tensor, epoch: int, position: int, facts: BatchFacts) -> Batch:
+    """A batch with no labels yet."""
     batch = Batch(input_ids=input_ids)
-    batch.__dict__ = {
-        "num_labels": 0,
-        "epoch": epoch,
-        "position": position,
-        "_find_pieces": find_pieces,
-        "_count_bytes": count_bytes,
-        "_seed": seed,
-    }
+    batch.num_labels, batch.epoch, batch.position, batch._facts = 0, epoch, position, facts
     return batch
 
 
+def facts_of(batch: Batch) -> BatchFacts:
+    """The facts behind a batch's public attributes. Copies of the batch share them."""
+    return batch._facts
+
+
+def set_facts(batch: Batch, facts: BatchFacts) -> None:
+    """Give a batch other facts, and forget the `pieces` that were worked out from its old ones."""
+    batch._facts = facts
+    vars(batch).pop("pieces", None)
+
+
+def has_attributes(batch: Batch) -> bool:
+    """False for a batch that was rebuilt from another's items, as by `Batch(batch.items())`."""
+    return "_facts" in vars(batch)
+
+
+def copy_attributes(source: Batch, target: Batch) -> None:
+    """Give `target` all attributes of `source`, including any that a user has set."""
+    vars(target).update(_attributes(source))
+
+
 def _mover(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[torch.Tensor], torch.Tensor]:
-    """`Tensor.to` with these arguments, except that a tensor of another kind than the dtype keeps its own."""
+    """`Tensor.to` with these arguments, except that a float dtype leaves integers alone, and the reverse."""
     # This is how `Module.to` reads the many forms of the same arguments. It does not know `copy`.
     rest = {name: kwargs[name] for name in kwargs.keys() & {"copy", "memory_format"}}
     parsed: Any = _parse_to(*args, **{name: kwargs[name] for name in kwargs.keys() - rest.keys()})
@@ -332,11 +322,6 @@ def _mover(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[torch.Ten
     return move
 
 
-def _count_shifted(count_bytes: Callable[[Ints], int], first_label: int, labels: Ints) -> int:
-    """`count_bytes` passes over the columns before `first_label`, but every column of a shard counts."""
-    return count_bytes(np.pad(labels, [(0, 0), (first_label, 0)]))
-
-
 def trace(batch: Batch) -> Batch:
     """Let any batch that is later rebuilt around the same `input_ids` find this one's attributes."""
     if torch.is_tensor(ids := batch.get("input_ids")):
@@ -345,7 +330,7 @@ def trace(batch: Batch) -> Batch:
 
 
 def _attributes(batch: Batch) -> dict[str, Any]:
-    if "position" in vars(batch) or not torch.is_tensor(ids := batch.get("input_ids")):
+    if has_attributes(batch) or not torch.is_tensor(ids := batch.get("input_ids")):
         return vars(batch)
     return {**_TRACED.get(ids, {}), **vars(batch)}  # type: ignore[no-untyped-call]
 

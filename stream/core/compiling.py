@@ -1,103 +1,55 @@
-"""Compiling with numba, through a disk cache that can fail without stopping a run.
+"""Compiling a function with numba, with or without a cache on disk.
 
-numba's own cache raises on a damaged file or a full disk. It also keeps one index of numbered files for each
-function, so processes that race, or a write that fails, can leave the index pointing at other code. numba has
-no public hook for this, so the classes here replace its code for storing files.
+The cache in `numba_cache.py` is built on classes that numba does not make public. If a new numba has renamed
+them, the kernels still work: they are compiled through the public `njit`, again in each process.
 """
 
-import contextlib
 import functools
-import pickle
+import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numba
-import xxhash
-from numba.core.caching import FunctionCache
-from numba.core.registry import CPUDispatcher
-from numba.core.serialize import dumps
 
-from ...shards import DataError
-from ...shards.storage.store import whole_file
+from ...shards import UsageError
 
-_CHECKSUM_BYTES = 8
+#: What Python raises for a module, a class, an attribute or a parameter that has been renamed.
+_RENAMED = (ImportError, AttributeError, TypeError)
 
 
-def compile_cached(function: Callable[..., Any], **options: Any) -> Any:
-    """Like `numba.njit(cache=True, nogil=True)`. Only a call with new argument types reads the cache."""
+def compile_cached(function: Callable[..., Any], makes_arrays: bool) -> Any:
+    """Like `numba.njit(cache=True, nogil=True)`. Nothing is compiled or loaded before the first call."""
     if numba.config.DISABLE_JIT:
         return function
-    # No kernel is passed around as a value, and the wrapper for that takes a fifth of the time to compile.
-    options |= {"nopython": True, "nogil": True, "no_cfunc_wrapper": True}
-    compiled = _Dispatcher(function, targetoptions=options)
-    # numba raises RuntimeError if it can write to no folder. The function is then compiled in each process.
-    with contextlib.suppress(RuntimeError, OSError):
-        compiled.enable_caching()
-    return compiled
+    try:
+        from .numba_cache import cached_dispatcher
+
+        return cached_dispatcher(function, makes_arrays)
+    except _RENAMED as error:
+        _warn_once(_cannot_cache(error))
+        return numba.njit(nogil=True)(function)
 
 
 def cache_folder() -> Path | None:
     """The folder under which compiled code is kept, or None if numba can write nowhere."""
     try:
-        return Path(_Cache(cache_folder).cache_path).parents[0 if numba.config.CACHE_DIR else 1]
+        from .numba_cache import CheckedCache
+
+        return Path(CheckedCache(cache_folder).cache_path).parents[0 if numba.config.CACHE_DIR else 1]
+    except _RENAMED as error:
+        raise UsageError(_cannot_cache(error)) from error
     except (RuntimeError, OSError):
         return None
 
 
-class _Dispatcher(CPUDispatcher):  # type: ignore[misc]
-    def enable_caching(self) -> None:
-        self._cache = _Cache(self.py_func)
-
-
-class _Cache(FunctionCache):  # type: ignore[misc]
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__(function)
-        version = (numba.__version__, self._impl.locator.get_source_stamp(), _shared_source())
-        self._cache_file = _CheckedFiles(Path(self.cache_path), self._impl.filename_base, repr(version))
-
-    def save_overload(self, signature: Any, compiled: Any) -> None:
-        # With a full disk or quota, this process goes on with the code that it has compiled.
-        with contextlib.suppress(OSError, DataError):
-            super().save_overload(signature, compiled)
+def _cannot_cache(error: Exception) -> str:
+    return (
+        f"tokenfeed cannot keep compiled code on disk with numba {numba.__version__} ({error}). Batches are "
+        "the same, but each process takes longer to start. Upgrade tokenfeed, or install an earlier numba."
+    )
 
 
 @functools.cache
-def _shared_source() -> str:
-    """A hash of the files whose loops other files' kernels contain. numba looks only at a kernel's own."""
-    files = (Path(__file__).with_name(name) for name in ("kernels.py", "randomness.py", "vectors.py"))
-    return xxhash.xxh3_64_hexdigest(b"".join(file.read_bytes() for file in files))
-
-
-class _CheckedFiles:
-    """One file for each key, which numba makes from the argument types and the CPU. There is no index.
-
-    A file starts with a checksum of its content, its key and the version of the code. One that does not match
-    counts as absent, so numba compiles again and replaces it. Racing writers each rename a whole file.
-    """
-
-    def __init__(self, folder: Path, prefix: str, version: str) -> None:
-        self._folder, self._prefix, self._version = folder, prefix, version
-
-    def load(self, key: Any) -> Any:
-        try:
-            stored = self._path(key).read_bytes()
-        except OSError:
-            return None
-        content = stored[_CHECKSUM_BYTES:]
-        return pickle.loads(content) if stored[:_CHECKSUM_BYTES] == self._checksum(key, content) else None
-
-    def save(self, key: Any, compiled: Any) -> None:
-        content = dumps(compiled)
-        with whole_file(self._path(key)) as file:
-            file.write(self._checksum(key, content) + content)
-
-    def flush(self) -> None:
-        for path in self._folder.glob(f"{self._prefix}.*.nbc"):
-            path.unlink(missing_ok=True)
-
-    def _path(self, key: Any) -> Path:
-        return self._folder / f"{self._prefix}.{xxhash.xxh3_64_hexdigest(repr(key).encode())}.nbc"
-
-    def _checksum(self, key: Any, content: bytes) -> bytes:
-        return xxhash.xxh3_64_digest(f"{self._version} {key!r}".encode() + content)
+def _warn_once(message: str) -> None:
+    logging.getLogger("tokenfeed").warning(message)

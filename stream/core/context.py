@@ -5,7 +5,6 @@ length reaches to the next sequence, so the padded sequences of a row fill it.
 """
 
 import math
-from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -60,6 +59,8 @@ class Split(NamedTuple):
     #: The member's chunks of cells, in rising order.
     firsts: Ints
     stops: Ints
+    #: The size of the group.
+    members: int
 
 
 def split_cells(packing: Packing, cells: Ints, sizes: Array, rank: int, size: int, order: str) -> Split:
@@ -72,17 +73,16 @@ def split_cells(packing: Packing, cells: Ints, sizes: Array, rank: int, size: in
     real = starts_of(sizes)[cells.searchsorted(padded)]
     if order == "zigzag" and size > 1:
         # Late tokens attend to more, so each member gets an early chunk and its mirror image.
-        bounds, chunks, own = padded, 2 * size, [rank, 2 * size - 1 - rank]
+        bounds, chunks, taken = padded, 2 * size, [rank, 2 * size - 1 - rank]
     else:
-        bounds, chunks, own = rows, size, [rank]
+        bounds, chunks, taken = rows, size, [rank]
     lengths = np.diff(bounds)[:, None] // chunks
-    firsts = bounds[:-1, None] + lengths * own
-    return Split(real, padded, firsts.ravel(), (firsts + lengths).ravel())
+    firsts = bounds[:-1, None] + lengths * taken
+    return Split(real, padded, firsts.ravel(), (firsts + lengths).ravel(), size)
 
 
-def pieces_within(find_pieces: Callable[[], Array], split: Split, width: int, size: int) -> Array:
-    """`Batch.pieces` of a member: each stretch of a piece that lies in one of its chunks."""
-    pieces = find_pieces()
+def pieces_within(pieces: Array, split: Split, width: int) -> Array:
+    """From the whole batch's `Batch.pieces`, a member's: each part of a piece that lies in one chunk."""
     begins = pieces["row"] * width + pieces["column"]
     ends = begins + pieces["length"]
     low, high = split.stops.searchsorted(begins, side="right"), split.firsts.searchsorted(ends)
@@ -93,5 +93,5 @@ def pieces_within(find_pieces: Callable[[], Array], split: Split, width: int, si
     found["offset"] += first - begins[piece]
     found["length"] = stop - first
     cells = starts_of(split.stops - split.firsts)[chunk] + first - split.firsts[chunk]
-    found["column"] = cells % (width // size)
+    found["column"] = cells % (width // split.members)
     return found

@@ -1,4 +1,4 @@
-"""Compiled loops: the decorator, and the loops that several files use."""
+"""Kernels, which are loops that numba compiles: their decorators, and those that several files use."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -15,16 +15,16 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 def kernel(function: _Function) -> _Function:
     """Compile on first use, and keep the result on disk wherever numba finds a folder to write to."""
-    return cast(_Function, compile_cached(function))
+    return cast(_Function, compile_cached(function, makes_arrays=True))
 
 
 def in_place(function: _Function) -> _Function:
-    """A `kernel` that makes no array. It counts no references, so it is quicker to compile, call and run."""
-    return cast(_Function, compile_cached(function, _nrt=False))
+    """A `kernel` that makes no array. It needs no reference counts, so it is quicker to compile and run."""
+    return cast(_Function, compile_cached(function, makes_arrays=False))
 
 
 def inlined(function: _Function) -> _Function:
-    """For a loop that kernels run once a piece, where a call would cost more than the loop."""
+    """Compile a function into each kernel that calls it, since a call can cost more than a short loop."""
     return cast(_Function, numba.njit(inline="always")(function))
 
 
@@ -64,18 +64,18 @@ def ranges(firsts: Ints, stops: Ints) -> Ints:
 
 def longest_first(sizes: Ints, order: Ints) -> Ints:
     """`order`, a permutation, sorted by falling size. Equal sizes keep their order."""
-    return deal_out(order, sizes[order], len(sizes) - np.bincount(sizes).cumsum())
+    return group_by_key(order, sizes[order], len(sizes) - np.bincount(sizes).cumsum())
 
 
-def deal_out(values: Ints, keys: Ints, starts: Ints) -> Ints:
-    """`values` in stable groups of equal keys. Each key's group begins at its entry of `starts`."""
+def group_by_key(values: Ints, keys: Ints, starts: Ints) -> Ints:
+    """A stable counting sort of `values` by `keys`. The values of key `k` begin at index `starts[k]`."""
     result = np.empty_like(values)
-    _deal_out(values, keys, starts.copy(), result)
+    _group_by_key(values, keys, starts.copy(), result)
     return result
 
 
 @in_place
-def _deal_out(values: Ints, keys: Ints, starts: Ints, result: Ints) -> None:
+def _group_by_key(values: Ints, keys: Ints, starts: Ints, result: Ints) -> None:
     for i in range(len(keys)):
         key = np.uint64(keys[i])
         result[np.uint64(starts[key])] = values[i]

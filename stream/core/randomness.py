@@ -40,7 +40,7 @@ def derive_key(*numbers: int) -> int:
 
 @kernel
 def draw(key: int, counter: int) -> int:
-    """63 random bits: the top of the SplitMix64 output number `counter` from `key`. It can serve as a key."""
+    """63 random bits, from output number `counter` of SplitMix64 seeded with `key`. They can be a key too."""
     value = np.uint64(key) + np.uint64(counter + 1) * np.uint64(_GOLDEN)
     value = (value ^ value >> np.uint64(30)) * np.uint64(_FIRST)
     value = (value ^ value >> np.uint64(27)) * np.uint64(_SECOND)
@@ -65,7 +65,8 @@ def permuted(key: int, count: int, index: int) -> int:
     while 1 << 2 * half < count:
         half += 1
     mask = (1 << half) - 1
-    # A Feistel network permutes a power of four. Walking on until the value is in range keeps it one-to-one.
+    # A Feistel network permutes a range whose size is a power of four. Applying it again until the value is
+    # below `count`, which is called cycle walking, gives a permutation of the smaller range.
     while True:
         left, right = index >> half, index & mask
         for round_ in range(_FEISTEL_ROUNDS):

@@ -115,7 +115,7 @@ class Rows:
         return Rows(self.epoch, self.position, pieces, self.ids, self.token_columns, columns)
 
 
-def own_stretches(pieces: Array) -> tuple[Ints, Ints, Ints]:
+def piece_stretches(pieces: Array) -> tuple[Ints, Ints, Ints]:
     """For each piece: the tokens that it repeats in front, and the offset and length of its own stretch.
 
     Every piece may repeat its document's opening and closing tokens. The opening ones belong to the first

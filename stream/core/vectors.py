@@ -46,7 +46,7 @@ def _copy_code(_: Any, source: Any, at: Any, target: Any, to: Any) -> Any:
 
 @_compiled_as(_copy_code)
 def copy_vector(source: Array, at: int, target: Array, to: int) -> None:
-    """`target` has the type of `source`, or a wider one if that is unsigned."""
+    """Copy `VECTOR` values. `target` has the type of `source`, or a wider one if `source` is unsigned."""
     target[to : to + VECTOR] = source[at : at + VECTOR]
 
 
@@ -62,6 +62,7 @@ def _count_code(_: Any, target: Any, to: Any, first: Any) -> Any:
 
 @_compiled_as(_count_code)
 def count_vector(target: Ints, to: int, first: int) -> None:
+    """Write `VECTOR` consecutive numbers, starting with `first`."""
     target[to : to + VECTOR] = np.arange(first, first + VECTOR)
 
 

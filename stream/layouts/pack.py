@@ -12,7 +12,7 @@ from ...shards.advice import option
 from ...shards.arrays import Array, Ints, starts_of
 from ..core.context import Packing
 from ..core.cutting import Cutting
-from ..core.kernels import deal_out, falling_sizes, in_place, kernel
+from ..core.kernels import falling_sizes, group_by_key, in_place, kernel
 from .base import Arrangement, Overflow, PackedLayout
 from .shuffler import Shuffler
 
@@ -93,7 +93,7 @@ class Pack(PackedLayout):
         starts[order] = starts_of(pieces)[:-1]
         batch, row = np.divmod(first_item + np.arange(len(order)), self.batch_size)
         return Arrangement(
-            deal_out(mixed, rows, starts), batch.repeat(pieces), row.repeat(pieces), len(order)
+            group_by_key(mixed, rows, starts), batch.repeat(pieces), row.repeat(pieces), len(order)
         )
 
     def _fit(self, falling: Ints) -> tuple[Ints, Ints, Ints]:

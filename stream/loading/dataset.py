@@ -14,8 +14,7 @@ from ..core.batch import Batch
 from ..core.settings import flag
 from ..layouts import Layout
 from ..models.guard import Guard
-from ..objectives import CausalLM, Objective
-from ..objectives.defaults import default_objective
+from ..objectives import CausalLM, Objective, default_objective
 from ..planning.opening import Opener, Source
 from ..planning.period import Period
 from ..planning.plan import PLAN_VERSION, check_version

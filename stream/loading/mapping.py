@@ -1,17 +1,15 @@
 """Passing batches through the functions of `TokenStream.map`."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
 import torch
 
 from ...shards import UsageError
-from ...shards.arrays import Ints
-from ..core.batch import IGNORE, Batch, Constant
+from ..core.batch import IGNORE, Batch, Constant, copy_attributes, has_attributes
 from ..core.rows import Rows
 from ..objectives import Objective, Preference
-from ..objectives.zero_loss import ZeroLossLabels
+from ..objectives.finishing import keep_loss_finite
 from ..planning.timeline import Timeline
 
 #: Returns the changed batch, or changes it in place and returns None.
@@ -24,18 +22,9 @@ def collate_mapped(timeline: Timeline, functions: tuple[BatchFunction, ...], row
     """The timeline's batch of these rows, after each of the functions."""
     batch, objective = timeline.collate(rows), timeline.at(rows.epoch, rows.position).objective
     for function in functions:
-        before = batch.copy()
         batch = _apply(function, batch)
-        old, new = (getattr(each.get("input_ids"), "shape", None) for each in (before, batch))
-        if old != new and vars(batch)["_find_pieces"] is vars(before)["_find_pieces"]:
-            # `pieces` still names the stream's own cells, so `source_ids` must keep their shape.
-            vars(batch).setdefault("_find_sources", partial(_sources_of, before))
         _count_again(batch, objective)
     return batch
-
-
-def _sources_of(batch: Batch) -> Ints:
-    return batch.source_ids.cpu().numpy()
 
 
 def _apply(function: BatchFunction, batch: Batch) -> Batch:
@@ -53,8 +42,7 @@ def _apply(function: BatchFunction, batch: Batch) -> Batch:
         )
     changed = Batch(result)
     # A batch with attributes of its own, such as a context shard, keeps them.
-    own = isinstance(result, Batch) and "position" in vars(result)
-    vars(changed).update(vars(result if own else batch))
+    copy_attributes(result if isinstance(result, Batch) and has_attributes(result) else batch, changed)
     return changed
 
 
@@ -65,8 +53,8 @@ def _count_again(batch: Batch, objective: Objective | None) -> None:
         return
     labels = batch[key].as_subclass(torch.Tensor)
     if key == "start_positions":
-        # A position past the row's end is ignored. A filler has one cell, whose loss is zero.
-        terms = labels < (batch["input_ids"].shape[1] if len(batch.pieces) else 0)
+        # A position past the row's end is ignored.
+        terms = labels < batch["input_ids"].shape[1]
     elif labels.is_floating_point():
         # A regression, or several labels a row. A row without any is NaN.
         terms = ~labels.isnan().reshape(len(labels), -1).all(dim=1)
@@ -80,5 +68,4 @@ def _count_again(batch: Batch, objective: Objective | None) -> None:
     batch.num_labels = int(terms.count_nonzero())
     if batch.num_labels and isinstance(batch.get("num_items_in_batch"), Constant):
         del batch["num_items_in_batch"]
-    elif not batch.num_labels and key == "labels" and "num_items_in_batch" not in batch:
-        batch[key] = batch[key] if labels.is_floating_point() else labels.as_subclass(ZeroLossLabels)
+    keep_loss_finite(batch)

@@ -271,7 +271,7 @@ class _Checks:
         # A model without a head is a part of the user's own, which reads the labels in its own way.
         if not config or (model is not None and model.base_model is model and "For" not in head):
             return
-        yield from objective.misfits(head, self._facts.whole_config, self._context)
+        yield from objective.check_model(head, self._facts.whole_config, self._context)
         looks_ahead = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and _is_encoder(config)
         if objective.causal and looks_ahead and head.endswith(("ForCausalLM", "LMHeadModel")):
             yield Finding(

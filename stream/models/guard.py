@@ -16,7 +16,7 @@ from torch.utils.data import get_worker_info
 
 from ...shards import UsageError
 from ...shards.arrays import Array
-from ..core.batch import Batch
+from ..core.batch import Batch, facts_of
 from ..core.rows import Rows
 from ..objectives import Preference
 from ..objectives.base import Collate
@@ -103,7 +103,7 @@ class Guard:
         if in_worker or calls.has_transformers():
             tensors = {key: batch[key].detach().cpu() for key in _KNOWN_BY if _is_grid(batch.get(key))}
             known = _Known(batch.epoch, batch.position, batch.pieces, tensors)
-            vars(batch)["_receipt"] = _Receipt(self, known)
+            facts_of(batch).receipt = _Receipt(self, known)
             if in_worker:
                 self._module_has_run = False
             else:

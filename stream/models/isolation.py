@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 
-from ..objectives.flash import flash_keys
+from ..objectives.finishing import flash_keys
 from .facts import ModelFacts, base_model_class, build_model, read_tables, takes
 from .miniature import miniatures
 

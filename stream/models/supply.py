@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from ..core.batch import Batch, Constant
-from ..objectives.flash import flash_keys
+from ..objectives.finishing import flash_keys
 from .facts import inspect_model, takes
 
 #: Under `torch.compile`, flash keys are padded to a multiple of this many sequences, to limit recompiling.

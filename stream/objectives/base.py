@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
+
 from ...shards import UsageError
 from ...shards.advice import option
 from ...shards.format.columns import TWO_SIDED
-from ...shards.format.manifest import Column
+from ...shards.format.manifest import LOSS_MASK, Column
 from ..core.batch import IGNORE as IGNORE
 from ..core.batch import Batch
 from ..core.cutting import Cutting
@@ -19,9 +21,11 @@ from ..core.sides import Sides
 from ..core.sources import Sources
 from ..layouts import Bucket, Layout
 from ..layouts.base import PaddedLayout
-from .flash import with_flash_keys
+from .finishing import finish
 
 _MOST_SEQUENCES = 1 << 20
+#: What a kernel is given in place of the loss mask, for a stream that has none.
+NO_MASK = np.zeros(0, np.uint8)
 
 #: Turns the compact rows of a batch into its tensors.
 Collate = Callable[[Rows], Batch]
@@ -48,6 +52,10 @@ class Context(NamedTuple):
         """For each corpus, whether it has this column."""
         return [column in reader.manifest.columns for reader in self.sources.readers]
 
+    def loss_mask(self) -> tuple[Column, ...]:
+        """The result of `Objective.columns` for an objective that obeys a loss mask where there is one."""
+        return (LOSS_MASK,) if any(self.stores(LOSS_MASK)) else ()
+
 
 class Finding(NamedTuple):
     """One way in which a stream's batches may not fit a model."""
@@ -63,7 +71,7 @@ class Objective(Settings, ABC):
 
     A new objective is a frozen dataclass in a file of its own, imported in this folder's `__init__.py`. Each
     field that its docstring lists under `Args:` becomes a command-line flag. The model check reads the class
-    variables below, and calls `misfits`.
+    variables below, and calls `check_model`.
 
     Args:
         first_position: The position of each piece's first token (default: pad id + 1 for RoBERTa's family,
@@ -144,25 +152,25 @@ class Objective(Settings, ABC):
         """If no record has a label, a message that says so. A shuffled stream is then refused."""
         return None
 
-    def misfits(self, head: str, config: Any, context: Context) -> Iterator[Finding]:
+    def check_model(self, head: str, config: Any, context: Context) -> Iterator[Finding]:
         """Why these labels do not suit a transformers model. `head` is its class name, or "" for a config."""
         return iter(())
 
     def bind(self, context: Context) -> Collate:
-        """`collator`, with flash attention's keys added if they were asked for."""
+        """The function that makes a stream's batches: that of `collator`, followed by `finish`."""
         collate, layout = self.collator(context), context.layout
         for reader in (context.sources.readers[source] for source in context.used):
-            if (own := TWO_SIDED.get(reader.manifest.kind)) and not self.cutting(layout).second:
+            if (suited := TWO_SIDED.get(reader.manifest.kind)) and not self.cutting(layout).second:
                 raise UsageError(
                     f"The records of {reader.store.url} have two sides, which {self.describe()} would join "
-                    f"into one text. Use {own}(), which is the default."
+                    f"into one text. Use {suited}(), which is the default."
                 )
         if self.flash_keys and not layout.packed:
             raise UsageError(
                 f"{option('flash_keys')} needs Pack or Concat. With Bucket and Pad, models use the "
                 "attention mask."
             )
-        return partial(with_flash_keys, collate, self.flash_pad_to) if self.flash_keys else collate
+        return partial(finish, collate, self.causal, self.flash_keys, self.flash_pad_to)
 
     @abstractmethod
     def collator(self, context: Context) -> Collate:

@@ -14,13 +14,11 @@ from ...shards.advice import option
 from ...shards.arrays import Array, Ints
 from ...shards.format.manifest import LOSS_MASK, Column
 from ...shards.format.records import holds_prompts
-from ..core.batch import Batch, Constant
+from ..core.batch import Batch
 from ..core.kernels import copy, fill, in_place
 from ..core.rows import Rows
-from .base import IGNORE, Collate, Context, Finding, Objective
+from .base import IGNORE, NO_MASK, Collate, Context, Finding, Objective
 from .frame import Frame
-
-_NO_MASK = np.zeros(0, np.uint8)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,9 +60,9 @@ class CausalLM(Objective):
         return self.shift
 
     def columns(self, context: Context) -> tuple[Column, ...]:
-        return (LOSS_MASK,) if any(context.stores(LOSS_MASK)) else ()
+        return context.loss_mask()
 
-    def misfits(self, head: str, config: Any, context: Context) -> Iterator[Finding]:
+    def check_model(self, head: str, config: Any, context: Context) -> Iterator[Finding]:
         if config.is_encoder_decoder:
             yield Finding(
                 True,
@@ -97,12 +95,9 @@ class CausalLM(Objective):
 
     def _collate(self, frame: Frame, rules: tuple[bool, bool], rows: Rows) -> Batch:
         batch, ids, cells = frame.lay_out(rows)
-        labels, mask = np.empty(ids.shape, np.int64), rows.token_columns.get(LOSS_MASK.name, _NO_MASK)
-        batch.num_labels = count = _label(rows.pieces, cells, rows.ids, mask, *rules, labels)
+        labels, mask = np.empty(ids.shape, np.int64), rows.token_columns.get(LOSS_MASK.name, NO_MASK)
+        batch.num_labels = _label(rows.pieces, cells, rows.ids, mask, *rules, labels)
         batch["targets" if self.shift else "labels"] = torch.from_numpy(labels)
-        if not count and not self.shift:
-            # Hugging Face models divide the summed loss by this. Without it, no labels give 0 / 0.
-            batch["num_items_in_batch"] = Constant(1)
         if len(mask) and not (labels[: rows.row_count] != IGNORE).any(axis=1).all():
             warnings.warn(
                 "Some rows have nothing to learn: their labelled tokens were cut into another row, or cut "

@@ -14,7 +14,7 @@ from ...shards.arrays import Ints
 from ...shards.format.columns import ANSWER_START, ANSWER_STOP
 from ...shards.format.manifest import Column
 from ...shards.format.records import holds_questions
-from ..core.batch import Batch
+from ..core.batch import Batch, facts_of
 from ..core.rows import AT_END, Rows
 from ..layouts.base import PaddedLayout
 from .base import Collate, Context, Objective
@@ -63,7 +63,7 @@ class ExtractiveQA(Objective):
             raise UsageError(
                 f'ExtractiveQA keeps column 0 for "no answer". Leave out {option("padding_side")}.'
             )
-        frame = Frame(context, positions=self.first_position is not None)
+        frame = Frame(context, positions=self.first_position is not None, text_labels=False)
         return partial(self._collate, frame, layout, context.sources.tokenizer.token_types)
 
     def _collate(self, frame: Frame, layout: PaddedLayout, token_types: bool, rows: Rows) -> Batch:
@@ -74,12 +74,8 @@ class ExtractiveQA(Objective):
         # QA heads turn -100 into 0. What they ignore is a position past the row's end.
         positions = np.full((2, height), width)
         positions[:, : len(pieces)] = _answer_columns(rows, layout)
-        if not len(pieces) and layout.pad_to_multiple_of != layout.max_len:
-            # A filler whose rows are all ignored has a NaN loss. Cut to one column, its loss is zero.
-            batch.update({key: grid[:, :1].clone() for key, grid in batch.items()})
-            positions[:] = 0
         batch["start_positions"], batch["end_positions"] = map(torch.from_numpy, positions)
-        batch.num_labels = len(pieces)
+        batch.num_labels, facts_of(batch).labels_per_row = len(pieces), True
         return batch
 
 

@@ -1,23 +1,19 @@
 """The grid of a batch: where each piece lies, and the tensors that every objective shares."""
 
-from functools import partial
-
 import numpy as np
 import torch
 
-from ...shards.arrays import Array, Ints, owner_of
+from ...shards.arrays import Array, Ints
 from ...shards.corpus import reader_of
 from ..core.batch import Batch, Constant, new_batch
+from ..core.facts import BatchFacts, StreamFacts
 from ..core.kernels import copy, fill, in_place, inlined
-from ..core.rows import Rows, own_stretches
+from ..core.rows import Rows
 from ..core.vectors import VECTOR, count_vector
 from .base import Context
-from .text_bytes import TextBytes
+from .vocabulary import TextBytes
 
 _NO_CACHE = Constant(0)
-_PUBLIC_PIECE = np.dtype(
-    [(name, np.int64) for name in ("row", "column", "source", "document", "offset", "length")]
-)
 
 
 class Frame:
@@ -28,35 +24,45 @@ class Frame:
     """
 
     def __init__(
-        self, context: Context, *, positions: bool = False, model_keys: bool = True, first_label: int = 0
+        self,
+        context: Context,
+        *,
+        positions: bool = False,
+        model_keys: bool = True,
+        first_label: int = 0,
+        text_labels: bool = True,
     ) -> None:
-        """`first_label` is the first column whose labels are terms of the loss."""
-        layout = context.layout
-        tokenizer = context.sources.tokenizer
-        self._count_bytes = TextBytes(reader_of(context.sources.widest).store, tokenizer, first_label)
-        self._shape, self._first_documents = layout.shape, context.sources.first_documents
-        self._masks, self._numbers = not layout.packed, layout.packed or positions
+        """Prepare for the batches of one stream.
+
+        Args:
+            context: The stream.
+            positions: Whether padded rows get `position_ids`. Packed rows always do.
+            model_keys: Whether packed batches get `use_cache`, which only Hugging Face models take.
+            first_label: The first column whose labels count in the loss.
+            text_labels: Whether the labels are tokens, whose bytes `batch.num_bytes` counts.
+        """
+        layout, sources, tokenizer = context.layout, context.sources, context.sources.tokenizer
+        count_bytes = TextBytes(reader_of(sources.widest).store, tokenizer) if text_labels else None
+        packing = layout.packing
+        self._facts = StreamFacts(context.seed, sources.first_documents, packing, first_label, count_bytes)
+        self._shape = layout.shape
+        self._has_mask, self._has_positions = not layout.packed, layout.packed or positions
         self._stops_cache = layout.packed and model_keys
-        self._packing = packing = layout.packing
         align = (packing and packing.align) or 1
         self._rules = tokenizer.pad_id, layout.pads_left, align, layout.isolates, context.first_position
-        self._first_label, self._seed = first_label, context.seed
 
     def lay_out(self, rows: Rows) -> tuple[Batch, Ints, Ints]:
         """A batch with no labels yet, its ids, and where each piece starts in the flattened grid."""
         pieces = rows.pieces
         shape = self._shape(pieces["size"])
         ids = np.empty(shape, np.int64)
-        mask = np.empty(shape, np.int64) if self._masks else None
-        positions = np.empty(shape, np.int64) if self._numbers else None
+        mask = np.empty(shape, np.int64) if self._has_mask else None
+        positions = np.empty(shape, np.int64) if self._has_positions else None
         cells = np.empty(len(pieces), np.int64)
         _lay_out(pieces, rows.ids, *self._rules, cells, ids, mask, positions)
 
-        find_pieces = partial(_public_pieces, pieces, cells, shape[1], self._first_documents)
-        tensor = torch.from_numpy(ids)
-        batch = new_batch(tensor, rows.epoch, rows.position, find_pieces, self._count_bytes, self._seed)
-        if self._packing:
-            vars(batch)["_packed"] = self._packing, cells, pieces, self._first_label
+        facts = BatchFacts(self._facts, shape, pieces, cells)
+        batch = new_batch(torch.from_numpy(ids), rows.epoch, rows.position, facts)
         if mask is not None:
             batch["attention_mask"] = torch.from_numpy(mask)
         if positions is not None:
@@ -64,15 +70,6 @@ class Frame:
         if self._stops_cache:
             batch["use_cache"] = _NO_CACHE
         return batch, ids, cells
-
-
-def _public_pieces(pieces: Array, cells: Ints, width: int, first_documents: Ints) -> Array:
-    public = np.empty(len(pieces), _PUBLIC_PIECE)
-    repeated, public["offset"], public["length"] = own_stretches(pieces)
-    public["row"], public["column"] = np.divmod(cells + repeated, width)
-    public["source"] = source = owner_of(first_documents, pieces["document"])
-    public["document"] = pieces["document"] - first_documents[source]
-    return public
 
 
 @in_place
@@ -91,11 +88,11 @@ def _lay_out(
 ) -> None:
     """Fill `cells` with each piece's flat index, and then the grids."""
     _find_cells(pieces, ids.shape[1], left, align, cells)
-    _spread(pieces, cells, tokens, pad_id, ids)
+    _fill_ids(pieces, cells, tokens, pad_id, ids)
     if mask is not None:
-        _mark(pieces, cells, mask)
+        _fill_mask(pieces, cells, mask)
     if positions is not None:
-        _number(pieces[: len(pieces) * isolates], cells, first_position, positions)
+        _fill_positions(pieces[: len(pieces) * isolates], cells, first_position, positions)
 
 
 @inlined
@@ -110,7 +107,7 @@ def _find_cells(pieces: Array, width: int, left: bool, align: int, cells: Ints) 
 
 
 @inlined
-def _spread(pieces: Array, cells: Ints, values: Array, padding: int, grid: Ints) -> None:
+def _fill_ids(pieces: Array, cells: Ints, values: Array, padding: int, grid: Ints) -> None:
     flat = grid.reshape(-1)
     done, token = 0, 0
     for i in range(len(pieces)):
@@ -122,7 +119,7 @@ def _spread(pieces: Array, cells: Ints, values: Array, padding: int, grid: Ints)
 
 
 @inlined
-def _mark(pieces: Array, cells: Ints, grid: Ints) -> None:
+def _fill_mask(pieces: Array, cells: Ints, grid: Ints) -> None:
     flat = grid.reshape(-1)
     fill(flat, 0, len(flat), 0)
     for i in range(len(pieces)):
@@ -133,7 +130,7 @@ def _mark(pieces: Array, cells: Ints, grid: Ints) -> None:
 
 
 @inlined
-def _number(pieces: Array, cells: Ints, first: int, grid: Ints) -> None:
+def _fill_positions(pieces: Array, cells: Ints, first: int, grid: Ints) -> None:
     """Positions that restart at each row, piece and stretch of padding."""
     flat, width = grid.reshape(-1), grid.shape[1]
     at, i = 0, 0

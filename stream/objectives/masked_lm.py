@@ -15,16 +15,14 @@ from ..core.batch import Batch
 from ..core.kernels import kernel
 from ..core.randomness import Use, derive_key, draw
 from ..core.rows import Rows
-from .base import IGNORE, Collate, Context, Finding, Objective
+from .base import IGNORE, NO_MASK, Collate, Context, Finding, Objective
 from .frame import Frame
-from .words import CLOSES, OPENS, word_edges
-from .zero_loss import ZeroLossLabels
+from .vocabulary import CLOSES, OPENS, word_edges
 
 #: Marks a token that is never masked, in the table whose other bits are OPENS and CLOSES.
 _SPECIAL = 4
 #: The probability is kept as a whole number out of this, so that no platform rounds it another way.
 _SCALE = 1 << 32
-_NO_MASK = np.zeros(0, np.uint8)
 
 
 @dataclass(frozen=True)
@@ -69,9 +67,9 @@ class MaskedLM(Objective):
         object.__setattr__(self, "probability", float(given))
 
     def columns(self, context: Context) -> tuple[Column, ...]:
-        return (LOSS_MASK,) if any(context.stores(LOSS_MASK)) else ()
+        return context.loss_mask()
 
-    def misfits(self, head: str, config: Any, context: Context) -> Iterator[Finding]:
+    def check_model(self, head: str, config: Any, context: Context) -> Iterator[Finding]:
         if head.endswith(("ForCausalLM", "GPT2LMHeadModel", "BertLMHeadModel")):
             yield Finding(True, f"{head} predicts the next token, not a masked one. Use CausalLM().")
 
@@ -101,13 +99,11 @@ class _Masker:
 
     def __call__(self, rows: Rows) -> Batch:
         batch, ids, cells = self._frame.lay_out(rows)
-        labels, mask = np.empty(ids.shape, np.int64), rows.token_columns.get(LOSS_MASK.name, _NO_MASK)
+        labels, mask = np.empty(ids.shape, np.int64), rows.token_columns.get(LOSS_MASK.name, NO_MASK)
         batch.num_labels = _mask(
             rows.pieces, cells, rows.ids, mask, *self._rules, rows.epoch, rows.position, ids, labels
         )
         batch["labels"] = torch.from_numpy(labels)
-        if not batch.num_labels:
-            batch["labels"] = batch["labels"].as_subclass(ZeroLossLabels)
         return batch
 
 

@@ -12,7 +12,7 @@ from ...shards import UsageError
 from ...shards.advice import option
 from ...shards.arrays import Array
 from ...shards.format.manifest import LOSS_MASK, Column
-from ..core.batch import Batch, Constant
+from ..core.batch import Batch, facts_of
 from ..core.cutting import Cutting
 from ..core.kernels import ranges
 from ..core.rows import Rows
@@ -63,7 +63,7 @@ class Preference(Objective):
     def columns(self, context: Context) -> tuple[Column, ...]:
         return (LOSS_MASK,)
 
-    def misfits(self, head: str, config: Any, context: Context) -> Iterator[Finding]:
+    def check_model(self, head: str, config: Any, context: Context) -> Iterator[Finding]:
         if config.is_encoder_decoder:
             yield Finding(
                 True,
@@ -102,8 +102,5 @@ def _collate(frame: Frame, fixed_pairs: int | None, rows: Rows) -> Batch:
     labels, is_reply = np.full_like(ids, IGNORE), both.token_columns[LOSS_MASK.name] != 0
     labels.ravel()[ranges(cells, cells + both.pieces["size"])[is_reply]] = both.ids[is_reply]
     batch["labels"], batch.num_labels = torch.from_numpy(labels), len(rows.pieces)
-    vars(batch)["_inputs"] = both
-    if not batch.num_labels:
-        # Hugging Face models divide the summed loss by this. Without it, no labels give 0 / 0.
-        batch["num_items_in_batch"] = Constant(1)
+    facts_of(batch).inputs = both
     return batch

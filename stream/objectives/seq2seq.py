@@ -10,24 +10,26 @@ import torch
 
 from ...shards import UsageError
 from ...shards.advice import option
-from ...shards.arrays import Array, Ints
+from ...shards.arrays import Ints
 from ...shards.format.columns import FIRST_START, FIRST_STOP
 from ...shards.format.manifest import Column
-from ..core.batch import Batch
+from ..core.batch import Batch, facts_of
 from ..core.cutting import Cutting
+from ..core.facts import Targets
 from ..core.rows import Rows
 from ..layouts import Layout, Pad
 from ..layouts.base import PaddedLayout
 from .base import IGNORE, Collate, Context, Finding, Objective
-from .encoder_decoder import decoder_misfits
 from .frame import Frame
-from .zero_loss import ZeroLossLabels
 
 #: These families look positions up in a table, and crash past its end. Others compute them.
 _FIXED_POSITIONS = frozenset(
     {"bart", "bigbird_pegasus", "blenderbot", "blenderbot-small", "encoder-decoder", "led", "marian"}
     | {"mbart", "mvp", "pegasus", "plbart"}
 )
+#: These families take the decoder's first input from the labels or from their decoder's own config.
+_NEED_NO_START_ID = ("mbart", "plbart", "t5gemma", "t5gemma2")
+_OTHER_HEADS = ("ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,8 +87,8 @@ class Seq2Seq(Objective):
             f"{option('target')} naming the targets' field."
         )
 
-    def misfits(self, head: str, config: Any, context: Context) -> Iterator[Finding]:
-        yield from decoder_misfits("Seq2Seq", head, config, context)
+    def check_model(self, head: str, config: Any, context: Context) -> Iterator[Finding]:
+        yield from check_decoder("Seq2Seq", head, config, context)
         if not config.is_encoder_decoder:
             return
         cutting, is_fixed = self.cutting(context.layout), config.model_type in _FIXED_POSITIONS
@@ -113,9 +115,9 @@ class Seq2Seq(Objective):
 
 
 def _positions(config: Any, half: str) -> int | None:
-    own = getattr(config, half, config)
+    half_config = getattr(config, half, config)
     names = f"max_{half}_position_embeddings", "max_position_embeddings"
-    return next(filter(None, (getattr(own, name, None) for name in names)), None)
+    return next(filter(None, (getattr(half_config, name, None) for name in names)), None)
 
 
 def _has_targets(context: Context) -> bool:
@@ -129,7 +131,8 @@ def _has_targets(context: Context) -> bool:
 def _collate(frame: Frame, padded: Callable[[Ints], Ints] | None, rows: Rows) -> Batch:
     inputs, targets = rows.sides()
     batch, ids, _ = frame.lay_out(inputs)
-    vars(batch)["_inputs"] = inputs
+    facts = facts_of(batch)
+    facts.inputs = inputs
     if padded:
         sizes = np.zeros(len(ids), np.int64)
         sizes[: len(targets.pieces)] = targets.pieces["size"]
@@ -137,13 +140,36 @@ def _collate(frame: Frame, padded: Callable[[Ints], Ints] | None, rows: Rows) ->
         is_label = np.arange(labels.shape[1]) < sizes[:, None]
         labels[is_label] = targets.ids
         batch["labels"], batch.num_labels = torch.from_numpy(labels), len(targets.ids)
-        vars(batch)["_find_sources"] = partial(_target_sources, vars(batch)["_find_pieces"], is_label)
-        if not batch.num_labels:
-            batch["labels"] = batch["labels"].as_subclass(ZeroLossLabels)
+        facts.targets = Targets(targets.pieces["size"], labels.shape[1])
     return batch
 
 
-def _target_sources(find_pieces: Callable[[], Array], is_label: Array) -> Array:
-    pieces, by_row = find_pieces(), np.zeros((len(is_label), 1), np.int64)
-    by_row[pieces["row"], 0] = pieces["source"]
-    return np.where(is_label, by_row, -1)
+def check_decoder(objective: str, head: str, config: Any, context: Context) -> Iterator[Finding]:
+    """`Objective.check_model` for any objective whose labels a decoder generates. `objective` names it."""
+    if not config.is_encoder_decoder:
+        yield Finding(
+            True,
+            f"{objective} gives an encoder its inputs and a decoder its labels, and "
+            f"{head or config.model_type} is no encoder-decoder. Use a model such as T5 or BART.",
+        )
+        return
+    if head.endswith(_OTHER_HEADS):
+        yield Finding(True, f"{head} generates no text. Load the model with AutoModelForSeq2SeqLM.")
+    if config.model_type in _NEED_NO_START_ID:
+        return
+    # The model makes its decoder's inputs from the labels: the start token first, and its pad id for -100.
+    pad_id, start = context.sources.tokenizer.pad_id, getattr(config, "decoder_start_token_id", None)
+    size = getattr(getattr(config, "decoder", config), "vocab_size", None)
+    if start is None or start < 0 or (size and start >= size):
+        found = "is not set" if start is None else f"is {start:,}, which its embedding lacks"
+        yield Finding(
+            True,
+            f"The model's decoder_start_token_id {found}, so the decoder has no first input. Set it in the "
+            f"config. T5 starts with the pad id, which is {pad_id} here.",
+        )
+    if getattr(config, "pad_token_id", None) is None:
+        yield Finding(
+            True,
+            "The model has no pad_token_id, which its decoder reads in place of an ignored label. Set "
+            f"pad_token_id={pad_id} in the config.",
+        )

@@ -5,7 +5,6 @@ import math
 import numbers
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
-from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,23 +14,22 @@ from ...shards import Corpus, UsageError
 from ...shards.advice import option
 from ...shards.arrays import Array, Ints
 from ...shards.format.manifest import LOSS_MASK, Column
-from ..core.batch import Batch
+from ..core.batch import Batch, facts_of
+from ..core.facts import Targets
 from ..core.kernels import copy, in_place, inlined, kernel
 from ..core.randomness import Use, derive_key, draw
 from ..core.rows import PIECE, Rows
 from ..core.vectors import lowest_bit
 from ..layouts import Pad
 from ..layouts.base import PaddedLayout
-from .base import IGNORE, Collate, Context, Finding, Objective
-from .encoder_decoder import decoder_misfits, label_sources
+from .base import IGNORE, NO_MASK, Collate, Context, Finding, Objective
 from .frame import Frame
-from .zero_loss import ZeroLossLabels
+from .seq2seq import check_decoder
 
 #: T5's spelling of its sentinels, and mT5's.
 _SPELLINGS = ("<extra_id_{}>", "\u2581<extra_id_{}>")
 #: By the tokenizer's digest, so that each fork of a run does not parse the tokenizer again.
 _SENTINELS: dict[str, Ints] = {}
-_NO_MASK = np.zeros(0, np.uint8)
 
 
 @dataclass(frozen=True)
@@ -82,13 +80,14 @@ class SpanCorruption(Objective):
                 "SpanCorruption's rows have an attention mask and no positions. Leave out "
                 f"{option('flash_keys' if self.flash_keys else 'first_position')}."
             )
-        vars(self).update(noise_density=density, mean_span_length=length)
+        object.__setattr__(self, "noise_density", density)
+        object.__setattr__(self, "mean_span_length", length)
 
     def columns(self, context: Context) -> tuple[Column, ...]:
-        return (LOSS_MASK,) if any(context.stores(LOSS_MASK)) else ()
+        return context.loss_mask()
 
-    def misfits(self, head: str, config: Any, context: Context) -> Iterator[Finding]:
-        yield from decoder_misfits("SpanCorruption", head, config, context)
+    def check_model(self, head: str, config: Any, context: Context) -> Iterator[Finding]:
+        yield from check_decoder("SpanCorruption", head, config, context)
         last, size = int(_find_sentinels(context.sources.widest).max()), getattr(config, "vocab_size", None)
         if size and size <= last:
             needed = context.sources.tokenizer.size
@@ -148,7 +147,6 @@ class _Corrupter:
         # Corruption leaves the rows of Concat with unequal lengths, so they too are padded and masked.
         padded = layout if isinstance(layout, PaddedLayout) else Pad(layout.width, batch_size=1)
         self._frame, self._shape = Frame(context._replace(layout=padded)), padded.shape
-        self._first_documents = context.sources.first_documents
         #: Where the inputs have one shape, the labels have one too: that of the longest that there can be.
         self._label_width = 0
         if padded is layout and padded.one_shape:
@@ -156,7 +154,7 @@ class _Corrupter:
             self._label_width = min(noise + spans + 1, layout.width)
 
     def __call__(self, rows: Rows) -> Batch:
-        pieces, mask = rows.pieces, rows.token_columns.get(LOSS_MASK.name, _NO_MASK)
+        pieces, mask = rows.pieces, rows.token_columns.get(LOSS_MASK.name, NO_MASK)
         whole_rows = np.zeros(rows.row_count, PIECE)
         inputs, targets, target_sizes, placed = _corrupt(
             pieces, rows.ids, mask, *self._rules, rows.epoch, rows.position, whole_rows
@@ -165,14 +163,10 @@ class _Corrupter:
         labels = np.empty((len(ids), self._label_width or self._shape(target_sizes)[1]), np.int64)
         _spread_targets(targets, target_sizes, labels)
         batch["labels"], batch.num_labels = torch.from_numpy(labels), len(targets)
-        if not batch.num_labels:
-            batch["labels"] = batch["labels"].as_subclass(ZeroLossLabels)
-        # The frame saw each row as one piece. `batch.pieces` has to name the text as it was stored.
-        own = vars(batch)["_find_pieces"]
-        vars(batch).update(
-            _find_pieces=partial(own.func, pieces, cells[pieces["row"]] + placed[0], *own.args[2:]),
-            _find_sources=partial(label_sources, pieces, placed[1], labels.shape, self._first_documents),
-        )
+        # The frame saw each row as one piece, but `batch.pieces` has to name the text as it was stored.
+        facts = facts_of(batch)
+        facts.pieces, facts.cells = pieces, cells[pieces["row"]] + placed[0]
+        facts.targets = Targets(placed[1], labels.shape[1])
         return batch
 
 

@@ -7,7 +7,7 @@ from typing import ClassVar
 from ...shards.advice import option
 from ...shards.format.manifest import Column
 from ...shards.format.records import holds_questions
-from ..core.batch import Batch
+from ..core.batch import Batch, facts_of
 from ..core.cutting import Cutting
 from ..core.rows import Rows
 from ..layouts import Layout
@@ -56,9 +56,9 @@ class InputsOf(Unlabelled):
 def _without_labels(collate: Collate, rows: Rows) -> Batch:
     batch = collate(rows)
     batch.num_labels = 0
-    for key in ("labels", "num_items_in_batch"):
-        batch.pop(key, None)
-    vars(batch).pop("_find_sources", None)
+    batch.pop("labels", None)
+    facts = facts_of(batch)
+    facts.labels_per_row, facts.targets = False, None
     return batch
 
 

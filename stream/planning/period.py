@@ -12,9 +12,8 @@ from ..core.cutting import Cutting
 from ..core.sources import Sources
 from ..layouts import Layout
 from ..layouts.base import PaddedLayout
-from ..objectives import Objective
+from ..objectives import Objective, default_objective
 from ..objectives.base import Collate, Context
-from ..objectives.defaults import default_objective
 from ..objectives.unlabelled import InputsOf, Unlabelled
 from .dropping import Dropping, fitting
 from .forks.overlaps import Overlaps

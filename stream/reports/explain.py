@@ -11,8 +11,8 @@ from ...shards import UsageError
 from ...shards.arrays import Array, Ints, owner_of, starts_of
 from ...shards.corpus import Origin
 from ...shards.views.table import ShardTable, can_show_annotations
-from ..core.batch import Batch
-from ..core.rows import Rows, own_stretches
+from ..core.batch import Batch, facts_of
+from ..core.rows import Rows, piece_stretches
 from ..core.settings import whole_number
 from ..core.sources import Sources
 from ..planning.arranging import arrange_buffer, describe_pieces
@@ -63,8 +63,7 @@ def explain_batch(rows: Rows, batch: Batch, sources: Sources) -> list[ExplainedP
 
 def input_rows(rows: Rows, batch: Batch) -> Rows:
     """The pieces as they lie in `input_ids`. A target is none of them, and a preference has two."""
-    found: Rows = vars(batch).get("_inputs", rows)
-    return found
+    return facts_of(batch).inputs or rows
 
 
 def explain_pieces(
@@ -167,4 +166,6 @@ def _search(order: Order, blocks: Ints, documents: Ints) -> Iterator[Array]:
             chosen = np.flatnonzero(np.isin(segments.document[placed.segment], documents))
             pieces = describe_pieces(placed, chosen, segments, stage.recipe.cutting)
             positions = stage.positions_of(placed.batch[chosen])
-            yield np.rec.fromarrays([pieces["document"], *own_stretches(pieces)[1:], positions], dtype=_FOUND)
+            yield np.rec.fromarrays(
+                [pieces["document"], *piece_stretches(pieces)[1:], positions], dtype=_FOUND
+            )

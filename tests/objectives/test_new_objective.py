@@ -24,7 +24,7 @@ class Guess(Objective):
     wraps = True
     classes: int | None = None
 
-    def misfits(self, head, config, context):
+    def check_model(self, head, config, context):
         if config.num_labels != self.classes:
             yield Finding(True, f"Set num_labels={self.classes}.")
 

@@ -160,7 +160,7 @@ def test_a_rank_with_no_window_learns_nothing(tmp_path, multiple):
     loss = model(**filler).loss
     loss.backward()
     assert not any(weight.grad.any() for weight in model.parameters())
-    assert filler["input_ids"].shape == (2, 48) if multiple == 48 else loss == 0
+    assert loss == 0 and (multiple != 48 or filler["input_ids"].shape == (2, 48))
 
 
 def test_answers_come_back_in_order_from_shuffled_buckets_and_workers(corpus):

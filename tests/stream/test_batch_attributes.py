@@ -10,7 +10,7 @@ from support.corpora import make_documents, varied_lengths, write_corpus
 from tokenfeed.shards import UsageError
 from tokenfeed.stream import Bucket, CausalLM, Concat, ExtractiveQA, MaskedLM, Pack, Pad, TokenStream
 from tokenfeed.stream.core.batch import trace
-from tokenfeed.stream.objectives import text_bytes
+from tokenfeed.stream.objectives import vocabulary
 from tokenfeed.tools import build
 
 GPT2, BERT = "openai-community/gpt2", "google-bert/bert-base-uncased"
@@ -121,8 +121,8 @@ def test_both_are_no_keys_and_survive_workers_pickles_moves_and_rebuilding(texts
     assert batches[0].to("meta").source_ids.is_meta
     stored = pickle.dumps(batches)
     assert b"Store" not in stored
-    monkeypatch.setattr(text_bytes, "_STORES", {})
-    text_bytes._bytes_by_id.cache_clear()
+    monkeypatch.setattr(vocabulary, "_STORES", {})
+    vocabulary._bytes_by_id.cache_clear()
     assert facts(pickle.loads(stored)) == expected
     del batches[0]["labels"]
     with pytest.raises(UsageError, match="Read it before"):

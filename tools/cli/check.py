@@ -61,7 +61,7 @@ def _open(arguments: argparse.Namespace, length: int) -> "TokenStream":
     from ...shards.format.columns import ANSWER_START
     from ...shards.format.manifest import LOSS_MASK
     from ...stream import Bucket, Pack, Pad
-    from ...stream.objectives.defaults import default_objective
+    from ...stream.objectives import default_objective
     from ...stream.planning.opening import open_sources
     from .streams import has_layout_flags, open_stream
 

@@ -15,8 +15,7 @@ from ...stream.layouts import LAYOUTS, Concat, Layout
 from ...stream.layouts.base import PaddedLayout
 from ...stream.loading.config import make_stream
 from ...stream.loading.feed import timeline_of
-from ...stream.objectives import OBJECTIVES
-from ...stream.objectives.defaults import default_objective
+from ...stream.objectives import OBJECTIVES, default_objective
 from ...stream.planning.opening import open_sources
 from ...stream.planning.period import Period
 from ...stream.planning.sequence import Steps

@@ -10,7 +10,7 @@ import torch
 import transformers
 from torch.nn.parallel import DistributedDataParallel
 
-from ...core.batch import Batch
+from ...core.batch import Batch, copy_attributes
 from ...loading.loader import Loader
 from ...models.supply import Supply
 from .evaluation import has_labels
@@ -101,7 +101,7 @@ class PrivateOverrides(_Base):  # type: ignore[misc]
             self._supply.add_to(inputs := inputs.copy())
         prepared = super()._prepare_inputs(inputs)
         if isinstance(inputs, Batch) and isinstance(prepared, Batch):
-            vars(prepared).update(vars(inputs))
+            copy_attributes(inputs, prepared)
         return prepared
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:

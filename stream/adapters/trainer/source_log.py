@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.nn.functional import cross_entropy
 
-from ...core.batch import Batch
+from ...core.batch import Batch, facts_of
 from ...loading.feed import feed_of
 from ...loading.loader import Loader
 from ...objectives.base import IGNORE
@@ -48,7 +48,7 @@ class SourceLog:
             return
         period = self._timeline.at(batch.epoch, batch.position)
         # `batch.pieces.length` leaves out the special tokens that a piece repeats, and the plan counts them.
-        sizes = vars(batch)["_find_pieces"].args[0]["size"]
+        sizes = facts_of(batch).pieces["size"]
         if period.cutting.sides == "target" and "labels" in batch:
             # The pieces are the inputs, and the plan counts their targets too.
             # `source_ids` marks those as they were before any `stream.map`.

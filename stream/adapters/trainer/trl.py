@@ -14,7 +14,7 @@ import torch
 
 from ....shards import UsageError
 from ....shards.format.manifest import LOSS_MASK
-from ...core.batch import Batch
+from ...core.batch import Batch, facts_of, set_facts
 from ...loading.adapter import Adapter
 from ...loading.dataset import TokenStream
 from ...loading.feed import feed_of, timeline_of
@@ -148,15 +148,16 @@ class _DpoBatches(Adapter):
     """Gives the batches of `Preference` as TRL's collator would: with a mask, and only with real pairs."""
 
     def deliver(self, batch: Batch, last: bool) -> Batch:
-        pieces = batch.pieces.copy()
-        rows, pieces.row = np.unique(pieces.row, return_inverse=True)
+        rows = np.unique(batch.pieces.row)
         batch["completion_mask"] = (batch.pop("labels") != IGNORE).long()
         # A filler needs one pair to run the model on. Its loss has no weight.
         kept = rows.tolist() or [0, 0]
         grids = {key: grid[kept] for key, grid in batch.items() if torch.is_tensor(grid)}
         batch.clear()
         batch.update(grids)
-        vars(batch).update(pieces=pieces, num_labels=len(rows) // 2)
+        if len(rows):
+            set_facts(batch, facts_of(batch).without_empty_rows())
+        batch.num_labels = len(rows) // 2
         return batch
 
 

@@ -14,7 +14,7 @@ from ....shards.views.table import as_json
 from ....stream import Classification, TokenClassification, TokenStream
 from ....stream.loading.feed import feed_of, timeline_of
 from ....stream.objectives.base import IGNORE
-from ....stream.objectives.classes import shared_labels
+from ....stream.objectives.classification import shared_labels
 from ....stream.planning.state import Skips, skips_of
 from ....stream.planning.timeline import Timeline
 from ....stream.reading.reader import read_batch
