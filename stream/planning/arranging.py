@@ -1,4 +1,8 @@
-"""Where each piece of a buffer goes. Lengths alone decide it, from its blocks or from the index."""
+"""Gives each piece of a buffer its batch and row.
+
+Only lengths decide that. So a reader that has the buffer's blocks and a report that has only the indexes get
+the same result.
+"""
 
 from typing import NamedTuple
 
@@ -14,8 +18,8 @@ from .plan import Selection
 from .recipe import Recipe
 from .stage import Order
 
-#: The fractions of the golden ratio and of the square root of 2, in 64 bits. The multiples of either spread
-#: more evenly than random numbers do, over any stretch of runs.
+#: The fractional parts of the golden ratio and of the square root of 2, scaled to 64 bits. Their multiples
+#: spread more evenly than random numbers do, so any few consecutive runs get both cheap and dear batches.
 _GOLDEN, _SILVER = np.uint64(0x9E3779B97F4A7C15), np.uint64(0x6A09E667F3BCC909)
 
 
@@ -29,7 +33,8 @@ class Placed(NamedTuple):
     #: The batch, numbered through the stage in buffer order, and the row in it.
     batch: Ints
     row: Ints
-    #: After a fork, the offsets of the unseen stretch that the piece was cut from. Empty otherwise.
+    #: After a fork, where the undelivered stretch that the piece was cut from begins and ends in its
+    #: document. Otherwise these are empty.
     low: Ints
     high: Ints
 
@@ -48,11 +53,12 @@ def cut_selection(recipe: Recipe, selection: Selection, segments: Segments) -> P
     if selection.level is None or not selection.level.any():
         pieces = recipe.cut(segments, 0)
     else:
-        # Each level's pieces of all the blocks, end to end, as if they were so many more blocks.
+        # Cut all the blocks once for each level, and join the results as if each level had its own copy of
+        # the blocks.
         levels, which = np.unique(selection.level, return_inverse=True)
-        each = [recipe.cut(segments, level) for level in levels.tolist()]
-        starts = starts_of(np.concatenate([np.diff(own.starts) for own in each]))
-        pieces = Pieces(starts, *join_fields(own[1 : -1 if own.first is None else None] for own in each))
+        by_level = [recipe.cut(segments, level) for level in levels.tolist()]
+        starts = starts_of(np.concatenate([np.diff(cut.starts) for cut in by_level]))
+        pieces = Pieces(starts, *join_fields(cut[1 : -1 if cut.first is None else None] for cut in by_level))
         blocks += which * len(segments.counts)
     stops = np.minimum(pieces.starts[blocks] + selection.stop, pieces.starts[blocks + 1])
     firsts = np.minimum(pieces.starts[blocks] + selection.first, stops)
@@ -69,7 +75,11 @@ def cut_selection(recipe: Recipe, selection: Selection, segments: Segments) -> P
 def place_pieces(
     order: Order, ordinal: int, selection: Selection, segments: Segments, pieces: Pieces
 ) -> tuple[Placed, Ints]:
-    """Where the layout puts a buffer's pieces, and which of `pieces` each placed one is, or is a cut of."""
+    """Run the layout on a buffer's pieces.
+
+    Returns the placed pieces, and for each its number in `pieces`. A number can come several times, because
+    `Concat` cuts a piece again wherever a row ends.
+    """
     recipe, items = order.stage.recipe, order.items(ordinal)
     mixed = selection.first is not None
     sources = owner_of(recipe.sources.first_documents, segments.document[pieces.segment]) if mixed else None
@@ -91,9 +101,8 @@ def place_pieces(
     if not recipe.layout.run:
         return placed, numbers
     moved, batch = balance(order, ordinal, placed.batch, attention_costs(recipe, placed, segments))
-    return Placed(*(each[moved] if len(each) else each for each in placed))._replace(batch=batch), numbers[
-        moved
-    ]
+    placed = Placed(*(each[moved] if len(each) else each for each in placed))
+    return placed._replace(batch=batch), numbers[moved]
 
 
 @in_place
@@ -104,7 +113,7 @@ def _take(fields: tuple[Ints, Ints, Ints], numbers: Ints, taken: Ints) -> None:
 
 
 def attention_costs(recipe: Recipe, placed: Placed, segments: Segments) -> Ints:
-    """The square of each piece's tokens, as a model sees them."""
+    """What attention costs for each piece: the square of its length, as the model sees it."""
     if not recipe.fuses:
         return np.square(placed.size)
     return np.square(fused_sizes(segments.document[placed.segment], *placed[1:5]))
@@ -134,11 +143,11 @@ def _describe(
     document, lengths, prefix, suffix = documents
     for number in range(len(pieces)):
         piece, i = pieces[number], np.uint64(chosen[number])
-        own = np.uint64(segment[i])
+        at = np.uint64(segment[i])
         # These reads are scattered, so those that are not needed are left out.
-        length, head, tail = lengths[own], prefix[own] if wrap else 0, suffix[own] if wrap else 0
+        length, head, tail = lengths[at], prefix[at] if wrap else 0, suffix[at] if wrap else 0
         low, high = (lows[i], highs[i]) if len(lows) else (0, length)
-        piece["document"], piece["start"] = document[own], start[i]
+        piece["document"], piece["start"] = document[at], start[i]
         piece["row"], piece["size"], piece["prefix"], piece["suffix"] = row[i], size[i], head, tail
         piece["following"] = NO_TARGET if min(start[i] + size[i] - head, high) < length else AT_END
         begin = min(max(low, head), length - tail)
@@ -147,13 +156,19 @@ def _describe(
 
 
 def whole_batches(order: Order, ordinal: int) -> Ints:
-    """The batches that lie in one buffer alone. Only those can change places."""
+    """The batches that come from this buffer alone. Only those can change places under `balance`."""
     items, size = order.items(ordinal), order.stage.recipe.layout.batch_items
     return np.arange(-(-items.start // size), items.stop // size)
 
 
 def balanced_order(order: Order, batches: Ints, costs: Array, run: int) -> Ints:
-    """For each of a buffer's whole `batches`, the index of the one that takes its place."""
+    """For each of a buffer's whole `batches`, the index of the one that takes its place under `balance`.
+
+    The aim is that all batches in a run of `run` positions cost about the same, so that no rank waits for
+    another. Each run is given a quantile. A buffer sorts its batches by cost, and hands them to its positions
+    in the order of those positions' quantiles. All buffers have about the same spread of costs, so the
+    batches of one run match, though no buffer looks at another.
+    """
     stage = order.stage
     runs = (stage.first + stage.positions_of(batches)) // run
     # With more lanes than a run has positions, a lane is in only every `period`-th run. Counting those
@@ -166,7 +181,10 @@ def balanced_order(order: Order, batches: Ints, costs: Array, run: int) -> Ints:
 
 
 def balance(order: Order, ordinal: int, batch: Ints, costs: Ints) -> tuple[Ints, Ints]:
-    """For a buffer's pieces, each with its batch and cost: their balanced order, and their batches then."""
+    """Reorder a buffer's batches by `balanced_order`, given the batch and the cost of each piece.
+
+    Returns the new order of the pieces, and the batch that each of them is then in.
+    """
     batches = whole_batches(order, ordinal)
     if not len(batches):
         return np.arange(len(batch)), batch
@@ -180,7 +198,10 @@ def balance(order: Order, ordinal: int, batch: Ints, costs: Ints) -> tuple[Ints,
 
 @kernel
 def fused_sizes(document: Ints, start: Ints, size: Ints, batch: Ints, row: Ints) -> Ints:
-    """Concat shows pieces that carry on one document in a row as one. The first gets the tokens of all."""
+    """The sizes of pieces once `Concat` has joined those that carry on one document in the same row.
+
+    The first piece of such a group gets the tokens of all, and the others get 0.
+    """
     fused, first = size.copy(), 0
     for i in range(1, len(size)):
         same_row = batch[i] == batch[i - 1] and row[i] == row[i - 1]

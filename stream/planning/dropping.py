@@ -1,6 +1,7 @@
-"""`overflow="drop"`: each source is narrowed to a view of the documents that fit in a row.
+"""`overflow="drop"`, which narrows each source to a view of the documents that fit in a row.
 
-So, as with any view, counts are exact, shares go by delivered tokens, and a fork finds the rest unseen.
+All that holds for views then holds here too. Counts are exact, a mixture's shares are shares of delivered
+tokens, and a fork to longer rows finds the dropped documents still unseen.
 """
 
 from collections.abc import Callable, Mapping
@@ -22,7 +23,7 @@ from .forks.seen import Runs, Seen, times_in_epoch
 
 @dataclass(frozen=True)
 class _Fits:
-    """A step of a view. With a `second` width, each side of a record has to fit by itself."""
+    """A view's filter for documents that fit. With a `second` width, each side has to fit by itself."""
 
     width: int
     second: int
@@ -37,7 +38,7 @@ class _Fits:
 
 
 def fitting(corpus: Corpus, cutting: Cutting) -> Corpus:
-    """The documents that a cutting does not drop."""
+    """The view of the documents that `cutting` does not drop. If it drops none, the corpus itself."""
     return view_by(corpus, _Fits(cutting.width, cutting.second)) if cutting.drop else corpus
 
 
@@ -45,11 +46,11 @@ class Dropping(NamedTuple):
     """The sources that a stream draws on, each with its `fitting` view."""
 
     views: Mapping[Corpus, Corpus]
-    #: After a fork of an epoch over corpora, what the run has had.
+    #: After a fork that is not to a mixture, a function that tells what the run has delivered of a corpus.
     seen: Callable[[Corpus], Seen] | None = None
 
     def require_documents(self, cutting: Cutting, of_each: bool) -> None:
-        """A mixture needs documents `of_each` source, and a union of any."""
+        """Raise if nothing fits. A mixture needs documents `of_each` source, and a list of corpora of any."""
         empty = [corpus.url for corpus, view in self.views.items() if not len(view)]
         if empty and (of_each or len(empty) == len(self.views)):
             other = "" if cutting.sides == "rows" else f", or use {option('overflow', 'truncate')}"
@@ -65,13 +66,16 @@ class Dropping(NamedTuple):
             documents += len(corpus) - len(view)
             tokens += corpus.num_tokens - view.num_tokens
             if self.seen and len(view) < len(corpus):
-                had = _had(self.seen(corpus), corpus, view)
+                had = _delivered_before(self.seen(corpus), corpus, view)
                 documents, tokens = documents - had[0], tokens - had[1]
         return documents, tokens
 
 
-def _had(seen: Seen, corpus: Corpus, view: Corpus) -> tuple[int, int]:
-    """Of the documents that `view` lacks: how many this epoch has had whole, and its tokens of them all."""
+def _delivered_before(seen: Seen, corpus: Corpus, view: Corpus) -> tuple[int, int]:
+    """What this epoch has already delivered of the documents that `view` lacks.
+
+    Returns the number of them that came whole, and the number of their tokens that came.
+    """
     documents = tokens = 0
     wide, narrow = choice_of(corpus), choice_of(view)
     assert narrow

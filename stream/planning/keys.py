@@ -26,7 +26,7 @@ def hash_of(*facts: Any) -> str:
 
 
 def settings_key(layout: Layout, cutting: Cutting, seed: int | None) -> str:
-    """How documents become batches. `seed` is None where nothing is shuffled."""
+    """The key of the rules by which documents become batches. `seed` is None where nothing is shuffled."""
     rules: list[object] = [cutting.width, cutting.overlap, cutting.truncate, cutting.wrap]
     for_records = [cutting.drop, cutting.sides, cutting.second]
     if cutting.span or any(for_records):
@@ -35,12 +35,13 @@ def settings_key(layout: Layout, cutting: Cutting, seed: int | None) -> str:
         rules += for_records
     if cutting.context:
         rules.append({"context": cutting.context})
-    # The 1 is a constant, and not the plan version: versions that give the same order share their keys.
+    # The 1 is a constant, and not the plan version, because versions that give the same order share their
+    # keys.
     return hash_of(1, layout.describe(), rules, str(seed))
 
 
 def corpora_key(settings: str, fingerprints: Sequence[str], members: Sequence[int]) -> str:
-    """An epoch of the sources numbered `members`. `fingerprints` has one for every source of the run."""
+    """The key of an epoch of the sources numbered `members`. `fingerprints` covers every source."""
     facts: list[object] = [fingerprints[source] for source in members]
     if list(members) != list(range(len(fingerprints))):
         facts += [members, len(fingerprints)]
@@ -48,24 +49,24 @@ def corpora_key(settings: str, fingerprints: Sequence[str], members: Sequence[in
 
 
 def rest_of_epoch_key(corpora: str, past: str, stage: int) -> str:
-    """A stage of what a fork leaves of an epoch. `corpora` is the key of the whole epoch."""
+    """The key of a stage of what a fork leaves of an epoch. `corpora` is the key of the whole epoch."""
     return hash_of(corpora, past, stage)
 
 
 def mixture_key(settings: str, past: str | None) -> str:
-    """What the first stage of a mixture follows."""
+    """The key that `stage_key` takes as `before` for the first stage of a mixture."""
     return hash_of(settings, past) if past else settings
 
 
 def stage_key(
     before: str, fingerprints: Sequence[str], shares: Mapping[int, Fraction], tokens: int | None
 ) -> str:
-    """A stage of a mixture. It covers the stages before it, and nothing of those after."""
+    """The key of a stage of a mixture. It depends on the stages before it, and not on those after."""
     return hash_of(before, [[at, fingerprints[at], str(share)] for at, share in shares.items()], tokens)
 
 
 def stage_seed(seed: int, stage: int, past: str | None) -> int:
-    """What shuffles a stage of a mixture."""
+    """The seed that shuffles a stage of a mixture."""
     return derive_key(seed, stage, *([Use.FORK, int(past, 16)] if past else []))
 
 
@@ -78,7 +79,7 @@ def order_key(plan: str, seed: int | None, lanes: int, in_order: bool, first: in
 
 
 def past_key(before: str | None, epoch: int, times: int, entered: Sequence[tuple[str, int]]) -> str:
-    """What a run has delivered. `entered` has each stage's `order_key`, and its positions that have come."""
+    """The key of what a run has delivered. `entered` has each stage's `order_key` and batches delivered."""
     return hash_of(before, epoch, times, entered)
 
 

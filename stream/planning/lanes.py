@@ -1,4 +1,10 @@
-"""Lanes: how a stage's batches, in buffer order, are dealt into the global sequence."""
+"""Lanes: how the batches of a stage get their positions.
+
+The buffers, end to end, yield the batches in what is called buffer order. If a run took them in that order,
+every rank would need every buffer. So they are cut into lanes, and positions take from each lane in turn.
+With two lanes and six batches, the positions 0 to 5 hold the batches 0, 3, 1, 4, 2 and 5. Each of two readers
+then needs only half of the buffers.
+"""
 
 import heapq
 import math
@@ -14,58 +20,62 @@ _BUFFERS_A_LANE = 8
 
 
 def default_lanes(buffers: int) -> int:
-    """Many lanes suit many readers, but slow a small corpus down."""
+    """The most lanes that leave each enough buffers. More suit more readers, but slow a small corpus down."""
     return max(lanes for lanes in _DEFAULTS if lanes == 1 or lanes * _BUFFERS_A_LANE <= buffers)
 
 
 class Track(NamedTuple):
-    """Positions that lie in one lane, and the batches there, numbered in buffer order."""
+    """Some evenly spaced positions that lie in one lane, and the batch at each, numbered in buffer order."""
 
     positions: range
     batches: range
 
 
 class Lanes(NamedTuple):
-    """`full` batches in `number` lanes of equal length. Position p is the next batch of lane `p % number`.
+    """A stage's `full` batches in `number` lanes. Position p has the next batch of lane `p % number`.
 
-    Position `full`, where there is one, is the short batch.
+    A stage can end with a batch that is not full. That short batch is in no lane, and has position `full`.
     """
 
     number: int
     full: int
-    #: Usually empty, and each lane is one stretch of the batches. From `assign_in_order`, bounds: lane
-    #: i has the batches `bounds[i]` to `bounds[i + 1]` of each list, and then some of the batches left over.
-    dealt: tuple[Sequence[int], ...] = ()
+    #: Usually this is empty, and each lane is one stretch of consecutive batches. `assign_in_order` fills it
+    #: with lists of bounds. Lane i then has the batches `bounds[i]` to `bounds[i + 1]` of each list, and
+    #: after those as many of the batches left over as make the lanes equally long.
+    assigned: tuple[Sequence[int], ...] = ()
 
     def stretches(self, lane: int) -> list[range]:
-        """The batches of a lane, numbered in buffer order."""
+        """The batches of a lane, as ranges of their numbers in buffer order."""
         length, longer = divmod(self.full, self.number)
         first, stop = (each * length + min(each, longer) for each in (lane, lane + 1))
-        for bounds in self.dealt:
+        for bounds in self.assigned:
             first, stop = first + bounds[-1] - bounds[lane], stop + bounds[-1] - bounds[lane + 1]
-        return [*(range(bounds[lane], bounds[lane + 1]) for bounds in self.dealt), range(first, stop)]
+        return [*(range(bounds[lane], bounds[lane + 1]) for bounds in self.assigned), range(first, stop)]
 
     def tracks(self, positions: range) -> list[Track]:
-        """Evenly spaced positions, sorted by the lane and stretch that they lie in."""
+        """Divide evenly spaced positions into tracks, one for each stretch of a lane that they touch."""
         if positions and positions[0] == self.full:
             return [Track(positions, positions)]
-        period, tracks = self.followed(positions.step), []
-        for offset in range(min(period, len(positions))):
-            own = positions[offset::period]
-            (passed, lane), step = divmod(own[0], self.number), own.step // self.number
+        cycle, tracks = self.followed(positions.step), []
+        for offset in range(min(cycle, len(positions))):
+            lane_positions = positions[offset::cycle]
+            (passed, lane), step = divmod(lane_positions[0], self.number), lane_positions.step // self.number
             stretches = self.stretches(lane)
             # With one lane, the short batch simply follows the others.
             stretches[-1] = range(stretches[-1].start, self.full + 1)
             for stretch in stretches:
-                if batches := stretch[passed::step][: len(own)]:
-                    tracks.append(Track(own[: len(batches)], batches))
-                own, passed = own[len(batches) :], passed + len(batches) * step - len(stretch)
-                if not own:
+                if batches := stretch[passed::step][: len(lane_positions)]:
+                    tracks.append(Track(lane_positions[: len(batches)], batches))
+                lane_positions, passed = (
+                    lane_positions[len(batches) :],
+                    passed + len(batches) * step - len(stretch),
+                )
+                if not lane_positions:
                     break
         return tracks
 
     def beginnings(self) -> Ints:
-        """(2, stretches) the first batch of each stretch, in rising order, and the position that it has."""
+        """An array of two rows: the first batch of each stretch, in rising order, and its position."""
         found = [(self.full, self.full)]
         for lane in range(min(self.number, self.full)):
             position = lane
@@ -75,30 +85,33 @@ class Lanes(NamedTuple):
         return np.array(sorted(found)).T.copy()
 
     def positions_of(self, batches: Ints, beginnings: Ints | None = None) -> Ints:
-        """Where these batches, numbered in buffer order, are dealt. Given `beginnings`, it is quicker."""
+        """The positions of these batches. A caller that asks often can save time by passing `beginnings`."""
         firsts, positions = self.beginnings() if beginnings is None else beginnings
-        own = owner_of(firsts, batches)
-        result: Ints = positions[own] + (batches - firsts[own]) * self.number
+        stretch = owner_of(firsts, batches)
+        result: Ints = positions[stretch] + (batches - firsts[stretch]) * self.number
         return result
 
     def followed(self, readers: int) -> int:
-        """How many lanes each of so many readers follows."""
+        """How many lanes each reader takes batches from, if there are so many readers."""
         return self.number // math.gcd(self.number, readers)
 
     def followers(self, readers: int) -> int:
-        """How many of so many readers follow each lane."""
+        """How many readers take batches from each lane, if there are so many readers."""
         return readers // math.gcd(self.number, readers)
 
 
 def assign_in_order(counts: Array, lanes: int, batch_items: int) -> tuple[Ints, tuple[list[int], ...]]:
-    """An order of buffers, and `Lanes.dealt`, with which all lanes together go from first buffer to last.
+    """Give buffers to lanes so that the positions go through them roughly from first to last.
 
-    Each buffer goes to the lane that is the first to need one. That is every `lanes`-th buffer where all
-    yield the same, and keeps the lanes level where they do not.
+    A mixture needs this where a source repeats, so that one pass is about over before the next begins.
+    `counts` has each buffer's items. Returns the order of the buffers, and `Lanes.assigned`.
+
+    Each buffer goes to the lane that is the first to need one. If all buffers yield the same, a lane gets
+    every `lanes`-th one. If they do not, the rule still keeps the lanes level.
 
     The first buffers are cut up among all lanes, unequally, so that lanes change buffers at different times.
     Otherwise a rare source, which lies in the middle of each buffer, would come in all lanes at once. The
-    last buffers are cut up too, to make the lanes equal.
+    last buffers are cut up too, to make the lanes equally long.
     """
     room = int(counts.sum(dtype=np.int64)) // batch_items // lanes
     for leading in (lanes // 2, 0):
@@ -106,7 +119,7 @@ def assign_in_order(counts: Array, lanes: int, batch_items: int) -> tuple[Ints, 
         leads = [batches * lane**2 // lanes**2 for lane in range(lanes + 1)]
         if np.diff(leads).max() <= room:
             break
-    # A lane's items and its number in one integer, which the heap compares quickly.
+    # Each entry is `items * lanes + lane`. It sorts like the pair of the two, and is quicker to compare.
     heap = sorted((leads[lane + 1] - leads[lane]) * batch_items * lanes + lane for lane in range(lanes))
     owners = [-1] * min(leading, len(counts))
     for count in counts[leading:].tolist():

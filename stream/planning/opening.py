@@ -1,4 +1,4 @@
-"""From a stream's `source` argument to its corpora and stages."""
+"""Opens a stream's `source` argument: a corpus, a list of corpora, a `Mix` or a list of `Mix`es."""
 
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
@@ -13,6 +13,7 @@ from ...shards.storage.store import Location
 from .mixtures.mix import Blend, Mix, shares_of
 
 Source = Location | Corpus | Mix | list[Any] | tuple[Any, ...]
+#: The `corpora`, `members` and `blends` of a `Period`.
 Opened = tuple[tuple[Corpus, ...], tuple[int, ...], tuple[Blend, ...]]
 
 
@@ -32,9 +33,10 @@ def open_sources(
     known: Sequence[Corpus] = (),
     cache: CacheDir | None = None,
 ) -> Opened:
-    """The corpora in order of first mention, after those `known` already, and what `source` makes of them.
+    """The `corpora`, `members` and `blends` of a `Period` that streams `source`.
 
-    That is the numbers of those in a union, or else the stages of a mixture.
+    The corpora that are `known` from earlier periods keep their numbers. New ones follow, in the order in
+    which `source` first names them.
     """
     items = list(source) if isinstance(source, list | tuple) else [source]
     mixes = [item for item in items if isinstance(item, Mix)]
@@ -44,7 +46,7 @@ def open_sources(
     numbers = {(corpus.url, corpus.fingerprint): number for number, corpus in enumerate(known)}
 
     def shares_by_number(weighted: list[tuple[Any, Fraction]]) -> dict[int, Fraction]:
-        """A corpus that several inner `Mix`es name gets the sum of its shares."""
+        """Each corpus's share, by its number. One that several inner `Mix`es name gets the sum."""
         shares: dict[int, Fraction] = {}
         named = set()
         for location, share in weighted:
@@ -59,8 +61,8 @@ def open_sources(
                 named.add(number)
                 corpora.extend([corpus] if number == len(corpora) else [])
                 inner = {number: Fraction(1)}
-            for number, own in inner.items():
-                shares[number] = shares.get(number, 0) + share * own
+            for number, inner_share in inner.items():
+                shares[number] = shares.get(number, 0) + share * inner_share
         return shares
 
     members = () if mixes else tuple(sorted(shares_by_number([(item, Fraction(1)) for item in items])))
@@ -81,7 +83,8 @@ def _open(location: Any, storage_options: Mapping[str, Any] | None, known: Seque
         weights = isinstance(location, Mapping)
         advice = "Wrap weights in Mix(...)." if weights else "Run `build` on the text first."
         raise UsageError(f"A corpus is a path, a URL or a Corpus, not a {type(location).__name__}. {advice}")
-    # Each stage and each fork of a long run names its corpora again.
+    # Each stage and each fork of a long run names its corpora again, so one that is open and unchanged is
+    # reused.
     store = open_store(location, storage_options)
     unchanged = (each for each in known if each.url == store.url and has_fingerprint(store, each.fingerprint))
     found = next(unchanged, None)

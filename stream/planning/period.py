@@ -35,9 +35,10 @@ class Period:
     """The checked arguments of `TokenStream` or of a fork. It knows nothing of the periods around it."""
 
     start: Point = Point()  # noqa: RUF009
-    #: Every corpus and view that the run has named so far. A source is an index into these.
+    #: Every corpus and view that the run has named so far. A source is known by its index in this tuple.
     corpora: tuple[Corpus, ...]
-    #: The sources that an epoch has once each, or else the stages of a mixture.
+    #: Exactly one of these two is empty. Without a mixture, `members` has the sources that an epoch goes
+    #: through once each. With one, `blends` has the shares and the budget of each of its stages.
     members: tuple[int, ...]
     blends: tuple[Blend, ...]
     #: True for a fork that was given no source. A mixture then goes on with the rest of its stages.
@@ -52,7 +53,8 @@ class Period:
     lanes: int | None
     #: The plan version.
     version: int
-    #: Whether a loaded state has shown that the run's keys spell out an `overflow` that others leave out.
+    #: Whether the run's keys include an `overflow` that `keyed_layout` would otherwise leave out. That is so
+    #: for a run of tokenfeed 0.2 that named its default, and only loading its state can reveal it.
     keys_spell_overflow: bool = False
 
     @cached_property
@@ -78,7 +80,7 @@ class Period:
 
     @cached_property
     def _distinct(self) -> Sequence[Corpus]:
-        """The corpora, where a document that several members of a list have is left to the first of them."""
+        """The corpora, narrowed so that a document which several of the `members` have comes only once."""
         return self.overlaps.each_once(self.members) if self.version >= 3 else self.corpora
 
     @cached_property
@@ -99,7 +101,7 @@ class Period:
 
     @cached_property
     def collate(self) -> Collate:
-        """Turns compact `Rows` into a `Batch` of tensors. Asking for it raises if the objective cannot."""
+        """The function from compact `Rows` to a `Batch`. Raises if the objective does not suit the data."""
         collate = self.effective_objective.bind(self.context)
         if self.shuffle and (lack := self.effective_objective.lacks_labels(self.context)):
             raise UsageError(
@@ -109,13 +111,17 @@ class Period:
 
     @cached_property
     def spells_old_default(self) -> bool:
-        """Whether `overflow` names what tokenfeed 0.2 did with a long labelled record when it had none."""
+        """Whether `overflow` names what tokenfeed 0.2 did by default with a long labelled record."""
         old_default = "drop" if self.cutting.sides == "rows" else "truncate"
         return bool(self.cutting.sides) and getattr(self.layout, "overflow", None) == old_default
 
     @cached_property
     def keyed_layout(self) -> Layout:
-        """The layout as keys and states describe it. Spelling an old default changes neither."""
+        """The layout as keys and states describe it.
+
+        To resume a run of tokenfeed 0.2, a user has to name the `overflow` that used to be the default. It is
+        left out here, so that naming it changes neither the run's keys nor its order.
+        """
         if self.spells_old_default and not self.keys_spell_overflow:
             assert isinstance(self.layout, PaddedLayout)
             return dataclasses.replace(self.layout, overflow=None)
@@ -123,7 +129,7 @@ class Period:
 
     @cached_property
     def planner(self) -> StagePlanner:
-        """What plans this period's stages."""
+        """The planner of this period's stages. It knows nothing yet of what the run has seen before."""
         objective, cutting = self.effective_objective, self.cutting
         columns = objective.columns(self.context)
         recipe = Recipe(self.sources, self.keyed_layout, cutting, columns, objective.lookahead)
@@ -137,12 +143,12 @@ class Period:
 
     @cached_property
     def whole_epoch(self) -> GlobalSequence:
-        """An epoch that has these settings from its first position."""
-        staging = self.planner
-        stages = staging.of_mixture(self.blends) if self.blends else staging.of_corpora(self.members)
+        """The sequence of an epoch that has these settings from its first position on."""
+        planner = self.planner
+        stages = planner.of_mixture(self.blends) if self.blends else planner.of_corpora(self.members)
         return GlobalSequence.of(stages, self.blends, self.drop_last)
 
     def into_run(self, epoch: int, position: int) -> int:
-        """With `balance`, how far a position lies into its run of batches. Runs count from a fork."""
+        """With `balance=N`, how far a position lies into its run of N batches. A fork begins a new run."""
         first = self.start.position if epoch == self.start.epoch else 0
         return (position - first) % (self.layout.run or 1)

@@ -1,4 +1,8 @@
-"""The plan: which blocks share a buffer, and how much each buffer yields. It reads no tokens."""
+"""`Plan`, and the planner for an epoch that goes once through some corpora.
+
+A plan says which blocks share a buffer, and how much each buffer yields. Mixtures have their own planner, in
+mixtures/planner.py.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -17,15 +21,17 @@ from .forks.coverage import Coverage, cover, edges_of
 from .recipe import Recipe
 from .shuffle import BlockShuffle, IdleBlocks, Region, idle_arrays, idle_bits
 
-#: Names the function from corpus and settings to batches. It rises with any change to an order, and every
-#: earlier version can still be asked for. docs/upgrading.md says how they differ.
+#: The version of the rules that turn a corpus and settings into batches. It rises with any change to an
+#: order, and every earlier version can still be asked for. docs/upgrading.md says how they differ.
 PLAN_VERSION = 3
 
 #: The columns of `Plan.totals`.
 TOKENS, PIECES, CUT, EXTRA = range(4)
 
+#: A buffer has the tokens of this many blocks, or of this many rows if that is more.
 _BUFFER_BLOCKS = 32
 _BUFFER_ROWS = 128
+#: The limits of a region of the `BlockShuffle`.
 _REGION_SHARDS = 256
 _REGION_DOCUMENTS = 1 << 25
 
@@ -34,7 +40,8 @@ _REGION_DOCUMENTS = 1 << 25
 class Plan:
     """How much each buffer of a stage yields. It is the same in every epoch."""
 
-    #: (buffers,) the layout's items in each buffer.
+    #: (buffers,) the items that each buffer yields. An item is what the layout counts: usually a row, but a
+    #: token for `Concat`, and a batch for `Bucket(max_tokens=...)`.
     counts: Array
     #: (sources, 4) the tokens in pieces, the pieces, the documents cut, the tokens repeated or truncated.
     totals: Array
@@ -43,8 +50,10 @@ class Plan:
 
 
 class Selection(NamedTuple):
-    """A buffer's blocks: in rising order, or in a mixture with repeats and only pieces `first` to `stop`."""
+    """What one buffer takes from the corpora. Each field has one value for each of its blocks."""
 
+    #: Outside a mixture, these are whole blocks in rising order, and the other fields are None. In a mixture,
+    #: a block can come more than once, and gives only its pieces from `first` to `stop`.
     blocks: Ints
     first: Ints | None = None
     stop: Ints | None = None
@@ -52,7 +61,7 @@ class Selection(NamedTuple):
     #: over, and the token at which its last piece ends.
     skip: Ints | None = None
     end: Ints | None = None
-    #: After a fork, which tokens each block gives: the least seen at level 0, and more at each later level.
+    #: After a fork, the number of the `Level` whose tokens each block gives.
     level: Ints | None = None
 
     @property
@@ -70,10 +79,10 @@ class Buffers(Protocol):
         """The buffers that may take from these blocks."""
 
     def whole_pieces(self) -> Array | bool:
-        """For each buffer, whether it takes only whole pieces."""
+        """For each buffer, whether it takes only whole pieces. One that ends a stage of `Concat` may not."""
 
     def coverage(self, chosen: Array, source: int) -> Iterator[Coverage]:
-        """How often the chosen buffers, of whole pieces, cover each region that the source has blocks in."""
+        """How many times the `chosen` buffers, which take only whole pieces, have each block of a source."""
 
 
 def check_version(version: int) -> int:
@@ -88,52 +97,58 @@ def buffer_tokens(sources: Sources, layout: Layout) -> int:
 
 
 def stored_tokens(totals: Array, cutting: Cutting) -> Array:
-    """For rows of `Plan.totals`, the tokens of the corpus that those pieces use up."""
+    """For rows of `Plan.totals`, how many stored tokens those pieces use up.
+
+    That includes the tokens that truncation loses, and leaves out those that the pieces repeat.
+    """
     found: Array = totals[..., TOKENS] + (1 if cutting.truncate else -1) * totals[..., EXTRA]
     return found
 
 
 def source_tokens(plans: Sequence[Plan], source: int) -> int:
-    """The tokens that some stages take from a source. A plan has no row for a source that comes later."""
+    """The tokens that some stages take from a source. A plan has no row for a source that is named later."""
     return sum(int(plan.totals[source, TOKENS]) for plan in plans if source < len(plan.totals))
 
 
 def consumed_tokens(totals: Array, cutting: Cutting) -> Array:
-    """For rows of `Plan.totals`, (sources, 2) the tokens in the pieces and their `stored_tokens`."""
+    """For each row of `Plan.totals`, a pair: the tokens in the pieces, and their `stored_tokens`."""
     return np.transpose([totals[:, TOKENS], stored_tokens(totals, cutting)])
 
 
 class CorpusShuffle(NamedTuple):
-    deal: BlockShuffle
-    #: (regions,) the tokens that the stage takes from each.
+    shuffle: BlockShuffle
+    #: (regions,) the tokens that the stage takes from each region.
     tokens: Ints
 
 
 def shuffle_corpora(sources: Sources, tokens: Ints, seed: int | None) -> CorpusShuffle:
-    """`tokens` has what the stage takes from each shard of the sources."""
-    deal = BlockShuffle(sources, [np.flatnonzero(tokens)], seed, _REGION_SHARDS, _REGION_DOCUMENTS)
-    return CorpusShuffle(deal, deal.region_sums(tokens))
+    """The block shuffle of the shards that a stage uses. `tokens` says how many it takes from each shard."""
+    shuffle = BlockShuffle(sources, [np.flatnonzero(tokens)], seed, _REGION_SHARDS, _REGION_DOCUMENTS)
+    return CorpusShuffle(shuffle, shuffle.region_sums(tokens))
 
 
 class CorpusBuffers:
-    """Every block of a corpus, or of a union of corpora, once."""
+    """The buffers of a stage that takes every block of a corpus, or of a list of corpora, once."""
 
-    def __init__(self, recipe: Recipe, dealt: CorpusShuffle, plan: Plan) -> None:
-        self._deal = deal = dealt.deal
-        self._idle = IdleBlocks(deal, plan.arrays)
+    def __init__(self, recipe: Recipe, corpus_shuffle: CorpusShuffle, plan: Plan) -> None:
+        self._deal = shuffle = corpus_shuffle.shuffle
+        self._idle = IdleBlocks(shuffle, plan.arrays)
+        # A plan stores where its buffers begin only if they differ in their number of blocks.
         firsts = plan.arrays.get("slots")
         if firsts is None:
-            regions = range(len(dealt.tokens))
-            firsts = np.concatenate([_even_buffers(recipe, dealt, region)[:-1] for region in regions])
-        #: (buffers + 1,) each buffer's first slot.
-        self._starts = np.append(firsts.astype(np.int64), deal.region_starts[-1])
+            regions = range(len(corpus_shuffle.tokens))
+            firsts = np.concatenate(
+                [_even_buffers(recipe, corpus_shuffle, region)[:-1] for region in regions]
+            )
+        #: (buffers + 1,) each buffer's first shuffled index.
+        self._starts = np.append(firsts.astype(np.int64), shuffle.region_starts[-1])
 
     def select(self, buffer: int) -> Selection:
-        slots = self._idle.needed(*self._starts[buffer : buffer + 2].tolist())
-        return Selection(np.sort(self._deal.blocks(slots)))
+        indexes = self._idle.needed(*self._starts[buffer : buffer + 2].tolist())
+        return Selection(np.sort(self._deal.blocks(indexes)))
 
     def holding(self, blocks: Ints) -> Ints:
-        buffers: Ints = np.unique(owner_of(self._starts, self._deal.slots_of(blocks)))
+        buffers: Ints = np.unique(owner_of(self._starts, self._deal.shuffled_indexes_of(blocks)))
         return buffers
 
     def whole_pieces(self) -> bool:
@@ -145,24 +160,27 @@ class CorpusBuffers:
         return cover(self._deal, range(self._starts[-1]), [0], marks)
 
 
-def plan_corpora(recipe: Recipe, dealt: CorpusShuffle) -> tuple[Plan, Array]:
-    """The plan, and (buffers, sources, 4) its totals for each buffer."""
-    deal, counts, totals, firsts, idle = dealt.deal, [], [], [], {}
-    for number in range(len(dealt.tokens)):
-        region = deal.measure(number, partial(recipe.cut, level=0))
-        slots = _even_buffers(recipe, dealt, number)
+def plan_corpora(recipe: Recipe, corpus_shuffle: CorpusShuffle) -> tuple[Plan, Array]:
+    """Plan a stage. Returns the plan, and its totals for each buffer, of shape (buffers, sources, 4)."""
+    shuffle, counts, totals, firsts, idle = corpus_shuffle.shuffle, [], [], [], {}
+    for number in range(len(corpus_shuffle.tokens)):
+        region = shuffle.measure(number, partial(recipe.cut, level=0))
+        indexes = _even_buffers(recipe, corpus_shuffle, number)
         if recipe.filters:
-            # Blocks give unequal amounts, so the buffers get equally many tokens instead.
-            tokens = starts_of(region.lengths.size)[region.starts]
-            targets = np.arange(1, len(slots) - 1) * tokens[-1] // (len(slots) - 1)
-            slots[1:-1] = slots[0] + tokens.searchsorted(targets)
+            # A view or a fork takes more from some blocks than from others. So move the bounds until the
+            # buffers have equally many tokens, not blocks.
+            tokens = starts_of(region.piece_sizes.size)[region.starts]
+            targets = np.arange(1, len(indexes) - 1) * tokens[-1] // (len(indexes) - 1)
+            indexes[1:-1] = indexes[0] + tokens.searchsorted(targets)
         counts.append(
-            recipe.count_items(region.lengths.size, region.lengths.first, region.starts[slots - slots[0]])
+            recipe.count_items(
+                region.piece_sizes.size, region.piece_sizes.first, region.starts[indexes - indexes[0]]
+            )
         )
-        totals.append(_buffer_totals(recipe.sources, deal, region, slots))
-        firsts.append(slots[:-1])
+        totals.append(_buffer_totals(recipe.sources, shuffle, region, indexes))
+        firsts.append(indexes[:-1])
         idle[number] = idle_bits(region)
-        # The next region is measured before this name is bound again, and both would be in memory.
+        # Free this region now, or it would stay in memory while the next one is measured.
         del region
     arrays = idle_arrays(idle) if recipe.skips_blocks else {}
     if recipe.filters:
@@ -171,20 +189,20 @@ def plan_corpora(recipe: Recipe, dealt: CorpusShuffle) -> tuple[Plan, Array]:
     return Plan(np.concatenate(counts), by_buffer.sum(axis=0, dtype=np.int64), arrays), by_buffer
 
 
-def _buffer_totals(sources: Sources, deal: BlockShuffle, region: Region, slots: Ints) -> Array:
-    totals = np.zeros((len(slots) - 1, len(sources.corpora), 4), np.int64)
+def _buffer_totals(sources: Sources, shuffle: BlockShuffle, region: Region, indexes: Ints) -> Array:
+    totals = np.zeros((len(indexes) - 1, len(sources.corpora), 4), np.int64)
     if len(sources.corpora) == 1:
-        totals[:, 0] = region.lengths.totals_between(region.starts[slots - slots[0]])
+        totals[:, 0] = region.piece_sizes.totals_between(region.starts[indexes - indexes[0]])
     else:
-        buffer = np.repeat(np.arange(len(totals)), np.diff(slots))
-        source = owner_of(sources.first_blocks, deal.blocks(np.arange(slots[0], slots[-1])))
-        np.add.at(totals, (buffer, source), region.lengths.totals_between(region.starts))
+        buffer = np.repeat(np.arange(len(totals)), np.diff(indexes))
+        source = owner_of(sources.first_blocks, shuffle.blocks(np.arange(indexes[0], indexes[-1])))
+        np.add.at(totals, (buffer, source), region.piece_sizes.totals_between(region.starts))
     return narrowed(totals)
 
 
-def _even_buffers(recipe: Recipe, dealt: CorpusShuffle, region: int) -> Ints:
-    """The slots that bound a region's buffers, which have equally many blocks."""
-    first, stop = dealt.deal.region_starts[region : region + 2]
-    count = max(dealt.tokens[region] // buffer_tokens(recipe.sources, recipe.layout), 1)
+def _even_buffers(recipe: Recipe, corpus_shuffle: CorpusShuffle, region: int) -> Ints:
+    """The shuffled indexes that divide a region into buffers of equally many blocks."""
+    first, stop = corpus_shuffle.shuffle.region_starts[region : region + 2]
+    count = max(corpus_shuffle.tokens[region] // buffer_tokens(recipe.sources, recipe.layout), 1)
     bounds: Ints = first + np.arange(count + 1) * (stop - first) // count
     return bounds

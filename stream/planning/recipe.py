@@ -16,6 +16,12 @@ from .forks.remains import Level, Remains
 
 
 class Recipe(NamedTuple):
+    """How a stream's documents become rows: its sources, how they are cut into pieces, and the layout.
+
+    Planning applies a recipe to the lengths in the indexes, and reading applies the same one to the blocks
+    that it has decoded. That is why the two always agree on what a batch holds.
+    """
+
     sources: Sources
     layout: Layout
     cutting: Cutting
@@ -23,13 +29,17 @@ class Recipe(NamedTuple):
     columns: tuple[Column, ...]
     #: Whether the objective needs the token after each piece, as shifted targets do.
     lookahead: bool
-    #: After a fork, what the sources have left to give.
+    #: After a fork, the tokens that the sources have yet to give. None if the run has not forked.
     remains: Remains | None = None
-    #: What `overflow="drop"` has taken out of `sources`.
+    #: The documents that `overflow="drop"` has taken out of `sources`, which reports count.
     dropping: Dropping | None = None
 
     def count_items(self, size: Array, first: Array, bounds: Ints) -> Ints:
-        """The items in each buffer, from the `PieceSizes` of the pieces between its bounds."""
+        """How many of the layout's items, usually rows, each of some buffers yields.
+
+        `size` and `first` are as in `PieceSizes`. Buffer i has the pieces from `bounds[i]` to `bounds[i +
+        1]`.
+        """
         if self.cutting.second:
             return self.layout.count_sides(size, self.cutting.side_widths(size, first), bounds)
         return self.layout.count(size, bounds)
@@ -41,13 +51,13 @@ class Recipe(NamedTuple):
         return self.layout.arrange_sides(pieces.size, widths, first_item, shuffler)
 
     def cut(self, segments: Segments, level: int) -> Pieces:
-        """The pieces that start in some blocks. After a fork, only of the tokens that `level` still wants."""
+        """The pieces that start in some blocks. After a fork, they hold only the tokens of one `Level`."""
         if self.remains:
             return self.remains.cut(segments, self.cutting, level)
         return self.sources.cut(segments, self.cutting)
 
     def levels(self, source: int) -> Sequence[Level]:
-        """What a source's passes give. Without a fork there is one level, which has every token."""
+        """Which tokens each pass through a source gives. Without a fork, one `Level` has them all."""
         if self.remains and source in self.remains.levels:
             return self.remains.levels[source]
         return [Level(0, None, self.sources.shard_tokens[self.sources.shards_of(source)])]
@@ -63,17 +73,17 @@ class Recipe(NamedTuple):
 
     @property
     def links(self) -> bool:
-        """True where documents see each other, so a piece's last token predicts the next one's first."""
+        """Whether a piece's last token predicts the first of the next, since documents see each other."""
         return self.lookahead and not self.layout.isolates
 
     @property
     def fuses(self) -> bool:
-        """True for Concat, where one document can arrive as several pieces that a row must show as one."""
+        """Whether neighbouring pieces of one document must be joined again in a row, as in `Concat`."""
         return not self.cutting.width
 
     @property
     def filters(self) -> bool:
-        """Whether only some of what a block holds is wanted."""
+        """Whether a view or a fork leaves out some of what a block holds."""
         return bool(self.remains) or any(self.sources.choices)
 
     @property

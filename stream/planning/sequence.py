@@ -1,4 +1,4 @@
-"""The global sequence: the stages of an epoch, and the positions that each fills."""
+"""The global sequence of an epoch: which stage each position lies in, and which rank takes it when."""
 
 import heapq
 from collections.abc import Iterator, Sequence
@@ -8,24 +8,30 @@ from ...shards.arrays import owner_of, starts_of
 from .mixtures.mix import Blend
 from .stage import Stage
 
-#: In the last two steps a rank may read up to this many batches, to find the ones that can be split.
+#: In the last two steps, a rank may have to read its neighbours' batches to find which can be split. Ranks
+#: form groups that have at most this many batches, so that this stays cheap on a large cluster.
 _GROUP = 32
 
 
 class Steps:
-    """From position `start` to `stop`, each step takes one batch a rank, but for the last one or two."""
+    """How the positions from `start` to `stop` are divided into steps for so many ranks.
+
+    In an even step, each rank takes one batch. If the positions do not divide evenly, the last two steps
+    share what is left, and ranks split batches between them. For example, 10 batches on 4 ranks make steps of
+    4, 3 and 3 batches.
+    """
 
     def __init__(self, start: int, stop: int, ranks: int, drop_last: bool) -> None:
         self.start, self.ranks = start, ranks
         whole, rest = divmod(max(stop - start, 0), ranks)
         uneven = bool(rest) and not drop_last
         self.count = whole + uneven
-        #: The steps in which every rank has a batch to itself.
+        #: The number of even steps, which come first.
         self.even = max(whole - 1, 0) if uneven else whole
         self._stop = stop if uneven else start + whole * ranks
 
     def position(self, step: int) -> int:
-        """The position before a step. From `count` on, the one after the last step."""
+        """The first position of a step. For a step past the last, the position at which the last one ends."""
         if step >= self.count:
             return self._stop
         if step <= self.even:
@@ -34,11 +40,11 @@ class Steps:
 
     def even_positions(self, rank: int, steps: range) -> range:
         """A rank's positions at those of `steps` in which it has a batch to itself."""
-        own = range(self.start + rank, self.start + self.even * self.ranks, self.ranks)
-        return own[steps.start : steps.stop : steps.step]
+        of_rank = range(self.start + rank, self.start + self.even * self.ranks, self.ranks)
+        return of_rank[steps.start : steps.stop : steps.step]
 
     def group(self, step: int, rank: int) -> "RankGroup":
-        """The batches of an uneven step that a rank splits with its neighbours."""
+        """In an uneven step, the group that a rank belongs to."""
         first = self.position(step)
         batches = self.position(step + 1) - first
         groups = -(-batches // _GROUP)
@@ -58,9 +64,10 @@ class RankGroup(NamedTuple):
 
 
 def count_portions(rows: Sequence[int], pieces: Sequence[int], ranks: int) -> list[int]:
-    """Into how many portions to split each batch: by rows while any can be, then by pieces.
+    """Into how many portions to split each of some batches, so that every rank gets one.
 
-    The portions add up to `ranks`, or to the number of pieces if that is less.
+    `rows` and `pieces` say how many each batch has. Batches are split by rows as long as any can be, and then
+    by pieces. The portions add up to `ranks`, or to the number of pieces if that is less.
     """
     portions = [1] * len(rows)
     spare = ranks - len(rows)
@@ -77,18 +84,20 @@ def count_portions(rows: Sequence[int], pieces: Sequence[int], ranks: int) -> li
 
 
 class Span(NamedTuple):
-    """Some positions of a stage: `own` counts from the stage's start, which is position `first` of the epoch.
-
-    An epoch has all of a stage's positions, unless it forks inside that stage.
-    """
+    """The part of a stage that an epoch has. That is all of it, unless the run forks inside the stage."""
 
     stage: Stage
+    #: The position in the epoch that the stage's position 0 corresponds to.
     first: int
+    #: The positions, counted from the stage's start.
     positions: range
 
 
 class GlobalSequence:
-    """Every batch of an epoch, by position. `blends` and `recipe` are those of its end, after any forks."""
+    """Every batch of an epoch by its position, as the spans of one or more stages end to end.
+
+    If the run forks inside the epoch, `blends` and `recipe` are those that hold at its end.
+    """
 
     def __init__(self, spans: list[Span], blends: Sequence[Blend], drop_last: bool) -> None:
         self.spans, self.blends, self.drop_last, self.mixed = spans, blends, drop_last, bool(blends)
@@ -98,7 +107,7 @@ class GlobalSequence:
 
     @staticmethod
     def of(stages: list[Stage], blends: Sequence[Blend], drop_last: bool) -> "GlobalSequence":
-        """Whole stages, one after another."""
+        """The sequence that has these whole stages, one after another."""
         lengths = [stage.lanes.full if drop_last else stage.batches for stage in stages]
         firsts = starts_of(lengths).tolist()
         spans = map(Span, map(Stage.starting_at, stages, firsts), firsts, map(range, lengths))
@@ -107,9 +116,9 @@ class GlobalSequence:
     def then(self, position: int, other: "GlobalSequence", origin: int) -> "GlobalSequence":
         """This sequence before `position`, and from there on `other`, whose positions count from `origin`."""
         spans = list(self.by_stage(range(position)))
-        for stage, first, own in other.spans:
-            if origin + first + own.stop > position or origin + first == position:
-                spans.append(Span(stage, origin + first, own[max(position - origin - first, 0) :]))
+        for stage, first, in_stage in other.spans:
+            if origin + first + in_stage.stop > position or origin + first == position:
+                spans.append(Span(stage, origin + first, in_stage[max(position - origin - first, 0) :]))
         return GlobalSequence(spans, other.blends, self.drop_last)
 
     def __len__(self) -> int:
@@ -124,33 +133,37 @@ class GlobalSequence:
         return total
 
     def is_cut(self, span: Span) -> bool:
+        """Whether a fork has left the epoch only a part of the span's stage."""
         return len(span.positions) < (span.stage.lanes.full if self.drop_last else span.stage.batches)
 
     def steps(self, start: int, ranks: int) -> Steps:
         return Steps(start, len(self), ranks, self.drop_last)
 
     def by_stage(self, positions: range) -> Iterator[Span]:
-        """The spans that have some of the positions, each with only those."""
+        """Divide positions of the epoch by the stage that they lie in."""
         for stage, first, whole in self.spans:
-            own = positions[len(range(positions.start, first + whole.start, positions.step)) :]
-            if own := range(own.start - first, min(own.stop - first, whole.stop), own.step):
-                yield Span(stage, first, own)
+            in_stage = positions[len(range(positions.start, first + whole.start, positions.step)) :]
+            if in_stage := range(
+                in_stage.start - first, min(in_stage.stop - first, whole.stop), in_stage.step
+            ):
+                yield Span(stage, first, in_stage)
 
     def planned_portions(self, group: RankGroup) -> list[int] | None:
-        """The portions of each batch of a group, or None if only reading them all can tell."""
-        # A short batch, and a batch of `Bucket(max_tokens=...)`, have rows that the plan does not know.
+        """Into how many portions each batch of a group is split, or None if the plan cannot tell."""
+        # The plan does not know the rows of a short batch, or of one of `Bucket(max_tokens=...)`. Those count
+        # as 0 here.
         rows = [
             (getattr(stage.recipe.layout, "batch_size", None) or 0) * (position < stage.lanes.full)
-            for stage, _, own in self.by_stage(group.positions)
-            for position in own
+            for stage, _, in_stage in self.by_stage(group.positions)
+            for position in in_stage
         ]
         ranks = len(group.ranks)
         known = len(rows) == ranks or (all(rows) and sum(rows) >= ranks)
         return count_portions(rows, rows, ranks) if known else None
 
     def positions_to_read(self, group: RankGroup, rank: int) -> range:
-        """What a rank reads for its portion: one batch where the plan tells which, or else the group's."""
+        """The batches that a rank must read to get its portion: one if the plan tells which, or else all."""
         if (portions := self.planned_portions(group)) is None:
             return group.positions
-        own = int(owner_of(starts_of(portions), group.ranks.index(rank)))
-        return group.positions[own : own + 1]
+        batch = int(owner_of(starts_of(portions), group.ranks.index(rank)))
+        return group.positions[batch : batch + 1]

@@ -1,4 +1,7 @@
-"""A stage: one plan with its lanes. An epoch over corpora is one stage, and a mixture has one or more."""
+"""`Stage`: consecutive positions that have one plan, and `Order`: a stage's buffers in one epoch.
+
+An epoch over corpora is one stage. A mixture has a stage for each `Mix`, and a fork begins a new one.
+"""
 
 import copy
 from typing import NamedTuple
@@ -17,7 +20,7 @@ from .recipe import Recipe
 
 
 class Ordering(NamedTuple):
-    """How a stage's buffers become its positions."""
+    """The settings that put a stage's buffers in order, and its batches in lanes."""
 
     #: None where nothing is shuffled.
     seed: int | None
@@ -30,13 +33,13 @@ class Ordering(NamedTuple):
 
 
 class Stage:
-    """A plan's buffers, the batches that they yield, and the lanes that those are dealt from."""
+    """A plan with all that reading it takes: the recipe, the blocks of each buffer, and the lanes."""
 
     def __init__(
-        self, recipe: Recipe, buffers: Buffers, plan: Plan, key: str, totals: CachedArrays, dealing: Ordering
+        self, recipe: Recipe, buffers: Buffers, plan: Plan, key: str, totals: CachedArrays, ordering: Ordering
     ) -> None:
         """`key` names the plan, and `totals` has the plan's totals for each buffer."""
-        seed, lanes, in_order, self.repeats = dealing
+        seed, lanes, in_order, self.repeats = ordering
         self.recipe, self.buffers, self.plan, self.key, self.seed = recipe, buffers, plan, key, seed
         self._totals = totals
         self.items = int(plan.counts.sum(dtype=np.int64))
@@ -44,30 +47,31 @@ class Stage:
         lanes = lanes or (1 if seed is None else default_lanes(len(plan.counts)))
         #: The order of the buffers, where it is the same in every epoch.
         self.fixed_order = np.arange(len(plan.counts)) if in_order or seed is None else None
-        dealt: tuple[list[int], ...] = ()
+        assigned: tuple[list[int], ...] = ()
         if in_order and 1 < lanes <= full:
-            self.fixed_order, dealt = assign_in_order(plan.counts, lanes, recipe.layout.batch_items)
-        self.lanes = Lanes(lanes, full, dealt)
-        #: The full batches and the short one.
+            self.fixed_order, assigned = assign_in_order(plan.counts, lanes, recipe.layout.batch_items)
+        self.lanes = Lanes(lanes, full, assigned)
+        #: The number of batches, including a short one at the end.
         self.batches = full + bool(rest)
         self._in_order = in_order
-        #: The positions before this stage, since the epoch began or forked. Balanced runs count them too.
+        #: How many positions lie between the start of the epoch, or the latest fork, and this stage. The runs
+        #: of `balance` count from there, not from the stage's start.
         self.first = 0
 
     def starting_at(self, first: int) -> "Stage":
-        """This stage after `first` positions of others."""
+        """A copy of this stage that comes after `first` positions of other stages."""
         stage = self if first == self.first else copy.copy(self)
         stage.first = first
         return stage
 
     @property
     def order_key(self) -> str:
-        """All that decides which pieces each position has, but for the epoch."""
+        """A text of all that decides which pieces each position has, apart from the epoch."""
         first = self.first if self.recipe.layout.run else None
         return order_key(self.key, self.seed, self.lanes.number, self._in_order, first)
 
     def positions_of(self, batches: Ints) -> Ints:
-        """Where these batches, numbered in buffer order, are dealt."""
+        """The positions in the stage of these batches, which are numbered in buffer order."""
         return self.lanes.positions_of(batches, self._beginnings)
 
     @cached_property
@@ -84,7 +88,7 @@ class Stage:
         return [name, self._totals.save()] if self._totals.cached else [name]
 
     def under(self, recipe: Recipe) -> "Stage":
-        """The same order with another recipe, which must cut the same pieces."""
+        """A copy of this stage with another recipe, which must cut the same pieces."""
         stage = copy.copy(self)
         stage.recipe = recipe
         return stage
@@ -106,7 +110,10 @@ class Stage:
 
 
 class Order:
-    """A stage's buffers in the order of one epoch. A buffer's ordinal is its index in that order."""
+    """A stage's buffers in the order of one epoch.
+
+    A buffer's ordinal is its place in that order. Its number in the plan is the same in every epoch.
+    """
 
     def __init__(self, stage: Stage, epoch: int) -> None:
         self.stage, self.epoch = stage, epoch
@@ -116,20 +123,20 @@ class Order:
         self.starts = starts_of(stage.plan.counts[self.buffers])
 
     def ordinal_of(self, item: int) -> int:
-        """The buffer that yields an item."""
+        """The ordinal of the buffer that yields an item."""
         return int(owner_of(self.starts, item))
 
     def ordinals_of(self, buffers: Ints) -> Ints:
         return np.flatnonzero(np.isin(self.buffers, buffers))
 
     def items(self, ordinal: int) -> range:
-        """What a buffer yields, numbered through the stage."""
+        """The items that a buffer yields, numbered from the stage's start."""
         return range(self.starts[ordinal], self.starts[ordinal + 1])
 
     def select(self, ordinal: int) -> Selection:
         return self.stage.buffers.select(int(self.buffers[ordinal]))
 
     def key(self, ordinal: int) -> int | None:
-        """What shuffles the pieces of a buffer, or None where nothing is shuffled."""
+        """The random key that shuffles the pieces of a buffer, or None where nothing is shuffled."""
         seed = self.stage.seed
         return None if seed is None else derive_key(seed, Use.PIECES, self.epoch, int(self.buffers[ordinal]))

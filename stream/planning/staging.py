@@ -1,4 +1,4 @@
-"""From a stream's settings to its stages, each with a plan that is found or made."""
+"""`StagePlanner`: turns a period's settings into stages, each with a plan that is loaded or made."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -31,15 +31,16 @@ from .recipe import Recipe
 from .sequence import GlobalSequence
 from .stage import Ordering, Stage
 
-#: A piece's size must fit in 32 bits.
+#: The most tokens of one document that `Concat` keeps together, since a piece's size must fit in 32 bits.
 _LONGEST_SPAN = 1 << 30
 _MANY_DOCUMENTS = 1 << 20
-#: A run's past is followed by recursion, which Python limits.
+#: Each carry-over adds a link to the run's `History`. That chain is followed by recursion, which Python
+#: limits.
 _MOST_CARRY_OVERS = 64
 
 
 class StagePlanner(NamedTuple):
-    """All that stages are made from, beside the choice of corpora or the mixture."""
+    """Plans the stages for a list of corpora or for a mixture, under one period's settings."""
 
     recipe: Recipe
     #: None where nothing is shuffled.
@@ -53,19 +54,23 @@ class StagePlanner(NamedTuple):
     past: History | None = None
 
     def of_corpora(self, members: Sequence[int]) -> list[Stage]:
-        """An epoch of these sources. After a fork, what is left of it, which can be nothing."""
-        # Unshuffled, the segments of a document follow each other anyway.
+        """The stages of an epoch that goes once through these sources. Usually that is one stage.
+
+        After a fork they hold only what is left of the epoch, which can be nothing. There is then a stage for
+        each `Level`, so that the tokens which the run has seen least come first.
+        """
+        # Without shuffling, the parts of a long document follow each other anyway.
         recipe = self._keeping_documents(buffer_tokens) if self.seed is not None else self.recipe
         corpora, past = recipe.sources.corpora, self.past
         members = [source for source in members if len(corpora[source])]
         levels = [epoch_levels(past.histogram(corpora[source])) for source in members] if past else []
-        if self.past is None or all(len(own) == 1 and own[0].values is None for own in levels):
+        if self.past is None or all(len(each) == 1 and each[0].values is None for each in levels):
             return [self._epoch_stage(recipe, members)]
         stages = []
         for number, row in enumerate(itertools.zip_longest(*levels)):
-            own = {source: [level] for source, level in zip(members, row, strict=True) if level}
-            remains = Remains(recipe.sources, own, self.past)
-            rest = self._taking(recipe, remains)
+            stage_levels = {source: [level] for source, level in zip(members, row, strict=True) if level}
+            remains = Remains(recipe.sources, stage_levels, self.past)
+            rest = self._only_remains(recipe, remains)
             key = keys.rest_of_epoch_key(self._corpora_key(rest, members), self.past.key, number)
             stages.append(self._corpora_stage(rest, remains.shard_tokens(0), key))
         return stages
@@ -77,20 +82,22 @@ class StagePlanner(NamedTuple):
         return self._corpora_stage(recipe, tokens, key)
 
     def _corpora_stage(self, recipe: Recipe, tokens: Ints, key: str) -> Stage:
-        deal = shuffle_corpora(recipe.sources, tokens, self.seed)
-        plan, totals = find_plan(key, recipe.store, partial(plan_corpora, recipe, deal))
-        buffers = CorpusBuffers(recipe, deal, plan)
+        shuffle = shuffle_corpora(recipe.sources, tokens, self.seed)
+        plan, totals = find_plan(key, recipe.store, partial(plan_corpora, recipe, shuffle))
+        buffers = CorpusBuffers(recipe, shuffle, plan)
         return Stage(recipe, buffers, plan, key, totals, Ordering(self.seed, self.lanes))
 
     def _corpora_key(self, recipe: Recipe, members: Sequence[int]) -> str:
-        prints = [corpus.fingerprint for corpus in recipe.sources.corpora]
-        return keys.corpora_key(keys.settings_key(recipe.layout, recipe.cutting, self.seed), prints, members)
+        fingerprints = [corpus.fingerprint for corpus in recipe.sources.corpora]
+        return keys.corpora_key(
+            keys.settings_key(recipe.layout, recipe.cutting, self.seed), fingerprints, members
+        )
 
     def of_mixture(self, blends: Sequence[Blend], first_may_vanish: bool = False) -> list[Stage]:
-        """A stage for each blend.
+        """The stages of a mixture, one for each blend.
 
-        After a fork, the first blend can be the rest of a stage, and too small for one piece.
-        `first_may_vanish` then leaves it out, where any other empty stage is an error.
+        A stage that is too small for one piece is an error. But after a fork, the first blend can be the last
+        few tokens of a stage that was under way. With `first_may_vanish`, such a stage is left out.
         """
         stages: list[Stage] = []
         past = self.past
@@ -108,10 +115,11 @@ class StagePlanner(NamedTuple):
         return stages
 
     def _carry_overs(self, blends: Sequence[Blend]) -> list[int]:
-        """The first stage, and those that are planned like a fork, from what the run has seen before them.
+        """The numbers of the stages that must be planned from all that the run has seen, and of the first.
 
-        Usually a stage goes on in each source where the one before stopped. That is not enough if one of its
-        sources has documents that came through another, as when a run anneals on the best of its corpus.
+        Usually a stage just goes on in each source where the one before stopped. That is not enough if one of
+        its sources has documents that came through another, as when a run anneals on the best of its corpus.
+        Such a stage is planned like a fork, and is called a carry-over.
         """
         firsts, earlier = [0], set[int]()
         for number, (shares, _) in enumerate(blends):
@@ -130,36 +138,41 @@ class StagePlanner(NamedTuple):
     def _consecutive(self, blends: Sequence[Blend], past: History | None) -> list[Stage]:
         """Stages of a mixture, each of which goes on in each source where the one before stopped."""
         recipe = self._keeping_documents(mixture_buffer_tokens)
-        deal, corpora = shuffle_sources(recipe.sources, self.seed), recipe.sources.corpora
-        # However short a stage is, planning it reads a region of each source's indexes.
+        shuffle, corpora = shuffle_sources(recipe.sources, self.seed), recipe.sources.corpora
+        # Even a short stage is slow to plan if its sources are large, because that reads many of their
+        # indexes.
         worth_caching = len(blends) > 1 or recipe.sources.document_starts[-1] >= _MANY_DOCUMENTS
         if past:
             used = sorted({source for shares, _ in blends for source in shares})
             levels = {source: mixture_levels(past.histogram(corpora[source])) for source in used}
-            recipe = self._taking(recipe, Remains(recipe.sources, levels, past))
-        past_key, prints = past.key if past else None, [corpus.fingerprint for corpus in corpora]
+            recipe = self._only_remains(recipe, Remains(recipe.sources, levels, past))
+        past_key, fingerprints = past.key if past else None, [corpus.fingerprint for corpus in corpora]
         key = keys.mixture_key(keys.settings_key(recipe.layout, recipe.cutting, self.seed), past_key)
         keep_freed_memory()
         stages: list[Stage] = []
-        measured = MeasuredSources(recipe, deal)
+        measured = MeasuredSources(recipe, shuffle)
         for number, blend in enumerate(blends):
-            key = keys.stage_key(key, prints, *blend)
+            key = keys.stage_key(key, fingerprints, *blend)
             before = [stage.plan for stage in stages if stage.items]
             make = partial(plan_stage, measured, blend, before)
             plan, totals = find_plan(key, recipe.store, make, always_cache=worth_caching)
             seed = None if self.seed is None else keys.stage_seed(self.seed, number, past_key)
             repeats = begins_a_pass(recipe, plan, before)
-            dealing = Ordering(seed, self.lanes, in_order=repeats and self.version > 1, repeats=repeats)
-            stages.append(Stage(recipe, MixtureBuffers(recipe, deal, plan), plan, key, totals, dealing))
+            ordering = Ordering(seed, self.lanes, in_order=repeats and self.version > 1, repeats=repeats)
+            stages.append(Stage(recipe, MixtureBuffers(recipe, shuffle, plan), plan, key, totals, ordering))
         return stages
 
-    def _taking(self, recipe: Recipe, remains: Remains) -> Recipe:
-        """The recipe that takes only what a run has left. Each stretch of a document keeps its overlap."""
+    def _only_remains(self, recipe: Recipe, remains: Remains) -> Recipe:
+        """The recipe that cuts pieces only from the tokens that the run has yet to deliver.
+
+        Where the rest of a document is cut off from its delivered start, the layout's `overlap` repeats some
+        tokens in front of it, as it does at any other cut.
+        """
         context = recipe.cutting.overlap if self.version >= 3 else 0
         return recipe._replace(remains=remains, cutting=recipe.cutting._replace(context=context))
 
     def _keeping_documents(self, tokens_of: Callable[[Sources, Layout], int]) -> Recipe:
-        """The recipe in which Concat keeps up to a buffer's tokens of a document together."""
+        """The recipe in which `Concat` keeps a long document together, up to one buffer's worth of tokens."""
         recipe = self.recipe
         if self.version == 1 or not recipe.fuses:
             return recipe

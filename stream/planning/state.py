@@ -14,28 +14,31 @@ from .period import Period, Point
 from .plan import PLAN_VERSION
 from .timeline import Timeline
 
-_KEPT = 16
-#: The word with which the text begins.
+#: A state lists only the last few skips, so that it stays small.
+_SKIPS_KEPT = 16
+#: Skips are stored as text at the end of the state's "stage_marks", after this word.
 SKIPPED = "skipped"
 _SKIP = r" (\d+):(\d+)\+(\d+)"
 #: torch.distributed.checkpoint loads into a fresh state's keys, so a new key would break old checkpoints.
 _KEYS = "version epoch position corpus layout objective seed shuffle lanes stages_entered stage_marks"
-#: After a fork, the value of "corpus". "version" is then the plan version of the latest fork. This text has
-#: the version that the run began with, and then those of its first forks if they are older than the latest.
+#: After a fork, the state's "corpus" has this form, and its "version" is the plan version of the latest fork.
+#: The text lists the version that the run began with, and then those of any forks that are older than the
+#: latest.
 _FORKED = re.compile(
     r"fork of version (?P<versions>[1-9](?:, [2-9])*) at epoch (?P<epoch>\d+), position (?P<position>\d+): "
     r"\w+ \w+"
 )
-#: A mark is a hash of a mixture's stage and all before it. The last few are enough, and keep the state small.
+#: A mark is a short hash of one stage of a mixture and of all stages before it. So the last few marks are
+#: enough to notice any change.
 _MARKS_KEPT = 24
-#: Skips follow the marks in the same value, and take most of their room.
+#: A state that has skips keeps fewer marks, so that it does not grow.
 _MARKS_BESIDE_SKIPS = 2
-#: Arguments of an objective that change no token, position or label.
-_NO_DATA = ("flash_keys=", "flash_pad_to=")
+#: These arguments of an objective change no token, position or label, so a resumed run may change them.
+_IGNORED_ARGUMENTS = ("flash_keys=", "flash_pad_to=")
 
 
 class Skip(NamedTuple):
-    """So many `steps` were passed over, from `position` of `epoch` on."""
+    """One call of `loader.skip`, which passed over so many `steps` from `position` of `epoch` on."""
 
     epoch: int
     position: int
@@ -43,16 +46,16 @@ class Skip(NamedTuple):
 
 
 class Skips(NamedTuple):
-    """The steps of all of a run's skips, and the last few skips, oldest first."""
+    """The number of steps that a run has skipped in all, and its last few skips, oldest first."""
 
     total: int = 0
     kept: tuple[Skip, ...] = ()
 
     def add(self, skip: Skip) -> "Skips":
-        return Skips(self.total + skip.steps, (*self.kept, skip)[-_KEPT:])
+        return Skips(self.total + skip.steps, (*self.kept, skip)[-_SKIPS_KEPT:])
 
     def words(self) -> list[str]:
-        """As in `skipped 70 0:4000+20 1:96+50`. With no skip, there are none."""
+        """The skips as a state stores them, such as `skipped 70 0:4000+20 1:96+50`. Empty without any."""
         each = [f"{epoch}:{position}+{steps}" for epoch, position, steps in self.kept]
         return [SKIPPED, str(self.total), *each] if each else []
 
@@ -68,7 +71,7 @@ class Skips(NamedTuple):
 
 
 def write_state(timeline: Timeline, epoch: int, position: int, skips: Skips) -> dict[str, Any]:
-    """A state is flat JSON, and always has the same keys."""
+    """The state for a position. It is flat JSON, and always has the same keys."""
     return _State(timeline, Point(epoch, position)).write(skips)
 
 
@@ -99,7 +102,8 @@ def read_state(timeline: Timeline, state: Any) -> tuple[Timeline, int, int]:
     try:
         return read(keys_spell_overflow=False)
     except UsageError:
-        # A run of tokenfeed 0.2 that gave the old default of its own accord has it in its keys.
+        # A run of tokenfeed 0.2 may have named the `overflow` that was the default anyway. Its keys then
+        # include it, so try again with such keys.
         if any(each.spells_old_default for each in timeline.periods):
             with contextlib.suppress(UsageError):
                 return read(keys_spell_overflow=True)
@@ -107,7 +111,7 @@ def read_state(timeline: Timeline, state: Any) -> tuple[Timeline, int, int]:
 
 
 def _writer_of(timeline: Timeline, point: Point) -> int:
-    """The number of the period whose settings a state holds.
+    """The number of the period whose settings go into a state that is saved at this point.
 
     Right at a fork that is the period before it, so that the fork can still be changed or left out.
     """
@@ -115,7 +119,7 @@ def _writer_of(timeline: Timeline, point: Point) -> int:
 
 
 def _versions_of(state: Any, forks: int) -> list[int]:
-    """The plan versions of the start of a state's run, and of the `forks` forks that it has passed.
+    """The plan version with which a state's run began, and then one for each of `forks` forks.
 
     Raises unless this release can read the state.
     """
@@ -138,13 +142,13 @@ def skips_of(state: Mapping[str, Any]) -> Skips:
 
 
 class _State:
-    """What a state at one point of a timeline holds."""
+    """The state that a timeline has at one point. It can be written, or compared with a saved one."""
 
     def __init__(self, timeline: Timeline, point: Point) -> None:
         number = _writer_of(timeline, point)
-        period, course = timeline.periods[number], timeline.plan_of(number, point.epoch)
-        self._sequence = sequence = course.sequence
-        self._point, self._origin, self._version = point, course.origin, period.version
+        period, plan = timeline.periods[number], timeline.plan_of(number, point.epoch)
+        self._sequence = sequence = plan.sequence
+        self._point, self._origin, self._version = point, plan.origin, period.version
         self._fork = period.start if number else None
         corpora = [period.corpora[source] for source in period.members]
         self._urls = [corpus.url for corpus in corpora]
@@ -156,6 +160,7 @@ class _State:
             past = timeline.plan_of(number - 1, fork.epoch).history(fork.position).key[:16]
             where = f"epoch {fork.epoch}, position {fork.position}"
             corpus = f"fork of version {versions} at {where}: {past} {corpus}"
+        #: The values that a saved state must share with this one.
         self._fixed = {
             "corpus": corpus,
             "layout": sequence.recipe.layout.describe(),
@@ -164,6 +169,7 @@ class _State:
             "shuffle": period.shuffle,
             "lanes": sequence.stages[0].lanes.number,
         }
+        #: The mark of each stage of a mixture, by its number from 1.
         self._marks = [""]
         for stage, start in zip(sequence.stages, sequence.starts, strict=False) if sequence.mixed else ():
             self._marks.append(stage_mark(self._marks[-1], stage.key, stage.lanes.number, start))
@@ -252,9 +258,9 @@ def _fork_advice(changes: list[str]) -> str:
 
 
 def _same_data(saved: Any, present: Any) -> bool:
-    """Whether two values of a state's key are equal, but for the flash keys, which only restate positions."""
+    """Whether a saved value and the present one are equal, apart from the `_IGNORED_ARGUMENTS`."""
     if not (isinstance(saved, str) and isinstance(present, str)):
         return bool(saved == present)
     words = (re.split(r"\(|, |\)", text) for text in (saved, present))
-    old, new = ([word for word in each if word and not word.startswith(_NO_DATA)] for each in words)
+    old, new = ([word for word in each if word and not word.startswith(_IGNORED_ARGUMENTS)] for each in words)
     return old == new

@@ -33,17 +33,18 @@ class Timeline:
         self.shuffle, self.drop_last = self.last.shuffle, self.last.drop_last
         self.is_forked = len(periods) > 1
         self._starts = [period.start for period in periods]
-        #: What each period gives the epoch in which it starts. They are planned in order, when needed.
-        self._courses = list(planned)
-        #: The epochs in which a period starts.
+        #: Each period's plan for the epoch in which it starts. They are made in order when first needed,
+        #: since each depends on what the ones before it deliver.
+        self._plans = list(planned)
+        #: The sequences of the epochs in which a period starts, which are joined from several plans.
         self._sequences: dict[int, GlobalSequence] = {}
 
     def with_periods(self, periods: Sequence[Period]) -> "Timeline":
-        """A timeline of these periods. It keeps the plans of those at its start that are the same objects."""
+        """A timeline of these periods. Leading periods that are the same objects are not planned again."""
         if tuple(periods) == self.periods:
             return self
         kept = itertools.takewhile(lambda pair: pair[0] is pair[1], zip(self.periods, periods, strict=False))
-        return Timeline(periods, self.fork_version, self._courses[: len(list(kept))])
+        return Timeline(periods, self.fork_version, self._plans[: len(list(kept))])
 
     def with_seed(self, seed: int) -> "Timeline":
         """This timeline, with a trainer's or a state's seed wherever it has none of its own."""
@@ -85,16 +86,16 @@ class Timeline:
             first = max(bisect.bisect_left(self._starts, (epoch, 0)) - 1, 0)
             sequence = self.plan_of(first, epoch).sequence
             for number in range(first + 1, self.number_at(epoch, sys.maxsize) + 1):
-                course = self.plan_of(number, epoch)
-                sequence = sequence.then(self._starts[number].position, course.sequence, course.origin)
+                plan = self.plan_of(number, epoch)
+                sequence = sequence.then(self._starts[number].position, plan.sequence, plan.origin)
             self._sequences[epoch] = sequence
         return self._sequences[epoch]
 
     def plan_of(self, number: int, epoch: int) -> PeriodPlan:
-        """The stages that a period would give an epoch if no fork came after it."""
-        while len(self._courses) <= number:
-            self._courses.append(self._plan_start(len(self._courses)))
-        period, opening = self.periods[number], self._courses[number]
+        """The plan of the period with this number for an epoch, as if no fork came after it."""
+        while len(self._plans) <= number:
+            self._plans.append(self._plan_start(len(self._plans)))
+        period, opening = self.periods[number], self._plans[number]
         if epoch == period.start.epoch:
             return opening
         first, past = 0, None
@@ -107,7 +108,7 @@ class Timeline:
         return PeriodPlan(period.whole_epoch, epoch, 0, past)
 
     def last_plan(self, epoch: int) -> PeriodPlan:
-        """The stages with which an epoch ends."""
+        """The plan of the period with which an epoch ends."""
         return self.plan_of(self.number_at(epoch, sys.maxsize), epoch)
 
     def history(self, epoch: int, position: int, lasting: bool) -> History:
@@ -115,31 +116,31 @@ class Timeline:
         return self.plan_of(self.number_at(epoch, position), epoch).history(position, lasting)
 
     def _plan_start(self, number: int) -> PeriodPlan:
-        """What a period gives the epoch in which it starts. The earlier periods are planned already."""
+        """A period's plan for the epoch in which it starts. The earlier periods are planned already."""
         period = self.periods[number]
         if not number:
             return PeriodPlan(period.whole_epoch, 0)
         epoch, position = period.start
         earlier = self.plan_of(number - 1, epoch)
-        course = None
+        plan = None
         if _keeps_order(self.periods[number - 1], period, earlier):
-            course = earlier.for_objective(period.planner.recipe)
-        course = course or _plan_rest(period, earlier)
-        if course is None or course.origin + len(course.sequence) <= position:
+            plan = earlier.for_objective(period.planner.recipe)
+        plan = plan or _plan_rest(period, earlier)
+        if plan is None or plan.origin + len(plan.sequence) <= position:
             raise UsageError(
                 f"A fork at position {position:,} of epoch {epoch} leaves nothing to deliver: the run has "
                 "had all that this source gives. Give another source, a Mix with more tokens, or fork in "
                 "the next epoch."
             )
-        return course
+        return plan
 
     def save_plans(self) -> list[str]:
         """Store each plan with the first corpus, and each view with its own. Returns the files' names."""
         names = []
         for number, period in enumerate(self.periods):
-            course = self.plan_of(number, period.start.epoch)
-            stages = course.sequence.stages + ([] if period.blends else period.whole_epoch.stages)
-            pasts = [course.past, *(stage.recipe.remains.past for stage in stages if stage.recipe.remains)]
+            plan = self.plan_of(number, period.start.epoch)
+            stages = plan.sequence.stages + ([] if period.blends else period.whole_epoch.stages)
+            pasts = [plan.past, *(stage.recipe.remains.past for stage in stages if stage.recipe.remains)]
             names += [name for view in (*period.corpora, *period.sources.corpora) for name in save_view(view)]
             names += [name for past in dict.fromkeys(pasts) if past for name in past.save()]
             names += [name for stage in stages for name in stage.save()] + period.overlaps.save()
@@ -201,7 +202,7 @@ class Timeline:
                 size = self.count_steps(epoch, 1) * size_of(self.at(epoch, 0))
                 passed = min(max(amount, 0) // size, alike - 1)
                 epoch, amount = epoch + passed, amount - passed * size
-            for period, positions in self._shares_of(epoch):
+            for period, positions in self._periods_of(epoch):
                 batches = -(-max(amount, 0) // size_of(period))
                 if batches < len(positions):
                     return Point(epoch, positions[batches]), batches * size_of(period) - amount
@@ -210,7 +211,7 @@ class Timeline:
                 return Point(epoch, len(self.sequence(epoch))), -amount
             epoch += 1
 
-    def _shares_of(self, epoch: int) -> Iterator[tuple[Period, range]]:
+    def _periods_of(self, epoch: int) -> Iterator[tuple[Period, range]]:
         """The periods of an epoch, each with its positions."""
         periods = [each for each in self.since(epoch, 0) if each.start.epoch <= epoch]
         bounds = [0, *(each.start.position for each in periods[1:]), len(self.sequence(epoch))]
@@ -234,15 +235,15 @@ def _plan_rest(fork: Period, earlier: PeriodPlan) -> PeriodPlan | None:
     """The stages that follow what the run has had before a fork, or None if nothing is left."""
     epoch, position = fork.start
     past = earlier.history(position)
-    staging = fork.planner._replace(past=past)
+    planner = fork.planner._replace(past=past)
     blends = earlier.rest_of_mixture(position, past) if fork.keeps_source else fork.blends
     if fork.blends:
-        stages = staging.of_mixture(blends, first_may_vanish=fork.keeps_source)
+        stages = planner.of_mixture(blends, first_may_vanish=fork.keeps_source)
     else:
-        if dropping := staging.recipe.dropping:
-            recipe = staging.recipe._replace(dropping=dropping._replace(seen=past.seen))
-            staging = staging._replace(recipe=recipe)
-        stages = staging.of_corpora(fork.members)
+        if dropping := planner.recipe.dropping:
+            recipe = planner.recipe._replace(dropping=dropping._replace(seen=past.seen))
+            planner = planner._replace(recipe=recipe)
+        stages = planner.of_corpora(fork.members)
     if not stages:
         return None
     sequence = GlobalSequence.of(stages, blends[len(blends) - len(stages) :], fork.drop_last)

@@ -1,4 +1,7 @@
-"""One buffer of one epoch: read, cut into pieces, arranged, and ready to give up any of its batches."""
+"""One buffer in memory: fetching and decoding its blocks, and copying its batches out of them.
+
+Start at `read_buffer`, at the end of this file.
+"""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -25,9 +28,11 @@ from ..planning.recipe import Recipe
 from ..planning.stage import Order
 
 _BLOCKS_AT_ONCE = 64
-#: Shuffled documents lie far apart, so each is asked of the memory this many documents before it is copied.
+#: Shuffled documents lie far apart in memory, so the CPU is told to prefetch each one this many documents
+#: before it is copied.
 _PREFETCH_AHEAD = 16
-#: A view's or fork's buffer with more blocks is decoded a few at a time, and only the wanted tokens are kept.
+#: A view or a fork may want only a little of each block, so that one buffer has very many. Above this number,
+#: they are decoded a few at a time, and only the wanted tokens are kept.
 _MOST_BLOCKS_HELD = 160
 
 
@@ -100,14 +105,14 @@ class Decoded:
         # After a fork, the highest level among the blocks wants every token that a lower one does.
         level = None if payloads else 0 if selection.level is None else int(selection.level.max())
 
-        def parse(own: Ints, payloads: Sequence[Payload]) -> _Parsed:
-            parsed = _parse(recipe, own, payloads, level)
+        def parse(blocks: Ints, payloads: Sequence[Payload]) -> _Parsed:
+            parsed = _parse(recipe, blocks, payloads, level)
             self.tokens_fetched += len(parsed.ids)
             return parsed
 
         if payloads is None:
             groups = np.array_split(numbers, -(-len(numbers) // _BLOCKS_AT_ONCE))
-            parsed = _compact(parse(own, decompress(sources.fetch(own))) for own in groups)
+            parsed = _compact(parse(blocks, decompress(sources.fetch(blocks))) for blocks in groups)
         else:
             parsed = parse(numbers, payloads)
         self.segments, self.ids = parsed.segments, parsed.ids
@@ -121,7 +126,7 @@ class Decoded:
         self._blocks, self._first_segments = numbers, starts_of(self.segments.counts)
 
     def _home(self, segment: Ints) -> Ints:
-        """For these segments, the block that has their document's first token."""
+        """For each of these segments, the block in which its document begins."""
         blocks = self._blocks[owner_of(self._first_segments, segment)]
         home: Ints = blocks - self.segments.offset[segment] // self._sources.block_tokens
         return home
@@ -151,7 +156,7 @@ class Decoded:
         self.token_columns = join_columns([self.token_columns, more.token_columns])
 
     def gather(self, values: Array, segment: Ints, at: Ints, size: Ints) -> Array:
-        """The covered stretches of `ids` or of a token column, end to end."""
+        """Copy stretches out of `ids` or a token column, end to end. `cover` must have read their blocks."""
         found, far = self._origins[segment] + at, self._leaving(segment, at, size)
         found[far] = -1
         out = _copied(values, found, size)
@@ -162,7 +167,7 @@ class Decoded:
 
 
 def _copied(values: Array, found: Ints, size: Ints) -> Array:
-    """The stretches of `values` that start at `found`, end to end. Where that is -1, room is left."""
+    """The stretches of `values` that start at `found`, end to end. A start of -1 leaves a gap to fill."""
     out = np.empty(int(size.sum()), values.dtype)
     _copy_located(values, out, found, size)
     return out
@@ -186,7 +191,7 @@ def _copy_located(values: Array, out: Array, found: Ints, size: Ints) -> None:
 def _copy_across(
     values: Array, out: Array, to: Ints, home: Ints, at: Ints, size: Ints, held: tuple[Ints, Ints], limit: int
 ) -> None:
-    """Stretches of long documents, whose segments of `limit` tokens each start a block."""
+    """Copy stretches that span several blocks. A long document has `limit` tokens at the start of each."""
     numbers, first_tokens = held
     for i in range(len(to)):
         done = 0
@@ -214,7 +219,7 @@ class Buffer:
             decoded.cover(*join_fields(stretches))
 
     def _stretches(self, segment: Ints, start: Ints, size: Ints) -> tuple[Ints, Ints, Ints]:
-        """Some pieces' tokens as stretches of documents: one for each, or three with prefix and suffix."""
+        """Where some pieces' tokens lie: one stretch each, or three if they repeat a prefix and suffix."""
         if not self._recipe.cutting.wrap:
             return segment, start, size
         if self._recipe.cutting.sides:
@@ -246,6 +251,7 @@ class Buffer:
         return segment, np.subtract(end, suffix), (end < segments.length[segment]).astype(np.int64)
 
     def _targets(self, *stretches: Ints) -> Array:
+        """The ids in these stretches, with `NO_TARGET` for those that a loss mask leaves out."""
         decoded = self.decoded
         ids = decoded.gather(decoded.ids, *stretches).astype(np.int32)
         if LOSS_MASK.name in decoded.token_columns:
@@ -257,12 +263,12 @@ class Buffer:
         return int(self._targets(self.placed.segment[:1], self.placed.start[:1], np.ones(1, np.int64))[0])
 
     def take(self, track: Track, first_position: int) -> Iterator[Rows]:
-        """This buffer's pieces of each batch of a track.
+        """For each batch of a track, the pieces that this buffer gives it.
 
-        The result keeps only those tokens alive, not the buffer.
+        Their tokens are copied, so the buffer can be freed while the batches are still in use.
         """
-        decoded, (own, batches) = self.decoded, track
-        positions = range(own.start + first_position, own.stop + first_position, own.step)
+        decoded, (in_stage, batches) = self.decoded, track
+        positions = range(in_stage.start + first_position, in_stage.stop + first_position, in_stage.step)
         wanted = np.arange(batches.start, batches.stop, batches.step)
         placed = self.placed
         firsts, stops = placed.batch.searchsorted(wanted), placed.batch.searchsorted(wanted, side="right")
@@ -302,14 +308,17 @@ def _split(rows: Rows, positions: range, bounds: Ints, tokens: Ints, to_fuse: se
 
 
 def read_buffer(order: Order, ordinal: int) -> Buffer:
-    """Read a buffer that yields something."""
+    """Fetch, decode and arrange a buffer, which must yield at least one item."""
     recipe, selection = order.stage.recipe, order.select(ordinal)
     payloads = None if _is_sparse(order, selection) else decompress(recipe.sources.fetch(selection.distinct))
     return Buffer(order, ordinal, selection, Decoded(recipe, selection, payloads))
 
 
 def read_ahead(order: Order, ordinal: int, pool: Executor) -> Callable[[], Buffer]:
-    """Start `read_buffer` on the pool, and return a function that finishes it. Only that function raises."""
+    """Start `read_buffer` on the pool, and return a function that finishes it.
+
+    Any error is raised by that function, so that the batches before a damaged block still arrive.
+    """
     recipe = order.stage.recipe
     if recipe.sources.remote or _is_sparse(order, selection := order.select(ordinal)):
         return pool.submit(read_buffer, order, ordinal).result

@@ -1,4 +1,10 @@
-"""Reading evenly spaced positions of a stage, by following a schedule of visits to its buffers."""
+"""Reads batches by their positions, within a memory budget.
+
+A reader is one worker of one rank, or a rank that has no workers. Its positions are evenly spaced, and lie in
+one or more lanes, which it follows side by side. It does not keep a decoded buffer for each lane. It reads a
+buffer, copies out one lane's next batches, and frees the buffer. That is called a visit. A `Schedule` lists
+the visits, and reports/costs.py uses the same one to predict what reading will cost.
+"""
 
 import heapq
 import itertools
@@ -21,13 +27,14 @@ from .buffer import Buffer, read_ahead, read_buffer
 
 #: A reader's memory for buffers.
 MEMORY = 512 << 20
-#: This much of it is for reading ahead, and as much again for buffers that two lanes need.
+#: This fraction of the memory is for reading ahead, and as much again is for buffers that two lanes need.
 _SPARE = 3 / 32
+#: From remote storage, up to this many buffers are fetched at once.
 _REMOTE_READS = 16
 
 
 class Visit(NamedTuple):
-    """Consecutive batches of a lane that take from one buffer. Visits sort in the order of need."""
+    """One reading of a buffer, for the batches of a `track`. Visits sort by the first position they serve."""
 
     position: int
     ordinal: int
@@ -66,10 +73,10 @@ class Schedule:
         order, size = self.order, self.order.stage.recipe.layout.batch_items
         lanes = range(1, order.stage.lanes.number) if self.followed > 1 else ()
         # The buffers in which one lane ends and the next begins.
-        seams = {order.ordinal_of(order.stage.lanes.stretches(lane)[0].start * size) for lane in lanes}
+        shared = {order.ordinal_of(order.stage.lanes.stretches(lane)[0].start * size) for lane in lanes}
         kept: set[int] = set()
         for visit in heapq.merge(*map(self._visits, self._tracks)):
-            if visit.ordinal in seams and len(kept) < self._spare_buffers:
+            if visit.ordinal in shared and len(kept) < self._spare_buffers:
                 kept.add(visit.ordinal)
             yield visit._replace(kept=True) if visit.ordinal in kept else visit
 
@@ -83,17 +90,20 @@ class Schedule:
             begun = len(range(batches.start, -(-end // size), batches.step))
             stop = min(begun, len(batches), first + self._most_batches)
             open_ended = end < min((batches[stop - 1] + 1) * size, order.stage.items)
-            own = Track(track.positions[first:stop], batches[first:stop])
-            yield Visit(track.positions[first], ordinal, own, open_ended)
+            part = Track(track.positions[first:stop], batches[first:stop])
+            yield Visit(track.positions[first], ordinal, part, open_ended)
             first = stop - open_ended
             item = end if open_ended else (batches.start + first * batches.step) * size
 
 
 def schedules(order: Order, positions: range) -> list[Schedule]:
-    """The schedules for some positions. With several lanes, the short batch is in none, and gets its own."""
+    """The schedules for some positions of a stage.
+
+    Usually there is one. The short batch is in no lane, so with several lanes it gets a schedule of its own.
+    """
     lanes = order.stage.lanes
-    rotating = len(positions) - (lanes.number > 1 and lanes.full in positions)
-    return [Schedule(order, own) for own in (positions[:rotating], positions[rotating:]) if own]
+    in_lanes = len(positions) - (lanes.number > 1 and lanes.full in positions)
+    return [Schedule(order, part) for part in (positions[:in_lanes], positions[in_lanes:]) if part]
 
 
 _Loaded = tuple[Visit, Iterator[Rows]]
@@ -119,7 +129,7 @@ def read_stage(order: Order, positions: range, first_position: int) -> Generator
 
 
 def _load(schedule: Schedule, first_position: int) -> Generator[_Loaded, None, None]:
-    """Each visit with its batches. Later buffers are on their way meanwhile."""
+    """Yield each visit with its batches, while the buffers of later visits are fetched in the background."""
     order, upcoming = schedule.order, iter(schedule)
     remote = order.stage.recipe.sources.remote
     pool = ThreadPoolExecutor(schedule.ahead if remote else 1, "tokenfeed")
@@ -156,7 +166,11 @@ class _KeptBuffer:
 
 
 def _follow(order: Order, loads: Iterator[_Loaded]) -> Iterator[Rows]:
-    """The batches of one lane. All lanes draw on `loads`, which is in the order in which they ask."""
+    """Yield the whole batches of one lane, joining those that straddle buffers.
+
+    All lanes take from the one iterator `loads`. That works because it has the visits in exactly the order in
+    which the lanes run out of batches.
+    """
     stage, recipe = order.stage, order.stage.recipe
     #: The start of a batch that earlier buffers have begun.
     begun: list[Rows] = []
@@ -173,6 +187,8 @@ def _follow(order: Order, loads: Iterator[_Loaded]) -> Iterator[Rows]:
                 rows = Rows.join([*begun, rows])
                 rows, begun = rows.fused() if recipe.fuses else rows, []
             if not left and recipe.links:
+                # If the batch ends exactly with its buffer, its last target is the first token of the next
+                # buffer.
                 end = (visit.track.batches[-1] + 1) * recipe.layout.batch_items
                 if end == order.items(visit.ordinal).stop < stage.items:
                     rows.pieces["following"][-1] = read_buffer(order, order.ordinal_of(end)).first_target()
@@ -181,8 +197,8 @@ def _follow(order: Order, loads: Iterator[_Loaded]) -> Iterator[Rows]:
 
 def read_positions(sequence: GlobalSequence, epoch: int, positions: range) -> Generator[Rows, None, None]:
     """The whole batches at these positions."""
-    for stage, first, own in sequence.by_stage(positions):
-        yield from read_stage(Order(stage, epoch), own, first)
+    for stage, first, in_stage in sequence.by_stage(positions):
+        yield from read_stage(Order(stage, epoch), in_stage, first)
 
 
 def read_batch(timeline: Timeline, epoch: int, position: int) -> Rows:
@@ -195,8 +211,8 @@ def read_batch(timeline: Timeline, epoch: int, position: int) -> Rows:
 
 def read_short_batches(sequence: GlobalSequence, epoch: int) -> Generator[Rows, None, None]:
     """The short batch of each stage that has one, even where `drop_last` gives it no position."""
-    for stage, first, own in sequence.spans:
-        if own.stop >= stage.lanes.full:
+    for stage, first, in_stage in sequence.spans:
+        if in_stage.stop >= stage.lanes.full:
             yield from read_stage(Order(stage, epoch), range(stage.lanes.full, stage.batches), first)
 
 
@@ -211,13 +227,14 @@ def read_steps(
 
 
 def _read_portion(sequence: GlobalSequence, epoch: int, group: RankGroup, rank: int) -> Rows:
+    """A rank's part of a batch that is split between ranks, in one of an epoch's last two steps."""
     member = group.ranks.index(rank)
     portions = sequence.planned_portions(group)
     if portions is None:
         return read_group(sequence, epoch, group)[member]
     (batch,) = read_positions(sequence, epoch, sequence.positions_to_read(group, rank))
-    own = group.positions.index(batch.position)
-    return batch.portion(member - sum(portions[:own]), portions[own])
+    number = group.positions.index(batch.position)
+    return batch.portion(member - sum(portions[:number]), portions[number])
 
 
 def read_group(sequence: GlobalSequence, epoch: int, group: RankGroup) -> list[Rows]:

@@ -1,1 +1,1 @@
-"""What a stream delivers, and where a batch came from."""
+"""Answers questions about a stream: what it delivers, what that costs, and where a batch came from."""

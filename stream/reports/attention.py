@@ -41,9 +41,9 @@ def dense_cost(layout: PackedLayout, model_width: int, causal: bool) -> float:
 
 
 def estimate_idle(span: Span, epoch: int, ranks: int, model_width: int, causal: bool) -> IdleShares | None:
-    """None if the span's layout is not packed, or it has no whole step.
+    """How long ranks wait in a span. None if its layout is not packed, or it has no whole step.
 
-    A layout that has no `balance` is taken to get the number of ranks.
+    If the layout has no `balance`, the balanced figure is for `balance=ranks`.
     """
     stage, layout = span.stage, span.stage.recipe.layout
     first = span.positions.start + -(stage.first + span.positions.start) % ranks
@@ -56,10 +56,12 @@ def estimate_idle(span: Span, epoch: int, ranks: int, model_width: int, causal: 
     if not layout.isolates:
         return IdleShares(0.0, 0.0, run)
     order = Order(stage.under(stage.recipe._replace(layout=dataclasses.replace(layout, balance=None))), epoch)
-    dealt = np.empty(len(positions), np.int64)
-    for own, batches in stage.lanes.tracks(positions):
-        dealt[own.start - first : own.stop - first : own.step] = batches
-    items = dealt * layout.batch_items
+    batch_at = np.empty(len(positions), np.int64)
+    for track_positions, batches in stage.lanes.tracks(positions):
+        batch_at[track_positions.start - first : track_positions.stop - first : track_positions.step] = (
+            batches
+        )
+    items = batch_at * layout.batch_items
     ends = owner_of(order.starts, items), owner_of(order.starts, items + layout.batch_items - 1) + 1
     ordinals = [ordinal for ordinal in np.unique(ranges(*ends)).tolist() if order.items(ordinal)]
 
@@ -68,7 +70,7 @@ def estimate_idle(span: Span, epoch: int, ranks: int, model_width: int, causal: 
     for ordinal in ordinals:
         whole = numbers.searchsorted(movable := whole_batches(order, ordinal))
         balanced[whole] = usual[whole][balanced_order(order, movable, usual[whole], run)]
-    dense, at = dense_cost(layout, model_width, causal), numbers.searchsorted(dealt)
+    dense, at = dense_cost(layout, model_width, causal), numbers.searchsorted(batch_at)
     return IdleShares(idle_share(dense + usual[at], ranks), idle_share(dense + balanced[at], ranks), run)
 
 

@@ -22,7 +22,7 @@ from ..reading.reader import Schedule, schedules
 _BUFFERS_MEASURED = 4
 _RANKS_SAMPLED = 12
 _WORKERS_SAMPLED = 4
-#: Of a longer stage, only the start is walked.
+#: In a stage with more buffers than this, only the start is simulated, and the result is scaled up.
 _BUFFERS_WALKED = 10_000
 
 
@@ -45,7 +45,7 @@ def estimate_costs(sequence: GlobalSequence, ranks: int, workers: int, tokens: i
     orders = {stage: Order(stage, 0) for stage in sequence.stages}
     average = {stage: _average_buffer(order) for stage, order in orders.items()}
     sampled_ranks, sampled_workers = _spread(ranks, _RANKS_SAMPLED), _spread(workers, _WORKERS_SAMPLED)
-    #: Positions that one reader reads in one go, with the number of readers that it stands for.
+    #: Each entry has the positions of one sampled reader, and the number of readers that it stands for.
     reads = [
         (steps.even_positions(rank, range(worker, steps.count, workers)), workers / len(sampled_workers))
         for rank, worker in itertools.product(sampled_ranks, sampled_workers)
@@ -55,11 +55,11 @@ def estimate_costs(sequence: GlobalSequence, ranks: int, workers: int, tokens: i
     ]
     fetched, memory = 0.0, 0.0
     for positions, readers in reads:
-        for stage, _, own in sequence.by_stage(positions):
-            walked = own[: math.ceil(len(own) * _BUFFERS_WALKED / len(stage.plan.counts))]
+        for stage, _, in_stage in sequence.by_stage(positions):
+            walked = in_stage[: math.ceil(len(in_stage) * _BUFFERS_WALKED / len(stage.plan.counts))]
             for schedule in schedules(orders[stage], walked):
                 buffers, most = _walk(schedule, average[stage])
-                fetched += buffers * average[stage].tokens_fetched * readers * len(own) / len(walked)
+                fetched += buffers * average[stage].tokens_fetched * readers * len(in_stage) / len(walked)
                 memory = max(memory, most)
     tables = sum(each.sectors.nbytes for each in sequence.recipe.sources.readers)
     return Costs(round(memory) + tables, fetched * ranks / len(sampled_ranks) / tokens)

@@ -1,4 +1,4 @@
-"""Where the pieces of a batch came from."""
+"""Where the pieces of a batch came from, and the reverse: which batches hold some documents."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -97,8 +97,8 @@ def find_origins(batches: Sequence[Rows], sources: Sources) -> dict[int, Documen
         can_show_annotations(reader.manifest)  # This loads pyarrow before the threads start.
 
     def look_up(shard: int) -> list[DocumentFacts]:
-        source, own = sources.locate(shard)
-        table = ShardTable(sources.readers[source], own)
+        source, shard_in_source = sources.locate(shard)
+        table = ShardTable(sources.readers[source], shard_in_source)
         numbers = documents[bounds[shard] : bounds[shard + 1]] - sources.document_starts[shard]
         inputs = table.reader.manifest.provenance.inputs
         names = [inputs[each].name for each in table.inputs()[numbers].tolist()]
@@ -114,15 +114,18 @@ def find_origins(batches: Sequence[Rows], sources: Sources) -> dict[int, Documen
 def find_positions(
     timeline: Timeline, epoch: int, documents: Iterable[int], source: int
 ) -> np.recarray[Any, Any]:
-    """One record for each piece of some documents of a source's corpus, through whichever view it comes."""
+    """A record for each piece of some documents, with the position of its batch. It reads no tokens.
+
+    The documents are numbered in the corpus of `source`, and are found through any view of that corpus.
+    """
     sequence, sources = timeline.sequence(epoch), timeline.last.sources
     numbers = _numbers(sources, documents, source)
     views = [at for at, each in enumerate(sources.corpora) if each.url == sources.corpora[source].url]
     wanted = np.add.outer(sources.first_documents[views], numbers).ravel()
     blocks, found = _blocks_of(sources, wanted), [np.zeros(0, _FOUND)]
-    for stage, first, own in sequence.by_stage(range(len(sequence))):
+    for stage, first, in_stage in sequence.by_stage(range(len(sequence))):
         for records in _search(Order(stage, epoch), blocks, wanted):
-            records = records[(own.start <= records["position"]) & (records["position"] < own.stop)]
+            records = records[(in_stage.start <= records["position"]) & (records["position"] < in_stage.stop)]
             records["position"] += first
             owners = owner_of(sources.first_documents, records["document"])
             records["document"] -= sources.first_documents[owners]

@@ -25,7 +25,7 @@ _EFFECT = "A step then has batches of unequal cost, which loses most of the gain
 
 
 def report_plan(sequence: GlobalSequence, world_size: int) -> None:
-    """Tell the user, from the plan alone, of all that is left out, repeated or wasted by whole stages."""
+    """Log an epoch's size, and warn of all that its plan leaves out, repeats or wastes."""
     recipe, steps = sequence.recipe, sequence.steps(0, world_size)
     by_stage = [stage.plan.totals for stage in sequence.stages]
     totals = np.concatenate(by_stage).sum(axis=0).tolist()
@@ -83,7 +83,10 @@ def _reads_a_block(stage: Stage, readers: int) -> float:
 
 
 def warn_of_rereading(sequence: GlobalSequence, readers: int, start: int = 0) -> None:
-    """Only the stages from position `start` on count, since a fork may have changed the lanes."""
+    """Warn if so many readers would each read the same blocks, because there are too few lanes.
+
+    Only the stages from position `start` on count, since a fork may have changed the lanes.
+    """
     for stage, _, _ in sequence.by_stage(range(start, len(sequence))):
         reads = _reads_a_block(stage, readers)
         if len(stage.plan.counts) >= _LARGE_CORPUS_BUFFERS and reads > _MOST_READS + 0.5:
@@ -97,7 +100,7 @@ def warn_of_rereading(sequence: GlobalSequence, readers: int, start: int = 0) ->
 
 
 def warn_inside_run(timeline: Timeline, epoch: int, position: int) -> None:
-    """For a loader that has just been moved to a position."""
+    """Warn if a loader has been moved into the middle of a run of `balance`, so that ranks wait again."""
     boundary, run = timeline.run_boundary(epoch, position), timeline.at(epoch, position).layout.run
     # An epoch's last two steps are uneven anyway.
     if position < boundary < len(timeline.sequence(epoch)) - run:
@@ -110,17 +113,19 @@ def warn_inside_run(timeline: Timeline, epoch: int, position: int) -> None:
 
 
 def warn_of_split_runs(timeline: Timeline, epoch: int, start: int, ranks: int) -> None:
-    """For so many ranks that begin to take the positions from `start` to the end of an epoch."""
-    ahead = [own for own in timeline.since() if own.start.epoch == epoch and own.start.position > start]
-    for own in [timeline.at(epoch, start), *ahead]:
-        run, at = own.layout.run, own.start.position
+    """Warn if the steps that so many ranks take from `start` on do not line up with runs of `balance`."""
+    ahead = [
+        period for period in timeline.since() if period.start.epoch == epoch and period.start.position > start
+    ]
+    for period in [timeline.at(epoch, start), *ahead]:
+        run, at = period.layout.run, period.start.position
         if run % ranks:
             warnings.warn(
                 f"{option('balance', run)} is no multiple of the {ranks:,} ranks. {_EFFECT} Start with "
                 f"{option('balance', run + -run % ranks)}, or fork a run that has begun.",
                 stacklevel=2,
             )
-        elif run and own in ahead and (at - start) % ranks:
+        elif run and period in ahead and (at - start) % ranks:
             warnings.warn(
                 f"The fork at position {at:,} lies inside a step of {ranks:,} ranks, and the runs of "
                 f"{option('balance', run)} count from there. {_EFFECT} Fork at position "

@@ -60,7 +60,7 @@ def refuse_overflow(timeline: Timeline) -> None:
 
 
 def find_overflow(timeline: Timeline, period: Period) -> Overflow | None:
-    """What a period's layout would do to its sources. Those before a fork have had their turn."""
+    """What a period's layout would cut or drop unasked, or None. Sources that are over do not count."""
     layout, cutting = period.layout, period.cutting
     if _has_chosen(layout, cutting):
         return None
@@ -78,6 +78,7 @@ def find_overflow(timeline: Timeline, period: Period) -> Overflow | None:
 
 
 def _has_chosen(layout: Layout, cutting: Cutting) -> bool:
+    """Whether the user has said what should become of a document that does not fit."""
     overflow = getattr(layout, "overflow", None)
     if cutting.sides:
         # A labelled record cannot be split, so "split" does not say what should become of it.
@@ -100,12 +101,16 @@ def _span(corpus: Corpus) -> int:
 
 
 def _has_context(corpus: Corpus) -> bool:
+    """Whether a cut would part a reply, an answer or a middle from the text that it depends on."""
     manifest = reader_of(corpus).manifest
     return bool(holds_replies(manifest) or holds_questions(manifest) or fim_span_of(manifest))
 
 
 def _cuts_between_stretches(corpus: Corpus, cutting: Cutting) -> bool:
-    """A stretch starts every `fim_span` tokens of a document, so rows of a multiple leave it whole."""
+    """Whether rows end only between the stretches that were reordered for fill in the middle.
+
+    Such a stretch starts every `fim_span` tokens of a document, so rows of a multiple of that leave it whole.
+    """
     return bool(cutting.width and _span(corpus) and not cutting.width % _span(corpus))
 
 

@@ -1,4 +1,4 @@
-"""What an epoch delivers, leaves out and repeats."""
+"""What an epoch delivers, leaves out and repeats, and what a run has consumed before a position."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -90,16 +90,17 @@ def summarize(sequence: GlobalSequence, epoch: int, world_size: int) -> Summary:
 
 
 def _span_totals(sequence: GlobalSequence, span: Span, epoch: int) -> Ints:
-    """The plan's totals, for only a span's positions and any short batch that `drop_last` cuts off them."""
-    stage, _, own = span
+    """`Plan.totals` for only a span's positions, and for the short batch after them under `drop_last`."""
+    stage, _, positions = span
     if not sequence.is_cut(span):
         return stage.plan.totals
     order = Order(stage, epoch)
-    stop = stage.batches if sequence.drop_last and own.stop == stage.lanes.full else own.stop
-    return Progress(order, stop).totals() - Progress(order, own.start).totals()
+    stop = stage.batches if sequence.drop_last and positions.stop == stage.lanes.full else positions.stop
+    return Progress(order, stop).totals() - Progress(order, positions.start).totals()
 
 
 def sources_of_spans(sequence: GlobalSequence, by_span: Sequence[Ints]) -> tuple[SourceSummary, ...]:
+    """Each source's summary, from the `Plan.totals` of each span of the sequence."""
     corpora = sequence.recipe.sources.corpora
     consumed = np.zeros((len(corpora), 2), np.int64)
     for stage, totals in zip(sequence.stages, by_span, strict=True):
@@ -119,38 +120,42 @@ def summarize_sources(corpora: Sequence[Corpus], consumed: Ints) -> tuple[Source
 
 
 def bytes_read_per_byte(sequence: GlobalSequence) -> float:
-    """From the blocks that some of the buffers have, each taken to be of its corpus's average size."""
+    """An estimate from a sample of buffers. Each block is taken to have its corpus's average size."""
     read = used = 0.0
     for stage in sequence.stages:
         sources = stage.recipe.sources
-        own = float(stored_tokens(stage.plan.totals, stage.recipe.cutting).sum())
+        stage_tokens = float(stored_tokens(stage.plan.totals, stage.recipe.cutting).sum())
         stored = np.array([sum(shard.tokens for shard in each.manifest.shards) for each in sources.readers])
         block_tokens = stored / np.diff(sources.first_blocks)
         buffers = np.unique(np.linspace(0, len(stage.plan.counts) - 1, _BUFFERS_SAMPLED, dtype=int))
         if stage.recipe.filters:
             blocks = np.concatenate([stage.buffers.select(buffer).distinct for buffer in buffers.tolist()])
             sampled = block_tokens[owner_of(sources.first_blocks, blocks)].sum()
-            read += max(own, sampled * len(stage.plan.counts) / len(buffers))
+            read += max(stage_tokens, sampled * len(stage.plan.counts) / len(buffers))
         else:
-            read += own
-        used += own
+            read += stage_tokens
+        used += stage_tokens
     return float(read / used)
 
 
 def measure_fill(stages: Sequence[Stage], tokens: Sequence[int], epoch: int) -> float:
-    """`tokens` has what the epoch takes of each stage. Empty rows of a short batch are not counted."""
+    """The share of cells that are not padding, if the epoch takes so many `tokens` of each stage.
+
+    The empty rows of a short batch are not counted.
+    """
     cells = 0.0
-    for stage, own in zip(stages, tokens, strict=True):
+    for stage, stage_tokens in zip(stages, tokens, strict=True):
         width = stage.recipe.layout.width
         if stage.recipe.layout.packed:
             whole = float(width * (-(-stage.items // width) if stage.recipe.fuses else stage.items))
         else:
             whole = _padded_cells(stage, epoch)
-        cells += whole * (own / int(stage.plan.totals[:, TOKENS].sum()))
+        cells += whole * (stage_tokens / int(stage.plan.totals[:, TOKENS].sum()))
     return sum(tokens) / cells
 
 
 def _padded_cells(stage: Stage, epoch: int) -> float:
+    """The cells in all batches of a stage with a padded layout, estimated from a sample of its buffers."""
     order, layout = Order(stage, epoch), stage.recipe.layout
     ordinals = [ordinal for ordinal in range(len(stage.plan.counts)) if order.items(ordinal)]
     sampled = min(len(ordinals), _BUFFERS_SAMPLED)
@@ -198,6 +203,7 @@ def _count_shared(
 
 
 def find_unseen(timeline: Timeline, epoch: int, position: int) -> tuple[Corpus, ...]:
+    """For each source, a view of the documents of which the run has had no token before a position."""
     history = timeline.history(epoch, position, lasting=False)
     return tuple(
         view_of(each, partial(_not_begun, history.seen(each), each)) for each in timeline.last.corpora

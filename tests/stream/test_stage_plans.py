@@ -37,7 +37,7 @@ def test_batches_do_not_depend_on_how_much_is_unpacked_at_once(stages, layout, m
     monkeypatch.setenv("TOKENFEED_CACHE", str(tmp_path / "first"))
     expected = plains(TokenStream(stages, layout))
     monkeypatch.setenv("TOKENFEED_CACHE", str(tmp_path / "second"))
-    monkeypatch.setattr(loops, "_PIECES_PACKED", 7)
+    monkeypatch.setattr(loops, "_PIECES_A_CHUNK", 7)
     monkeypatch.setattr(loops, "_BYTES_KEPT", 0)
     monkeypatch.setattr(sources, "_DOCUMENTS_AT_ONCE", 5)
     assert plains(TokenStream(stages, layout)) == expected

@@ -1,4 +1,4 @@
-"""`History`: what a run has delivered before a position, as a chain with a link for each fork or epoch."""
+"""`History`, which is what a run has delivered before a position, and the `PeriodPlan` that leads to one."""
 
 from collections.abc import Callable
 from fractions import Fraction
@@ -11,6 +11,7 @@ from ....shards import Corpus
 from ....shards.arrays import Array, Ints
 from ....shards.corpus import reader_of
 from ....shards.lazy import cached_property
+from ....shards.storage.cache import StoredArrays
 from ..keys import hash_of, past_key
 from ..mixtures.mix import Blend
 from ..plan import CUT, consumed_tokens, source_tokens
@@ -26,9 +27,10 @@ _WORTH_CACHING = 2048
 
 
 class History:
-    """One link of the chain: all that `before` has, and then an epoch's `sequence` up to `position`.
+    """What a run has delivered, as a chain with a link for each fork or epoch.
 
-    `times` is above 1 where the link stands for several whole epochs.
+    A link stands for all that the link `before` it does, and then for an epoch's `sequence` up to `position`.
+    With `times` above 1, it stands for so many whole epochs.
     """
 
     def __init__(
@@ -44,7 +46,9 @@ class History:
         self.before, self.epoch, self._times, self._lasting = before, epoch, times, lasting
         self._recipe = sequence.recipe
         #: Each stage that was entered, and its positions that were delivered.
-        self._entered = [(stage, len(own)) for stage, _, own in sequence.by_stage(range(position))]
+        self._entered = [
+            (stage, len(positions)) for stage, _, positions in sequence.by_stage(range(position))
+        ]
         entered = [(stage.order_key, delivered) for stage, delivered in self._entered]
         self.key: str = past_key(before.key if before else None, epoch, times, entered)
         self._kept: dict[str, CachedArrays] = {}
@@ -55,7 +59,7 @@ class History:
         return {name: value for name, value in vars(self).items() if name != "_progress"} | {"_seen": {}}
 
     def consumed(self, sources: int) -> Ints:
-        """(sources, 2) over the whole chain: each source's tokens in batches, and its stored ones used up."""
+        """For each source, over the whole chain: its tokens in batches, and its stored tokens used up."""
         consumed = self.before.consumed(sources) if self.before else np.zeros((sources, 2), np.int64)
         consumed[: len(self.consumed_here)] += self.consumed_here
         return consumed
@@ -98,12 +102,12 @@ class History:
         for source, other in enumerate(self._recipe.sources.corpora):
             same = reader_of(other).manifest.fingerprint == reader_of(corpus).manifest.fingerprint
             if same or set(roots_of(other)) & set(roots_of(corpus)):
-                own = seen if same else Seen(other)
+                seen_there = seen if same else Seen(other)
                 for _, progress in self._progress:
                     for shard, (keys, times) in progress.times(source):
-                        own.add(shard, Runs(keys, times * (ONCE * self._times)))
+                        seen_there.add(shard, Runs(keys, times * (ONCE * self._times)))
                 if not same:
-                    seen.add_from(own, other)
+                    seen.add_from(seen_there, other)
         return seen.arrays()
 
     @cached_property
@@ -113,11 +117,13 @@ class History:
     def _keep(
         self, name: str, make: Callable[[], dict[str, Array]], corpus: Corpus | None = None
     ) -> CachedArrays:
+        """The link's result of this name, which `make` works out only if it is not stored."""
         if name not in self._kept:
             blocks = self._recipe.sources.block_starts[-1]
             blocks += reader_of(corpus).block_starts[-1] if corpus else 0
             cached = self._lasting and blocks >= _WORTH_CACHING
-            self._kept[name] = CachedArrays(hash_of(self.key, name), self._recipe.store, make, cached)
+            stored = StoredArrays(self._recipe.store, hash_of(self.key, name))
+            self._kept[name] = CachedArrays(stored, make, cached)
         return self._kept[name]
 
     def save(self) -> list[str]:
@@ -127,7 +133,9 @@ class History:
 
 
 class PeriodPlan(NamedTuple):
-    #: Its positions count from `origin`, a position of the epoch.
+    """The stages that one period gives an epoch, from the epoch's start or from the period's fork."""
+
+    #: The stages. Their position 0 is position `origin` of the epoch.
     sequence: GlobalSequence
     epoch: int
     origin: int = 0
@@ -162,14 +170,15 @@ class PeriodPlan(NamedTuple):
         """The same order under the recipe of another objective, or None if that one cuts other pieces."""
         stages = []
         for stage in self.sequence.stages:
-            own = stage.recipe
-            if own.cutting._replace(wrap=recipe.cutting.wrap, span=0, context=0) != recipe.cutting:
+            old = stage.recipe
+            if old.cutting._replace(wrap=recipe.cutting.wrap, span=0, context=0) != recipe.cutting:
                 return None
-            # Wrapping changes only a document that is cut, and what a fork has left of one.
-            if own.cutting.wrap != recipe.cutting.wrap and (own.remains or stage.plan.totals[:, CUT].any()):
+            # Objectives differ in whether each piece repeats its document's special tokens. That matters only
+            # if a document is cut, or a fork has left a part of one.
+            if old.cutting.wrap != recipe.cutting.wrap and (old.remains or stage.plan.totals[:, CUT].any()):
                 return None
-            cutting = own.cutting._replace(wrap=recipe.cutting.wrap)
-            changed = own._replace(cutting=cutting, columns=recipe.columns, lookahead=recipe.lookahead)
+            cutting = old.cutting._replace(wrap=recipe.cutting.wrap)
+            changed = old._replace(cutting=cutting, columns=recipe.columns, lookahead=recipe.lookahead)
             stages.append(stage.under(changed))
         sequence = GlobalSequence.of(stages, self.sequence.blends, self.sequence.drop_last)
         return self._replace(sequence=sequence)

@@ -12,6 +12,7 @@ import numpy as np
 from ....shards import Corpus
 from ....shards.arrays import Array, Ints
 from ....shards.corpus import query_of, reader_of, view_of
+from ....shards.storage.cache import StoredArrays
 from ....shards.views.lineage import Lineage
 from ..keys import hash_of
 from ..plan_cache import CachedArrays
@@ -24,7 +25,7 @@ _WORTH_CACHING = 1 << 20
 
 
 class Overlaps:
-    """Answers for the sources of one stream, which go by their index in `corpora`."""
+    """Finds the sources that have documents in common. A source is given by its index in `corpora`."""
 
     def __init__(self, corpora: Sequence[Corpus]) -> None:
         self._corpora = corpora
@@ -41,8 +42,8 @@ class Overlaps:
         key = hash_of("overlaps", [self._corpora[source].fingerprint for source in related], asked, others)
         if key not in self._found:
             cached = sum(len(self._corpora[source]) for source in related) >= _WORTH_CACHING
-            store = reader_of(self._corpora[0]).store
-            self._found[key] = CachedArrays(key, store, partial(self._find, asked, others), cached)
+            stored = StoredArrays(reader_of(self._corpora[0]).store, key)
+            self._found[key] = CachedArrays(stored, partial(self._find, asked, others), cached)
         return [source for source, has in zip(asked, self._found[key].arrays()["has"], strict=True) if has]
 
     def _find(self, asked: Collection[int], others: Collection[int]) -> dict[str, Array]:
@@ -66,7 +67,7 @@ class Overlaps:
 
 
 class _DocumentCounts:
-    """For each document, whether none, one or several of the added corpora have it. It takes a byte each."""
+    """For each document, in one byte, whether none, one or several of the added corpora have it."""
 
     def __init__(self) -> None:
         self._pages: dict[tuple[str, int], Array] = defaultdict(partial(np.zeros, _PAGE, np.uint8))

@@ -1,7 +1,8 @@
 """What a stage has delivered before a position. It reads indexes, and no token.
 
-Each lane has delivered the start of its batches. So every buffer is finished or untouched, but for about two
-a lane, which are open. Only the open ones are arranged, to see which of their pieces have come.
+At any position, each lane has delivered its first few batches. So nearly every buffer is either finished or
+untouched, and the plan says what it held. About two buffers in each lane are open, which means partly
+delivered. The layout is run on those alone, to see which of their pieces have come.
 """
 
 from collections.abc import Iterator
@@ -20,11 +21,12 @@ from .seen import Runs, end_keys, token_keys
 
 
 class _Delivered(NamedTuple):
-    """The pieces of an open buffer that have come, each with its document and that one's length."""
+    """The delivered pieces of an open buffer, each with its document and that document's length."""
 
     document: Ints
     length: Ints
-    #: The offsets of the tokens that the piece accounts for, which leave out what it repeats.
+    #: The offsets in the document of the piece's new tokens, without those that it repeats from another
+    #: piece.
     begin: Ints
     end: Ints
     sizes: PieceSizes
@@ -57,12 +59,15 @@ class Progress:
         for delivered in self._open(~finished):
             owner = owner_of(sources.first_documents, delivered.document)
             for source in np.unique(owner).tolist():
-                own = owner == source
-                totals[source] += PieceSizes(*(values[own] for values in delivered.sizes)).totals()
+                of_source = owner == source
+                totals[source] += PieceSizes(*(values[of_source] for values in delivered.sizes)).totals()
         return totals
 
     def times(self, source: int) -> Iterator[tuple[int, Runs]]:
-        """A source's shards, with how often each token has come. The entries of one shard add up."""
+        """Yield shards of a source, each with how often its tokens have come.
+
+        A shard can be yielded more than once. Its counts then add up.
+        """
         stage, sources = self._stage, self._stage.recipe.sources
         if source >= len(stage.plan.totals) or not stage.plan.totals[source].any():
             return
@@ -73,13 +78,13 @@ class Progress:
 
     @cached_property
     def _whole(self) -> Array:
-        """For each buffer, whether it is finished and took only whole pieces. The plan tells what it had."""
+        """For each buffer, whether it is finished and took only whole pieces. Those need no arranging."""
         whole: Array = (self._items == self._stage.plan.counts) & self._stage.buffers.whole_pieces()
         return whole
 
     @cached_property
     def _open_runs(self) -> dict[int, Runs]:
-        """What has come of the other buffers, by the shard's number through all sources."""
+        """What has come of the buffers that are not `_whole`, by the shard's number through all sources."""
         starts, keys = self._stage.recipe.sources.document_starts, [np.zeros((3, 0), np.int64)]
         for document, length, begin, end, _ in self._open(~self._whole):
             shard = owner_of(starts, document)
@@ -107,19 +112,19 @@ class Progress:
             yield _Delivered(segments.document[segment], segments.length[segment], begin, end, sizes)
 
     def _finished(self, coverage: Coverage, wanted: range) -> Iterator[tuple[int, Runs]]:
-        """The runs of those of a region's shards that are `wanted`."""
+        """Turn a region's counts for blocks into counts for tokens, for those of its shards in `wanted`."""
         level, blocks, times, changes = coverage
         recipe, sources = self._stage.recipe, self._stage.recipe.sources
         shards = np.unique(owner_of(sources.block_starts, np.append(blocks[times > 0], changes[0])))
         to_cut = {}
         for shard in filter(wanted.__contains__, shards.tolist()):
             first, stop = sources.block_starts[shard : shard + 2]
-            own = times[slice(*blocks.searchsorted([first, stop]))]
-            own_changes = changes[:, (first <= changes[0]) & (changes[0] < stop)]
-            if own.min() == own.max() and not own_changes.size and not recipe.filters:
-                yield shard, Runs.constant(own[0])
+            shard_times = times[slice(*blocks.searchsorted([first, stop]))]
+            shard_changes = changes[:, (first <= changes[0]) & (changes[0] < stop)]
+            if shard_times.min() == shard_times.max() and not shard_changes.size and not recipe.filters:
+                yield shard, Runs.constant(shard_times[0])
             else:
-                to_cut[shard] = own, own_changes - [[first], [0], [0]]
+                to_cut[shard] = shard_times, shard_changes - [[first], [0], [0]]
         # Where only whole blocks count, their first pieces are enough. Those start in the first two segments.
         most = None if recipe.filters or changes.size else 2
         for shard, segments in zip(to_cut, sources.segments_of(list(to_cut), most), strict=True):
@@ -139,7 +144,8 @@ class Progress:
         begins = owned_offsets(pieces, numbers[order], segments, recipe.cutting)[0]
         documents = segments.document[pieces.segment[numbers[order]]] - first_document
         runs = Runs.of(token_keys(documents, begins), steps[order].cumsum())
-        # Each count still covers what lies between pieces: documents outside a view, and tokens seen earlier.
+        # A count so far also covers the tokens between its pieces, which were not delivered. Those are the
+        # documents outside a view, and the tokens that came before a fork. Set their counts to 0.
         if any(recipe.sources.choices):
             has_pieces = np.zeros(stop_document - first_document, bool)
             has_pieces[segments.document - first_document] = True

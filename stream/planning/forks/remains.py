@@ -1,8 +1,8 @@
 """`Remains`: which tokens each source gives after a fork, in each of its passes.
 
-A pass is once through a source. After a fork, a mixture's first pass has only the tokens that the run has
-seen least, the next has those and the second least seen, and so on until a pass has every token. Consecutive
-passes that have the same tokens are a level.
+After a fork, a run gets the tokens that it has seen least before it gets any others. So the first pass
+through a source has only the least seen tokens, a later one has those and the second least seen, and so on
+until a pass has every token.
 """
 
 import itertools
@@ -13,6 +13,7 @@ import numpy as np
 
 from ....shards import Corpus, UsageError
 from ....shards.arrays import Array, Ints, join_fields, owner_of, starts_of
+from ....shards.lazy import Memo
 from ...core.cutting import Cutting, Pieces, Segments
 from ...core.kernels import kernel
 from ...core.sources import Sources
@@ -23,7 +24,7 @@ _STRETCHES_KEPT = 1 << 21
 
 
 class Past(Protocol):
-    """What a run has delivered. `History` is the one that there is, and it imports this file."""
+    """The part of `History` that is needed here. Importing that class would make a circle."""
 
     def seen(self, corpus: Corpus) -> Seen: ...
 
@@ -31,14 +32,21 @@ class Past(Protocol):
 
 
 class Level(NamedTuple):
+    """Consecutive passes through a source that give the same tokens.
+
+    Suppose that a run has seen half of a source twice, and the other half never. The first level is then two
+    passes through the unseen half. The second level begins at pass 2, has every token, and never ends.
+    """
+
     first_pass: int
-    #: It takes the tokens whose count of deliveries, as `Seen` encodes it, is in this range. None takes all.
+    #: The level takes the tokens whose value in `Seen` lies in this range. With None, it takes all.
     values: range | None
-    #: (the source's shards,) the tokens that it takes.
+    #: For each shard of the source, how many tokens one pass takes from it.
     tokens: Ints
 
 
 def mixture_levels(histogram: Mapping[str, Array]) -> list[Level]:
+    """The levels of a source in a mixture, from its `Seen.histogram`."""
     times, tokens = times_in_run(histogram["values"].astype(np.int64)), histogram["tokens"].astype(np.int64)
     levels = []
     for count in np.unique(times).tolist():
@@ -48,10 +56,10 @@ def mixture_levels(histogram: Mapping[str, Array]) -> list[Level]:
 
 
 def epoch_levels(histogram: Mapping[str, Array]) -> list[Level]:
-    """What completes the epoch of a corpus, from the least seen tokens to the most. Each level is one stage.
+    """The levels that complete an epoch of a corpus, from the least seen tokens to the most.
 
-    That is the tokens which this epoch has not had. Where a mixture has had them all, it is the rest of its
-    pass.
+    Each becomes one stage. Together they have the tokens that this epoch has not delivered. If a mixture has
+    already been through all of them in this epoch, they have the rest of its present pass.
     """
     values, tokens = histogram["values"].astype(np.int64), histogram["tokens"].astype(np.int64)
     times = times_in_epoch(values)
@@ -60,7 +68,7 @@ def epoch_levels(histogram: Mapping[str, Array]) -> list[Level]:
 
 
 def left_in_pass(levels: Sequence[Level], size_of: Callable[[int], int], used: int) -> int:
-    """The tokens up to the end of the present pass, after `used` tokens. `size_of` gives a level's pass."""
+    """The tokens left in the present pass after `used` tokens. `size_of(i)` is one pass of level i."""
     for number, (level, following) in enumerate(itertools.pairwise(levels)):
         size = size_of(number)
         if used < size * (following.first_pass - level.first_pass):
@@ -75,10 +83,9 @@ class Remains:
     """Cuts documents into pieces that hold only the tokens which a level wants."""
 
     def __init__(self, sources: Sources, levels: Mapping[int, Sequence[Level]], past: Past) -> None:
-        """`levels` goes by a source's number."""
+        """`levels` has the levels of each source, by the source's number."""
         self._sources, self.levels, self.past = sources, levels, past
-        self._kept: dict[tuple[int, int], tuple[Ints, Ints]] = {}
-        self._kept_size = 0
+        self._kept: Memo[tuple[int, int], tuple[Ints, Ints]] = Memo(_STRETCHES_KEPT)
 
     def shard_tokens(self, level: int) -> Ints:
         """For the shards of all sources, the tokens that a level takes."""
@@ -95,8 +102,8 @@ class Remains:
         owner, low, high = self.stretches(segments, level)
         if cutting.sides:
             return self._whole_records(segments, cutting, owner, high - low)
-        *own, shift = _as_documents(owner, low, high, segments[1:], cutting.wrap, cutting.context)
-        stretches = Segments(np.diff(owner.searchsorted(starts_of(segments.counts))), *own)
+        *fields, shift = _as_documents(owner, low, high, segments[1:], cutting.wrap, cutting.context)
+        stretches = Segments(np.diff(owner.searchsorted(starts_of(segments.counts))), *fields)
         pieces = self._sources.cut(stretches, cutting)
         stretch, extra = pieces.segment, pieces.extra
         if (cutting.wrap or cutting.context) and not cutting.truncate:
@@ -119,7 +126,11 @@ class Remains:
         return pieces._replace(segment=segment, low=0 * segment, high=segments.length[segment])
 
     def stretches(self, segments: Segments, level: int) -> tuple[Ints, Ints, Ints]:
-        """Each time that a stretch of a level meets a segment: the segment, and the stretch's two offsets."""
+        """Find the stretches of tokens that a level takes from these segments.
+
+        Returns three arrays, with an entry wherever a stretch overlaps a segment: the segment, and the
+        offsets in its document at which the stretch begins and ends.
+        """
         starts = self._sources.document_starts
         firsts = starts_of(segments.counts)[:-1][segments.counts > 0]
         shards = list(dict.fromkeys(owner_of(starts, segments.document[firsts]).tolist()))
@@ -135,14 +146,16 @@ class Remains:
         """The keys at which the stretches that a level takes from a shard begin and end."""
         found = self._kept.get((shard, level))
         if found is None:
-            source, own = self._sources.locate(shard)
+            source, shard_in_source = self._sources.locate(shard)
             values = self._level(source, level).values
-            runs = self.past.seen(self._sources.corpora[source]).runs(own) if values else Runs.constant(0)
+            runs = (
+                self.past.seen(self._sources.corpora[source]).runs(shard_in_source)
+                if values
+                else Runs.constant(0)
+            )
             values = values or range(1)
             found = runs.stretches((values.start <= runs.values) & (runs.values < values.stop))
-            if self._kept_size > _STRETCHES_KEPT:
-                self._kept, self._kept_size = {}, 0
-            self._kept[shard, level], self._kept_size = found, self._kept_size + len(found[0])
+            self._kept.put((shard, level), found, len(found[0]))
         return found
 
 
@@ -171,20 +184,23 @@ def _meet(
 def _as_documents(
     owner: Ints, low: Ints, high: Ints, segments: tuple[Ints, ...], wrap: bool, context: int
 ) -> Ints:
-    """The fields of `Segments` after `counts`, were each stretch a document, and what its offsets then lack.
+    """Describe each stretch as if it were a whole document, so that the usual code can cut it.
 
-    With wrapping, a stretch gives only the body, and borrows its document's prefix and suffix. It also
-    borrows up to `context` tokens of the body before it.
+    Returns a row for each field of `Segments` after `counts`. A last row has the shift that turns an offset
+    in such a document back into one in the real document.
+
+    With `wrap`, a stretch gives only the body, and borrows its document's prefix and suffix. It also borrows
+    up to `context` tokens of the body before it.
     """
     offset, stop, length, prefix, suffix, document = segments
     found = np.empty((7, len(owner)), np.int64)
-    for i, own in enumerate(owner):
-        head, tail = prefix[own] * wrap, suffix[own] * wrap
-        begin = min(max(low[i], head), length[own] - tail)
-        end = max(min(high[i], length[own] - tail), begin)
+    for i, segment in enumerate(owner):
+        head, tail = prefix[segment] * wrap, suffix[segment] * wrap
+        begin = min(max(low[i], head), length[segment] - tail)
+        end = max(min(high[i], length[segment] - tail), begin)
         shift = max(begin - context - head, 0)
         size = end - shift + tail
-        found[0, i] = 0 if offset[own] <= low[i] else offset[own] - shift
-        found[1, i], found[2, i] = min(stop[own] - shift, size), size
-        found[3, i], found[4, i], found[5, i], found[6, i] = head, tail, document[own], shift
+        found[0, i] = 0 if offset[segment] <= low[i] else offset[segment] - shift
+        found[1, i], found[2, i] = min(stop[segment] - shift, size), size
+        found[3, i], found[4, i], found[5, i], found[6, i] = head, tail, document[segment], shift
     return found

@@ -1,4 +1,4 @@
-"""`Seen`: how many times a run has delivered each token of a stored corpus."""
+"""How many times a run has delivered each token of a stored corpus, in run-length encoding."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -13,7 +13,8 @@ from ....shards.corpus import query_of, reader_of
 from ....shards.views.lineage import Lineage
 from ...core.kernels import ranges
 
-#: A token's key is its document's number in the shard, shifted by this, plus its offset in the document.
+#: A token is named by a key: its document's number in the shard, shifted left by this many bits, plus its
+#: offset in the document. Keys therefore sort in stored order.
 _SHIFT = 40
 _END = 1 << 62
 # A token's value holds two counts. Its high bits count the whole run's deliveries, so that sorting by value
@@ -28,12 +29,15 @@ def token_keys(documents: Any, offsets: Any = 0) -> Any:
 
 
 def end_keys(documents: Ints, stops: Ints, lengths: Ints) -> Any:
-    """The keys after stretches. A document's end is spelled as the next one's start, so no run is empty."""
+    """The keys at which stretches end. A document's end is written as the start of the next one."""
     return np.where(stops < lengths, token_keys(documents, stops), token_keys(documents + 1))
 
 
 class Runs(NamedTuple):
-    """`values[i]` holds from `keys[i]` to the next key. The first key is 0, and neighbours differ."""
+    """A whole number for every token of a shard, stored as the keys at which the number changes.
+
+    `values[i]` holds from `keys[i]` to the next key. The first key is 0, and neighbouring values differ.
+    """
 
     keys: Ints
     values: Ints
@@ -44,7 +48,7 @@ class Runs(NamedTuple):
 
     @staticmethod
     def of(keys: Ints, values: Array) -> "Runs":
-        """From keys that never fall. Of equal keys the last counts, and before the first the value is 0."""
+        """Runs from sorted keys. Of equal keys the last one counts, and before the first the value is 0."""
         keys, values = np.append(0, keys), np.append(0, values).astype(np.int64)
         last = np.append(keys[1:] != keys[:-1], True)
         keys, values = keys[last], values[last]
@@ -92,7 +96,7 @@ class Runs(NamedTuple):
         return touched
 
     def moved(self, here: Ints, there: Ints) -> "Runs":
-        """The values of the documents `here`, for a shard in which they have the rising numbers `there`."""
+        """The runs for another shard, which has the documents `here` under the rising numbers `there`."""
         firsts, stops = owner_of(self.keys, token_keys(here)), self.keys.searchsorted(token_keys(here + 1))
         runs, owner = ranges(firsts, stops), np.repeat(np.arange(len(here)), stops - firsts)
         offsets = np.maximum(self.keys[runs] - token_keys(here[owner]), 0)
@@ -126,7 +130,7 @@ def least_value(times: int) -> int:
 
 
 class Seen:
-    """The `Runs` of each shard. They are kept compressed, and as one number where a shard is all alike."""
+    """The `Runs` of each shard of a corpus. They are kept compressed, or as one number if all are equal."""
 
     def __init__(self, corpus: Corpus, arrays: Mapping[str, Array] | None = None) -> None:
         """With no `arrays`, nothing has been seen."""
@@ -159,6 +163,7 @@ class Seen:
         self._keep(shard, self.runs(shard).combine(more, np.add))
 
     def begin_epoch(self) -> None:
+        """Set each token's count for the present epoch back to 0."""
         for shard in self.touched_shards():
             keys, values = self.runs(shard)
             self._keep(shard, Runs.of(keys, values - times_in_epoch(values)))
@@ -168,7 +173,10 @@ class Seen:
         self._shards[shard] = runs.dump() if len(runs.keys) > 1 else int(runs.values[0])
 
     def histogram(self, view: Corpus) -> dict[str, Array]:
-        """The `values` that a view's tokens have, and `tokens`, (values, shards), with how many have each."""
+        """How many of a view's tokens have each value.
+
+        The result has the `values` that occur, and the counts in `tokens`, of shape (values, shards).
+        """
         reader, query = reader_of(view), query_of(view)
         found: dict[int, Ints] = defaultdict(lambda: np.zeros(len(self._shards), np.int64))
         for shard, (tokens, held) in enumerate(zip(query.tokens, self._shards, strict=True)):
@@ -201,7 +209,7 @@ class Seen:
 
 
 def roots_of(corpus: Corpus) -> list[str]:
-    """The fingerprints of the corpora, built from text, that a stored corpus has its documents from."""
+    """The fingerprints of the corpora that a corpus's documents were first built into, before any copy."""
     return Lineage(reader_of(corpus)).roots
 
 

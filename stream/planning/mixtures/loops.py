@@ -1,7 +1,6 @@
-"""The sizes of the pieces of a mixture's sources, kept compressed for all of its stages.
+"""The sources of a mixture as endless loops of pieces, which the planner moves along.
 
-Planning a mixture moves through a region of every source at once. A region can have millions of pieces, so
-it is compressed a few blocks at a time, and planning unpacks only the next few.
+A source's loop has its blocks in shuffled order, again and again. Once round is a pass.
 """
 
 import bisect
@@ -12,24 +11,26 @@ from typing import NamedTuple
 import numpy as np
 
 from ....shards.arrays import Array, Ints, dump_arrays, join_fields, load_arrays, owner_of, starts_of
+from ....shards.lazy import Memo
 from ..forks.remains import left_in_pass
 from ..recipe import Recipe
 from ..shuffle import BlockShuffle, PieceSizes, Region, idle_bits, idle_key
 
 NO_PIECES = PieceSizes(*(np.zeros(0, kind) for kind in (np.int32, np.int64, bool, np.int32)))
-_PIECES_PACKED = 1 << 15
-#: Of each source, the regions before the latest are kept only up to this size.
+#: The sizes of about this many pieces are compressed together.
+_PIECES_A_CHUNK = 1 << 15
+#: Once the regions that are kept of one source take more than this many bytes, they are forgotten.
 _BYTES_KEPT = 1 << 20
 
 
-class PackedBlocks(NamedTuple):
-    """Consecutive slots of a region, from slot `first` of the deal."""
+class CompressedSizes(NamedTuple):
+    """The sizes of the pieces in some consecutive blocks of a region, from shuffled index `first` on."""
 
     first: int
     tokens: int
     data: bytes
 
-    def unpack(self) -> tuple[PieceSizes, Ints]:
+    def decompress(self) -> tuple[PieceSizes, Ints]:
         """The sizes of the pieces, and how many pieces start in each block."""
         arrays = load_arrays(self.data)
         zeros = np.zeros(len(arrays["size"]), np.uint8)
@@ -38,41 +39,45 @@ class PackedBlocks(NamedTuple):
 
 
 class MeasuredSources:
-    def __init__(self, recipe: Recipe, deal: BlockShuffle) -> None:
-        self.recipe, self.deal = recipe, deal
-        #: By source and `idle_key`, a region and its `idle_bits`.
-        self._kept: dict[int, dict[int, tuple[list[PackedBlocks], Array]]] = {}
+    """Measures the regions of a mixture's sources, and keeps the results for the stages that follow.
 
-    def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_kept": {}}
+    Planning moves through a region of every source at once, and a region can have millions of pieces. So
+    their sizes are compressed a few blocks at a time, and only the next few are decompressed.
+    """
 
-    def region(self, source: int, number: int, level: int, idle: dict[int, Array]) -> list[PackedBlocks]:
-        """One of a source's regions, with the pieces that a level takes. Its idle blocks go into `idle`."""
-        deal, kept = self.deal, self._kept.setdefault(source, {})
-        key = idle_key(deal.region_starts, number, level)
-        if key not in kept:
-            if sum(len(each.data) for region, _ in kept.values() for each in region) > _BYTES_KEPT:
-                kept.clear()
-            first, stop = deal.region_starts[number : number + 2].tolist()
-            shards = deal.shards_of(number) - self.recipe.sources.shard_starts[source]
+    def __init__(self, recipe: Recipe, shuffle: BlockShuffle) -> None:
+        self.recipe, self.shuffle = recipe, shuffle
+        #: For each source and `idle_key`, the region's sizes and its `idle_bits`.
+        self._kept: dict[int, Memo[int, tuple[list[CompressedSizes], Array]]] = {}
+
+    def region(self, source: int, number: int, level: int, idle: dict[int, Array]) -> list[CompressedSizes]:
+        """The sizes of the pieces that a `Level` takes from a region. Its `idle_bits` are added to `idle`."""
+        shuffle, kept = self.shuffle, self._kept.setdefault(source, Memo(_BYTES_KEPT))
+        key = idle_key(shuffle.region_starts, number, level)
+        if (found := kept.get(key)) is None:
+            first, stop = shuffle.region_starts[number : number + 2].tolist()
+            shards = shuffle.shards_of(number) - self.recipe.sources.shard_starts[source]
             region = Region(NO_PIECES, np.zeros(stop - first + 1, np.int64))
             if self.recipe.levels(source)[level].tokens[shards].any():
-                region = deal.measure(number, partial(self.recipe.cut, level=level))
-            kept[key] = _pack(region, first), idle_bits(region)
-        packed, idle[key] = kept[key]
-        return packed
+                region = shuffle.measure(number, partial(self.recipe.cut, level=level))
+            chunks = _compress(region, first)
+            found = kept.put(key, (chunks, idle_bits(region)), sum(len(each.data) for each in chunks))
+        compressed, idle[key] = found
+        return compressed
 
 
-def _pack(region: Region, first_slot: int) -> list[PackedBlocks]:
-    lengths, starts = region
-    firsts = np.flatnonzero(np.diff(starts[:-1] // _PIECES_PACKED, prepend=-1)).tolist()
-    packed = []
+def _compress(region: Region, first_index: int) -> list[CompressedSizes]:
+    piece_sizes, starts = region
+    firsts = np.flatnonzero(np.diff(starts[:-1] // _PIECES_A_CHUNK, prepend=-1)).tolist()
+    compressed = []
     for first, stop in itertools.pairwise([*firsts, len(starts) - 1]):
-        arrays = {name: values[starts[first] : starts[stop]] for name, values in lengths._asdict().items()}
+        arrays = {
+            name: values[starts[first] : starts[stop]] for name, values in piece_sizes._asdict().items()
+        }
         arrays = {name: values for name, values in arrays.items() if name == "size" or values.any()}
         data = dump_arrays(arrays | {"pieces": np.diff(starts[first : stop + 1])})
-        packed.append(PackedBlocks(first_slot + first, int(arrays["size"].sum(dtype=np.int64)), data))
-    return packed
+        compressed.append(CompressedSizes(first_index + first, int(arrays["size"].sum(dtype=np.int64)), data))
+    return compressed
 
 
 class LoopPoint(NamedTuple):
@@ -84,7 +89,7 @@ class LoopPoint(NamedTuple):
 
 
 class Taken(NamedTuple):
-    """What some moves along a tape have passed."""
+    """The pieces that `SourceLoop.take` has passed. It makes one move for each buffer."""
 
     sizes: PieceSizes
     #: (moves + 1,) each move's first piece in `sizes`.
@@ -96,19 +101,23 @@ class Taken(NamedTuple):
 
 
 class SourceLoop:
-    """A window on a source's loop, from the next piece to be taken."""
+    """A reader of one source's loop. It holds a window of pieces, which begins with the next to be taken."""
 
     def __init__(
         self, measured: MeasuredSources, source: int, begin: LoopPoint, idle: dict[int, Array]
     ) -> None:
-        """For each region that the tape enters, it notes in `idle` the blocks in which no piece starts."""
-        recipe, deal = measured.recipe, measured.deal
-        self._recipe, self._deal, self._region = recipe, deal, partial(measured.region, source, idle=idle)
-        #: The source's slots, and its regions.
-        self._slots = range(*deal.group_starts[source : source + 2])
-        self._regions = range(*deal.region_starts.searchsorted([self._slots.start, self._slots.stop]))
+        """For each region that the window enters, `idle` gets the blocks in which no piece starts."""
+        recipe, shuffle = measured.recipe, measured.shuffle
+        self._recipe, self._shuffle, self._region = (
+            recipe,
+            shuffle,
+            partial(measured.region, source, idle=idle),
+        )
+        #: The shuffled indexes of the source's blocks, and the numbers of its regions.
+        self._indexes = range(*shuffle.group_starts[source : source + 2])
+        self._regions = range(*shuffle.region_starts.searchsorted([self._indexes.start, self._indexes.stop]))
         self._levels, self._first_passes = recipe.levels(source), recipe.first_passes(source)
-        #: A block of the loop, with which or just before which the window grows next.
+        #: The window grows next by the `CompressedSizes` that hold this block of the loop.
         self._next = begin.block
         self._sizes = NO_PIECES
         #: The tokens of this stage before each piece of the window, and after the last.
@@ -137,11 +146,12 @@ class SourceLoop:
         return sum(each.tokens for region in regions for each in region)
 
     def take(self, targets: Ints, whole_blocks: Array, quota: int, final: bool) -> Taken:
-        """Move to the piece nearest to each target, or to its block's start where `whole_blocks` is true.
+        """Take the pieces for some buffers. `targets` has the stage's running total of tokens after each.
 
-        The stage's last move, which these end with if `final`, goes to `quota`. Concat's pieces can be
-        millions of tokens long, so that move ends inside one that is longer than a block. The next stage
-        takes the rest of it.
+        A buffer ends at the piece nearest to its target, or at the start of that piece's block where
+        `whole_blocks` is true. If `final`, the last of these buffers ends the stage, which is to have `quota`
+        tokens. A piece of `Concat` can be millions of tokens long, so the stage may end inside one that is
+        longer than a block. The next stage then takes the rest of it.
         """
         self._reach(int(targets[-1]))
         targets = np.maximum(targets, self._tokens[0])
@@ -163,7 +173,10 @@ class SourceLoop:
         return Taken(sizes, bounds, block, piece, self._token + into)
 
     def _cut_at(self, quota: int) -> tuple[int, int]:
-        """The window's piece that the stage ends inside, and how far in. If none, a number past all."""
+        """The piece of the window inside which the stage ends, and how many of its tokens the stage takes.
+
+        If the stage ends inside none of them, the piece's number is past the window's end.
+        """
         piece = int(owner_of(self._tokens, quota))
         inside = 0 <= piece < len(self._sizes.size)
         size = self._sizes.size[piece] + self._token * (piece == 0) if inside else 0
@@ -172,6 +185,7 @@ class SourceLoop:
         return len(self._tokens), 0
 
     def _drop(self, pieces: int) -> None:
+        """Remove so many pieces from the start of the window."""
         blocks = int(owner_of(self._starts, pieces))
         self._blocks = self._blocks[blocks:]
         self._starts = self._starts[blocks:] - pieces
@@ -184,25 +198,25 @@ class SourceLoop:
             self._grow(target - int(self._tokens[-1]))
 
     def _grow(self, tokens: int) -> None:
-        """Add at least some blocks to the window, and at least so many tokens."""
+        """Add the next blocks to the window: at least one, and enough for so many tokens."""
         sizes, blocks, counts = [self._sizes], [self._blocks], [np.diff(self._starts)]
-        slots, region_starts = self._slots, self._deal.region_starts
+        indexes, region_starts = self._indexes, self._shuffle.region_starts
         while tokens > 0 or len(sizes) == 1:
-            number, slot = self._next // len(slots), slots[self._next % len(slots)]
+            number, index = self._next // len(indexes), indexes[self._next % len(indexes)]
             level = bisect.bisect_right(self._first_passes, number) - 1
-            region = self._region(int(owner_of(region_starts, slot)), level)
-            packed = region[bisect.bisect_right(region, slot, key=lambda each: each.first) - 1]
-            lengths, pieces = packed.unpack()
-            # A source of a few tokens may be needed a million times over.
-            repeats = len(pieces) == len(slots) and level == len(self._levels) - 1
-            times = max(1, tokens // packed.tokens) if repeats else 1
-            firsts = np.arange(number, number + times) * len(slots) + packed.first - slots.start
+            region = self._region(int(owner_of(region_starts, index)), level)
+            compressed = region[bisect.bisect_right(region, index, key=lambda each: each.first) - 1]
+            piece_sizes, pieces = compressed.decompress()
+            # A source of a few tokens may be needed a million times over, so many passes are added at once.
+            repeats = len(pieces) == len(indexes) and level == len(self._levels) - 1
+            times = max(1, tokens // compressed.tokens) if repeats else 1
+            firsts = np.arange(number, number + times) * len(indexes) + compressed.first - indexes.start
             blocks.append((firsts[:, None] + np.flatnonzero(pieces)).ravel())
             counts.append(np.tile(pieces[pieces > 0], times))
             sizes.append(
-                PieceSizes(*(np.tile(values, times) for values in lengths)) if times > 1 else lengths
+                PieceSizes(*(np.tile(values, times) for values in piece_sizes)) if times > 1 else piece_sizes
             )
-            tokens, self._next = tokens - packed.tokens * times, int(firsts[-1]) + len(pieces)
+            tokens, self._next = tokens - compressed.tokens * times, int(firsts[-1]) + len(pieces)
         self._sizes = PieceSizes(*join_fields(sizes))
         self._tokens = self._tokens[0] + starts_of(self._sizes.size)
         self._blocks = np.concatenate(blocks)
