@@ -63,7 +63,7 @@ def test_len_reads_no_tokens(large, layout, fetched):
 
 
 def test_one_reader_fetches_each_block_once(large, fetched):
-    list(TokenStream(large, WIDE, lanes=12))
+    list(TokenStream(large, PACK, lanes=12))
     assert list(fetched.values()) == [1] * reader_of(large).block_starts[-1]
 
 
@@ -136,14 +136,14 @@ def test_too_few_lanes_for_the_readers_names_the_cure(large, monkeypatch):
         next(iter(TokenStream(large, PACK, dp_rank=0, dp_world_size=64, lanes=64).loader()))
 
 
-def test_a_cached_plan_is_used_for_the_same_settings_only(corpus, opened):
-    expected = plains(TokenStream(corpus, WIDE))
+def test_a_cached_plan_is_used_for_the_same_settings_only(large, opened):
+    expected = plains(TokenStream(large, WIDE))
     opened.clear()
-    assert plains(TokenStream(corpus, WIDE)) == expected
+    assert plains(TokenStream(large, WIDE)) == expected
     assert "index" not in opened
     for change in ({"seed": 1}, {"layout": Pack(15, batch_size=10)}, {"objective": None}):
         opened.clear()
-        TokenStream(**{"source": corpus, "layout": WIDE} | change)
+        TokenStream(**{"source": large, "layout": WIDE} | change)
         assert "index" in opened
 
 
