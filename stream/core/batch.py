@@ -20,8 +20,8 @@ from .randomness import Use, derive_key
 
 #: The label that PyTorch's cross entropy leaves out.
 IGNORE = -100
-#: Keys that count or bound the whole batch, and would be wrong for a context shard.
-_OF_THE_WHOLE = ("num_items_in_batch", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+#: These keys describe the whole batch, and would be wrong for a context shard.
+_WHOLE_BATCH_KEYS = ("num_items_in_batch", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
 
 class Constant(int):
@@ -178,7 +178,7 @@ class Batch(dict[str, Any]):
                 "Use one of those layouts, and split each batch once."
             )
         split = split_cells(packing, facts.cells, facts.pieces["size"], rank, size, order)
-        whole = {key: value for key, value in self.items() if key not in _OF_THE_WHOLE}
+        whole = {key: value for key, value in self.items() if key not in _WHOLE_BATCH_KEYS}
         if "targets" in whole:
             whole["shift_labels"] = whole.pop("targets")
         elif facts.stream.first_label and "labels" in whole:

@@ -53,8 +53,9 @@ class Packing(NamedTuple):
 class Split(NamedTuple):
     """One member's part of a batch. Cells are counted over the whole flattened batch."""
 
-    #: The running sum of the sequences' tokens, and where each sequence starts. Both end with the total.
+    #: The running sum of the sequences' tokens, from 0 to the total.
     real: Ints
+    #: The cell at which each sequence starts, and then the number of cells.
     padded: Ints
     #: The member's chunks of cells, in rising order.
     firsts: Ints
@@ -64,7 +65,7 @@ class Split(NamedTuple):
 
 
 def split_cells(packing: Packing, cells: Ints, sizes: Array, rank: int, size: int, order: str) -> Split:
-    """`cells` and `sizes` have the first cell and the tokens of each piece."""
+    """The part that member `rank` takes. `cells` and `sizes` have each piece's first cell and length."""
     packing.check_group(size, order)
     if whole_number("rank", rank, least=0) >= size:
         raise UsageError(f"A context group of {size:,} has the ranks 0 to {size - 1:,}, not {rank:,}.")

@@ -20,7 +20,7 @@ class Cutting(NamedTuple):
     width: int
     overlap: int = 0
     truncate: bool = False
-    #: Whether every piece has its document's prefix and suffix.
+    #: Whether every piece repeats its document's prefix and suffix, such as BERT's [CLS] and [SEP].
     wrap: bool = False
     #: Only for Concat: the most tokens of a document that stay together. With 0, each segment is a piece.
     span: int = 0
@@ -34,7 +34,7 @@ class Cutting(NamedTuple):
     context: int = 0
 
     def side_widths(self, size: Array, first: Array) -> SideWidths:
-        """What pieces of two sides need, from their sizes and those of their first sides."""
+        """The columns that each side of some records needs. `first` has the sizes of their first sides."""
         first, second = first.astype(np.int64), (size - first).astype(np.int64)
         if self.sides == "rows":
             first = second = np.maximum(first, second)
@@ -69,7 +69,7 @@ class Segments(NamedTuple):
 class Pieces(NamedTuple):
     """The pieces that start in some blocks. A piece is a prefix, a body and a suffix."""
 
-    #: (blocks + 1,) the number of each block's first piece.
+    #: The number of each block's first piece, and then the total.
     starts: Ints
     segment: Ints
     #: Where the body starts in the document.
@@ -87,12 +87,12 @@ class Pieces(NamedTuple):
     first: Ints | None = None
 
     def take(self, numbers: Ints) -> "Pieces":
-        """Some of the pieces. `starts` then means nothing."""
+        """The pieces with these numbers. `starts` is left as it was, and does not describe the result."""
         return Pieces(self.starts, *(None if values is None else values[numbers] for values in self[1:]))  # type: ignore[arg-type]
 
 
 def owned_offsets(pieces: Pieces, numbers: Ints, segments: Segments, cutting: Cutting) -> tuple[Ints, Ints]:
-    """The offsets in their documents between which the pieces `numbers` use tokens up.
+    """For each of the pieces `numbers`, the start and stop of the part of its document that it consumes.
 
     That leaves out what a piece repeats from another, and includes what truncation cuts off after it.
     """
@@ -109,7 +109,7 @@ def owned_offsets(pieces: Pieces, numbers: Ints, segments: Segments, cutting: Cu
 
 
 def too_tight(segments: Segments, cutting: Cutting) -> Ints:
-    """The segments whose wrapping leaves no room to advance through the document."""
+    """The segments that cannot be cut, since the tokens that each piece repeats would fill its row."""
     if cutting.sides or not cutting.wrap:
         return np.zeros(0, np.int64)
     room = cutting.width - segments.prefix - segments.suffix
@@ -119,7 +119,7 @@ def too_tight(segments: Segments, cutting: Cutting) -> Ints:
 def cut_pieces(segments: Segments, cutting: Cutting) -> Pieces:
     """The pieces that start in these segments. Check first that none of them is `too_tight`."""
     if not cutting.second and segments.length.max(initial=0) <= cutting.width and not segments.offset.any():
-        # Each document is one piece, as in a corpus of short lines. The two then share their arrays.
+        # Each document is one piece, as in a corpus of short lines. The result can reuse the input's arrays.
         count, none = len(segments.length), segments.offset
         start = segments.prefix if cutting.wrap else none
         whole = np.arange(count), start, segments.length, none, np.zeros(count, bool)

@@ -70,7 +70,7 @@ class Rows:
         return int(self.pieces["row"][-1]) + 1 if len(self.pieces) else 0
 
     def portion(self, number: int, portions: int) -> "Rows":
-        """One of so many portions of a batch: whole rows if there are enough of them, else whole pieces."""
+        """One rank's part of a batch that several share: whole rows if there are enough, or else pieces."""
         if portions <= self.row_count:
             rows = np.array([number, number + 1]) * self.row_count // portions
             first, stop = self.pieces["row"].searchsorted(rows)
@@ -99,7 +99,7 @@ class Rows:
         return side(is_first, 0, first), side(~is_first, first, size - first)
 
     def continuations(self) -> Array:
-        """Which pieces, from the second on, carry on the same document in the same row as the one before."""
+        """For each piece but the first, whether it continues the previous piece's document in its row."""
         before, after = self.pieces[:-1], self.pieces[1:]
         same = (after["document"] == before["document"]) & (after["row"] == before["row"])
         found: Array = same & (after["start"] == before["start"] + before["size"])

@@ -39,8 +39,9 @@ def kept_of_joined(first: Ints, second: Ints, room: Ints) -> Ints:
 def record_stretches(
     sides: Sides, width: int, size: Ints, whole: tuple[Ints, Ints, Ints], columns: Mapping[str, Array]
 ) -> tuple[Ints, Ints, Ints]:
-    """(pieces, 3) the offsets and sizes of the stretches that make each piece, and its first side's size.
+    """The offsets and sizes of the three stretches that are kept of each record, and its first side's size.
 
+    The stretches are the start of the first side, what follows its text, and the closing special tokens.
     `whole` has each record's length, prefix and suffix. Without the columns that delimit the first side's
     text, that side is never cut.
     """

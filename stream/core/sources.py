@@ -42,17 +42,17 @@ class Sources:
         self.block_tokens = self.readers[0].manifest.block_tokens
         self.remote = any(reader.store.remote for reader in self.readers)
         shards = [shard for reader in self.readers for shard in reader.manifest.shards]
-        #: (sources + 1,) the number of each source's first shard.
+        #: The number of each source's first shard, and then the total.
         self.shard_starts = starts_of([len(reader.manifest.shards) for reader in self.readers])
-        #: (shards + 1,) each: the stored blocks and documents before each shard.
+        #: The stored blocks and documents before each shard, and then the totals.
         self.block_starts = starts_of([shard.blocks for shard in shards])
         self.document_starts = starts_of([shard.documents for shard in shards])
-        #: (shards,) the tokens that the source's view chooses.
+        #: For each shard, the number of tokens that its source's view chooses.
         self.shard_tokens = np.array([shard.tokens for shard in shards], np.int64)
         for source, choice in enumerate(self.choices):
             if choice:
                 self.shard_tokens[self.shards_of(source)] = choice.tokens
-        #: (sources + 1,) each: the blocks and documents before each source.
+        #: The blocks and documents before each source, and then the totals.
         self.first_blocks = self.block_starts[self.shard_starts]
         self.first_documents = self.document_starts[self.shard_starts]
 
@@ -69,8 +69,8 @@ class Sources:
         bounds = blocks.searchsorted(self.first_blocks)
 
         def fetch_from(source: int) -> list[Member]:
-            own = blocks[bounds[source] : bounds[source + 1]]
-            return self.readers[source].fetch(own - self.first_blocks[source])
+            wanted = blocks[bounds[source] : bounds[source + 1]]
+            return self.readers[source].fetch(wanted - self.first_blocks[source])
 
         involved = np.flatnonzero(np.diff(bounds)).tolist()
         if self.remote and len(involved) > 1:
@@ -82,13 +82,13 @@ class Sources:
         """For each segment of these blocks, whether its source's view has its document."""
         kept, shards = np.ones(len(segments.offset), bool), owner_of(self.block_starts, blocks)
         sources = owner_of(self.shard_starts, shards)
-        own = shards - self.shard_starts[sources]
+        local_shards = shards - self.shard_starts[sources]
         for source in np.unique(sources).tolist():
             if choice := self.choices[source]:
-                choice.fetch(own[sources == source].tolist())
+                choice.fetch(local_shards[sources == source].tolist())
         bounds = starts_of(segments.counts)
         firsts = segments.document[bounds[:-1]] - self.document_starts[shards]
-        by_block = np.transpose([sources, own, firsts, bounds[:-1], bounds[1:]])
+        by_block = np.transpose([sources, local_shards, firsts, bounds[:-1], bounds[1:]])
         for source, shard, first, at, stop in by_block.tolist():
             if choice := self.choices[source]:
                 kept[at:stop] = choice.mask(shard, first, first + stop - at)
@@ -120,7 +120,7 @@ class Sources:
         return (self._segments(shard, index, slice(None), most) for shard, index in self._indexes(shards))
 
     def segments_by_blocks(self, shards: Sequence[int]) -> Iterator[Segments]:
-        """The same, some blocks at a time: the arrays of a whole shard of short lines take 300 MB."""
+        """Like `segments_of`, but a few blocks at a time. A whole shard of short lines would take 300 MB."""
         for shard, index in self._indexes(shards):
             step = max(1, len(index.block_parts) * _DOCUMENTS_AT_ONCE // len(index.length))
             for first in range(0, len(index.block_parts), step):
@@ -130,8 +130,10 @@ class Sources:
         """The chosen segments of some blocks, which are in rising order, from the indexes alone."""
         shards = owner_of(self.block_starts, blocks)
         indexes = self._indexes(np.unique(shards).tolist())
-        own = blocks - self.block_starts[shards]
-        return Segments.join([self._segments(shard, index, own[shards == shard]) for shard, index in indexes])
+        local = blocks - self.block_starts[shards]
+        return Segments.join(
+            [self._segments(shard, index, local[shards == shard]) for shard, index in indexes]
+        )
 
     def _indexes(self, shards: Sequence[int]) -> Iterator[tuple[int, ShardIndex]]:
         with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
@@ -151,14 +153,14 @@ class Sources:
         stop = np.minimum(length, offset + self.block_tokens)
         numbers = document + self.document_starts[shard]
         segments = Segments(counts, offset, stop, length, prefix, suffix, numbers)
-        source, own = self.locate(shard)
+        source, local_shard = self.locate(shard)
         if choice := self.choices[source]:
-            return segments.where(choice.mask(own)[document])
+            return segments.where(choice.mask(local_shard)[document])
         return segments
 
     def index(self, shard: int) -> ShardIndex:
-        source, own = self.locate(shard)
-        return self.readers[source].index(own)
+        source, local_shard = self.locate(shard)
+        return self.readers[source].index(local_shard)
 
     def locate(self, shard: int) -> tuple[int, int]:
         """A shard's source, and its number in that source's corpus."""
@@ -167,7 +169,7 @@ class Sources:
 
 
 def _no_room(corpus: Corpus, repeated: dict[int, int], cutting: Cutting) -> UsageError:
-    """Each cure works for all the documents at once. Longer rows come last, since a model has a limit."""
+    """The error for documents that cannot be cut. Each remedy that it names works for all of them."""
     document = max(repeated, key=repeated.__getitem__)
     origin, room = corpus.origin(document), cutting.width - repeated[document]
     finding = (
@@ -185,7 +187,7 @@ def _no_room(corpus: Corpus, repeated: dict[int, int], cutting: Cutting) -> Usag
     if len(repeated) <= _DOCUMENTS_ADVISED:
         numbers = sorted(repeated)
         choice = spelled(
-            python=f"select(exclude={numbers})", command=f"--exclude {','.join(map(str, numbers))}"
+            python=f"select(exclude={numbers})", command=option("exclude", ",".join(map(str, numbers)))
         )
         cures.insert(0, f"leave out {'those' if numbers[1:] else 'it'} with {choice}")
     else:

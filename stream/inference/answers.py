@@ -37,7 +37,7 @@ class _Window(NamedTuple):
     null_score: float
 
 
-#: Each with its source and document.
+#: Windows, each paired with the source and the document that it came from.
 _Windows = list[tuple[tuple[int, int], _Window]]
 
 
@@ -96,13 +96,13 @@ def best_answers(
         # A batch numbers its documents as the stored corpus does, and a view numbers its own from 0.
         for number, document in enumerate(corpus.documents.tolist()):
             columns = corpus.columns(number)
-            own = sorted(windows.get((source, document), []), key=lambda window: window.offset)
-            if not own or not (truncates or _cover(own, len(columns[CHAR_STOP.name]))):
+            in_order = sorted(windows.get((source, document), []), key=lambda window: window.offset)
+            if not in_order or not (truncates or _cover(in_order, len(columns[CHAR_STOP.name]))):
                 raise UsageError(
                     f"Some windows of document {document:,} of {corpus.url} have no logits. Pass every "
                     "batch of an epoch, without drop_last. With several ranks, start the process group."
                 )
-            answer = _best_answer(own, columns, longest)
+            answer = _best_answer(in_order, columns, longest)
             no_answer = null_threshold is not None and answer.null_score - answer.score > null_threshold
             answers.append(answer._replace(text="", start=0) if no_answer else answer)
     return answers

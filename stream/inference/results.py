@@ -103,7 +103,7 @@ def _repeated(key: _Key) -> UsageError:
 
 
 def _by_row(pieces: Array, arrays: Any) -> list[Any]:
-    """A Trainer's nested arrays, as one such nest a row. An array that is not by row gives None."""
+    """Split a Trainer's nested arrays by row. An array without an entry for each row becomes None."""
     height = int(pieces["row"].max()) + 1
     leaves, nesting = tree_flatten(arrays)
     listed = (isinstance(leaf, Sized) and len(leaf) == height for leaf in leaves)
@@ -141,11 +141,11 @@ def _batch_values(batch: Batch, values: Any) -> tuple[Array, Any]:
             f"A batch of {rows:,} rows needs {rows:,} values, not {found}. Give a tensor, an array or a list "
             "with one entry for each row of input_ids."
         )
-    return batch.pieces, _own_copy(values)
+    return batch.pieces, _detached_copy(values)
 
 
-def _own_copy(values: Any) -> Any:
-    """A view, such as `hidden[:, 0]`, would keep all that it is a view of, and may be written over."""
+def _detached_copy(values: Any) -> Any:
+    """A copy on the CPU. A view such as `hidden[:, 0]` would keep its whole tensor alive, and may change."""
     if isinstance(values, np.ndarray):
         return values.copy()
     values = values if torch.is_tensor(values) else list(values)

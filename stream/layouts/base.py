@@ -41,8 +41,8 @@ class Layout(Settings, ABC):
     """The base of the layouts. Only their constructors and fields are public.
 
     A new layout is a frozen dataclass in a file of its own, imported in this folder's `__init__.py`. Each
-    field that its docstring lists under `Args:` becomes a command-line flag. If it has a `batch_size` that is
-    not None, every full batch must have that many rows.
+    field is also a key of the TOML file and a command-line flag. If it has a `batch_size` that is not None,
+    every full batch must have that many rows.
     """
 
     #: Whether a row can hold several pieces.
@@ -75,7 +75,7 @@ class Layout(Settings, ABC):
 
     @property
     def run(self) -> int:
-        """The consecutive positions that get batches of about one cost, or 0 if nothing is balanced."""
+        """How many consecutive batches get about the same attention cost, or 0 without `balance`."""
         return 0
 
     @abstractmethod
@@ -195,22 +195,23 @@ class PaddedLayout(Layout):
 
     @property
     def one_shape(self) -> bool:
+        """Whether all batches have the same number of rows and columns."""
         # pad_to_multiple_of=max_len is how users ask for one shape, so the rows are fixed too. It does not
         # count where max_len merely equals the default multiple.
         return self.pad_to_multiple_of == self.max_len != _DEFAULT_MULTIPLE
 
     def padded(self, sizes: Ints, limit: int) -> Ints:
-        """The width of a grid of up to `limit` columns, for each size that its longest row may have."""
+        """For each size, the width of a batch whose longest row has that size. It is at most `limit`."""
         multiple = limit if self.one_shape else self.pad_to_multiple_of
         widths: Ints = (-(-sizes.clip(1) // multiple) * multiple).clip(None, limit)
         return widths
 
     def full_records(self, second: int) -> int:
-        """The records in a batch of the widest ones, whose second sides have `second` tokens."""
+        """How many records fit in a batch if each has sides of `max_len` and `second` tokens."""
         return self.full_rows
 
     def shape_of_sides(self, widths: SideWidths) -> tuple[int, int, int]:
-        """The rows of a batch of two grids, and the columns of each."""
+        """For records whose sides are padded apart: the rows, and the width of each side's tensor."""
         if self.one_shape:
             return self.full_records(widths.limit), self.max_len, widths.limit
         rows, first = self.shape(widths.first)

@@ -83,8 +83,8 @@ class Bucket(PaddedLayout):
         counts = np.zeros(len(bounds) - 1, np.int64)
         for buffer, (first, stop) in enumerate(pairwise(bounds.tolist())):
             if first < stop:
-                own = SideWidths(widths.first[first:stop], widths.second[first:stop], widths.limit)
-                _, *padded = self._widest_first(own, np.arange(stop - first))
+                in_buffer = SideWidths(widths.first[first:stop], widths.second[first:stop], widths.limit)
+                _, *padded = self._widest_first(in_buffer, np.arange(stop - first))
                 counts[buffer] = len(_fill_with_sides(padded[0], padded[1], self.max_tokens)) - 1
         return counts
 
@@ -98,7 +98,7 @@ class Bucket(PaddedLayout):
         return _by_bounds(falling, sizes, bounds, first_item, shuffler)
 
     def _widest_first(self, widths: SideWidths, order: Ints) -> tuple[Ints, Ints, Ints]:
-        """`order` by the falling padded width of the first side and then of the second, and those widths."""
+        """Sort `order` widest first, by the first side and then the second. Returns their widths too."""
         first, second = self.padded(widths.first, self.max_len), self.padded(widths.second, widths.limit)
         falling = longest_first(first, longest_first(second, order))
         return falling, first[falling], second[falling]
@@ -128,7 +128,7 @@ def _shuffle_batches(falling: Ints, sizes: Ints, bounds: Ints, shuffler: Shuffle
 
 @kernel
 def _fill_batches(falling: Ints, max_tokens: int, multiple: int, max_len: int) -> Ints:
-    """The bounds of batches that each take as many of the falling sizes as fit."""
+    """Where each batch starts, if each takes all that fit. `falling` has their sizes, longest first."""
     bounds = np.zeros(len(falling) + 1, np.int64)
     batches = 0
     while bounds[batches] < len(falling):
@@ -140,7 +140,7 @@ def _fill_batches(falling: Ints, max_tokens: int, multiple: int, max_len: int) -
 
 @kernel
 def _fill_with_sides(first: Ints, second: Ints, max_tokens: int) -> Ints:
-    """The same for the padded widths of two sides. Only the first ones fall."""
+    """`_fill_batches` for the padded widths of two sides. Only `first` is sorted, widest first."""
     bounds = np.zeros(len(first) + 1, np.int64)
     batches, widest = 0, 0
     for i in range(len(first)):

@@ -79,7 +79,7 @@ class Pack(PackedLayout):
 
     def arrange(self, sizes: Ints, first_item: int, shuffler: Shuffler) -> Arrangement:
         mixed = shuffler.pieces(len(sizes))
-        # From here on pieces are in mixed order, so that no step has to jump about in a long array.
+        # From here on, pieces are numbered in shuffled order, so that each step reads its arrays in sequence.
         sizes = sizes[mixed]
         counts = np.bincount(sizes)
         row_of, opened, tokens = self._fit(np.arange(len(counts))[::-1].repeat(counts[::-1]))
@@ -97,7 +97,7 @@ class Pack(PackedLayout):
         )
 
     def _fit(self, falling: Ints) -> tuple[Ints, Ints, Ints]:
-        """For pieces of falling sizes: each one's row, and for each row its first piece and its tokens."""
+        """Pack sizes, sorted longest first. Returns their rows, and each row's first piece and tokens."""
         width, most = self.seq_len // self.align, self.max_pieces
         units = falling if self.align == 1 else (falling + self.align - 1) // self.align
         row_of, opened, room = best_fit(units, width)
@@ -114,7 +114,8 @@ def _find_rows(
 ) -> None:
     """Fill in each piece's row, and each row's longest piece and number of pieces.
 
-    `row_of` and `opened` count pieces by falling size. In that order, `ranks` has the first of each size.
+    `row_of` and `opened` come from `_fit`, which numbers the pieces longest first. In that numbering,
+    `ranks[size]` is the first piece of each size.
     """
     for i in range(len(sizes)):
         size = np.uint64(sizes[i])

@@ -24,8 +24,8 @@ class Shuffler:
     def items(self, tokens: Ints, leads: Ints) -> Ints:
         """The order in which to yield some rows or batches. `tokens` has the size of each.
 
-        `leads` has one piece of each, whose source it counts for. In a mixture each source is spread evenly,
-        so that any stretch of a buffer has about the same shares as the whole buffer.
+        `leads` names one piece of each, and the item counts as coming from that piece's source. In a mixture
+        each source is spread evenly, so that any stretch of a buffer has about the shares of the whole.
         """
         order = self._permutation(1, len(tokens))
         if self._sources is None:

@@ -70,7 +70,7 @@ class Objective(Settings, ABC):
     """The base of the objectives. Their constructors and fields are public, and their methods are not.
 
     A new objective is a frozen dataclass in a file of its own, imported in this folder's `__init__.py`. Each
-    field that its docstring lists under `Args:` becomes a command-line flag. The model check reads the class
+    field is also a key of the TOML file and a command-line flag. The model check reads the class
     variables below, and calls `check_model`.
 
     Args:
@@ -88,9 +88,9 @@ class Objective(Settings, ABC):
     masks: ClassVar[bool] = False
     #: Whether the labels are a sequence of their own, which a decoder generates.
     decodes: ClassVar[bool] = False
-    #: The key of the labels in a batch, or of their first part.
+    #: The key of the labels in a batch. Where they have several keys, it is the first.
     label_key: ClassVar[str] = "labels"
-    #: The `kind` of build whose corpora get this objective, made with no arguments, if none is given.
+    #: Corpora that were built with this `kind` get this objective when the user names none.
     default_for: ClassVar[str | None] = None
     first_position: int | None = None
     flash_keys: bool = False
@@ -177,5 +177,6 @@ class Objective(Settings, ABC):
         """Refuse a stream that cannot work, or return a picklable function of `Rows` alone.
 
         The function runs once a batch in the training process, so it must be quick. It must also take a
-        filler, which is a `Rows` with no pieces.
+        filler, which is a `Rows` with no pieces. It sets the labels and `num_labels`, and needs no special
+        case for a batch without any: `finish` keeps that loss at zero.
         """

@@ -239,10 +239,10 @@ def _no_labels(context: Context) -> str | None:
 
 
 class _Numbering:
-    """Turns what blocks hold for each class into the class's number."""
+    """Turns a class as a corpus stores it, such as its name in bytes, into the class's number."""
 
     def __init__(self, stored: list[Any], nothing: Any, dtype: str) -> None:
-        """`stored` is in the order of the classes. `nothing` is held where there is no label."""
+        """`stored` is in the order of the classes. `nothing` is stored where there is no label."""
         keys = np.array([*stored, nothing], dtype)
         order = keys.argsort()
         self._keys, self._numbers = keys[order], np.append(np.arange(len(stored)), IGNORE)[order]
@@ -306,7 +306,7 @@ def _check_problem_type(config: Any, labels: Labels) -> Iterator[Finding]:
 
 
 def _check_pooling(config: Any, context: Context) -> Iterator[Finding]:
-    """Whether the head finds the token from which it reads a row."""
+    """A classifier reads each row at one token. Finds the ways in which padding would hide that token."""
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING
 
     text, layout, ours = config.get_text_config(), context.layout, context.sources.tokenizer.pad_id

@@ -96,7 +96,7 @@ def require_qa(context: Context) -> None:
 
 
 def _answer_columns(rows: Rows, layout: PaddedLayout) -> Ints:
-    """(2, pieces) the columns of each answer's first and last token."""
+    """The columns of each answer's first and last token, as an array of shape (2, pieces)."""
     pieces = rows.pieces
     start, stop = (rows.document_columns[each.name].astype(np.int64) for each in (ANSWER_START, ANSWER_STOP))
     window_stop = pieces["start"] + pieces["size"] - pieces["prefix"] - pieces["suffix"]

@@ -147,7 +147,7 @@ class _Corrupter:
         # Corruption leaves the rows of Concat with unequal lengths, so they too are padded and masked.
         padded = layout if isinstance(layout, PaddedLayout) else Pad(layout.width, batch_size=1)
         self._frame, self._shape = Frame(context._replace(layout=padded)), padded.shape
-        #: Where the inputs have one shape, the labels have one too: that of the longest that there can be.
+        #: If the inputs have one shape, the labels are padded to the longest possible. Otherwise this is 0.
         self._label_width = 0
         if padded is layout and padded.one_shape:
             noise, spans = _count_noise(layout.width, rates, len(sentinels))
@@ -172,7 +172,7 @@ class _Corrupter:
 
 @kernel
 def _count_noise(tokens: int, rates: tuple[float, float], most_spans: int) -> tuple[int, int]:
-    """T5's formula: how many of so many tokens lie in spans, and in how many spans."""
+    """T5's formula for how many of a piece's tokens are hidden, and in how many spans."""
     if tokens < 2 or most_spans < 1:
         return 0, 0
     noise = min(max(int(np.rint(tokens * rates[0])), 1), tokens - 1)

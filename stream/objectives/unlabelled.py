@@ -39,7 +39,7 @@ class Unlabelled(Objective):
 
 @dataclass(frozen=True, kw_only=True)
 class InputsOf(Unlabelled):
-    """`objective=None` for labelled records: the batches of their own objective, without the labels."""
+    """`objective=None` for labelled records: the batches of their default objective, without the labels."""
 
     objective: Objective
 

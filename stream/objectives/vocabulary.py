@@ -17,7 +17,7 @@ from ...shards.storage.store import Store
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
-#: A token's bits: no word runs into it from the left, or out of it to the right.
+#: Bits that say that a token always begins a word, or always ends one.
 OPENS, CLOSES = 1, 2
 
 # White space, or UTF-8 of a script that has no spaces: Chinese and Japanese, Thai and Lao, Burmese, Khmer.
@@ -30,7 +30,7 @@ _STORES: dict[str, Store] = {}
 
 
 def word_edges(corpus: Corpus) -> Array:
-    """(vocabulary,) the bits of each id."""
+    """For each token id, its `OPENS` and `CLOSES` bits."""
     tokenizer = corpus.load_tokenizer()
     vocabulary, model = tokenizer.get_vocab(with_added_tokens=False), tokenizer.model
     if type(model).__name__ == "WordLevel":

@@ -117,3 +117,12 @@ def test_ranks_that_race_to_fill_the_cache_each_find_their_own_code_later(fresh,
 
 def test_a_call_goes_straight_to_numbas_compiled_entry(fresh):
     assert type(fresh()).__call__ is type(numba.njit(lambda: 0)).__call__
+
+
+def test_a_rename_inside_numba_costs_only_the_cache(fresh, cache, monkeypatch, caplog):
+    monkeypatch.delattr("numba.core.caching.FunctionCache")
+    for module in ("kernels", "compiling", "numba_cache"):
+        monkeypatch.delitem(sys.modules, f"tokenfeed.stream.core.{module}")
+        monkeypatch.delattr(f"tokenfeed.stream.core.{module}")
+    assert [call(fresh()), call(fresh())] == [(8, False), (8, False)]
+    assert (caplog.text.count("cannot keep compiled code"), files_in(cache)) == (1, [])
