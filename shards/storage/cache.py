@@ -86,8 +86,8 @@ def user_cache() -> LocalStore:
     return _UserCache(os.environ.get("TOKENFEED_CACHE") or platformdirs.user_cache_dir("tokenfeed"))
 
 
-def find_arrays(store: Store, name: str, entry: str, key: str) -> dict[str, Array] | None:
-    """A stored result, if the file exists and its array `entry` spells `key`. Damage gives a warning."""
+def _read_arrays(store: Store, name: str, entry: str, key: str) -> dict[str, Array] | None:
+    """The arrays in a file, if it exists and its array `entry` holds the text `key`. Damage warns."""
     try:
         data = store.read(name)
     except DataError:
@@ -121,8 +121,8 @@ class StoredArrays:
 
     def find(self) -> dict[str, Array] | None:
         """The arrays from the cache folder, or else from the corpus. Damage gives a warning."""
-        cached = find_arrays(user_cache(), self._cached_name, *self._label)
-        return cached or find_arrays(self._corpus, self._stored_name, *self._label)
+        cached = _read_arrays(user_cache(), self._cached_name, *self._label)
+        return cached or _read_arrays(self._corpus, self._stored_name, *self._label)
 
     def cache(self, arrays: dict[str, Array]) -> bool:
         """Keep the arrays in the cache folder. Returns whether that worked."""
