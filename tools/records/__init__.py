@@ -30,7 +30,7 @@ __all__ = [
     "suggest_kind",
 ]
 
-#: A new kind is a subclass of `Encoder` in a file of its own, and an entry here.
+#: A new kind is a subclass of `Encoder` in a file or folder of its own, and an entry here.
 KINDS: dict[str, type[Encoder]] = {
     "text": TextEncoder,
     "chat": ChatEncoder,
@@ -60,12 +60,12 @@ def make_encoder(
 ) -> Encoder:
     """The encoder of a kind. An option of another kind is refused, unless it is at its default."""
     Option("text", choices=KINDS).check("kind", kind)
-    known, own = kind_options(kind), declared(KINDS[kind])
+    known, its_options = kind_options(kind), declared(KINDS[kind])
     options = {name: known[name].check(name, value) for name, value in options.items()}
     for name, value in options.items():
-        if name not in own and value != known[name].default:
+        if name not in its_options and value != known[name].default:
             raise UsageError(has_no_use(name, kind))
-    chosen = {name: value for name, value in options.items() if name in own}
+    chosen = {name: value for name, value in options.items() if name in its_options}
     # `bos` and a template say how a document starts, and ready ids have their start already.
     is_decided = chosen.get("chat_template") or (chosen.get("bos") and "bos_token" in tokenizer.named)
     if tokenizer.undecided and not is_decided and not (kind in ("text", "chat") and keys_beside(field)):

@@ -13,14 +13,17 @@ from ...shards.format.documents import Documents
 from ..declaring import declare
 from ..inputs import BadRecordError, value_at
 from ..tokenizing.tokens import Tokens, wrap
-from .chat.messages import truth_of
+from .encoder import Batch
+from .fields import columns_for, text_at, truth_of
 from .label_values import BAD_LABEL, NO_LABEL_MARKS, Naming, as_list, name_of, number_of
-from .labelled import EncodedLabels, LabelledEncoder, Seen
-from .structured import text_at
+from .labelled import LabelledEncoder, Seen
 
 HALF_EMPTY = "pair with an empty text"
 # A stream holds each label of a buffer at the size of the longest.
 _LONGEST_LIST = 2048
+
+#: The two texts, the label as the column LABEL holds it, the label as the record has it, and its naming.
+_Example = tuple[str, str, str, Any, Naming]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,18 +50,29 @@ class ClassifyEncoder(LabelledEncoder):
 
     @property
     def fields(self) -> tuple[str, ...]:
-        return self._top_level(self.field, self.pair, *self._label_paths)
-
-    def identity(self, record: Any) -> bytes:
-        # Without the label, so that a text that is labelled twice stays on one side of a holdout.
-        return "\0".join(value_at(record, key) for key in (self.field, self.pair) if key).encode()
+        return columns_for(self.field, self.pair, *self._label_paths)
 
     def refuse_templated(self, first_records: list[Any]) -> None:
         super().refuse_templated([value_at(each, self.field) for each in first_records if type(each) is dict])
 
-    def encode(self, records: list[Any]) -> EncodedLabels:
-        good, bad, seen = self._read_all(records, self._read)
-        firsts, seconds, labels = ([each[at] for each in good.values()] for at in range(3))
+    def _read(self, record: dict[str, Any]) -> tuple[bytes, _Example]:
+        naming, first = self._naming(record), text_at(record, self.field, "field")
+        second = text_at(record, self.pair, "pair") if self.pair else ""
+        if isinstance(self.label, list):
+            value, label = None, self._ticked(record, naming)
+        elif self.regression:
+            value = value_at(record, self.label)
+            label = "" if naming.class_label and value == -1 else number_of(value)
+        else:
+            value = value_at(record, self.label)
+            items = None if type(value) is int else as_list(value)
+            label = naming(value) if items is None else _listed(items, naming)
+        # The identity has no label, so a text that is labelled twice stays on one side of a holdout.
+        identity = f"{first}\0{second}" if self.pair else first
+        return identity.encode(), (first, second, label, value, naming)
+
+    def _documents(self, batch: Batch) -> Documents:
+        firsts, seconds, labels, given = ([each[at] for each in batch.values] for at in range(4))
         first, spelled = self._tokenize(firsts)
         if self.pair:
             second, also = self._tokenize(seconds)
@@ -73,7 +87,7 @@ class ClassifyEncoder(LabelledEncoder):
             )
             prefix, suffix = np.full_like(lengths, len(wrapping.prefix)), wrapping.suffix
             start, stop, halves = np.zeros_like(lengths), np.zeros_like(lengths), 0
-        indexes, stored = np.fromiter(good, np.int64)[filled], np.array(labels, object)[filled]
+        indexes, stored = batch.indexes[filled], np.array(labels, object)[filled]
         documents = Documents(
             ids=ids.astype(self.tokenizer.info.dtype, copy=False),
             lengths=lengths,
@@ -83,26 +97,16 @@ class ClassifyEncoder(LabelledEncoder):
             lines=indexes,
             document_columns={FIRST_START.name: start, FIRST_STOP.name: stop, LABEL.name: stored},
         )
-        if not self.regression:
-            seen |= _classes_in(stored.tolist(), indexes.tolist())
+        seen = {} if self.regression else _classes_in(stored.tolist(), indexes.tolist())
         if ("multi", "") in seen and isinstance(self.label, str):
-            for index in indexes[stored != ""].tolist():
-                seen.setdefault(("list", _as_one_hot(value_at(records[index], self.label))), index)
+            for at in np.flatnonzero(filled)[stored != ""].tolist():
+                seen.setdefault(("list", _as_one_hot(given[at])), int(batch.indexes[at]))
                 if ("list", "") in seen:
                     break
-        return self._result(documents, good, bad, seen, spelled[filled], {HALF_EMPTY: halves})
-
-    def _read(self, record: dict[str, Any], naming: Naming) -> tuple[str, str, str]:
-        """The two texts, and the label as the column LABEL holds it."""
-        first = text_at(record, self.field, "field")
-        second = text_at(record, self.pair, "pair") if self.pair else ""
-        if isinstance(self.label, list):
-            return first, second, self._ticked(record, naming)
-        value = value_at(record, self.label)
-        if self.regression:
-            return first, second, "" if naming.class_label and value == -1 else number_of(value)
-        items = None if type(value) is int else as_list(value)
-        return first, second, naming(value) if items is None else _listed(items, naming)
+        batch.noted[HALF_EMPTY] = halves
+        self._note_labels(batch, documents, seen)
+        self._note_spelled(batch, spelled[filled])
+        return documents
 
     def _class_label(self, record: dict[str, Any]) -> tuple[str, ...] | None:
         return tuple(self.label) if isinstance(self.label, list) else super()._class_label(record)
@@ -131,6 +135,7 @@ class ClassifyEncoder(LabelledEncoder):
 
 
 def _listed(items: Any, naming: Naming) -> str:
+    """A list of labels as it is stored: the sorted names of its classes, each with a newline after it."""
     names = list(map(naming, items))
     spelled = set(map(str, items))
     is_flags = len(set(names)) < len(names) and spelled <= {"0", "1", "0.0", "1.0"}

@@ -1,32 +1,38 @@
-"""What all kinds of record have in common."""
+"""The base class of all kinds of record, with the one loop that turns records into documents.
+
+`Encoder.encode` has two steps, which each kind fills in. `_read` checks one record and picks its fields.
+`_documents` then tokenizes all the good ones together, which is much faster than one by one.
+"""
 
 import dataclasses
 import functools
 import re
 import shlex
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
-from ...shards import UsageError
+from ...shards import Corpus, UsageError
 from ...shards.advice import option, spelled
-from ...shards.arrays import Array
-from ...shards.format.documents import Documents
+from ...shards.arrays import Ints
+from ...shards.format.documents import Documents, hashes_of
 from ...shards.format.manifest import Column
 from ..declaring import declare
+from ..inputs import EMPTY as EMPTY
 from ..inputs import BadRecordError
-from ..tokenizing.searching import any_of
+from ..tokenizing.searching import any_of, spells
+from ..tokenizing.tokens import Tokens, from_arrays, sizes_of
+from .fields import WRONG_SHAPE
 
 if TYPE_CHECKING:
     from ..tokenizing import ResolvedTokenizer
     from ..tokenizing.guard import Loaded
 
 # The reasons under which records are counted.
-EMPTY = "empty"
-SURROGATE = "lone surrogate"
 SPELLS_SPECIAL = "spells a special token"
 NOT_WHOLE = "not stored whole"
 TRIMMED = "white space after the last EOS removed"
@@ -35,7 +41,10 @@ UNKNOWN_TOKENS = "unknown tokens"
 INNER_TERMINATORS = "terminators inside documents"
 SPECIALS_AS_TEXT = "special tokens left as text"
 
-SURROGATE_MESSAGE = "the text holds a lone surrogate (half of a UTF-16 pair), which is not valid Unicode"
+
+def skip(reason: str) -> BadRecordError:
+    """Raise this for a record that holds nothing to store. It is counted, and never stops a build."""
+    return BadRecordError(reason, reason, bad=False)
 
 
 def list_option(name: str, values: Sequence[str]) -> str:
@@ -57,6 +66,7 @@ class Encoded:
     """What became of some records. Each is in exactly one of `documents`, `bad` and `skipped`."""
 
     #: Its `lines` are the documents' indexes among the records. The documents of one record share an index.
+    #: Its `hashes` are None if all records are plain texts, each of which is then its own identity.
     documents: Documents
     #: Index, reason and message of the records that `on_error` decides about, in order.
     bad: list[tuple[int, str, str]]
@@ -66,6 +76,41 @@ class Encoded:
     noted: dict[str, int]
     #: The engine that made the ids, or None if there was no text.
     engine: str | None
+    #: For a kind with classes, each thing seen about them, with the index of the first record that showed it.
+    seen: dict[Any, int] | None
+
+
+class Batch:
+    """The records of one call of `encode` as they are worked on, and what is found out about them."""
+
+    def __init__(self, records: list[Any]) -> None:
+        #: What has become of each record that is still good, and its index among all the records.
+        self.values = records
+        self.indexes: Ints = np.arange(len(records))
+        #: The identity of each good record, by its index.
+        self.identities: dict[int, bytes] | None = None
+        self.rejected: dict[int, BadRecordError] = {}
+        self.noted: Counter[str] = Counter()
+        self.seen: dict[Any, int] | None = None
+        self.needs_engine = True
+
+    def apply(self, step: Callable[[Any], Any]) -> None:
+        """Replace each value by `step(value)`. A record for which that raises `BadRecordError` drops out."""
+        good = {}
+        for index, value in zip(self.indexes.tolist(), self.values, strict=True):
+            try:
+                good[index] = step(value)
+            except BadRecordError as error:
+                self.rejected[index] = error.with_traceback(None)
+            except RecursionError:
+                self.rejected[index] = BadRecordError(WRONG_SHAPE, "the record is nested too deeply")
+        self.values, self.indexes = list(good.values()), np.fromiter(good, np.int64, len(good))
+
+    def read(self, read: Callable[[Any], tuple[bytes, Any]]) -> None:
+        """As `apply`, for a step that also returns the record's identity."""
+        self.apply(read)
+        self.identities = dict(zip(self.indexes.tolist(), (each[0] for each in self.values), strict=True))
+        self.values = [each[1] for each in self.values]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,15 +143,63 @@ class Encoder(ABC):
         """The top-level keys or columns that are read where a record has them. With none, only `field` is."""
 
     @abstractmethod
-    def encode(self, records: list[Any]) -> Encoded:
-        """A record's result does not depend on the others, nor on the engine.
+    def _read(self, record: Any) -> tuple[bytes, Any]:
+        """A record's identity, and what `_documents` needs of it. Raises `BadRecordError` or `skip`.
 
-        Raises `EngineMismatchError` when the fast engine is caught out: redo its work `with_reference()`.
+        Records with one identity fall on the same side of a holdout. It is stored, so it must not change.
         """
 
     @abstractmethod
+    def _documents(self, batch: Batch) -> Documents:
+        """The documents for `batch.values`, with `batch.indexes` as their `lines`.
+
+        A record that gets no document, and is not put into `batch.rejected`, is counted as empty.
+        """
+
+    def encode(self, records: list[Any]) -> Encoded:
+        """A record's result does not depend on the others, nor on the engine.
+
+        Raises `EngineMismatchError` if the fast engine gave wrong ids. Redo its work `with_reference()`.
+        """
+        batch = Batch(records)
+        self._read_all(batch)
+        documents = self._documents(batch)
+        if batch.identities is not None:
+            hashes = hashes_of(map(batch.identities.__getitem__, documents.lines.tolist()))
+            documents = dataclasses.replace(documents, hashes=hashes)
+        if (unknown := self.tokenizer.unknown_id) is not None:
+            batch.noted[UNKNOWN_TOKENS] = int(np.count_nonzero(documents.ids == unknown))
+        is_empty = np.ones(len(records), bool)
+        is_empty[documents.lines] = False
+        empty = dict.fromkeys(np.flatnonzero(is_empty).tolist(), skip(EMPTY))
+        rejected = sorted((empty | batch.rejected).items())
+        return Encoded(
+            documents=documents,
+            bad=[(index, why.reason, why.message) for index, why in rejected if why.bad],
+            skipped=[(index, why.reason) for index, why in rejected if not why.bad],
+            noted=dict(+batch.noted),
+            engine=self.engine if batch.needs_engine else None,
+            seen=batch.seen,
+        )
+
+    def _read_all(self, batch: Batch) -> None:
+        def read_object(record: Any) -> tuple[bytes, Any]:
+            if not isinstance(record, dict):
+                raise BadRecordError(WRONG_SHAPE, "the record is not an object with named fields")
+            return self._read(record)
+
+        batch.read(read_object)
+
     def identity(self, record: Any) -> bytes:
-        """Equal for stored records that must not fall on both sides of a holdout."""
+        return self._read(record)[0]
+
+    def for_append(self, corpus: Corpus) -> Self:
+        """The encoder that continues this corpus, where that takes more than the corpus's options."""
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        # What this process has cached, such as compiled templates, stays behind.
+        return {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
 
     def expand(self, value: Any) -> list[dict[str, Any]] | None:
         """The records nested in one JSON value, or None if it is a record itself."""
@@ -149,15 +242,25 @@ class Encoder(ABC):
     def _specials(self) -> re.Pattern[str]:
         return any_of(self.tokenizer.specials)
 
-    def _count_unknown(self, ids: Array) -> int:
-        unknown = self.tokenizer.unknown_id
-        return 0 if unknown is None else int(np.count_nonzero(ids == unknown))
+    def _tokenize(self, texts: list[str]) -> tuple[Tokens, Ints]:
+        """The texts' ids with nothing round them, and how many special tokens each text spells."""
+        if not texts:
+            return from_arrays([]), np.zeros(0, np.int64)
+        sizes = sizes_of(texts)
+        return self._load().encode(texts, sizes), spells(texts, sizes, self.tokenizer.specials)
+
+    def _note_spelled(self, batch: Batch, spelled: Ints) -> None:
+        """`spelled` has, for each document, how many special tokens its text spells."""
+        batch.noted[SPELLS_SPECIAL] = int(np.count_nonzero(spelled))
+        batch.noted[SPECIALS_AS_TEXT] = 0 if self._parses else int(spelled.sum())
 
     def _allow_loss(self, lost: Mapping[str, str]) -> list[str]:
-        """A note for each part that a record's document lacks. `lost` has advice for each, by its name.
+        """Raise a `BadRecordError` if a document would lack a part that `leave_out` does not name.
 
-        Raises `BadRecordError` unless `leave_out` names them all.
+        `lost` has advice for each part that it lacks, by the part's name. Returns a note for each.
         """
+        if not lost:
+            return []
         allowed = self.leave_out or []
         if names := sorted(lost.keys() - allowed):
             parts = ", ".join(f'"{name}"' for name in names)

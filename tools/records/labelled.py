@@ -1,34 +1,30 @@
 """What the kinds with classes share: their options, and reporting the classes that they meet."""
 
+import dataclasses
 import functools
 from abc import abstractmethod
-from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, Self
 
-import numpy as np
-
-from ...shards import UsageError
+from ...shards import Corpus, UsageError
 from ...shards.advice import option
-from ...shards.arrays import Ints
+from ...shards.corpus import reader_of
 from ...shards.format.documents import Documents
 from ...shards.format.labels import count_labelled
 from ..declaring import declare
 from ..inputs import class_names
-from ..tokenizing.searching import spells
-from ..tokenizing.tokens import Tokens, from_arrays, sizes_of
-from .encoder import EMPTY, SPECIALS_AS_TEXT, SPELLS_SPECIAL, UNKNOWN_TOKENS, Encoded, Encoder
+from .encoder import Batch, Encoded, Encoder
 from .label_values import FlagWord, Naming, checked_names
-from .structured import read_each
 
 NO_LABEL = "has no label"
 
-#: What some record showed. "name" comes with a class, and "order" with a `ClassLabel`'s, one a line. "single"
-#: and "multi" are the shapes of a label, and come with "". "list" comes with "01" or "10" for a list that may
-#: be a one-hot row, and with "" for any other.
+#: A fact about the classes that some record showed. The build collects them to number the classes at its end.
+#:   ("name", a class): a record has this class.
+#:   ("order", the classes, one a line): an input lists its classes in this order, as a `ClassLabel` does.
+#:   ("single", "") or ("multi", ""): a label is one class, or a list of them.
+#:   ("list", "01" or "10"): a list may be a one-hot row. With "", it cannot be one.
 Seen = tuple[Literal["name", "order", "single", "multi", "list"], str]
-_Read = TypeVar("_Read")
 
 
 def _one_or_several(value: Any) -> Any:
@@ -45,7 +41,7 @@ class EncodedLabels(Encoded):
 
 @dataclass(frozen=True, kw_only=True)
 class LabelledEncoder(Encoder):
-    """Checks records one by one, and tokenizes them together.
+    """The base of the kinds "classify" and "tag".
 
     A document has the tokenizer's own special tokens and no added EOS, as the model's head was made for.
     """
@@ -83,60 +79,38 @@ class LabelledEncoder(Encoder):
     def problem(self) -> Literal["single", "regression", "tags"]:
         """The corpus's `Labels.problem`, unless its labels turn out to be lists."""
 
-    @staticmethod
-    def _top_level(*paths: str | None) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(key for path in paths if path for key in (path, path.partition(".")[0])))
-
-    def _read_all(
-        self, records: list[Any], read: Callable[[dict[str, Any], Naming], _Read]
-    ) -> tuple[dict[int, _Read], list[tuple[int, str, str]], dict[Seen, int]]:
-        """What `read` gives by each record's index, the bad records, and each `ClassLabel` that was met."""
-        namings = functools.cache(lambda names: Naming(names, self.label_names))
-
-        def read_one(record: dict[str, Any]) -> tuple[_Read, Naming]:
-            naming = namings(self._class_label(record))
-            return read(record, naming), naming
-
-        good, bad = read_each(records, read_one)
-        firsts = {naming: index for index, (_, naming) in reversed(good.items())}
-        seen: dict[Seen, int] = {}
-        for naming, index in sorted(firsts.items(), key=lambda pair: pair[1]):
-            if naming.class_label and self.problem != "regression":
-                seen.setdefault(("order", "\n".join(naming.class_label)), index)
-        return {index: value for index, (value, _) in good.items()}, bad, seen
+    def for_append(self, corpus: Corpus) -> Self:
+        """Classes that were declared for the corpus also hold for what is added to it."""
+        labels = reader_of(corpus).manifest.labels
+        inherits = labels is not None and labels.declared and not self.label_names
+        return dataclasses.replace(self, label_names=labels.names) if labels and inherits else self
 
     def _class_label(self, record: dict[str, Any]) -> tuple[str, ...] | None:
         """The classes in order, if the input names them."""
         return class_names(record, self.label)
 
-    def _tokenize(self, texts: list[str]) -> tuple[Tokens, Ints]:
-        """The texts' ids, and how many special tokens each text spells."""
-        if not texts:
-            return from_arrays([]), np.zeros(0, np.int64)
-        sizes = sizes_of(texts)
-        return self._load().encode(texts, sizes), spells(texts, sizes, self.tokenizer.specials)
+    def _naming(self, record: dict[str, Any]) -> Naming:
+        """What turns this record's labels into the names of classes."""
+        return self._namings(self._class_label(record))
 
-    def _result(
-        self,
-        documents: Documents,
-        read: Iterable[int],
-        bad: list[tuple[int, str, str]],
-        seen: dict[Seen, int],
-        spelled: Ints,
-        notes: dict[str, int],
-    ) -> EncodedLabels:
-        """`read` has the indexes of the good records, and `spelled` a count for each document."""
-        noted = Counter(notes)
-        noted[NO_LABEL] = len(documents) - count_labelled(documents)
-        noted[SPELLS_SPECIAL] = int(np.count_nonzero(spelled))
-        noted[SPECIALS_AS_TEXT] = 0 if self._parses else int(spelled.sum())
-        noted[UNKNOWN_TOKENS] = self._count_unknown(documents.ids)
-        empty = np.setdiff1d(np.fromiter(read, np.int64), documents.lines, assume_unique=True)
-        return EncodedLabels(
-            documents=documents,
-            bad=bad,
-            skipped=[(index, EMPTY) for index in empty.tolist()],
-            noted=dict(+noted),
-            engine=self.engine,
-            seen=seen,
-        )
+    @functools.cached_property
+    def _namings(self) -> Callable[[tuple[str, ...] | None], Naming]:
+        return functools.lru_cache(16)(functools.partial(Naming, label_names=self.label_names))
+
+    def _note_labels(self, batch: Batch, documents: Documents, classes: dict[Seen, int]) -> None:
+        """Report the classes that were met, after the order of any `ClassLabel`.
+
+        The last item of each of `batch.values` is the record's `Naming`.
+        """
+        firsts: dict[Naming, int] = {}
+        for index, value in zip(batch.indexes.tolist(), batch.values, strict=True):
+            firsts.setdefault(value[-1], index)
+        orders: dict[Seen, int] = {}
+        for naming, index in firsts.items():
+            if naming.class_label and self.problem != "regression":
+                orders.setdefault(("order", "\n".join(naming.class_label)), index)
+        batch.seen = orders | classes
+        batch.noted[NO_LABEL] = len(documents) - count_labelled(documents)
+
+    def encode(self, records: list[Any]) -> EncodedLabels:
+        return EncodedLabels(**vars(super().encode(records)))

@@ -14,12 +14,13 @@ from ...shards.advice import option
 from ...shards.format.manifest import LOSS_MASK
 from ..declaring import declare
 from ..inputs import BadRecordError, value_at
-from .chat import ChatEncoder, needs_several_documents
 from .chat.conversation import BESIDE_KEYS, PROMPT_KEYS, Conversation, Pair, read_record, unsaid
+from .chat.encoder import ChatEncoder, needs_several_documents
 from .chat.messages import read_json, read_messages
 from .chat.template import checked_variables, template_text
-from .encoder import SPECIALS_AS_TEXT, part_names
-from .structured import Document, Draft, StructuredEncoder, missing, text_at
+from .encoder import SPECIALS_AS_TEXT, part_names, skip
+from .fields import columns_for, missing, text_at
+from .structured import Document, Draft, StructuredEncoder
 
 EQUAL_SIDES = "chosen equals rejected"
 OTHER_PROMPTS = "different prompts"
@@ -61,15 +62,7 @@ class PreferenceEncoder(StructuredEncoder):
 
     @property
     def fields(self) -> tuple[str, ...]:
-        own = [name for path in self._paths for name in (path.partition(".")[0], path)]
-        return tuple(dict.fromkeys([*own, *(key for key in BESIDE_KEYS if key != "prompt"), *PROMPT_KEYS]))
-
-    def identity(self, record: Any) -> bytes:
-        # All pairs of one prompt stay on one side of a holdout.
-        read = self._read(record)[0]
-        if isinstance(read, Pair):
-            return read.prompt.encode()
-        return json.dumps([[each["role"], each["content"]] for each in read.messages[: read.prompt]]).encode()
+        return columns_for(*self._paths, *(key for key in BESIDE_KEYS if key != "prompt"), *PROMPT_KEYS)
 
     def refuse_templated(self, first_records: list[Any]) -> None:
         records = [each for each in first_records if isinstance(each, dict)]
@@ -81,39 +74,40 @@ class PreferenceEncoder(StructuredEncoder):
         shared = ("tokenizer", "eos", "special_tokens", "fast", "chat_template", "chat_template_kwargs")
         return ChatEncoder(**{name: getattr(self, name) for name in (*shared, "one_document", "leave_out")})
 
-    def _encode_one(self, record: dict[str, Any]) -> Draft | str:
-        read = self._read(record)
+    def _read(self, record: dict[str, Any]) -> tuple[bytes, Draft]:
+        read = self._sides(record)
         if read[0] == read[1]:
-            return EQUAL_SIDES
+            raise skip(EQUAL_SIDES)
         # Two whole texts differ after their common start, even if one of them just stops there.
         whole_texts = isinstance(read[0], Pair) and not _text_or_messages(record, self.prompt)
         lost = self._unused_prompts(record, read)
         one, two = (
             self._chat.encode_read(each._replace(lost=each.lost | lost), whole_texts) for each in read
         )
-        if isinstance(one, str) or isinstance(two, str):
-            return one if isinstance(one, str) else str(two)
         if len(texts := one.texts + two.texts) > 2:
             raise needs_several_documents("a side of a pair is only one")
-        return Draft(texts, lambda a, b: self._join_sides(one.finish(a), two.finish(b), whole_texts))
+        draft = Draft(texts, lambda a, b: self._join_sides(one.finish(a), two.finish(b), whole_texts))
+        # The prompt is the identity, so that all pairs of one prompt stay on one side of a holdout.
+        if isinstance(side := read[0], Pair):
+            return side.prompt.encode(), draft
+        prompt = [[each["role"], each["content"]] for each in side.messages[: side.prompt]]
+        return json.dumps(prompt).encode(), draft
 
     def _unused_prompts(self, record: dict[str, Any], read: list[Conversation | Pair]) -> dict[str, str]:
         """Advice for each column that looks like a prompt, and says something that the sides lack."""
-        own = {path.partition(".")[0] for path in self._paths}
+        named = {path.partition(".")[0] for path in self._paths}
         said = [{"content": each.prompt + each.completion} for each in read if isinstance(each, Pair)]
         said += [message for each in read if isinstance(each, Conversation) for message in each.messages]
-        keys = unsaid(record, tuple(key for key in PROMPT_KEYS if key not in own), said)
+        keys = unsaid(record, tuple(key for key in PROMPT_KEYS if key not in named), said)
         return {
             key: f"If that is the prompt, pass {option('prompt', key)}, and if it is a part, add it there"
             for key in keys
         }
 
-    def _join_sides(self, chosen: Any, rejected: Any, whole_texts: bool) -> Document | str:
-        """Each side is a `Document`, or the reason to skip it."""
-        if isinstance(chosen, str) or isinstance(rejected, str):
-            return chosen if isinstance(chosen, str) else str(rejected)
+    def _join_sides(self, chosen: Document, rejected: Document, whole_texts: bool) -> Document:
+        """With `whole_texts` no prompt was given, so the labels start where the sides' ids differ."""
         if np.array_equal(chosen.ids, rejected.ids):
-            return EQUAL_SIDES
+            raise skip(EQUAL_SIDES)
         masks = [side.columns[LOSS_MASK.name] for side in (chosen, rejected)]
         if whole_texts:
             # "Yes" and "Yesterday" begin with the same characters, but not with the same token.
@@ -128,8 +122,8 @@ class PreferenceEncoder(StructuredEncoder):
         ids = np.concatenate([chosen.ids, rejected.ids])
         return Document(ids, len(chosen.ids), 0, {LOSS_MASK.name: mask}, (*chosen.notes, *more))
 
-    def _read(self, record: dict[str, Any]) -> list[Conversation | Pair]:
-        """Both sides. Where they hold their own prompt, that is what they begin with alike."""
+    def _sides(self, record: dict[str, Any]) -> list[Conversation | Pair]:
+        """The chosen and the rejected side. Without a column for it, the prompt is their common start."""
         prompt, *sides = (_text_or_messages(record, path) for path in self._paths)
         for name, path, side in zip(_SIDES, self._paths[1:], sides, strict=True):
             if side is None:

@@ -10,12 +10,14 @@ from ...shards import UsageError
 from ...shards.advice import option
 from ...shards.format import columns
 from ..inputs import BadRecordError
-from .encoder import EMPTY
-from .structured import WRONG_SHAPE, Document, StructuredEncoder, missing, require_unicode, text_at
+from .encoder import EMPTY, skip
+from .fields import WRONG_SHAPE, missing, require_unicode, text_at
+from .structured import Document, StructuredEncoder
 
 WRONG_OFFSET = "answer offset"
 NO_ANSWER = "has no answer"
 
+#: The lists inside one another in which SQuAD's own files hold their questions.
 _NESTS = ("data", "paragraphs", "qas")
 
 
@@ -35,14 +37,10 @@ class QAEncoder(StructuredEncoder):
     def fields(self) -> tuple[str, ...]:
         return ("question", "context", "answers", "answer", "id", *_NESTS)
 
-    def identity(self, record: Any) -> bytes:
-        # Questions about one passage stay on one side of a holdout.
-        return str(record["context"]).encode()
-
     def expand(self, value: Any) -> list[dict[str, Any]] | None:
         return _unnest(value, {}, _NESTS) if _nest_of(value, _NESTS) else None
 
-    def _encode_one(self, record: dict[str, Any]) -> Document | str:
+    def _read(self, record: dict[str, Any]) -> tuple[bytes, Document]:
         question, context = text_at(record, "question"), text_at(record, "context")
         record_id = "" if record.get("id") is None else str(record["id"])
         require_unicode(record_id)
@@ -51,7 +49,7 @@ class QAEncoder(StructuredEncoder):
         question_ids = reference.with_offsets(question)[0]
         context_ids, offsets = reference.with_offsets(context)
         if not len(question_ids) or not len(context_ids):
-            return EMPTY
+            raise skip(EMPTY)
 
         before, between, after = (np.array(ids, np.uint32) for ids in self.tokenizer.wrapping.pair)
         prefix = len(before) + len(question_ids) + len(between)
@@ -77,7 +75,9 @@ class QAEncoder(StructuredEncoder):
         }
         ids = np.concatenate([before, question_ids, between, context_ids, after])
         notes = self._notes(question, context) + (() if answers else (NO_ANSWER,))
-        return Document(ids, prefix, len(after), {each.name: value for each, value in values.items()}, notes)
+        by_name = {each.name: value for each, value in values.items()}
+        # The context is the identity, so that questions about one passage stay on one side of a holdout.
+        return context.encode(), Document(ids, prefix, len(after), by_name, notes)
 
 
 def _answers(record: dict[str, Any], context: str) -> list[tuple[str, int]]:
@@ -123,6 +123,7 @@ def _brief(text: str) -> str:
 
 
 def _nest_of(value: Any, nests: tuple[str, ...]) -> str | None:
+    """The key under which a value holds a list of further records, or None if it is a question itself."""
     if not isinstance(value, dict) or value.get("question") is not None:
         return None
     return next((key for key in nests if isinstance(value.get(key), list)), None)

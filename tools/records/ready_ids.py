@@ -1,5 +1,6 @@
 """Records that are token ids already."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import numpy as np
 from ...shards.arrays import Array
 from ...shards.format.tokenizer import TokenizerInfo
 from ..inputs import BadRecordError, value_at
-from .structured import WRONG_SHAPE, missing
+from .fields import WRONG_SHAPE, missing
 
 _IDS, _ATTENTION = "input_ids", "attention_mask"
 _OTHER_IDS = ("token_ids", "tokens", "ids")
@@ -33,7 +34,7 @@ class Ready(NamedTuple):
         return [name for name, mask in self.masks.items() if not mask[1:].all()]
 
 
-def misfits(names: Iterable[str]) -> dict[str, str]:
+def mask_advice(names: Iterable[str]) -> dict[str, str]:
     """Advice for each of these unusable masks."""
     advice = 'A mask has a 0 or 1 for each id, and "labels" has the id itself or -100, unshifted'
     return {name: f'"{name}" does not fit the ids. {advice}' for name in names}
@@ -47,6 +48,7 @@ def _stem(field: str) -> str | None:
     return field.removesuffix(last) if last in _OTHER_IDS else None
 
 
+@functools.cache
 def keys_beside(field: str) -> tuple[str, ...]:
     """The columns to read for a field that is named as ids are, and none for another field.
 

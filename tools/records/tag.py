@@ -17,9 +17,10 @@ from ...shards.format.documents import Documents
 from ...shards.format.labels import tag_key
 from ..inputs import BadRecordError, value_at
 from ..tokenizing.tokens import sizes_of, wrap
+from .encoder import Batch
+from .fields import WRONG_SHAPE, columns_for, missing, require_unicode
 from .label_values import Naming, as_list
-from .labelled import EncodedLabels, LabelledEncoder
-from .structured import WRONG_SHAPE, missing, require_unicode
+from .labelled import LabelledEncoder
 
 WRONG_COUNT = "tags do not match words"
 NO_TOKENS = "words without tokens"
@@ -41,16 +42,12 @@ class TagEncoder(LabelledEncoder):
 
     @property
     def fields(self) -> tuple[str, ...]:
-        return self._top_level(self.field, self.label)
+        return columns_for(self.field, self.label)
 
-    def identity(self, record: Any) -> bytes:
-        return "\0".join(self._words(record)).encode()
-
-    def encode(self, records: list[Any]) -> EncodedLabels:
-        good, bad, seen = self._read_all(records, self._read)
-        indexes, counts = np.fromiter(good, np.int64), sizes_of([words for words, _ in good.values()])
-        words, word_numbers = _numbered([words for words, _ in good.values()])
-        tags, tag_numbers = _numbered([tags for _, tags in good.values()])
+    def _documents(self, batch: Batch) -> Documents:
+        indexes, counts = batch.indexes, sizes_of([each[0] for each in batch.values])
+        words, word_numbers = _numbered([each[0] for each in batch.values])
+        tags, tag_numbers = _numbered([each[1] for each in batch.values])
         if self._marks_spaces:
             words = [word if word[:1] in ("", " ") else f" {word}" for word in words]
         distinct, spelled = self._tokenize(words)
@@ -64,6 +61,7 @@ class TagEncoder(LabelledEncoder):
         filled, wrapping = bare > 0, self.tokenizer.wrapping
         ids, lengths = wrap(ids, bare[filled], wrapping.prefix, wrapping.suffix, once=False)
 
+        # A word's number and tag are stored with its first token. `cells` are those tokens' places in `ids`.
         shown = np.flatnonzero(sizes)
         record = owner_of(first_words, shown)
         wrapped_before = starts_of(filled)[record] * (len(wrapping.prefix) + len(wrapping.suffix))
@@ -81,10 +79,11 @@ class TagEncoder(LabelledEncoder):
             token_columns={WORD.name: word, TAG.name: tag},
         )
         first_records = indexes[owner_of(first_words, np.unique(tag_numbers, return_index=True)[1])]
-        seen |= {("name", name): at for name, at in zip(tags, first_records.tolist(), strict=True) if name}
-        spelled = np.diff(starts_of(spelled[word_numbers])[first_words])[filled]
-        notes = {NO_TOKENS: int(counts[filled].sum()) - len(shown)}
-        return self._result(documents, good, bad, seen, spelled, notes)
+        named = zip(tags, first_records.tolist(), strict=True)
+        self._note_labels(batch, documents, {("name", name): index for name, index in named if name})
+        self._note_spelled(batch, np.diff(starts_of(spelled[word_numbers])[first_words])[filled])
+        batch.noted[NO_TOKENS] = int(counts[filled].sum()) - len(shown)
+        return documents
 
     @functools.cached_property
     def _marks_spaces(self) -> bool:
@@ -106,17 +105,21 @@ class TagEncoder(LabelledEncoder):
         require_unicode(*words)
         return words
 
-    def _read(self, record: dict[str, Any], naming: Naming) -> tuple[Sequence[str], list[str]]:
-        """The words, and a tag or "" for each."""
-        words, value = self._words(record), value_at(record, self.label)
+    def _read(self, record: dict[str, Any]) -> tuple[bytes, tuple[Sequence[str], list[str], Naming]]:
+        naming, words = self._naming(record), self._words(record)
+        return "\0".join(words).encode(), (words, self._tags(record, words, naming), naming)
+
+    def _tags(self, record: dict[str, Any], words: Sequence[str], naming: Naming) -> list[str]:
+        """The name of each word's tag, or "" for a word that has none."""
+        value = value_at(record, self.label)
         if value is None or (isinstance(value, str) and not value.strip()):
-            return words, [""] * len(words)
+            return [""] * len(words)
         if (tags := _items(value)) is None:
             raise BadRecordError(WRONG_SHAPE, f'"{self.label}" is not a list with a tag for each word')
         if len(tags) != len(words):
             finding = f'the words in "{self.field}" number {len(words):,}, and the tags {len(tags):,}'
             raise BadRecordError(WRONG_COUNT, f"{finding}. Give each word one tag")
-        return words, ["" if type(tag) in (int, str) and tag in _IGNORED else naming(tag) for tag in tags]
+        return ["" if type(tag) in (int, str) and tag in _IGNORED else naming(tag) for tag in tags]
 
 
 def _items(value: Any) -> Sequence[Any] | None:

@@ -2,6 +2,7 @@
 
 import csv
 import dataclasses
+import io
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,9 +14,10 @@ from ..fields import Cells, gather, missing, wanted_columns
 from ..files import File
 from ..reading import EVERY_KEY, Reading
 from ..records import BadRecordError, Chunk, UnreadableError, too_large
-from ..streams import Stream, as_text, decode
+from ..streams import HEAD_BYTES, Stream, as_text, decode
 
 _DELIMITERS = ",;\t|"
+_SPACES = " \t\n\xa0"
 _TOP_LINES = 20
 # For a file of one column, where a comma can only be text. No decoded file holds this character.
 _NO_DELIMITER = "\ud800"
@@ -44,7 +46,7 @@ class _Row(NamedTuple):
 
 def _key(name: str) -> str:
     """A column's name without what people vary by accident: its case, and spaces around it."""
-    return name.strip(" \t\n\xa0").casefold()
+    return name.strip(_SPACES).casefold()
 
 
 def _is_hint(line: str) -> bool:
@@ -53,14 +55,26 @@ def _is_hint(line: str) -> bool:
 
 
 def _lines(stream: Stream, reading: Reading) -> Iterator[str]:
-    """Invalid bytes become surrogates. Exports that were joined with `cat` have a mark before each header."""
+    """The lines of a file. Invalid bytes become surrogates, so that only their own row is bad."""
     limit = reading.most_held
     # This limit is global to the process, so it is only ever raised.
     csv.field_size_limit(max(csv.field_size_limit(), min(limit, 2**31 - 1)))
-    for number, line in enumerate(iter(partial(stream.readline, limit), b""), 1):
-        if len(line) == limit:
-            raise UnreadableError(too_large(reading).message, number)
-        yield line.decode("utf-8", "surrogateescape").removeprefix("\ufeff")
+
+    def blocks() -> Iterator[list[str]]:
+        done = 0
+        while data := stream.read(HEAD_BYTES) + stream.readline(limit):
+            if len(data) - data.rfind(b"\n", 0, -1) > limit:
+                yield decoded(data[: data.rfind(b"\n", 0, -1) + 1])
+                raise UnreadableError(too_large(reading).message, done + data.count(b"\n", 0, -1) + 1)
+            yield (lines := decoded(data))
+            done += len(lines)
+
+    def decoded(data: bytes) -> list[str]:
+        lines = [line.decode("utf-8", "surrogateescape") for line in io.BytesIO(data)]
+        # Exports that were joined with `cat` have a byte order mark before each header.
+        return [line.removeprefix("\ufeff") for line in lines] if b"\xef" in data else lines
+
+    return itertools.chain.from_iterable(blocks())
 
 
 def read(stream: Stream, reading: Reading, file: File, usual: str = ",") -> Iterator[Chunk]:
@@ -93,16 +107,25 @@ def _records(lines: Iterator[str], reading: Reading, file: File, usual: str) -> 
     is_spaced = set(re.findall(f"{re.escape(delimiter)}(?=(.))", unquoted)) - {'"'} == {" "}
     rows = _rows(itertools.chain(top[header.stop :], lines), header.stop, delimiter, quoting, is_spaced)
     text_at = None if reading.keys or reading.keep else columns.get(reading.field)
+    first_size = len(names[0])
     end: tuple[int, Any] = (0, None)
     for (number, row), following in itertools.pairwise(itertools.chain(rows, [end])):
         if type(row) is BadRecordError:
             yield number, row
         elif following is end and (row == ["```"] or _TOTALS.fullmatch("\t".join(row))):
             yield number, _BELOW_TABLE
-        elif _key(row[0]) == names[0] and list(map(_key, row)) == names:
+        elif (
+            len(cell := row[0].strip(_SPACES)) <= first_size
+            and cell.casefold() == names[0]
+            and list(map(_key, row)) == names
+        ):
             yield number, _REPEATED_HEADER
-        elif text_at is not None and len(row) == width and row[text_at].isascii():
-            yield number, row[text_at]
+        elif (
+            text_at is not None
+            and len(row) == width
+            and ((text := row[text_at]).isascii() or not _UNDECODED.search(text))
+        ):
+            yield number, text
         elif any(row[width:]) or any(names[len(row) :]):
             # Half of a row, as an unquoted line end leaves it, may have another value as its text.
             finding = f"the header has {width} cells, and the row has {len(row)}"

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from ....shards.advice import option
 from ...inputs import BadRecordError, value_at
-from ..structured import WRONG_SHAPE, missing, text_at
-from .messages import Message, limiting_marks, read_json, read_messages
+from ..fields import WRONG_SHAPE, missing, text_at
+from .messages import RECORD_MARKS, Message, limiting_marks, read_json, read_messages
 
 _CONVERSATION_KEYS = ("messages", "conversations")
 _SYSTEM_KEYS = ("system", "system_prompt")
@@ -19,6 +19,9 @@ PROMPT_KEYS = ("question", "instruction", "input", "inputs", "query", "problem",
 BESIDE_KEYS = ("prompt", *_SYSTEM_KEYS, *_EXTRA_KEYS, "functions", "chat_template_kwargs", *_MEDIA_KEYS)
 #: The columns in which the messages are looked for when no field is named.
 USUAL_KEYS = (*_CONVERSATION_KEYS, "completion", "instruction", "input", "output", "history")
+
+# A record with none of these columns cannot lose anything, so most records are spared the checks for that.
+_CHECKED_KEYS = frozenset(BESIDE_KEYS + PROMPT_KEYS + RECORD_MARKS) - {"prompt"}
 
 _ONLY_TEXT = "A corpus holds only text"
 _NOT_IN_MESSAGES = "The messages do not have what that column holds, so add it to them"
@@ -62,15 +65,22 @@ def is_pair(record: Any, field: str | None) -> bool:
 def read_record(record: dict[str, Any], field: str | None, needs_reply: bool) -> Conversation | Pair:
     """Raises `BadRecordError`. Without `needs_reply`, a prompt or an instruction alone will do."""
     # Data frames write NaN for a missing value.
-    record = {key: value for key, value in record.items() if not (isinstance(value, float) and isnan(value))}
-    lost = dict.fromkeys(_filled(record, _MEDIA_KEYS), _ONLY_TEXT)
-    if needs_reply:
+    record = {
+        key: value
+        for key, value in record.items()
+        if value is not None and not (isinstance(value, float) and isnan(value))
+    }
+    may_lose = not _CHECKED_KEYS.isdisjoint(record)
+    lost = dict.fromkeys(_filled(record, _MEDIA_KEYS), _ONLY_TEXT) if may_lose else {}
+    if needs_reply and may_lose:
         advice = "That column limits what is trained on, and only a message's own mark is followed"
         lost |= dict.fromkeys(limiting_marks(record), f'{advice}. Mark each such reply with "train": false')
     if is_pair(record, field):
         key = field or "completion"
         reply = text_at(record, key) if needs_reply or value_at(record, key) is not None else ""
         prompt = text_at(record, "prompt")
+        if not may_lose:
+            return Pair(prompt, reply, lost)
         said = [{"content": prompt + reply}]
         advice = f'Add it to "prompt", or give a {option("chat_template")} that prints it'
         keys = (*_SYSTEM_KEYS, *_EXTRA_KEYS, "functions")
@@ -88,9 +98,9 @@ def read_record(record: dict[str, Any], field: str | None, needs_reply: bool) ->
         lost |= _unused_prompts(record, field, messages)
     elif value is not None and (field or key != "completion"):
         is_reply = has_prompt and field
-        own = _as_messages(value, key, "assistant") if is_reply else read_messages(value, key)
-        messages, length = _with_prompt(record, own, lost)
-        if own and own[0]["role"] == "assistant":
+        given = _as_messages(value, key, "assistant") if is_reply else read_messages(value, key)
+        messages, length = _with_prompt(record, given, lost)
+        if given and given[0]["role"] == "assistant":
             lost |= _unused_prompts(record, field, messages)
         if not field:
             lost |= dict.fromkeys(unsaid(record, ("completion",), messages), _NOT_IN_MESSAGES)
@@ -100,8 +110,8 @@ def read_record(record: dict[str, Any], field: str | None, needs_reply: bool) ->
 
     for name in _SYSTEM_KEYS:
         system = record.get(name)
-        has_own = messages and messages[0]["role"] in ("system", "developer")
-        if has_own or not isinstance(system, str):
+        has_system = messages and messages[0]["role"] in ("system", "developer")
+        if has_system or not isinstance(system, str):
             lost |= dict.fromkeys(unsaid(record, (name,), messages[:1]), _NOT_IN_MESSAGES)
         elif messages and system.strip():
             messages, length = [{"role": "system", "content": system}, *messages], length + 1
@@ -149,7 +159,7 @@ def _repeats(value: Any, messages: list[Message]) -> bool:
 
 def _filled(record: dict[str, Any], keys: tuple[str, ...]) -> list[str]:
     """Those of these columns that hold something. A number is a count or an id under the same name."""
-    values = ((key, record.get(key)) for key in keys)
+    values = ((key, record[key]) for key in keys if key in record)
     return [
         key
         for key, value in values
@@ -164,6 +174,7 @@ def unsaid(record: dict[str, Any], keys: tuple[str, ...], messages: list[Message
 
 
 def _unused_prompts(record: dict[str, Any], field: str | None, messages: list[Message]) -> dict[str, str]:
+    """Advice for each column that looks like a part of the prompt, and that the messages lack."""
     keys = tuple(key for key in PROMPT_KEYS if key != (field or "").partition(".")[0])
     return dict.fromkeys(
         unsaid(record, keys, messages), 'If that is part of the prompt, put it into "prompt"'

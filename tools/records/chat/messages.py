@@ -1,14 +1,13 @@
 """Reading the many ways in which data sets write messages, and their marks for what not to train on."""
 
 from collections.abc import Mapping
-from numbers import Real
 from typing import Any, get_origin
 
 import msgspec
 import numpy as np
 
 from ...inputs import BadRecordError
-from ..structured import WRONG_SHAPE
+from ..fields import WRONG_SHAPE, truth_of
 
 Message = dict[str, Any]
 
@@ -117,14 +116,6 @@ _MARKS = {
 }
 #: These describe a whole record. "label" and "kto_tag" are false for a reply that the model should avoid.
 RECORD_MARKS = (*_MARKS, "kto_tag", "mask", "message_loss_mask")
-_WORDS = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
-
-
-def truth_of(value: Any) -> bool | None:
-    """True for 1 and false for 0, however a file spells them. None for any other value."""
-    if isinstance(value, str):
-        return _WORDS.get(value.strip().lower())
-    return bool(value) if isinstance(value, Real | np.bool_) and value in (0, 1) else None
 
 
 def marks_in(message: Mapping[str, Any]) -> dict[str, bool | None]:

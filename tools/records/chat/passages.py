@@ -176,14 +176,18 @@ class Rendering(NamedTuple):
 def divided(wanted: set[int], render: Callable[[int], Marked]) -> list[Rendering]:
     """As few documents as hold each wanted reply as the model generates it, shortest first.
 
-    `render` takes a number of messages. A reply joins a later document that prints it and its context alike.
+    Many templates print a reply's reasoning only while that reply is the last. The conversation is then
+    stored once for each such reply, with the earlier ones as context, just as the model sees them
+    when it generates. A reply joins a later document if that prints it and its context alike.
+
+    `render` takes a number of messages.
     """
     renderings: list[Rendering] = []
     for reply in sorted(wanted, reverse=True):
-        own = render(reply + 1)
+        prefix = render(reply + 1)
         later = renderings[-1] if renderings else None
-        if later and later.marked.through(reply) == own.through(reply):
+        if later and later.marked.through(reply) == prefix.through(reply):
             later.labelled.add(reply)
         else:
-            renderings.append(Rendering(reply + 1, own, {reply}))
+            renderings.append(Rendering(reply + 1, prefix, {reply}))
     return renderings[::-1]

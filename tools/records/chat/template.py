@@ -17,7 +17,7 @@ from typing import Any
 from ....shards import UsageError
 from ....shards.advice import option, spelled
 from ...inputs import BadRecordError
-from ..structured import WRONG_SHAPE, require_unicode
+from ..fields import WRONG_SHAPE, require_unicode
 from .messages import CALL_KEYS, REASONING_KEYS, UNTRAINED, Message, as_tool_calls
 from .passages import MARK, Marked, is_plain, outline
 

@@ -138,8 +138,8 @@ class Turns:
         last = last.removesuffix(self._special.split(self._prompt, maxsplit=1)[-1])
         self._next_role_stops = not self._special.search(last)
         shared = self._shared(last, followed)
-        if own := self._special.findall(last[:shared]):
-            stops: list[str] = [eos if eos and eos in own else own[-1]]
+        if shared_specials := self._special.findall(last[:shared]):
+            stops: list[str] = [eos if eos and eos in shared_specials else shared_specials[-1]]
         else:
             stops = self._special.findall(followed)[:1] + self._special.findall(last)[:1]
 

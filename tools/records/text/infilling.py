@@ -8,7 +8,7 @@ import functools
 import itertools
 import re
 from collections import Counter
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -81,22 +81,36 @@ class Infiller:
                     runs, stretches = end.value
                     if stretches:
                         documents[index] = self._arrange(runs, stretches, noted)
-            parts = [(at > 0, texts[index][at:stop]) for index, own in wanted.items() for at, stop in own]
+            parts = [(at > 0, texts[index][at:stop]) for index, cuts in wanted.items() for at, stop in cuts]
             found = iter(self._encode(parts))
-            replies = {index: [next(found) for _ in own] for index, own in wanted.items()}
+            replies = {index: [next(found) for _ in cuts] for index, cuts in wanted.items()}
         return dict(sorted(documents.items()))
 
+    def is_ended_by_tail(self, documents: Iterable[Array]) -> bool:
+        """Whether the first middle in these stored documents ends with `tail`, where `closing` differs.
+
+        Version 0.2.0 ended every middle so, and a manifest does not say which token it was.
+        """
+        if self.closing == self.tail or not self.tail:
+            return False
+        for ids in documents:
+            if len(middles := np.flatnonzero(ids == self.sentinels[2])):
+                rest = ids[middles[0] :]
+                ends = rest[(rest == self.closing[0]) | (rest == self.tail[0])]
+                return bool(ends[:1].tolist() == [self.tail[0]])
+        return False
+
     def _encode(self, parts: list[tuple[bool, str]]) -> list[Array]:
-        """The ids of each text, which is marked if it follows a cut."""
+        """The ids of each part. A part comes with whether it follows a cut, which picks its tokenizer."""
         found: dict[int, Array] = {}
         for later, tokenizer in enumerate(self.tokenizers):
-            if own := {at: text for at, (follows, text) in enumerate(parts) if follows == later}:
-                texts = list(own.values())
+            if chosen := {at: text for at, (follows, text) in enumerate(parts) if follows == later}:
+                texts = list(chosen.values())
                 ids, lengths = load_engine(tokenizer, parse=False, fast=self.fast).encode(
                     texts, sizes_of(texts)
                 )
                 edges = itertools.pairwise(starts_of(lengths).tolist())
-                found |= {at: ids[first:stop] for at, (first, stop) in zip(own, edges, strict=True)}
+                found |= {at: ids[first:stop] for at, (first, stop) in zip(chosen, edges, strict=True)}
         return [found[at] for at in range(len(parts))]
 
     def _cut(self, text: str, plain: Array) -> _Cutter:

@@ -38,8 +38,8 @@ def with_sentinels(
     """The tokenizer with the named sentinels, or else its own, as special tokens, and their ids."""
     info, config = tokenizer.info, msgspec.json.decode(tokenizer.json)
     vocabulary, added = vocabulary_of(config), {each["content"]: each for each in config["added_tokens"]}
-    own = _own_sentinels(vocabulary.keys() | added.keys(), tokenizer.named.get("eos_token"))
-    if not (names := own if not names or tuple(names) == own[:3] else names):
+    native = _native_sentinels(vocabulary.keys() | added.keys(), tokenizer.named.get("eos_token"))
+    if not (names := native if not names or tuple(names) == native[:3] else names):
         usual = _STARCODER
         name = option("fim_tokens").strip("`")
         named = spelled(python=f"{name}={list(usual)}", command=" ".join([name, *map(repr, usual)]))
@@ -49,7 +49,7 @@ def with_sentinels(
         )
     size = info.size
     for name in names:
-        ordinary = name in vocabulary and name not in added and name not in own
+        ordinary = name in vocabulary and name not in added and name not in native
         # EOS may end a middle, as it does anyway.
         if ordinary or (name in tokenizer.named.values() and name not in names[3:]):
             raise UsageError(
@@ -73,7 +73,7 @@ def with_sentinels(
     return _with_config(tokenizer, config | {"added_tokens": tokens}), tuple(ids.values())
 
 
-def _own_sentinels(tokens: set[str], eos: str | None) -> tuple[str, ...]:
+def _native_sentinels(tokens: set[str], eos: str | None) -> tuple[str, ...]:
     """A tokenizer's three sentinels, and then the token that ends a middle, unless that is its EOS."""
     for sentinels, endings in _ENDINGS.items():
         if tokens.issuperset(sentinels):
