@@ -88,7 +88,7 @@ def test_every_way_to_write_a_conversation_gives_the_same_document():
     for column in (None, "loss_mask"):
         assert rows_of(documents, column) == rows_of(nested, column) * 4
     assert (documents.prefix.tolist(), documents.suffix.tolist()) == ([1] * 4, [0] * 4)
-    assert len(set(map(encoder.identity, [*records, {"messages": chat("Hi", "Bye")}]))) == 2
+    assert len(set(encoder.encode([*records, {"messages": chat("Hi", "Bye")}]).documents.hashes)) == 2
 
 
 def test_replies_in_a_prompt_or_with_no_weight_are_not_labels():

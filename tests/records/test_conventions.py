@@ -287,6 +287,25 @@ def test_a_middle_ends_with_the_token_that_its_model_uses(tmp_path, sentinel, ot
     assert list(map(tokenizer.id_to_token, corpus[0].tolist()[-2:])) == [others[0], "<eos>"]
 
 
+@pytest.mark.parametrize("ending", ["<eos>", "<file_sep>"])
+def test_an_append_ends_its_middles_as_the_corpus_does(tmp_path, monkeypatch, ending):
+    names = ("<fim_prefix>", "<fim_suffix>", "<fim_middle>")
+    tokenizer = type(byte_tokenizer()).from_str(byte_tokenizer().to_str())
+    tokenizer.add_special_tokens([*names, "<file_sep>"])
+    path = save(tmp_path / "tokenizer.json", tokenizer.to_str().encode())
+    save(tmp_path / "tokenizer_config.json", b'{"eos_token": "<eos>"}')
+    with monkeypatch.context() as patch:
+        # Version 0.2.0 ended every middle with EOS, and recorded nothing about it.
+        patch.setattr("tokenfeed.tools.records.text.sentinels._ENDINGS", {names: (ending,)})
+        build([{"text": "x = 0"}], tmp_path / "out", tokenizer=path, fim=1.0, workers=1)
+    for text in ("x = 1", "x = 2"):
+        corpus = build([{"text": text}], tmp_path / "out", tokenizer=path, append=True, workers=1)
+    specials = [
+        [each for each in map(tokenizer.id_to_token, ids.tolist()) if len(each) > 1] for ids in corpus
+    ]
+    assert [each[3] for each in specials] == [ending] * 3
+
+
 def test_a_key_with_a_dot_and_a_nested_path_mean_the_same_to_every_kind(tmp_path):
     records = [{"m.b": "one thing", "m": {"b": "another"}, "label": "x", "target": "y"}]
     for kind in ("text", "classify", "seq2seq"):

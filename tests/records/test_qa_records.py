@@ -96,5 +96,6 @@ def test_a_nested_file_gives_one_record_for_each_question_and_each_broken_part()
     values = encoded.documents.document_columns
     assert (values["id"].tolist(), values["context"].tolist()) == (["a", "b", "c"], ["one", "one", "two"])
     assert [index for index, _, _ in encoded.bad] == [3, 4]
-    assert encoder.identity(records[0]) == encoder.identity(records[1]) != encoder.identity(records[2])
+    hashes = encoded.documents.hashes
+    assert hashes[0] == hashes[1] != hashes[2]
     assert encoder.expand(record(data=[1])) is None

@@ -10,11 +10,11 @@ import msgspec
 from ...shards import DataError, UsageError
 from ...shards.advice import option
 from ...shards.format.manifest import Counts, Manifest, Provenance, Shard, digest
+from ...shards.format.reader import ShardReader
 from ...shards.format.writer import Schema
 from ...shards.storage.store import Store
 from ..inputs import Source, some_of
 from ..progress import show_progress
-from ..records.labelled import LabelledEncoder
 from ..tokenizing import EngineMismatchError, ResolvedTokenizer
 from ..tokenizing.reference import REFERENCE
 from . import finishing
@@ -226,9 +226,8 @@ class Builder:
             # An input that has no hashes of its records can be recognised only by its documents.
             tally = self.recipe.tally or any(each.records is None for each in base.provenance.inputs)
             self.recipe = dataclasses.replace(self.recipe, schema=schema, tally=tally)
-        encoder, labels = self.recipe.encoder, self.corpus.base.labels if self.corpus.base else None
-        if isinstance(encoder, LabelledEncoder) and labels and labels.declared and not encoder.label_names:
-            encoder = dataclasses.replace(encoder, label_names=labels.names)
+        if self.corpus.base:
+            encoder = self.recipe.encoder.for_append(ShardReader(self.corpus.store, self.corpus.base, None))
             self.recipe = dataclasses.replace(self.recipe, encoder=encoder)
 
     def _begin(self) -> int | None:

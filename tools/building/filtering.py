@@ -10,13 +10,12 @@ import numpy as np
 from ...shards import DataError
 from ...shards.advice import option
 from ...shards.arrays import Array, Ints
-from ...shards.format.documents import Documents, hashes_of
+from ...shards.format.documents import Documents
 from ..inputs import EMPTY, BadRecordError, Kept, Records
 from ..records import Encoder
 from ..records.label_values import MOST_CLASSES
-from ..records.labelled import EncodedLabels, Seen
+from ..records.labelled import Seen
 from ..records.structured import FURTHER_DOCUMENTS
-from ..records.text import TextEncoder
 from .journal import Listed
 from .outputs import HELD_OUT
 
@@ -151,10 +150,7 @@ class RecordFilter:
         indexes = encoded.documents.lines
         # A document's hash decides whether it is held out. For plain text it is the hash of the record, which
         # is known already. Hashing again would slow down a build of short documents.
-        if isinstance(self.encoder, TextEncoder) and set(map(type, group.values)) == {str}:
-            hashes = group.hashes[indexes]
-        else:
-            hashes = hashes_of(map(self.encoder.identity, map(group.values.__getitem__, indexes.tolist())))
+        hashes = group.hashes[indexes] if encoded.documents.hashes is None else encoded.documents.hashes
         documents = replace(encoded.documents, hashes=hashes)
         long_enough = documents.lengths >= self.min_tokens
         self.skipped += {
@@ -167,7 +163,6 @@ class RecordFilter:
             held = hashes[long_enough] < np.uint64(int(self.holdout * 2**64))
             self.skipped += {HELD_OUT: int(held.sum())}
             stored = [stored[0].select(~held), stored[0].select(held)]
-        if isinstance(encoded, EncodedLabels):
-            for what, at in encoded.seen.items():
-                self.seen.setdefault(what, (int(sources[at]), int(lines[at])))
+        for what, at in encoded.seen.items():
+            self.seen.setdefault(what, (int(sources[at]), int(lines[at])))
         return stored, [Listed(source, line, each.reason, each.message) for source, line, each in rejected]

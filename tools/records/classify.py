@@ -13,7 +13,7 @@ from ...shards.format.documents import Documents
 from ..declaring import declare
 from ..inputs import BadRecordError, value_at
 from ..tokenizing.tokens import Tokens, wrap
-from .encoder import Batch
+from .encoder import RecordBatch
 from .fields import columns_for, text_at, truth_of
 from .label_values import BAD_LABEL, NO_LABEL_MARKS, Naming, as_list, name_of, number_of
 from .labelled import LabelledEncoder, Seen
@@ -71,7 +71,7 @@ class ClassifyEncoder(LabelledEncoder):
         identity = f"{first}\0{second}" if self.pair else first
         return identity.encode(), (first, second, label, value, naming)
 
-    def _documents(self, batch: Batch) -> Documents:
+    def _documents(self, batch: RecordBatch) -> Documents:
         firsts, seconds, labels, given = ([each[at] for each in batch.values] for at in range(4))
         first, spelled = self._tokenize(firsts)
         if self.pair:

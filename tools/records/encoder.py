@@ -16,11 +16,12 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
-from ...shards import Corpus, UsageError
+from ...shards import UsageError
 from ...shards.advice import option, spelled
 from ...shards.arrays import Ints
 from ...shards.format.documents import Documents, hashes_of
 from ...shards.format.manifest import Column
+from ...shards.format.reader import ShardReader
 from ..declaring import declare
 from ..inputs import EMPTY as EMPTY
 from ..inputs import BadRecordError
@@ -77,10 +78,10 @@ class Encoded:
     #: The engine that made the ids, or None if there was no text.
     engine: str | None
     #: For a kind with classes, each thing seen about them, with the index of the first record that showed it.
-    seen: dict[Any, int] | None
+    seen: dict[Any, int]
 
 
-class Batch:
+class RecordBatch:
     """The records of one call of `encode` as they are worked on, and what is found out about them."""
 
     def __init__(self, records: list[Any]) -> None:
@@ -91,7 +92,7 @@ class Batch:
         self.identities: dict[int, bytes] | None = None
         self.rejected: dict[int, BadRecordError] = {}
         self.noted: Counter[str] = Counter()
-        self.seen: dict[Any, int] | None = None
+        self.seen: dict[Any, int] = {}
         self.needs_engine = True
 
     def apply(self, step: Callable[[Any], Any]) -> None:
@@ -150,7 +151,7 @@ class Encoder(ABC):
         """
 
     @abstractmethod
-    def _documents(self, batch: Batch) -> Documents:
+    def _documents(self, batch: RecordBatch) -> Documents:
         """The documents for `batch.values`, with `batch.indexes` as their `lines`.
 
         A record that gets no document, and is not put into `batch.rejected`, is counted as empty.
@@ -161,7 +162,7 @@ class Encoder(ABC):
 
         Raises `EngineMismatchError` if the fast engine gave wrong ids. Redo its work `with_reference()`.
         """
-        batch = Batch(records)
+        batch = RecordBatch(records)
         self._read_all(batch)
         documents = self._documents(batch)
         if batch.identities is not None:
@@ -182,7 +183,7 @@ class Encoder(ABC):
             seen=batch.seen,
         )
 
-    def _read_all(self, batch: Batch) -> None:
+    def _read_all(self, batch: RecordBatch) -> None:
         def read_object(record: Any) -> tuple[bytes, Any]:
             if not isinstance(record, dict):
                 raise BadRecordError(WRONG_SHAPE, "the record is not an object with named fields")
@@ -190,10 +191,7 @@ class Encoder(ABC):
 
         batch.read(read_object)
 
-    def identity(self, record: Any) -> bytes:
-        return self._read(record)[0]
-
-    def for_append(self, corpus: Corpus) -> Self:
+    def for_append(self, corpus: ShardReader) -> Self:
         """The encoder that continues this corpus, where that takes more than the corpus's options."""
         return self
 
@@ -249,7 +247,7 @@ class Encoder(ABC):
         sizes = sizes_of(texts)
         return self._load().encode(texts, sizes), spells(texts, sizes, self.tokenizer.specials)
 
-    def _note_spelled(self, batch: Batch, spelled: Ints) -> None:
+    def _note_spelled(self, batch: RecordBatch, spelled: Ints) -> None:
         """`spelled` has, for each document, how many special tokens its text spells."""
         batch.noted[SPELLS_SPECIAL] = int(np.count_nonzero(spelled))
         batch.noted[SPECIALS_AS_TEXT] = 0 if self._parses else int(spelled.sum())

@@ -7,14 +7,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
-from ...shards import Corpus, UsageError
+from ...shards import UsageError
 from ...shards.advice import option
-from ...shards.corpus import reader_of
 from ...shards.format.documents import Documents
 from ...shards.format.labels import count_labelled
+from ...shards.format.reader import ShardReader
 from ..declaring import declare
 from ..inputs import class_names
-from .encoder import Batch, Encoded, Encoder
+from .encoder import Encoder, RecordBatch
 from .label_values import FlagWord, Naming, checked_names
 
 NO_LABEL = "has no label"
@@ -31,12 +31,6 @@ def _one_or_several(value: Any) -> Any:
     if not isinstance(value, list | tuple):
         return value
     return value[0] if len(value) == 1 else list(value)
-
-
-@dataclass(frozen=True, kw_only=True)
-class EncodedLabels(Encoded):
-    #: For each thing seen, the index of the first record that showed it.
-    seen: dict[Seen, int]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,11 +73,12 @@ class LabelledEncoder(Encoder):
     def problem(self) -> Literal["single", "regression", "tags"]:
         """The corpus's `Labels.problem`, unless its labels turn out to be lists."""
 
-    def for_append(self, corpus: Corpus) -> Self:
+    def for_append(self, corpus: ShardReader) -> Self:
         """Classes that were declared for the corpus also hold for what is added to it."""
-        labels = reader_of(corpus).manifest.labels
-        inherits = labels is not None and labels.declared and not self.label_names
-        return dataclasses.replace(self, label_names=labels.names) if labels and inherits else self
+        labels = corpus.manifest.labels
+        if labels and labels.declared and not self.label_names:
+            return dataclasses.replace(self, label_names=labels.names)
+        return self
 
     def _class_label(self, record: dict[str, Any]) -> tuple[str, ...] | None:
         """The classes in order, if the input names them."""
@@ -97,7 +92,7 @@ class LabelledEncoder(Encoder):
     def _namings(self) -> Callable[[tuple[str, ...] | None], Naming]:
         return functools.lru_cache(16)(functools.partial(Naming, label_names=self.label_names))
 
-    def _note_labels(self, batch: Batch, documents: Documents, classes: dict[Seen, int]) -> None:
+    def _note_labels(self, batch: RecordBatch, documents: Documents, classes: dict[Seen, int]) -> None:
         """Report the classes that were met, after the order of any `ClassLabel`.
 
         The last item of each of `batch.values` is the record's `Naming`.
@@ -111,6 +106,3 @@ class LabelledEncoder(Encoder):
                 orders.setdefault(("order", "\n".join(naming.class_label)), index)
         batch.seen = orders | classes
         batch.noted[NO_LABEL] = len(documents) - count_labelled(documents)
-
-    def encode(self, records: list[Any]) -> EncodedLabels:
-        return EncodedLabels(**vars(super().encode(records)))

@@ -14,7 +14,7 @@ from ...shards.format.documents import Documents
 from ..declaring import declare
 from ..inputs import value_at
 from ..tokenizing.tokens import Tokens, interleave, sizes_of, wrap
-from .encoder import TRIMMED, Batch, Encoder, skip
+from .encoder import TRIMMED, Encoder, RecordBatch, skip
 from .fields import columns_for, missing, text_at
 
 NO_TARGET = "has no target"
@@ -51,7 +51,7 @@ class Seq2SeqEncoder(Encoder):
         # The input is the identity, so that an input with several targets stays on one side of a holdout.
         return source.encode(), (source, None if absent else text_at(record, self.target))
 
-    def _documents(self, batch: Batch) -> Documents:
+    def _documents(self, batch: RecordBatch) -> Documents:
         given = [text if text and not text.isspace() else "" for pair in batch.values for text in pair]
         texts = list(map(self._trimmed, given)) if self._parses else given
         has_target = np.array([target is not None for _, target in batch.values], bool)
@@ -60,7 +60,7 @@ class Seq2SeqEncoder(Encoder):
         kept = has_input & (fills_target | ~has_target)
         batch.rejected |= dict.fromkeys(batch.indexes[has_input & ~kept].tolist(), skip(EMPTY_TARGET))
         batch.noted[NO_TARGET] = int(np.sum(kept & ~has_target))
-        trimmed = (sizes_of(given) > sizes_of(texts)).reshape(-1, 2).any(axis=1)
+        trimmed = (sizes_of(given) - sizes_of(texts)).reshape(-1, 2).sum(axis=1)
         batch.noted[TRIMMED] = int(np.count_nonzero(trimmed[kept]))
         self._note_spelled(batch, spelled.reshape(-1, 2).sum(axis=1)[kept])
         return self._join_sides(tokens, kept, batch.indexes[kept])

@@ -9,7 +9,7 @@ import numpy as np
 
 from ...shards.arrays import Array
 from ...shards.format.documents import Documents
-from .encoder import SPECIALS_AS_TEXT, SPELLS_SPECIAL, Batch, Encoder
+from .encoder import SPECIALS_AS_TEXT, SPELLS_SPECIAL, Encoder, RecordBatch
 
 FURTHER_DOCUMENTS = "further documents of a record"
 
@@ -39,7 +39,7 @@ class StructuredEncoder(Encoder):
     #: A kind that calls the reference for each record has no use for a fast engine.
     fast: bool = False
 
-    def _documents(self, batch: Batch) -> Documents:
+    def _documents(self, batch: RecordBatch) -> Documents:
         texts = [text for value in batch.values if isinstance(value, Draft) for text in value.texts]
         located = iter(self._load().locate(texts) if texts else ())
 

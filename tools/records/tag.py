@@ -17,7 +17,7 @@ from ...shards.format.documents import Documents
 from ...shards.format.labels import tag_key
 from ..inputs import BadRecordError, value_at
 from ..tokenizing.tokens import sizes_of, wrap
-from .encoder import Batch
+from .encoder import RecordBatch
 from .fields import WRONG_SHAPE, columns_for, missing, require_unicode
 from .label_values import Naming, as_list
 from .labelled import LabelledEncoder
@@ -44,7 +44,7 @@ class TagEncoder(LabelledEncoder):
     def fields(self) -> tuple[str, ...]:
         return columns_for(self.field, self.label)
 
-    def _documents(self, batch: Batch) -> Documents:
+    def _documents(self, batch: RecordBatch) -> Documents:
         indexes, counts = batch.indexes, sizes_of([each[0] for each in batch.values])
         words, word_numbers = _numbered([each[0] for each in batch.values])
         tags, tag_numbers = _numbered([each[1] for each in batch.values])

@@ -97,10 +97,10 @@ class Guarded:
             return list(map(self.reference.with_offsets, texts))
         ids, lengths = self.encode(texts, sizes_of(texts))
         located = []
-        for text, own in zip(texts, np.split(ids, lengths.cumsum()[:-1]), strict=True):
+        for text, text_ids in zip(texts, np.split(ids, lengths.cumsum()[:-1]), strict=True):
             changed = self._composes and not unicodedata.is_normalized("NFC", text)
-            offsets = None if changed else offsets_of(text, self._sizes.take(own))
-            located.append(self.reference.with_offsets(text) if offsets is None else (own, offsets))
+            offsets = None if changed else offsets_of(text, self._sizes.take(text_ids))
+            located.append(self.reference.with_offsets(text) if offsets is None else (text_ids, offsets))
         return located
 
     def _checked(self, texts: list[str], sizes: Ints | None = None) -> Tokens:
@@ -159,7 +159,7 @@ def load_engine(tokenizer: ResolvedTokenizer, *, parse: bool, fast: bool, offset
         for old in list(_loaded)[: 1 - _KEPT]:
             _loaded.pop(old, None)
         if tokenizer.library:
-            engine = _loaded[key] = library_engine(tokenizer, parse)
+            engine = _loaded[key] = library_engine(tokenizer.library, tokenizer.specials, parse)
         else:
             engine = _loaded[key] = Guarded(tokenizer, parse=parse, fast=fast, offsets=offsets)
     return engine

@@ -9,7 +9,7 @@ import re
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 import numpy as np
@@ -21,9 +21,6 @@ from ...shards.format.manifest import digest
 from .fast import offsets_of
 from .searching import any_of, spells
 from .tokens import Located, Tokens, flatten, from_arrays, interleave, pick, sizes_of
-
-if TYPE_CHECKING:
-    from .resolve import ResolvedTokenizer
 
 #: How the stored file says what it is. It is the name of its unknown token, which the error then quotes.
 DECODES_ONLY = "this copy only decodes, so encode with"
@@ -184,13 +181,15 @@ class LibraryEngine(ABC):
     and without it by their `aliases`, which no text holds.
     """
 
-    def __init__(self, name: str, specials: dict[str, int], parse: bool, own: Collection[str] = ()) -> None:
-        """`own` are the special tokens that the library finds in a text by itself."""
+    def __init__(
+        self, name: str, specials: dict[str, int], parse: bool, native: Collection[str] = ()
+    ) -> None:
+        """`native` are the special tokens that the library finds in a text by itself."""
         self.name, self.reference = name, self
         secret = secrets.token_hex(12)
         self.aliases = {} if parse else {token: f"<|{secret}{id_}|>" for token, id_ in specials.items()}
         self._ids = {
-            self.aliases.get(token, token): id_ for token, id_ in specials.items() if token not in own
+            self.aliases.get(token, token): id_ for token, id_ in specials.items() if token not in native
         }
         self._special = re.compile(f"({any_of(self._ids).pattern})")
 
@@ -291,6 +290,5 @@ class TiktokenEngine(LibraryEngine):
 LIBRARY_ENGINES = {"sentencepiece": SentencePieceEngine, "tiktoken": TiktokenEngine}
 
 
-def library_engine(tokenizer: "ResolvedTokenizer", parse: bool) -> LibraryEngine:
-    assert tokenizer.library is not None
-    return LIBRARY_ENGINES[tokenizer.library.name](tokenizer.library, tokenizer.specials, parse)
+def library_engine(library: Library, specials: dict[str, int], parse: bool) -> LibraryEngine:
+    return LIBRARY_ENGINES[library.name](library, specials, parse)

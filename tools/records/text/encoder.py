@@ -9,16 +9,19 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from ....shards import Corpus, UsageError
+from ....shards import UsageError
 from ....shards.advice import option
 from ....shards.arrays import Array
 from ....shards.format.documents import Documents
+from ....shards.format.reader import ShardReader
 from ....shards.format.tokenizer import FIM_SPAN
+from ....shards.scan import scan
+from ....shards.views.query import Query
 from ...declaring import declare, declared
 from ...inputs import BadRecordError, value_at
 from ...tokenizing.searching import SURROGATES
 from ...tokenizing.tokens import Tokens, from_arrays, interleave, pick, sizes_of, wrap
-from ..encoder import INNER_TERMINATORS, TRIMMED, Batch, Encoder, part_names
+from ..encoder import INNER_TERMINATORS, TRIMMED, Encoder, RecordBatch, part_names
 from ..fields import require_unicode
 from ..ready_ids import checked_ids, keys_beside, mask_advice, read_ready
 
@@ -143,13 +146,13 @@ class TextEncoder(Encoder):
     def fields(self) -> tuple[str, ...]:
         return keys_beside(self.field)
 
-    def for_append(self, corpus: Corpus) -> Self:
+    def for_append(self, corpus: ShardReader) -> Self:
         """A corpus whose middles end as its documents do goes on in that way, whatever the model's custom."""
-        if self._infiller and self._infiller.is_ended_by_tail(corpus):
+        if self._infiller and self._infiller.is_ended_by_tail(each.ids for each in scan(Query(corpus))):
             return dataclasses.replace(self, middles_end_with_tail=True)
         return self
 
-    def _read_all(self, batch: Batch) -> None:
+    def _read_all(self, batch: RecordBatch) -> None:
         # Plain texts need no work one by one, which would be slow where they are short.
         if set(map(type, batch.values)) != {str} or SURROGATES.found_in(batch.values).any():
             batch.read(self._read)
@@ -169,7 +172,7 @@ class TextEncoder(Encoder):
             ids, notes = checked_ids(record, self.tokenizer.info), []
         return ids.astype("<u4").tobytes(), (self._opened(ids), notes)
 
-    def _documents(self, batch: Batch) -> Documents:
+    def _documents(self, batch: RecordBatch) -> Documents:
         is_text = np.frombuffer(bytes(map(isinstance, batch.values, repeat(str))), bool)
         texts = batch.values if is_text.all() else pick(batch.values, is_text)
         batch.needs_engine = bool(texts)
@@ -212,7 +215,7 @@ class TextEncoder(Encoder):
             found[starts[:-1]] = False
         return int(np.count_nonzero(found))
 
-    def _encode_texts(self, texts: list[str], batch: Batch) -> Tokens:
+    def _encode_texts(self, texts: list[str], batch: RecordBatch) -> Tokens:
         """The ids with the special tokens round them. A text that has no tokens gets none of those."""
         if not texts:
             return from_arrays([])

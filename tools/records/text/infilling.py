@@ -86,14 +86,14 @@ class Infiller:
             replies = {index: [next(found) for _ in cuts] for index, cuts in wanted.items()}
         return dict(sorted(documents.items()))
 
-    def is_ended_by_tail(self, documents: Iterable[Array]) -> bool:
-        """Whether the first middle in these stored documents ends with `tail`, where `closing` differs.
+    def is_ended_by_tail(self, stored: Iterable[Array]) -> bool:
+        """Whether the first middle in a corpus's ids ends with `tail`, where `closing` differs.
 
         Version 0.2.0 ended every middle so, and a manifest does not say which token it was.
         """
         if self.closing == self.tail or not self.tail:
             return False
-        for ids in documents:
+        for ids in stored:
             if len(middles := np.flatnonzero(ids == self.sentinels[2])):
                 rest = ids[middles[0] :]
                 ends = rest[(rest == self.closing[0]) | (rest == self.tail[0])]

@@ -117,7 +117,7 @@ def _speller(tokenizer: ResolvedTokenizer) -> Callable[[str], list[str]]:
     stored = Reference(tokenizer.json.decode()).tokenizer
     if not tokenizer.library:
         return lambda text: stored.encode(text, add_special_tokens=False).tokens
-    engine = library_engine(tokenizer, parse=False)
+    engine = library_engine(tokenizer.library, tokenizer.specials, parse=False)
     return lambda text: [str(stored.id_to_token(id_)) for id_ in engine([text]).ids.tolist()]
 
 
