@@ -1,4 +1,8 @@
-"""Reading inputs: finding them, undoing compression and encodings, and cutting them into records."""
+"""Reading inputs: finding them, undoing compression and encodings, and cutting them into records.
+
+`find_sources` turns what the user named into sources. A source's `chunks` come from the reader of its format,
+and a worker parses each chunk into `Records`.
+"""
 
 from .choosing import some_of as some_of
 from .fields import CLASS_NAMES as CLASS_NAMES

@@ -120,7 +120,7 @@ def _notes_of_tools(files: Sequence[File]) -> set[str]:
     paths = [(*posixpath.split(file.location), file) for file in files]
     saved = {folder for folder, name, _ in paths if name == "dataset_info.json"}
     saved &= {folder for folder, name, _ in paths if name.endswith(".arrow")}
-    saved |= set(map(posixpath.dirname, saved))  # That of a `DatasetDict`.
+    saved |= set(map(posixpath.dirname, saved))  # A `DatasetDict` has notes one folder up.
     for folder, name, file in paths:
         if folder in saved and _DATASETS_NOTE.fullmatch(name):
             notes.add(file.location)
@@ -144,6 +144,7 @@ def _is_about_the_data(file: File) -> bool:
 
 
 def _data_of(group: Group, notes: set[str], reading: Reading) -> list[File]:
+    """A group's files without the notes of tools, and without a README or licence beside the data."""
     files = [file for file in group.files if file.location not in notes]
     # In a source tree, which is read as whole files or as text, a README is data like any other file.
     if group.kind == "file" or reading.format == "text" or reading.unit == "file":
@@ -207,8 +208,10 @@ def _of_split(files: list[File], split: str | None) -> list[File]:
     start, end = map(len, map(os.path.commonprefix, (paths, [each[::-1] for each in paths])))
     words = [{_SPLIT_OF.get(word, word) for word in path[start : len(path) - end]} for path in paths]
     if split is None:
-        training = [file for file, own in zip(files, words, strict=True) if "train" in own]
-        held = [file for file, own in zip(files, words, strict=True) if (own - {"train"}) & _SPLITS.keys()]
+        training = [file for file, parts in zip(files, words, strict=True) if "train" in parts]
+        held = [
+            file for file, parts in zip(files, words, strict=True) if (parts - {"train"}) & _SPLITS.keys()
+        ]
         if training and held and len({*training, *held}) > 1:
             raise UsageError(
                 f"The inputs have training files ({_labels(training)}) and held-out files ({_labels(held)}). "
@@ -216,15 +219,15 @@ def _of_split(files: list[File], split: str | None) -> list[File]:
             )
         return files
     wanted = _SPLIT_OF.get(split.lower(), split.lower())
-    if not any(own & {wanted, *_SPLITS} for own in words):
+    if not any(parts & {wanted, *_SPLITS} for parts in words):
         words = [splits_in(file.label) & {wanted} for file in files]
-    picked = [(file, own) for file, own in zip(files, words, strict=True) if wanted in own]
+    picked = [(file, parts) for file, parts in zip(files, words, strict=True) if wanted in parts]
     if not picked:
         raise UsageError(f"None of {_labels(files)} is named for {option('split', split)}. Check the name.")
-    if both := [file for file, own in picked if (own - {wanted}) & _SPLITS.keys()]:
+    if both := [file for file, parts in picked if (parts - {wanted}) & _SPLITS.keys()]:
         advice = f"Name only the files that you want, and pass {option('split', 'all')}"
         raise UsageError(f"{_labels(both)} has the names of two splits. {advice}.")
-    if others := [file for file, own in zip(files, words, strict=True) if not own & {wanted, *_SPLITS}]:
+    if others := [file for file, parts in zip(files, words, strict=True) if not parts & {wanted, *_SPLITS}]:
         warnings.warn(f"Left out, as not named for any split: {_labels(others)}.", stacklevel=2)
     return [file for file, _ in picked]
 

@@ -209,6 +209,7 @@ def gather(records: Iterable[tuple[int, Any]], reading: Reading, noun: str = "li
 
 
 def _weight(value: Any) -> int:
+    """About how many bytes of memory a record takes."""
     size, unseen = 0, [value]
     while unseen:
         value = unseen.pop()
@@ -226,6 +227,7 @@ def _weight(value: Any) -> int:
 
 def _parse(data: tuple[list[Any], list[int]], first_line: int, reading: Reading) -> Records:
     values, lines = data
+    # If all are valid texts and together within the limit of one record, none needs a check of its own.
     try:
         if len("".join(values).encode()) <= reading.max_record_bytes:
             return Records(values, lines)

@@ -22,7 +22,7 @@ from .splitting import count_lines
 from .streams import HEAD_BYTES, Stream, as_text, decompressed, encoding_of, plain_name, steps_of, stream_of
 
 STDIN = "-"
-# Text usually shrinks about this much.
+# Compression usually makes text smaller by about this factor.
 _EXPANSION = 4
 
 
@@ -42,10 +42,11 @@ class Section(NamedTuple):
 class File:
     #: An absolute path, a URL, or `STDIN`.
     location: str
-    #: For messages, and for the manifest. Neither holds credentials.
+    #: What messages call it, and what the manifest calls it. Neither holds credentials.
     label: str
     name: str
-    #: Both are None for a pipe, which can be read only once and only by this process.
+    #: Its bytes, and a string that changes with them. Both are None for a pipe,
+    #: which can be read only once and only by this process.
     size: int | None
     version: str | None
     storage_options: Mapping[str, Any] | None = field(default=None, compare=False)
@@ -76,7 +77,7 @@ class File:
 
     @property
     def text_bytes(self) -> int:
-        """A guess from the name and size alone."""
+        """About how large it is once decompressed, judged by its name and size alone."""
         packed = self._compressed or format_of(self.name) == "parquet"
         return self.stored_bytes * (_EXPANSION if packed else 1)
 
@@ -183,7 +184,7 @@ class File:
                 raise UnreadableError("changed during the build. Run the build again once it is complete")
 
     def _reads(self, file: IO[bytes], step: int, count: int | None = None) -> Iterator[bytes]:
-        """`count` bytes, or all that are left."""
+        """Read `count` bytes in steps, or all that are left. A file that ends too early is an error."""
         done = 0
         with _reading():
             while data := file.read(step if count is None else min(step, count - done)):
@@ -207,7 +208,7 @@ class File:
                     file.seek(section.start - 1)
                     if section.start - 1 + sum(map(len, rest_of_line())) >= section.stop:
                         return
-                    # A mark that `cat` left at the start of a line must stay, as it does in one plain pass.
+                    # `as_text` drops this byte order mark, and so keeps any that the line itself starts with.
                     yield "\ufeff".encode()
                 yield from self._reads(file, step, section.stop - 1 - file.tell())
                 yield from rest_of_line()
@@ -218,7 +219,7 @@ class File:
 
 @contextlib.contextmanager
 def _reading() -> Iterator[None]:
-    """Names the cause when a local file or an archive cannot be read. A remote file's errors already do."""
+    """Names the cause when a local file or an archive cannot be read. Remote errors already do."""
     try:
         yield
     except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:

@@ -70,7 +70,7 @@ class Records:
 
     @staticmethod
     def sort(values: Sequence[Any], lines: Sequence[int]) -> "Records":
-        """From values among which some are a `BadRecordError`, or `Several`."""
+        """Part the good values from those that are a `BadRecordError`. `Several` counts as its items."""
         good, good_lines, rejected = [], [], []
         for found, line in zip(values, lines, strict=True):
             for value in _flat(found) if type(found) is Several else (found,):

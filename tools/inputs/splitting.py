@@ -22,12 +22,16 @@ def count_lines(data: bytes) -> int:
 
 
 def line_ends(step: bytes) -> Sequence[int]:
-    """The first and the last will do: parsers of lines find the rest more quickly."""
+    """Where the first and the last line end. A parser of lines splits what lies between them itself."""
     return (step.find(b"\n") + 1, step.rfind(b"\n") + 1) if b"\n" in step else ()
 
 
 def split(stream: Stream, find_ends: FindEnds, parser: Parser, reading: Reading) -> Iterator[Chunk]:
-    """Chunks whose data is a `Cut`. Lines count from 1."""
+    """Cut a stream into chunks of whole records, whose data is a `Cut`. Lines count from 1.
+
+    The start of an unfinished record is held until its end arrives. If it grows past the limit of a record,
+    the rest of it is read and dropped, and it becomes one bad record.
+    """
     held: list[bytes] = []
     held_size = 0
     line = 1

@@ -49,6 +49,7 @@ def _fastokens(json: str) -> Engine:
 FAST_ENGINES: dict[str, Callable[[str], Engine]] = {"gigatoken": _gigatoken, "fastokens": _fastokens}
 
 
+# A fast engine is used only if it gives the reference's ids for all of these.
 _TEXTS = (
     "",
     "a",

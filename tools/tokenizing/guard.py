@@ -65,7 +65,7 @@ class Guarded:
                 makers = {WORD_CACHE: functools.partial(WordCache, self.reference, seams)}
                 # The cache makes a Python object of every word that it is given.
                 self._longest = LONGEST_TEXT // 2
-        # Only the texts of chats spell the aliases.
+        # Chats, which need offsets, are the only texts that spell the new names of special tokens.
         probes = probe_texts(added) + (probe_texts([*self.aliases.values()]) if offsets else [])
         for name, make in makers.items():
             if self._try(make, list(dict.fromkeys(probes))):
@@ -73,6 +73,7 @@ class Guarded:
                 break
 
     def _try(self, make: Callable[[], Engine], probes: list[str]) -> bool:
+        """Adopt a fast engine if it loads, and gives the reference's ids for all the probes."""
         try:
             self._fast = make()
             self._fast(["An engine that refuses plain text is of no use."])
@@ -110,6 +111,7 @@ class Guarded:
         return tokens
 
     def _route(self, texts: list[str], reference: Engine) -> Tokens:
+        """A text with a character on which engines may disagree goes to the reference."""
         if self._disputed is None or not (unsure := self._disputed.found_in(texts)).any():
             return self._encode_fast(texts, reference)
         fast = self._encode_fast(pick(texts, ~unsure), reference)

@@ -90,7 +90,7 @@ def resolve_tokenizer(spec: Any) -> ResolvedTokenizer:
         wraps_alike = (wrapping.prefix, wrapping.suffix) == ((ids.get("<s>"),), (ids.get("</s>"),))
         like_roberta = wraps_alike and {"pad", "mask"} <= roles.keys()
     token_types = description.token_types
-    own_unknown = model.get("unk_id", ids.get(model.get("unk_token")))
+    model_unknown = model.get("unk_id", ids.get(model.get("unk_token")))
     info = TokenizerInfo(
         name=name,
         digest=digest(json),
@@ -108,7 +108,7 @@ def resolve_tokenizer(spec: Any) -> ResolvedTokenizer:
         wrapping=wrapping,
         specials=specials,
         named=named,
-        unknown_id=roles.get("unk") if description.library else own_unknown,
+        unknown_id=roles.get("unk") if description.library else model_unknown,
         library=description.library,
         chat_template=description.chat_template,
         packed=zstandard.ZstdCompressor(level=1).compress(json),

@@ -13,7 +13,7 @@ from ...shards.format.documents import Documents
 
 
 class Tokens(NamedTuple):
-    """(t,) ids end to end, and (n,) how many belong to each text."""
+    """The ids of some texts end to end, and how many belong to each text."""
 
     ids: Array
     lengths: Ints
@@ -61,6 +61,7 @@ def pick(texts: Sequence[AnyStr], chosen: Array) -> list[AnyStr]:
     return list(compress(texts, chosen.tolist()))
 
 
+# From this many tokens in the average document on, `wrap` copies documents whole.
 _LONG = 1000
 
 

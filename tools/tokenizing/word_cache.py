@@ -168,7 +168,9 @@ _MIX = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xC2B2AE3D27D4EB4F)
 
 
 class WordNumbers:
-    """A dict of all words, behind a table of short ones that numpy can search.
+    """Gives each distinct word a number, with no Python object for most of its occurrences.
+
+    It is a dict of all words, behind a table of short ones that numpy can search.
 
     A word has one row of the table, chosen by its hash, and takes it from any other word. A row holds the
     whole word, so no two words are ever confused.

@@ -40,7 +40,7 @@ class _Row(NamedTuple):
 
     @property
     def filled(self) -> int:
-        # pandas leaves the first name empty, for its index.
+        """How many cells have text. The first always counts, since pandas leaves it empty for its index."""
         return sum(map(bool, map(_key, self.cells[1:]))) + 1
 
 
@@ -85,6 +85,7 @@ read_tsv = partial(read, usual="\t")
 
 
 def _records(lines: Iterator[str], reading: Reading, file: File, usual: str) -> Iterator[tuple[int, Any]]:
+    """Each row below the header, with its line: as its text, as `Cells`, or as a `BadRecordError`."""
     top = list(itertools.islice(lines, (reading.header_line or 0) + 2 * _TOP_LINES))
     if not "".join(top).strip():
         return

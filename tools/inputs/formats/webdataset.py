@@ -127,8 +127,8 @@ def _records(key: str, members: list[tuple[str, str, bytes | None]], reading: Re
                 record = fields | record
             elif isinstance(value, str):
                 # A text member wins over a field of the JSON, and a field wins over a class member.
-                own = dict.fromkeys(names, value)
-                record = own | record if rest == "cls" else record | own
+                from_member = dict.fromkeys(names, value)
+                record = from_member | record if rest == "cls" else record | from_member
     unread = [rest for _, rest, _ in members if format_of(f"x.{rest}") not in ("text", "json")]
     if is_ambiguous:
         yield bad("repeated member", "several members could be its record. If it is no WebDataset, unpack it")
