@@ -165,7 +165,7 @@ def test_a_run_goes_from_one_rank_to_two_and_back(corpora, unbroken, tmp_path):
     whole, stream = unbroken[1], STREAMS["pack"](corpora)
     end = len(whole.steps) // 2
     _, first = fit(stream, tmp_path, Duration.epochs(2), stop=3)
-    statuses, output = torchrun("-m", olmo.__name__, corpora, tmp_path, end + 2, processes=2)
+    statuses, output = torchrun(olmo.__file__, corpora, tmp_path, end + 2, processes=2)
     assert statuses == [0], output
     _, last = fit(stream, tmp_path, Duration.epochs(2))
 
@@ -255,7 +255,7 @@ def test_a_second_epoch_of_a_mixture_is_refused_before_the_first_step(corpora, t
 
 
 def test_a_state_of_other_data_or_of_another_loader_is_refused(corpora):
-    loader = loader_of(STREAMS["pack"](corpora))
+    loader = loader_of(STREAMS["pack"](corpora, seed=0))
     with pytest.raises(UsageError, match="seed was 1"):
         loader.load_state_dict(loader_of(STREAMS["pack"](corpora, seed=1)).state_dict())
     with pytest.raises(UsageError, match="load_trainer_state=False"):

@@ -181,7 +181,7 @@ def test_a_size_that_disagrees_is_refused_with_one_that_works(corpora, layout, w
 
 
 def test_a_state_of_other_data_or_of_another_loader_is_refused(corpora):
-    loader = loader_of(STREAMS["pack"](corpora))
+    loader = loader_of(STREAMS["pack"](corpora, seed=0))
     with pytest.raises(UsageError, match="seed was 1"):
         loader.load_state_dict(loader_of(STREAMS["pack"](corpora, seed=1)).state_dict())
     with pytest.raises(UsageError, match="not a tokenfeed loader state"):
