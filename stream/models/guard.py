@@ -207,6 +207,7 @@ def _has_rows_of(given: Any, original: torch.Tensor) -> bool:
     if given.shape == (1, original.numel()):
         return bool((given.cpu() == original.flatten()).all())
     width = given.shape[1]
-    return 0 <= original.shape[1] - width <= 1 and bool(
-        (original[:, :width] == given[0].cpu()).all(dim=1).any()
+    # One equal row is not enough, since two streams of one corpus often share a row.
+    return 0 <= original.shape[1] - width <= 1 and all(
+        (original[:, :width] == row.cpu()).all(dim=1).any() for row in given[: len(original)]
     )

@@ -25,7 +25,6 @@ from support.training import (
 from tokenfeed.shards import UsageError
 from tokenfeed.stream import Bucket, CausalLM, Mix, Pack, Pad, TokenStream
 from tokenfeed.stream.adapters import TokenStreamMixin, TokenStreamTrainer
-from tokenfeed.stream.loading.feed import timeline_of
 
 SAVING = {"save_strategy": "steps", "save_steps": 1}
 #: All that a resume must restore: the optimizer's moments, the schedule and the random state.
@@ -139,12 +138,9 @@ def test_a_resume_has_the_batches_and_losses_of_an_unbroken_run(
 
 def test_a_resume_reads_no_earlier_batch(data, tmp_path, monkeypatch):
     make_trainer(tmp_path, causal_model(), causal_stream(data), save_strategy="steps", save_steps=7).run()
-    stream, made = causal_stream(data), []
-    collate = timeline_of(stream).collate
+    made = []
+    stream = causal_stream(data).map(lambda batch: made.append(batch.position))
     monkeypatch.setattr(TokenStreamTrainer, "check_streams", False)
-    monkeypatch.setitem(
-        vars(timeline_of(stream)), "collate", lambda rows: made.append(rows.position) or collate(rows)
-    )
     make_trainer(tmp_path, causal_model(), stream).run(tmp_path / "checkpoint-7")
     assert made == [7, 8, 9]
 
