@@ -15,7 +15,7 @@ from tokenfeed.stream import Bucket, CausalLM, Concat, Mix, Pack, Pad, TokenStre
 from tokenfeed.stream.core.sources import Sources
 from tokenfeed.stream.loading.feed import timeline_of
 from tokenfeed.stream.planning.stage import Order
-from tokenfeed.stream.reading.fetching import read_buffer
+from tokenfeed.stream.reading.buffer import read_buffer
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:Pack fills", "ignore:The chosen documents", "ignore:.*repeats teach"
