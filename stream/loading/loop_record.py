@@ -33,9 +33,10 @@ _STATE_BYTES = 4096
 #: The first cells of the shared memory: the number and the fields of the training process's latest `Place`,
 #: a count that rises when a worker begins a loop, and another that rises when a worker loads a state.
 _VERSION, _PLACE, _BEGUN, _LOADS, _HEADER = 0, slice(1, 4), 4, 5, 6
-#: The cells of a worker's row: the loop's number and workers, the place that the worker found when it began,
-#: and the place that it leaves.
-_LOOP, _WORKERS, _FOUND, _LEFT, _ROW = 0, 1, slice(2, 5), slice(5, 8), 8
+#: The cells of a worker's row: the loop's number and workers, the place that the worker leaves, and the
+#: number and starting place of its first loop. A worker that starts late must begin with that one, even if
+#: the others have gone on to later loops.
+_LOOP, _WORKERS, _LEFT, _FIRST, _FOUND, _ROW = 0, 1, slice(2, 5), 5, slice(6, 9), 9
 #: The number of a loop in workers has the header's version in its high bits. These low bits count the loops
 #: since that version.
 _LOOP_BITS = 24
@@ -128,23 +129,24 @@ class LoopRecord:
         table, rows = self._table(), self._latest_rows()
         latest = int(rows[0, _LOOP]) if len(rows) else self._version << _LOOP_BITS
         earlier = table[table[:, worker, _LOOP].argmax(), worker].copy()
-        if earlier[_LOOP] == self._loop and self._loop >> _LOOP_BITS == self._version:
+        goes_on = earlier[_LOOP] == self._loop and self._loop >> _LOOP_BITS == self._version
+        if goes_on:
             # A dataset that wraps the stream may loop again while the other workers are still busy.
             loop, found = self._loop + 1, Place.of(earlier[_LEFT])
-        elif len(rows) and rows[0, _WORKERS] == workers and earlier[_LOOP] != latest:
-            # Another worker has begun this loop, so start where that one did.
-            loop, found = latest, Place.of(rows[0, _FOUND])
+        elif len(rows) and rows[0, _WORKERS] == workers and earlier[_LOOP] < rows[0, _FIRST]:
+            # Another worker has begun, so start where that one did.
+            loop, found = int(rows[0, _FIRST]), Place.of(rows[0, _FOUND])
         else:
             # This worker is the first, so it reads how the previous loop ended.
             self._begun_seen = -1
             loop, found = latest + 1, self.read()
             # Another worker may have begun this same loop in the meantime.
-            if len(now := self._latest_rows()) and now[0, _LOOP] == loop:
+            if len(now := self._latest_rows()) and now[0, _FIRST] == loop:
                 found = Place.of(now[0, _FOUND])
         # Successive loops use two tables in turn, so that a slower worker can still read the earlier one.
         self._loop, row = loop, table[loop % 2, worker]
         if row[_LOOP] < loop:
-            row[_WORKERS:] = workers, *found, *found
+            row[_WORKERS:] = workers, *found, *(earlier[_FIRST:] if goes_on else (loop, *found))
             row[_LOOP] = loop
         self._shared[_BEGUN] += 1
         return found

@@ -42,6 +42,8 @@ class Call(NamedTuple):
     pieces: Array
     arguments: Mapping[str, Any]
     trains: bool = True
+    #: Whether the model got a single document of the batch, which has no neighbour to attend to.
+    alone: bool = False
 
 
 def check_model(
@@ -101,7 +103,7 @@ def find_problems(
             arguments, pieces = _arguments_under(timeline, period, call, called)
             # The keys that a trainer adds turn the cache off, or are the flash keys.
             checks = _Checks(period, facts, dict.fromkeys(added_keys, False) | arguments, pieces)
-            found = checks.findings(call is None or call.trains)
+            found = checks.findings(call is None or call.trains, bool(call and call.alone))
             checked.add(kind)
         except DataError as error:
             # The shards of a source that a fork has dropped may be gone.
@@ -152,11 +154,11 @@ class _Checks:
         self._tokenizer, self._masks = self._sources.tokenizer, self._objective.masks
         self._used = period.used
 
-    def findings(self, trains: bool) -> list[Finding]:
+    def findings(self, trains: bool, alone: bool) -> list[Finding]:
         """Without training, only another tokenizer's ids or attention across documents do silent harm."""
         every = (self.vocabulary, self.ids, self.positions, self.padding, self.isolation, self.labels)
         checks = every if trains else (self.vocabulary, self.isolation)
-        return [finding for check in checks for finding in check()]
+        return [finding for check in checks if not (alone and check == self.isolation) for finding in check()]
 
     def vocabulary(self) -> Iterator[Finding]:
         facts, ours = self._facts, self._tokenizer

@@ -46,6 +46,15 @@ class _Known(NamedTuple):
     def is_in(self, arguments: Mapping[str, Any]) -> bool:
         return any(_has_rows_of(arguments.get(key), tensor) for key, tensor in self.tensors.items())
 
+    def is_lone_document(self, ids: Any) -> bool:
+        """Whether these are the ids of one document that happens to fill one of the batch's several rows."""
+        whole = self.tensors.get("input_ids")
+        if whole is None or len(whole) == 1 or not _is_grid(ids) or ids.shape[0] != 1:
+            return False
+        width = ids.shape[1]
+        rows = self.pieces["row"][self.pieces["length"] >= width].tolist()
+        return any(whole[row, :width].equal(ids[0].cpu()) for row in rows if row < len(whole))
+
 
 class _Receipt(NamedTuple):
     """An attribute of a watched batch. It keeps the guard alive, even if nothing else holds the stream.
@@ -150,11 +159,12 @@ class Guard:
             return
         if not (known := next((each for each in self._known if each.is_in(arguments)), None)):
             return
+        alone = known.is_lone_document(arguments.get("input_ids"))
         from .check import Call, check_call
 
         try:
             with calls.unseen():
-                check_call(self._timeline, model, Call(*known[:3], arguments, trains))
+                check_call(self._timeline, model, Call(*known[:3], arguments, trains, alone))
         except UsageError:
             # A loop that is started again is refused again.
             self._restart()
@@ -165,7 +175,8 @@ class Guard:
             loss = getattr(output, "loss", None) if "labels" in arguments else None
             if loss is not None and loss.requires_grad:
                 loss.register_hook(partial(self._refuse_own_loss, inner))
-        (self._passed if trains else self._passed_frozen).add(inner)
+        if not alone:
+            (self._passed if trains else self._passed_frozen).add(inner)
 
     def _refuse_own_loss(self, model: nn.Module, gradient: torch.Tensor | None) -> None:
         if gradient is not None:

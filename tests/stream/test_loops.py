@@ -1,10 +1,11 @@
 """The ways in which people loop over a loader or a stream. None repeats batches unless it is told to."""
 
 import itertools
+import multiprocessing
 import sys
 
 import pytest
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from support.batches import plain
@@ -317,11 +318,18 @@ def test_a_loop_after_a_part_of_a_pass_through_plain_workers_is_refused(corpus, 
     assert where(batches()) == whole(stream, 1)
 
 
-def test_a_dataset_that_loops_over_the_stream_in_workers_gets_each_epoch_once(stream):
+@pytest.mark.parametrize("late", [False, True])
+def test_a_dataset_that_loops_over_the_stream_in_workers_gets_each_epoch_once(stream, late):
+    far_ahead = multiprocessing.Event()
+
     class Thrice(IterableDataset):
         def __iter__(self):
-            for _ in range(3):
-                yield from stream
+            worker = get_worker_info().id
+            if late and worker == 3:
+                far_ahead.wait()
+            batches = [batch for _ in range(3) for batch in stream]
+            far_ahead.set()
+            yield from batches
 
     assert sorted(where(plain_loader(Thrice(), 4))) == whole(stream, 0, 1, 2)
 
