@@ -29,7 +29,7 @@ def run(*words):
 
 Path("lines.txt").write_text("".join(f"Line {n} says {'hello ' * (n % 50)}\n" for n in range(2000)))
 summary = run("build", "lines.txt", "--out", "corpus", "--tokenizer", "openai-community/gpt2")
-assert "slower" in summary, f"The summary does not say that the fast engines are missing:\n{summary}"
+assert "gigatoken" in summary and "slower" not in summary, f"The build used no fast engine:\n{summary}"
 run("verify", "corpus")
 run("info", "corpus")
 run("show", "corpus", "--doc", "7")

@@ -5,6 +5,7 @@ from . import (
     classifying,
     forks,
     long_context,
+    many_forks,
     olmo,
     planning,
     reading,
@@ -13,11 +14,13 @@ from . import (
     spans,
     tokenizing,
     views,
+    waiting,
 )
 from .suite import main
 
 PARTS = {
     "read": reading.reading,
+    "wait": waiting.waiting,
     "fill": reading.fill,
     "mlm": reading.masking,
     "spans": spans.corrupting,
@@ -33,6 +36,7 @@ PARTS = {
     "growth": building.growth,
     "views": views.views,
     "forks": forks.forks,
+    "many-forks": many_forks.scaling,
     "idle": long_context.idle,
     "aligned": long_context.streaming,
     "balance-loss": long_context.training,

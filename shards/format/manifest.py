@@ -54,6 +54,9 @@ class Ancestors(msgspec.Struct, frozen=True, omit_defaults=True):
     splits: dict[str, int] = {}
     #: If the copy replaced one of its own parents, a hash of each step of the selection that made it.
     selection: list[str] = []
+    #: For each root that had been appended to: the documents and the fingerprint that it had before each
+    #: append. A document can then be recognised in a copy of one of those earlier corpora.
+    prefixes: dict[str, list[tuple[int, str]]] = {}
 
 
 class Labels(msgspec.Struct, frozen=True):
@@ -75,6 +78,10 @@ def annotation_file(file_hash: str) -> str:
 
 def lineage_file(file_hash: str) -> str:
     return f"lineage/{file_hash}.zst"
+
+
+def past_file(fingerprint: str) -> str:
+    return f"past/{fingerprint}.json"
 
 
 def hashes_file(file_hash: str) -> str:
@@ -181,6 +188,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     annotations: tuple[Annotation, ...] = ()
     ancestors: Ancestors | None = None
     labels: Labels | None = None
+    #: The fingerprint that the corpus had before each rewrite in place.
+    past: tuple[Hash, ...] = ()
     shards: list[Shard]
 
     @property
@@ -216,7 +225,7 @@ class _Versioned(msgspec.Struct):
     format_version: int
 
 
-def read_manifest(store: Store) -> Manifest:
+def read_manifest(store: Store, name: str = MANIFEST) -> Manifest:
     def is_intact(data: bytes) -> bool:
         # The version comes first, since a later format may seal its manifest in another way.
         try:
@@ -231,7 +240,7 @@ def read_manifest(store: Store) -> Manifest:
         return data == _sealed(data[: data.rfind(_SEAL)])
 
     try:
-        data = store.read_intact(MANIFEST, is_intact, "it was cut or changed, or tokenfeed did not write it")
+        data = store.read_intact(name, is_intact, "it was cut or changed, or tokenfeed did not write it")
         return msgspec.json.decode(data, type=Manifest)
     except MissingFileError:
         raise MissingFileError(
@@ -239,7 +248,7 @@ def read_manifest(store: Store) -> Manifest:
             "Check the path, or run `tokenfeed build` to make or finish the corpus."
         ) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise store.damaged(MANIFEST, str(error)) from None
+        raise store.damaged(name, str(error)) from None
 
 
 def has_fingerprint(store: Store, fingerprint: str) -> bool:
@@ -247,9 +256,9 @@ def has_fingerprint(store: Store, fingerprint: str) -> bool:
     return f'"fingerprint": "{fingerprint}"'.encode() in store.read(MANIFEST)[:200]
 
 
-def write_manifest(store: Store, manifest: Manifest) -> None:
+def write_manifest(store: Store, manifest: Manifest, name: str = MANIFEST) -> None:
     text = msgspec.json.format(msgspec.json.encode(manifest), indent=1)
-    store.write(MANIFEST, _sealed(text.removesuffix(b"\n}") + b",\n "))
+    store.write(name, _sealed(text.removesuffix(b"\n}") + b",\n "))
 
 
 def _sealed(start: bytes) -> bytes:

@@ -4,6 +4,7 @@ import numpy as np
 
 from ..arrays import Array, Ints, dump_arrays, load_arrays, starts_of
 from ..format.manifest import Ancestors, digest, lineage_file
+from ..format.past import prefixes
 from ..format.reader import ShardReader
 from ..storage.store import Store
 from .table import ShardTable
@@ -23,6 +24,15 @@ class Lineage:
         #: The fingerprints of those corpora.
         self.parents, self.roots = ancestors.parents + itself, ancestors.roots + itself
         self._reader = reader
+
+    def prefixes(self) -> dict[str, list[tuple[int, str]]]:
+        """For each root that was appended to, the documents and fingerprint of each of its earlier forms."""
+        manifest = self._reader.manifest
+        earlier = [
+            (sum(shard.documents for shard in each.shards), each.fingerprint) for each in prefixes(manifest)
+        ]
+        inherited = manifest.ancestors.prefixes if manifest.ancestors else {}
+        return inherited | ({manifest.fingerprint: earlier} if earlier else {})
 
     def of_shard(self, shard: int, kind: str = "root") -> tuple[Ints, Ints]:
         """For each document of a shard: an index into `roots` or `parents`, and its number in that corpus."""

@@ -253,7 +253,7 @@ class Batch(dict[str, Any]):
             >>> batch = TokenStream("corpus/", Pack(64, batch_size=2)).batch_at(5)
             >>> batch = batch.pin_memory() if torch.cuda.is_available() else batch
         """
-        return self._map(torch.Tensor.pin_memory)
+        return self._map(lambda tensor: tensor.pin_memory() if tensor.is_cpu else tensor)
 
     def copy(self) -> "Batch":
         """Copy the dict, and not its tensors.

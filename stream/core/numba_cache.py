@@ -8,6 +8,7 @@ uses numba's private names, and only `compiling.py` imports it.
 
 import contextlib
 import functools
+import os
 import pickle
 from collections.abc import Callable
 from pathlib import Path
@@ -16,6 +17,7 @@ from typing import Any
 import numba
 import xxhash
 from numba.core.caching import FunctionCache
+from numba.core.compiler_lock import global_compiler_lock
 from numba.core.cpu import CPUTargetOptions
 from numba.core.registry import CPUDispatcher
 from numba.core.serialize import dumps
@@ -24,6 +26,14 @@ from ...shards import DataError
 from ...shards.storage.store import whole_file
 
 _CHECKSUM_BYTES = 8
+
+# A reading thread may be compiling a kernel when the process forks. The child would inherit numba's lock with
+# no thread to release it, and hang at its own first kernel. So a fork waits for the compiler.
+os.register_at_fork(
+    before=global_compiler_lock.acquire,
+    after_in_parent=global_compiler_lock.release,
+    after_in_child=global_compiler_lock.release,
+)
 
 
 def cached_dispatcher(function: Callable[..., Any], makes_arrays: bool) -> Any:

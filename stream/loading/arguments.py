@@ -39,8 +39,7 @@ def check_settings(settings: dict[str, Any], shuffle: bool) -> dict[str, Any]:
         settings["lanes"] = lanes = whole_number("lanes", lanes)
     if (lanes or 0) > _MOST_LANES:
         raise UsageError(
-            f"{option('lanes', lanes)} is more than the limit of {_MOST_LANES:,}. Give the number of ranks "
-            "times the number of workers."
+            f"{option('lanes', lanes)} is more than the limit of {_MOST_LANES:,}. Give the number of ranks."
         )
     if not shuffle and lanes not in (None, 1):
         off, many = option("shuffle", False), option("lanes")

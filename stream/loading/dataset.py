@@ -26,6 +26,7 @@ from ..reports.summary import SourceSummary, Summary, find_consumed, find_unseen
 from .adapter import calling_adapter
 from .arguments import DEFAULT_OBJECTIVE, At, check_objective, check_settings, fork_timeline, locate
 from .config import make_stream, read_config
+from .device import Device
 from .feed import FedDataset, Feed
 from .loader import Loader
 from .loop import StreamLoop
@@ -192,11 +193,13 @@ class TokenStream(FedDataset):
         self._before_use()
         return StreamLoop(self._feed)
 
-    def loader(self, num_workers: int = 0, **options: Any) -> Loader:
-        """A `DataLoader` of this stream that can resume, and moves batches from workers in compact form.
+    def loader(self, num_workers: int = 0, *, device: Device | None = None, **options: Any) -> Loader:
+        """A `DataLoader` of this stream that can resume. A thread makes its batches ahead of the loop.
 
         Args:
             num_workers: The worker processes. With a local corpus, none is the fastest.
+            device: Where the batches arrive, such as "cuda". They are pinned, and copied ahead on a stream
+                of their own. After `map`, whose function gets them on the CPU, the copy starts later.
             **options: `DataLoader`'s `pin_memory`, `persistent_workers`, `prefetch_factor`,
                 `multiprocessing_context`, `worker_init_fn` and `timeout`.
 
@@ -212,7 +215,7 @@ class TokenStream(FedDataset):
             >>> [batch.position for batch in stream.loader().steps(3)]
             [0, 1, 2]
         """
-        return Loader(self, num_workers, **options)
+        return Loader(self, num_workers, device=device, **options)
 
     def summary(self) -> Summary:
         """What the epoch in use delivers, leaves out and repeats, over all ranks.
@@ -252,7 +255,7 @@ class TokenStream(FedDataset):
         """
         timeline = self._feed.timeline
         rows = read_batch(timeline, self._feed.epoch_in_use if epoch is None else epoch, position)
-        return self._feed.collator(timeline)(rows)
+        return self._feed.make(timeline, rows)
 
     def explain(self, position: int, *, epoch: int | None = None) -> list[ExplainedPiece]:
         """Where the tokens of `batch_at(position)` came from.

@@ -1,23 +1,27 @@
 """`Feed`: the insides of a stream, which its loaders and adapters use and its users do not see."""
 
 import copy
+import itertools
 import weakref
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any, Protocol
 
 from torch.utils.data import IterableDataset, get_worker_info
 
 from ..core.batch import Batch
+from ..core.rows import Rows
 from ..models.guard import Guard
-from ..objectives.base import Collate
 from ..planning.state import read_state
 from ..planning.timeline import Timeline
 from ..reports.notices import report_plan
 from .cursor import Cursor, Place, Reached
+from .device import Transfer
 from .loop_record import LoopRecord
-from .mapping import BatchFunction, collate_mapped
+from .mapping import BatchFunction, apply_maps
 from .ranks import Rank, Ranks
+
+Step = Callable[[Batch], Batch]
 
 
 class Follower(Protocol):
@@ -40,7 +44,7 @@ class Feed:
         maps: tuple[BatchFunction, ...] = (),
     ) -> None:
         self.ranks, self.progress = ranks, LoopRecord(Place(epoch, 0, Reached.NEW))
-        #: Checks the models that get the first batches. It learns of each batch through `collator`.
+        #: Checks the models that get the first batches. It learns of each batch through `making`.
         self.guard = guard
         #: The functions of `TokenStream.map`. They are no part of the timeline, which is pickled for workers.
         self.maps = maps
@@ -102,18 +106,30 @@ class Feed:
         if cursor.leg and place.reached is Reached.INSIDE:
             self.progress.follow(cursor.leg)
 
-    def collator(self, timeline: Timeline) -> Collate:
-        """Makes the stream's batches from the rows of `timeline`, which may have another plan version."""
-        return self.guard.collator(self._unguarded(timeline))
+    def making(self, timeline: Timeline, transfer: Transfer | None = None) -> tuple[list[Step], list[Step]]:
+        """What happens to a batch of `timeline` after it is collated, in two lists.
 
-    def _unguarded(self, timeline: Timeline) -> Collate:
-        if self.maps:
-            return partial(collate_mapped, timeline, self.maps)
-        return timeline.collate if timeline.is_forked else timeline.last.collate
+        The first may run ahead of the loop, on another thread. The second runs when the loop asks for the
+        batch, as a user's function must, since it may draw the model's random numbers.
+        """
+        late: list[Step] = [partial(apply_maps, timeline, self.maps)] if self.maps else []
+        early: list[Step] = []
+        if transfer:
+            (late or early).append(transfer.send)
+            late.append(transfer.receive)
+        return early, late + self.guard.watching()
+
+    def make(self, timeline: Timeline, rows: Rows) -> Batch:
+        """The batch of some rows, as a loop would get it."""
+        batch = timeline.collate(rows)
+        for step in itertools.chain(*self.making(timeline)):
+            batch = step(batch)
+        return batch
 
     def check(self, model: Any, added_keys: Collection[str] = ()) -> None:
         """Raise if the batches do not fit a model. `added_keys` are those that a trainer adds to each."""
-        self.guard.check(self.timeline, self._unguarded(self.timeline), model, added_keys)
+        timeline = self.timeline
+        self.guard.check(timeline, partial(apply_maps, timeline, self.maps), model, added_keys)
 
     def set_epoch(self, epoch: int) -> None:
         timeline = self.timeline

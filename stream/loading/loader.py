@@ -1,7 +1,6 @@
 """`Loader`: a `DataLoader` that knows its epoch and position, and so can resume."""
 
 import dataclasses
-import warnings
 import weakref
 from collections.abc import Generator, Iterator, Mapping
 from typing import Any
@@ -18,6 +17,7 @@ from ..reports.notices import warn_inside_run
 from ..reports.summary import SourceSummary, find_consumed
 from .adapter import Adapter, calling_adapter
 from .cursor import Cursor, Leg, Move
+from .device import Device, Transfer, check_device
 from .feed import FedDataset, feed_of
 from .loop import Loop
 from .ranks import Rank
@@ -59,7 +59,8 @@ class Loader(DataLoader[Batch]):
 
     Args:
         dataset: The `TokenStream`.
-        num_workers: The worker processes. With none, batches are read in this process.
+        num_workers: The worker processes. With none, threads of this process read.
+        device: Where the batches arrive, such as "cuda". They are copied there ahead of the loop.
         **options: `DataLoader`'s `pin_memory`, `persistent_workers`, `prefetch_factor`,
             `multiprocessing_context`, `worker_init_fn` and `timeout`.
 
@@ -77,11 +78,15 @@ class Loader(DataLoader[Batch]):
 
     dataset: FedDataset
 
-    def __init__(self, dataset: FedDataset, num_workers: int = 0, **options: Any) -> None:
+    def __init__(
+        self, dataset: FedDataset, num_workers: int = 0, *, device: Device | None = None, **options: Any
+    ) -> None:
         generator = options.pop("generator", None) or torch.Generator()
         options = {name: value for name, value in options.items() if (name, value) not in _HARMLESS.items()}
         for name in options.keys() - {"pin_memory", *_WORKER_OPTIONS}:
-            advice = _REFUSED.get(name, f"It takes num_workers, pin_memory, {', '.join(_WORKER_OPTIONS)}.")
+            advice = _REFUSED.get(
+                name, f"It takes num_workers, device, pin_memory, {', '.join(_WORKER_OPTIONS)}."
+            )
             raise UsageError(f"stream.loader() does not take {name}={options[name]!r}. {advice}")
         num_workers = whole_number("num_workers", num_workers, least=0)
         if not num_workers:
@@ -90,6 +95,7 @@ class Loader(DataLoader[Batch]):
         super().__init__(dataset, batch_size=None, num_workers=num_workers, generator=generator, **options)
         self._worker_options = {name: value for name, value in options.items() if name in _WORKER_OPTIONS}
         self._workers: Workers | None = None
+        self._device = check_device(device)
         self._feed = feed_of(dataset)
         self._cursor = self._feed.new_cursor()
         self._adapter: Adapter | None = None
@@ -309,7 +315,7 @@ class _LoaderLoop(Loop):
 
     def __init__(self, loader: Loader, count: int | None = None) -> None:
         super().__init__(feed_of(loader.dataset), cursor_of(loader), count)
-        self._loader, self._readers = loader, max(loader.num_workers, 1)
+        self._loader = loader
 
     def _find_adapter(self) -> Adapter | None:
         return adapter_of(self._loader)
@@ -319,14 +325,8 @@ class _LoaderLoop(Loop):
             return workers_of(self._loader).read(leg.epoch, leg.steps.start, rank)
         return super()._read_rows(leg, rank)
 
-    def _pins(self) -> bool:
-        if self._loader.pin_memory and not torch.accelerator.is_available():
-            warnings.warn(
-                "pin_memory is set, but there is no accelerator, so nothing is pinned.", stacklevel=2
-            )
-            return False
-        # Apple's GPUs share the host's memory, and refuse to pin it.
-        return self._loader.pin_memory and not torch.backends.mps.is_available()
+    def _transfer(self) -> Transfer | None:
+        return Transfer.of(self._loader._device, self._loader.pin_memory)
 
 
 class _EpochSampler:

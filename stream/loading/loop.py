@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any, NoReturn
 
@@ -14,8 +15,10 @@ from ..planning.state import skips_of, write_state
 from ..reading.reader import read_steps
 from ..reports.notices import warn_of_rereading, warn_of_split_runs
 from .adapter import Adapter
+from .ahead import Ahead
 from .cursor import Cursor, Leg, Move, Place, Reached, Start
-from .feed import Feed
+from .device import Transfer
+from .feed import Feed, Step
 from .ranks import Rank
 
 _NO_BATCHES: Iterator[Batch] = iter(())
@@ -34,7 +37,7 @@ class Loop(Iterator[Batch]):
     next `next` tries the batch again.
     """
 
-    #: The processes that read for this rank.
+    #: The processes of this rank that each read its blocks for themselves.
     _readers = 1
     #: A worker of a plain `DataLoader` takes only every so many steps.
     _stride = 1
@@ -51,10 +54,12 @@ class Loop(Iterator[Batch]):
         self._batches, self._due = _NO_BATCHES, 0
         #: Once the loop has begun, the number of ranks, and the loop's number among those of the cursor.
         self._ranks = self._number = 0
+        #: The process that has the threads behind `_batches`. A forked child has to start its own.
+        self._process = 0
 
     def __next__(self) -> Batch:
         leg = self._leg
-        if not (leg and self._due and self._cursor.leg is leg):
+        if not (leg and self._due and self._cursor.leg is leg and self._process == os.getpid()):
             leg = self._start_leg()
         cursor = self._cursor
         # Nothing is due while the batch is made, so that the `next` after an error starts a new leg.
@@ -121,7 +126,8 @@ class Loop(Iterator[Batch]):
             epoch = cursor.timeline.check_epoch(epoch + 1)
             leg = Leg(cursor.timeline, epoch, cursor.timeline.steps(epoch, 0, self._ranks))
         self._leg = cursor.leg = leg
-        self._batches, self._due = self._read(leg), int(min(-(-leg.steps.count // self._stride), self._left))
+        due = int(min(-(-leg.steps.count // self._stride), self._left))
+        self._batches, self._due, self._process = self._read(leg, due), due, os.getpid()
         return leg
 
     def _begin(self) -> None:
@@ -133,12 +139,19 @@ class Loop(Iterator[Batch]):
             adapter.begin_loop()
         self._ranks, self._number, self._adapter = ranks, self._cursor.loops, adapter
 
-    def _read(self, leg: Leg) -> Iterator[Batch]:
+    def _read(self, leg: Leg, count: int) -> Iterator[Batch]:
+        """The leg's next `count` batches."""
         timeline, rank, worker = self._cursor.timeline, self._feed.rank(), get_worker_info()
         if rank.number == 0 and not (worker and worker.id):
             warn_of_rereading(timeline.sequence(leg.epoch), rank.world_size * self._readers, leg.steps.start)
             warn_of_split_runs(timeline, leg.epoch, leg.steps.start, rank.world_size)
-        return _collated(self._read_rows(leg, rank), self._feed.collator(timeline), self._pins())
+        early, late = self._feed.making(timeline, self._transfer())
+        batches = _collated(self._read_rows(leg, rank), timeline.collator, early)
+        # The workers of a plain DataLoader are ahead of the training loop as it is.
+        batches = batches if worker else Ahead(batches, count)
+        for step in late:
+            batches = map(step, batches)
+        return batches
 
     def _read_rows(self, leg: Leg, rank: Rank) -> Generator[Rows, None, None]:
         wanted = range(0, leg.steps.count, self._stride)
@@ -152,8 +165,8 @@ class Loop(Iterator[Batch]):
     def _find_adapter(self) -> Adapter | None:
         return None
 
-    def _pins(self) -> bool:
-        return False
+    def _transfer(self) -> Transfer | None:
+        return None
 
     def _ends_with(self, epoch: int) -> bool:
         """Whether the loop stops at the end of this epoch."""
@@ -165,12 +178,15 @@ class Loop(Iterator[Batch]):
 
 
 def _collated(
-    found: Generator[Rows, None, None], collate: Callable[[Rows], Batch], pin: bool
+    found: Generator[Rows, None, None], collate: Callable[[Rows], Batch], steps: list[Step]
 ) -> Iterator[Batch]:
     # This is no method, since a generator that held its loop would keep an abandoned loop's workers alive.
     with contextlib.closing(found):
         for rows in found:
-            yield collate(rows).pin_memory() if pin else collate(rows)
+            batch = collate(rows)
+            for step in steps:
+                batch = step(batch)
+            yield batch
 
 
 class StreamLoop(Loop):

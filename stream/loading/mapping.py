@@ -7,7 +7,6 @@ import torch
 
 from ...shards import UsageError
 from ..core.batch import IGNORE, Batch, Constant, copy_attributes, has_attributes
-from ..core.rows import Rows
 from ..objectives import Objective, Preference
 from ..objectives.finishing import keep_loss_finite
 from ..planning.timeline import Timeline
@@ -18,9 +17,9 @@ BatchFunction = Callable[[Batch], Mapping[str, Any] | None]
 _LABEL_KEYS = ("shift_labels", "labels", "targets", "start_positions")
 
 
-def collate_mapped(timeline: Timeline, functions: tuple[BatchFunction, ...], rows: Rows) -> Batch:
-    """The timeline's batch of these rows, after each of the functions."""
-    batch, objective = timeline.collate(rows), timeline.at(rows.epoch, rows.position).objective
+def apply_maps(timeline: Timeline, functions: tuple[BatchFunction, ...], batch: Batch) -> Batch:
+    """A batch of the timeline, after each of the functions."""
+    objective = timeline.at(batch.epoch, batch.position).objective
     for function in functions:
         batch = _apply(function, batch)
         _count_again(batch, objective)

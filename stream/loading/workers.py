@@ -1,100 +1,66 @@
-"""Worker processes that send batches in compact form.
+"""Worker processes, each of which reads whole buffers and sends their batches in compact form.
 
-Tensors through shared memory cost far more than reading does. So a worker sends the ids and pieces of several
-steps as one message through the pipe, and the main process collates them.
+Tensors through shared memory cost far more than reading does. So a worker sends the ids and pieces of a
+buffer as one message through the pipe, and the training process collates them.
 """
 
 import itertools
-from collections.abc import Callable, Generator, Iterator
+import threading
+from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from ...shards import TokenfeedError
-from ...shards.arrays import starts_of
 from ..core.rows import Rows
-from ..planning.plan import TOKENS
 from ..planning.timeline import Timeline
-from ..reading.reader import read_steps
+from ..reading.reader import Reading
 from .ranks import Rank
 
-_MESSAGE_TOKENS = 1 << 18
-_MESSAGE_BATCHES = 256
 
-
-class _Task(NamedTuple):
-    """A request for one message. It says all that a worker needs, so workers need no shared memory."""
+class _Request(NamedTuple):
+    """Asks for the result of one job. It says all that a worker needs, so workers need no shared memory."""
 
     epoch: int
     start: int
     rank: Rank
-    #: All steps that this worker has yet to make, and how many of them to send now.
-    steps: range
-    wanted: int
+    job: int
 
 
-class _Joined(NamedTuple):
-    """Several batches with the same columns, joined into one set of arrays so that they pickle quickly."""
-
-    rows: Rows
-    #: For each batch: its position, and the pieces and tokens up to its end.
-    ends: list[tuple[int, int, int]]
-
-    @staticmethod
-    def of(batches: list[Rows]) -> "_Joined":
-        pieces = starts_of([len(each.pieces) for each in batches])[1:].tolist()
-        tokens = starts_of([len(each.ids) for each in batches])[1:].tolist()
-        positions = [each.position for each in batches]
-        return _Joined(Rows.join(batches), list(zip(positions, pieces, tokens, strict=True)))
+def _reading(timeline: Timeline, request: _Request, workers: int) -> Reading:
+    epoch, start, rank, _ = request
+    steps = timeline.steps(epoch, start, rank.world_size)
+    reading = Reading.of_steps(timeline.sequence(epoch), epoch, steps, rank.number, range(steps.count))
+    return reading._replace(workers=workers)
 
 
-class _Message(NamedTuple):
-    #: There is more than one group only where a fork changes the columns that are read.
-    groups: list[_Joined]
-    #: What stopped the worker after those batches.
-    error: TokenfeedError | None
+class _Worker(Dataset[Any]):
+    def __init__(self, timeline: Timeline, workers: int) -> None:
+        self._timeline, self._workers = timeline, workers
+        #: The request that would go on where `_results` stands. Any other starts a new read.
+        self._expected: _Request | None = None
+        self._results: Iterator[Any] = iter(())
 
-    def unpack(self) -> Iterator[Rows]:
-        for rows, ends in self.groups:
-            first, first_token = 0, 0
-            for position, stop, stop_token in ends:
-                yield rows.slice(position, first, stop, first_token, stop_token)
-                first, first_token = stop, stop_token
-        if self.error:
-            raise self.error
-
-
-class _Worker(Dataset[_Message]):
-    def __init__(self, timeline: Timeline) -> None:
-        self._timeline = timeline
-        #: The task that would go on where `_rows` stands. Any other starts a new read.
-        self._expected: tuple[Any, ...] = ()
-        self._rows: Iterator[Rows] = iter(())
-
-    def __getitem__(self, task: _Task) -> _Message:
-        epoch, start, rank, steps, wanted = task
-        if task[:4] != self._expected:
-            of_epoch = self._timeline.steps(epoch, start, rank.world_size)
-            self._rows = read_steps(self._timeline.sequence(epoch), epoch, of_epoch, rank.number, steps)
-        self._expected = ()
-        batches: list[Rows] = []
-        error = None
+    def __getitem__(self, request: _Request) -> Any:
+        """The job's result or its error, or None past the last job."""
+        if request != self._expected:
+            reading = _reading(self._timeline, request, self._workers)
+            jobs = itertools.islice(reading.jobs(), request.job, None, self._workers)
+            self._results = reading.run(jobs)
+        self._expected = request._replace(job=request.job + self._workers)
         try:
-            batches.extend(itertools.islice(self._rows, wanted))
-            self._expected = (epoch, start, rank, steps[wanted:])
-        except TokenfeedError as raised:
-            error = raised
-        groups = itertools.groupby(batches, lambda rows: (*rows.token_columns, *rows.document_columns))
-        return _Message([_Joined.of(list(group)) for _, group in groups], error)
+            return next(self._results, None)
+        except TokenfeedError as error:
+            return error
 
 
-class _Tasks(Sampler[_Task]):
-    def __init__(self) -> None:
-        self.make: Callable[[], Iterator[_Task]] = lambda: iter(())
+class _Requests(Sampler[_Request]):
+    first: _Request
 
-    def __iter__(self) -> Iterator[_Task]:
-        return self.make()
+    def __iter__(self) -> Iterator[_Request]:
+        first = self.first
+        return (first._replace(job=job) for job in itertools.count())
 
 
 def _unchanged(message: Any) -> Any:
@@ -102,42 +68,41 @@ def _unchanged(message: Any) -> Any:
 
 
 class Workers:
-    """The worker processes of one loader. Worker w of N reads steps w, w + N, and so on."""
+    """The worker processes of one loader. Worker w of N runs the jobs w, w + N, and so on."""
 
     def __init__(self, timeline: Timeline, count: int, options: dict[str, Any]) -> None:
-        self.timeline, self._count, sequence = timeline, count, timeline.sequence(0)
-        tokens = sequence.total(TOKENS)
-        self._batches = max(1, min(_MESSAGE_BATCHES, _MESSAGE_TOKENS * len(sequence) // tokens))
-        self._tasks = _Tasks()
+        self.timeline, self._count, self._requests = timeline, count, _Requests()
         self._loader = DataLoader(
-            _Worker(timeline),
+            _Worker(timeline, count),
             batch_size=None,
-            sampler=self._tasks,
+            sampler=self._requests,
             num_workers=count,
             collate_fn=_unchanged,
             # Without its own generator, starting a loop would move the model's random state.
             generator=torch.Generator(),
             **options,
         )
+        #: Persistent workers serve one read at a time, and an earlier read's thread may still be running.
+        self._lock, self._reads = threading.Lock(), 0
 
     def read(self, epoch: int, start: int, rank: Rank) -> Generator[Rows, None, None]:
-        """A rank's batches from a position to the end of the epoch. One read at a time."""
-        steps = self.timeline.steps(epoch, start, rank.world_size).count
-        workers, batches = self._count, self._batches
-        rounds = range(0, steps, workers * batches)
-        self._tasks.make = lambda: (
-            _Task(epoch, start, rank, range(step, steps, workers), batches)
-            for first in rounds
-            for step in range(first, min(first + workers, steps))
-        )
-        messages = iter(self._loader)
+        """A rank's batches from a position to the end of the epoch. It ends any earlier read."""
+        with self._lock:
+            self._requests.first = first = _Request(epoch, start, rank, 0)
+            self._reads += 1
+            results = self._results(iter(self._loader), self._reads)
+        return _reading(self.timeline, first, self._count).batches(results)
+
+    def _results(self, messages: Iterator[Any], number: int) -> Generator[Any, None, None]:
         try:
-            for first in rounds:
-                received: list[Iterator[Rows]] = []
-                for number in range(min(workers * batches, steps - first)):
-                    if number < workers:
-                        received.append(next(messages).unpack())
-                    yield next(received[number % workers])
+            while True:
+                with self._lock:
+                    if number != self._reads:
+                        return
+                    result = next(messages)
+                if isinstance(result, TokenfeedError):
+                    raise result
+                yield result
         finally:
             # Workers end only when their iterator is freed, and a traceback would keep it in this frame.
             del messages

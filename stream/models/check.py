@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import os
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -15,9 +15,10 @@ from ...shards.advice import option
 from ...shards.arrays import Array
 from ...shards.corpus import query_of
 from ...shards.scan import scan
+from ..core.batch import Batch
 from ..layouts.base import PackedLayout
 from ..objectives import CausalLM, Classification, MaskedLM, TokenClassification
-from ..objectives.base import Collate, Finding
+from ..objectives.base import Finding
 from ..objectives.unlabelled import Unlabelled
 from ..planning.period import Period
 from ..planning.timeline import Timeline
@@ -47,14 +48,15 @@ class Call(NamedTuple):
 
 
 def check_model(
-    timeline: Timeline, collate: Collate, model: Any, added_keys: Collection[str] = ()
+    timeline: Timeline, change: Callable[[Batch], Batch], model: Any, added_keys: Collection[str] = ()
 ) -> ModelFacts:
     """Warn of each possible problem, and then raise one `UsageError` that lists the certain ones.
 
-    `collate` makes the batches, and `added_keys` are keys that a trainer adds to each.
+    `change` is what the stream does to a collated batch, and `added_keys` are keys that a trainer adds to
+    each.
     """
     facts, rows = inspect_model(model), read_batch(timeline, *timeline.last.start)
-    batch = collate(rows)
+    batch = change(timeline.collate(rows))
     # If a function of `stream.map` has renamed the keys, the loop must name them back for the model. So the
     # batch is checked as it was before that function.
     batch = batch if "input_ids" in batch else timeline.collate(rows)

@@ -6,7 +6,7 @@ Importing this file does not import transformers, and neither does a guard in a 
 import itertools
 import uuid
 import weakref
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,9 +17,7 @@ from torch.utils.data import get_worker_info
 from ...shards import UsageError
 from ...shards.arrays import Array
 from ..core.batch import Batch, facts_of
-from ..core.rows import Rows
 from ..objectives import Preference
-from ..objectives.base import Collate
 from ..planning.timeline import Timeline
 from . import calls
 
@@ -76,7 +74,7 @@ def _receive(name: str, known: _Known) -> None:
 
 
 class Guard:
-    """One stream's guard. Every batch of the stream passes through `collator`."""
+    """One stream's guard. Every batch of the stream passes through `watching`."""
 
     def __init__(self, timeline: Timeline, enabled: bool, name: str | None = None) -> None:
         self._timeline, self.enabled = timeline, enabled
@@ -96,16 +94,15 @@ class Guard:
         self._steps = self._model_calls = self._module_calls = 0
         self._module_has_run = False
 
-    def collator(self, collate: Collate) -> Collate:
-        """`collate`, for one loop or one `batch_at`."""
+    def watching(self) -> list[Callable[[Batch], Batch]]:
+        """A function that each batch of one loop or `batch_at` must pass through, or none."""
         # A guard that is turned off still has a job while others are watching: if their streams have the same
         # batches, it must make them forget those, or they would check this stream's model.
         if self._done or not (self.enabled or calls.is_listening()):
-            return collate
-        return partial(self._collate, collate, itertools.count())
+            return []
+        return [partial(self._watch, itertools.count())]
 
-    def _collate(self, collate: Collate, numbers: Iterator[int], rows: Rows) -> Batch:
-        batch = collate(rows)
+    def _watch(self, numbers: Iterator[int], batch: Batch) -> Batch:
         if self._done or (next(numbers) > _STEPS and not self._module_has_run):
             return batch
         in_worker = get_worker_info() is not None
@@ -188,13 +185,17 @@ class Guard:
             )
 
     def check(
-        self, timeline: Timeline, collate: Collate, model: Any, added_keys: Collection[str] = ()
+        self,
+        timeline: Timeline,
+        change: Callable[[Batch], Batch],
+        model: Any,
+        added_keys: Collection[str] = (),
     ) -> None:
         """`TokenStream.check`. A model that passes is trusted, unless it is inside a user's module."""
         from .check import check_model
 
         with calls.unseen():
-            facts = check_model(timeline, collate, model, added_keys)
+            facts = check_model(timeline, change, model, added_keys)
         if facts.direct and facts.model is not None:
             self.trust(facts.model)
 

@@ -83,6 +83,11 @@ def past_key(before: str | None, epoch: int, times: int, entered: Sequence[tuple
     return hash_of(before, epoch, times, entered)
 
 
+def kinship_key(past: str, earlier: Mapping[str, object]) -> str:
+    """The key of a past in which corpora count as having the documents of their `earlier` forms."""
+    return hash_of(past, earlier)
+
+
 def union_fingerprint(fingerprints: Sequence[str]) -> str:
     """How a state names the corpora of an epoch."""
     return fingerprints[0] if len(fingerprints) == 1 else digest(" ".join(fingerprints).encode())

@@ -111,7 +111,7 @@ class StagePlanner(NamedTuple):
             if planned and stop < len(blends):
                 # What drop_last leaves out of a stage counts as seen, as it does between any two stages.
                 whole = GlobalSequence.of(planned, blends[first:stop], drop_last=False)
-                past = History(past, whole, self.epoch, len(whole))
+                past = History(past, whole, self.epoch, len(whole)).related_by(self.overlaps.kinship)
         return stages
 
     def _carry_overs(self, blends: Sequence[Blend]) -> list[int]:

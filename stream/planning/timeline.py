@@ -74,6 +74,11 @@ class Timeline:
     def collate(self, rows: Rows) -> Batch:
         return self.at(rows.epoch, rows.position).collate(rows)
 
+    @property
+    def collator(self) -> Callable[[Rows], Batch]:
+        """`collate`, without the search for the period where there is only one."""
+        return self.collate if self.is_forked else self.last.collate
+
     def prepare(self) -> None:
         """Make the plan now, and raise if the settings cannot work together."""
         _ = self.last.collate, self.plan_of(len(self.periods) - 1, self.last.start.epoch)
@@ -235,6 +240,7 @@ def _plan_rest(fork: Period, earlier: PeriodPlan) -> PeriodPlan | None:
     """The stages that follow what the run has had before a fork, or None if nothing is left."""
     epoch, position = fork.start
     past = earlier.history(position)
+    past = past.related_by(fork.overlaps.kinship) if fork.version >= 3 else past
     planner = fork.planner._replace(past=past)
     blends = earlier.rest_of_mixture(position, past) if fork.keeps_source else fork.blends
     if fork.blends:

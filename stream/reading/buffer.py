@@ -22,7 +22,6 @@ from ..core.rows import AT_END, NO_TARGET, Rows
 from ..core.sides import record_stretches
 from ..core.vectors import prefetch
 from ..planning.arranging import arrange_buffer, describe_pieces
-from ..planning.lanes import Track
 from ..planning.plan import Selection
 from ..planning.recipe import Recipe
 from ..planning.stage import Order
@@ -204,6 +203,27 @@ def _copy_across(
             done += count
 
 
+class Copied(NamedTuple):
+    """Some batches of a buffer, end to end. It is quick to pickle, and holds nothing else of the buffer."""
+
+    rows: Rows
+    #: The numbers of the batches, in buffer order.
+    batches: range
+    #: (batches + 1,) where each batch starts in `rows.pieces` and in `rows.ids`.
+    piece_starts: list[int]
+    token_starts: list[int]
+    #: The indexes of the batches in which `Concat` has pieces to join.
+    to_fuse: set[int]
+
+    def split(self, batches: range, positions: range) -> Iterator[Rows]:
+        """Some of the batches, which are to have these positions."""
+        cut, (_, held, pieces, tokens, to_fuse) = self.rows.slice, self
+        for number, position in zip(batches, positions, strict=True):
+            i = (number - held.start) // held.step
+            batch = cut(position, pieces[i], pieces[i + 1], tokens[i], tokens[i + 1])
+            yield batch.fused() if i in to_fuse else batch
+
+
 class Buffer:
     """The decoded blocks of the buffer at `ordinal`, with the batch and row of each of their pieces."""
 
@@ -262,13 +282,10 @@ class Buffer:
         """This buffer's first token. Where documents see each other, the buffer before it predicts that."""
         return int(self._targets(self.placed.segment[:1], self.placed.start[:1], np.ones(1, np.int64))[0])
 
-    def take(self, track: Track, first_position: int) -> Iterator[Rows]:
-        """For each batch of a track, the pieces that this buffer gives it.
-
-        Their tokens are copied, so the buffer can be freed while the batches are still in use.
-        """
-        decoded, (in_stage, batches) = self.decoded, track
-        positions = range(in_stage.start + first_position, in_stage.stop + first_position, in_stage.step)
+    def take(self, batches: range | None = None) -> Copied:
+        """The pieces that this buffer gives each of some batches, by default of all that it has a part in."""
+        decoded = self.decoded
+        batches = batches or range(self.placed.batch[0], self.placed.batch[-1] + 1)
         wanted = np.arange(batches.start, batches.stop, batches.step)
         placed = self.placed
         firsts, stops = placed.batch.searchsorted(wanted), placed.batch.searchsorted(wanted, side="right")
@@ -288,7 +305,7 @@ class Buffer:
             stretches = self._stretches(segment, start, size)
         rows = Rows(
             self._epoch,
-            positions.start,
+            0,
             pieces,
             decoded.gather(decoded.ids, *stretches),
             {name: decoded.gather(values, *stretches) for name, values in decoded.token_columns.items()},
@@ -297,14 +314,7 @@ class Buffer:
         bounds = starts_of(stops - firsts)
         fuses = self._recipe.fuses
         to_fuse = owner_of(bounds, np.flatnonzero(rows.continuations())).tolist() if fuses else []
-        return _split(rows, positions, bounds, starts_of(size)[bounds], set(to_fuse))
-
-
-def _split(rows: Rows, positions: range, bounds: Ints, tokens: Ints, to_fuse: set[int]) -> Iterator[Rows]:
-    piece_at, token_at = bounds.data, tokens.data
-    for i, position in enumerate(positions):
-        batch = rows.slice(position, piece_at[i], piece_at[i + 1], token_at[i], token_at[i + 1])
-        yield batch.fused() if i in to_fuse else batch
+        return Copied(rows, batches, bounds.tolist(), starts_of(size)[bounds].tolist(), set(to_fuse))
 
 
 def read_buffer(order: Order, ordinal: int) -> Buffer:
@@ -322,7 +332,8 @@ def read_ahead(order: Order, ordinal: int, pool: Executor) -> Callable[[], Buffe
     recipe = order.stage.recipe
     if recipe.sources.remote or _is_sparse(order, selection := order.select(ordinal)):
         return pool.submit(read_buffer, order, ordinal).result
-    # A local read is quick, and Python on a second thread would only fight this one for the GIL.
+    # Of a local read, the pool gets only zstd's one long call. The rest is many short ones, and two threads
+    # that passed the GIL back and forth at each would be slower than one.
     try:
         payloads = decompress_ahead(recipe.sources.fetch(selection.distinct), pool)
     except DataError:

@@ -1,182 +1,147 @@
-"""Reads batches by their positions, within a memory budget.
+"""Reads batches by their positions.
 
-A reader is one worker of one rank, or a rank that has no workers. Its positions are evenly spaced, and lie in
-one or more lanes, which it follows side by side. It does not keep a decoded buffer for each lane. It reads a
-buffer, copies out one lane's next batches, and frees the buffer. That is called a visit. A `Schedule` lists
-the visits, and reports/costs.py uses the same one to predict what reading will cost.
+Reading has two halves. `Reading.jobs` lists the slow work, one job for each visit to a buffer. This
+process or its workers start those ahead of need. `Reading.batches` then takes their results, in the same
+order, and hands out one batch from each lane in turn.
 """
 
-import heapq
+import contextlib
 import itertools
 import warnings
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
+from functools import partial
+from typing import Any, NamedTuple
 
 from ...shards import UsageError
 from ...shards.format.manifest import LOSS_MASK
 from ..core.memory import keep_freed_memory
 from ..core.rows import NO_TARGET, Rows
 from ..core.settings import whole_number
-from ..planning.lanes import Track
-from ..planning.sequence import GlobalSequence, RankGroup, Steps, count_portions
+from ..planning.sequence import GlobalSequence, RankGroup, Span, Steps, count_portions
 from ..planning.stage import Order
 from ..planning.timeline import Timeline
-from .buffer import Buffer, read_ahead, read_buffer
-
-#: A reader's memory for buffers.
-MEMORY = 512 << 20
-#: This fraction of the memory is for reading ahead, and as much again is for buffers that two lanes need.
-_SPARE = 3 / 32
-#: From remote storage, up to this many buffers are fetched at once.
-_REMOTE_READS = 16
+from .buffer import Buffer, Copied, read_ahead, read_buffer
+from .schedule import REMOTE_READS, Schedule, Visit, schedules
 
 
-class Visit(NamedTuple):
-    """One reading of a buffer, for the batches of a `track`. Visits sort by the first position they serve."""
-
-    position: int
-    ordinal: int
-    track: Track
-    #: Whether the last batch goes on in the next buffer.
-    open_ended: bool
-    #: Whether the buffer stays in memory afterwards, since another lane will visit it.
-    kept: bool = False
+class Job(NamedTuple):
+    #: Begins the work on a pool of threads, and returns a function that finishes it and gives the result.
+    start: Callable[[Executor], Callable[[], Any]]
+    #: How many later jobs may run, or hold their results, before this one's result is used.
+    ahead: int
 
 
-class Schedule:
-    """The visits that give some evenly spaced positions of a stage."""
-
-    def __init__(self, order: Order, positions: range) -> None:
-        self.order, self.positions = order, positions
-        stage = order.stage
-        self._tracks = stage.lanes.tracks(positions)
-        #: How many lanes the positions lie in.
-        self.followed = min(stage.lanes.followed(positions.step), len(positions))
-        # A decoded buffer takes about twice the memory of its batches.
-        self._spare_buffers = int(MEMORY * _SPARE) // (2 * stage.buffer_bytes)
-        # Lanes tend to change buffers at the same time, so a local reader looks ahead by one for each.
-        wanted = _REMOTE_READS if stage.recipe.sources.remote else self.followed
-        #: How many buffers to read before they are needed.
-        self.ahead = max(1, min(wanted, self._spare_buffers))
-        buffers = MEMORY * (1 - 2 * _SPARE) / self.followed / stage.buffer_bytes
-        self._most_batches = max(1, int(buffers * stage.buffer_batches))
-
-    @property
-    def short_of_memory(self) -> bool:
-        """Whether a lane must visit a buffer several times, since its batches there do not fit in memory."""
-        batches = max((track.batches for track in self._tracks), key=len)
-        return self._most_batches < min(self.order.stage.buffer_batches / batches.step, len(batches))
-
-    def __iter__(self) -> Iterator[Visit]:
-        order, size = self.order, self.order.stage.recipe.layout.batch_items
-        lanes = range(1, order.stage.lanes.number) if self.followed > 1 else ()
-        # The buffers in which one lane ends and the next begins.
-        shared = {order.ordinal_of(order.stage.lanes.stretches(lane)[0].start * size) for lane in lanes}
-        kept: set[int] = set()
-        for visit in heapq.merge(*map(self._visits, self._tracks)):
-            if visit.ordinal in shared and len(kept) < self._spare_buffers:
-                kept.add(visit.ordinal)
-            yield visit._replace(kept=True) if visit.ordinal in kept else visit
-
-    def _visits(self, track: Track) -> Iterator[Visit]:
-        order, batches = self.order, track.batches
-        size = order.stage.recipe.layout.batch_items
-        first, item = 0, batches[0] * size
-        while first < len(batches):
-            ordinal = order.ordinal_of(item)
-            end = order.items(ordinal).stop
-            begun = len(range(batches.start, -(-end // size), batches.step))
-            stop = min(begun, len(batches), first + self._most_batches)
-            open_ended = end < min((batches[stop - 1] + 1) * size, order.stage.items)
-            part = Track(track.positions[first:stop], batches[first:stop])
-            yield Visit(track.positions[first], ordinal, part, open_ended)
-            first = stop - open_ended
-            item = end if open_ended else (batches.start + first * batches.step) * size
+class _Visited(NamedTuple):
+    visit: Visit
+    #: None for a later visit to a buffer that was kept.
+    copied: Copied | None
+    #: Where documents see each other and the last batch ends with the buffer: the next buffer's first token.
+    next_target: int | None
 
 
-def schedules(order: Order, positions: range) -> list[Schedule]:
-    """The schedules for some positions of a stage.
+class Reading(NamedTuple):
+    """Some whole batches of an epoch, and then a rank's portions of those that ranks split at its end."""
 
-    Usually there is one. The short batch is in no lane, so with several lanes it gets a schedule of its own.
-    """
-    lanes = order.stage.lanes
-    in_lanes = len(positions) - (lanes.number > 1 and lanes.full in positions)
-    return [Schedule(order, part) for part in (positions[:in_lanes], positions[in_lanes:]) if part]
+    sequence: GlobalSequence
+    epoch: int
+    spans: list[Span]
+    groups: tuple[RankGroup, ...] = ()
+    rank: int = 0
+    #: The worker processes that run the jobs. Each one adds to the memory that the rank may use.
+    workers: int = 0
 
+    @staticmethod
+    def of_steps(sequence: GlobalSequence, epoch: int, steps: Steps, rank: int, wanted: range) -> "Reading":
+        """A rank's batches at the `wanted` steps, all below `steps.count`."""
+        positions = steps.even_positions(rank, wanted)
+        groups = tuple(steps.group(step, rank) for step in wanted[len(positions) :])
+        return Reading(sequence, epoch, list(sequence.by_stage(positions)), groups, rank)
 
-_Loaded = tuple[Visit, Iterator[Rows]]
+    def _schedules(self) -> Iterator[tuple[Schedule, int]]:
+        """Each schedule, with the position in the epoch from which its own count."""
+        for stage, first, in_stage in self.spans:
+            yield from ((each, first) for each in schedules(Order(stage, self.epoch), in_stage, self.workers))
 
+    def jobs(self) -> Iterator[Job]:
+        for schedule, _ in self._schedules():
+            kept: set[int] = set()
+            for visit in schedule:
+                yield Job(partial(_start_visit, schedule.order, visit, visit.ordinal in kept), schedule.ahead)
+                if visit.kept:
+                    kept.add(visit.ordinal)
+        for group in self.groups:
+            yield Job(partial(_defer, partial(_read_portion, self.sequence, self.epoch, group, self.rank)), 1)
 
-def read_stage(order: Order, positions: range, first_position: int) -> Generator[Rows, None, None]:
-    """The batches at `positions`, counted from the stage's start. `first_position` is that start."""
-    keep_freed_memory()
-    for schedule in schedules(order, positions):
-        if schedule.short_of_memory:
-            warnings.warn(
-                f"One reader follows {schedule.followed} lanes, whose buffers do not fit in its "
-                f"{MEMORY >> 20} MB, so it reads blocks several times. Use more workers or ranks, or "
-                "start the run with fewer lanes.",
-                stacklevel=2,
-            )
-        loads = _load(schedule, first_position)
+    def run(self, jobs: Iterable[Job]) -> Generator[Any, None, None]:
+        """The results of some of the `jobs`, from threads. An error is raised in its result's place."""
+        keep_freed_memory()
+        remote = self.sequence.recipe.sources.remote
+        pool = ThreadPoolExecutor(REMOTE_READS if remote else 1, "tokenfeed")
+        running: deque[Callable[[], Any]] = deque()
         try:
-            followers = itertools.cycle([_follow(order, loads) for _ in range(schedule.followed)])
-            yield from map(next, itertools.islice(followers, len(schedule.positions)))
+            for started, job in enumerate(jobs, 1):
+                running.append(job.start(pool))
+                # Starting a local read takes this thread's time, so the reader gets ahead by one job for
+                # each that it has finished. The first batch then waits for only one buffer besides its own.
+                while len(running) > (job.ahead if remote else min(job.ahead, started - len(running) + 1)):
+                    yield running.popleft()()
+            while running:
+                yield running.popleft()()
         finally:
-            loads.close()
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def batches(self, results: Generator[Any, None, None] | None = None) -> Generator[Rows, None, None]:
+        """The batches, from the `results` of all jobs. By default, threads of this process run them."""
+        with contextlib.closing(results or self.run(self.jobs())) as results:
+            for schedule, first in self._schedules():
+                if schedule.short_of_memory:
+                    warnings.warn(
+                        f"One rank follows {schedule.followed} lanes, whose buffers do not fit in its memory "
+                        "for them, so it reads blocks several times. Use more workers or ranks, or fewer "
+                        "lanes.",
+                        stacklevel=2,
+                    )
+                kept: dict[int, Copied] = {}
+                lanes = [_follow(schedule.order, first, results, kept) for _ in range(schedule.followed)]
+                yield from map(next, itertools.islice(itertools.cycle(lanes), len(schedule.positions)))
+            yield from itertools.islice(results, len(self.groups))
 
 
-def _load(schedule: Schedule, first_position: int) -> Generator[_Loaded, None, None]:
-    """Yield each visit with its batches, while the buffers of later visits are fetched in the background."""
-    order, upcoming = schedule.order, iter(schedule)
-    remote = order.stage.recipe.sources.remote
-    pool = ThreadPoolExecutor(schedule.ahead if remote else 1, "tokenfeed")
-    kept: dict[int, _KeptBuffer] = {}
-
-    def request(visit: Visit) -> Callable[[], Buffer]:
-        if visit.kept and visit.ordinal not in kept:
-            kept[visit.ordinal] = _KeptBuffer(read_ahead(order, visit.ordinal, pool))
-        return kept.get(visit.ordinal) or read_ahead(order, visit.ordinal, pool)
-
-    queue: deque[tuple[Visit, Callable[[], Buffer]]] = deque()
-    # Local reads happen on this thread, so the first batch waits for only one buffer besides its own.
-    wanted = schedule.ahead + 1 if remote else 2
-    try:
-        while True:
-            queue.extend((each, request(each)) for each in itertools.islice(upcoming, wanted - len(queue)))
-            visit, wanted = queue[0][0], schedule.ahead + 1
-            # No name holds the buffer, so it is freed as soon as its batches are copied out.
-            yield visit, queue.popleft()[1]().take(visit.track, first_position)
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+def _defer(work: Callable[[], Any], pool: Executor) -> Callable[[], Any]:
+    return work
 
 
-class _KeptBuffer:
-    """A buffer that two lanes need. It is read once, and its compressed bytes are then let go."""
-
-    def __init__(self, read: Callable[[], Buffer]) -> None:
-        self._held: Buffer | Callable[[], Buffer] = read
-
-    def __call__(self) -> Buffer:
-        if not isinstance(self._held, Buffer):
-            self._held = self._held()
-        return self._held
+def _start_visit(order: Order, visit: Visit, is_held: bool, pool: Executor) -> Callable[[], _Visited]:
+    return partial(_finish_visit, order, visit, None if is_held else read_ahead(order, visit.ordinal, pool))
 
 
-def _follow(order: Order, loads: Iterator[_Loaded]) -> Iterator[Rows]:
+def _finish_visit(order: Order, visit: Visit, read: Callable[[], Buffer] | None) -> _Visited:
+    stage, batches = order.stage, visit.track.batches
+    copied = read().take(None if visit.kept else batches) if read else None
+    end = (batches[-1] + 1) * stage.recipe.layout.batch_items
+    if stage.recipe.links and end == order.items(visit.ordinal).stop < stage.items:
+        return _Visited(visit, copied, read_buffer(order, order.ordinal_of(end)).first_target())
+    return _Visited(visit, copied, None)
+
+
+def _follow(order: Order, first: int, visits: Iterator[_Visited], kept: dict[int, Copied]) -> Iterator[Rows]:
     """Yield the whole batches of one lane, joining those that straddle buffers.
 
-    All lanes take from the one iterator `loads`. That works because it has the visits in exactly the order in
-    which the lanes run out of batches.
+    All lanes take from the one iterator `visits`. That works because it has the visits in exactly the order
+    in which the lanes run out of batches.
     """
-    stage, recipe = order.stage, order.stage.recipe
+    recipe = order.stage.recipe
     #: The start of a batch that earlier buffers have begun.
     begun: list[Rows] = []
-    for visit, batches in loads:
-        for left in range(len(visit.track.batches) - 1, -1, -1):
-            rows = next(batches)
+    for visit, copied, next_target in visits:
+        copied, (positions, numbers) = copied or kept[visit.ordinal], visit.track
+        if visit.kept:
+            kept[visit.ordinal] = copied
+        in_epoch, left = range(first + positions.start, first + positions.stop, positions.step), len(numbers)
+        for rows in copied.split(numbers, in_epoch):
+            left -= 1
             if begun and recipe.links:
                 mask = rows.token_columns.get(LOSS_MASK.name)
                 begun[-1].pieces["following"][-1] = rows.ids[0] if mask is None or mask[0] else NO_TARGET
@@ -186,19 +151,14 @@ def _follow(order: Order, loads: Iterator[_Loaded]) -> Iterator[Rows]:
             if begun:
                 rows = Rows.join([*begun, rows])
                 rows, begun = rows.fused() if recipe.fuses else rows, []
-            if not left and recipe.links:
-                # If the batch ends exactly with its buffer, its last target is the first token of the next
-                # buffer.
-                end = (visit.track.batches[-1] + 1) * recipe.layout.batch_items
-                if end == order.items(visit.ordinal).stop < stage.items:
-                    rows.pieces["following"][-1] = read_buffer(order, order.ordinal_of(end)).first_target()
+            if not left and next_target is not None:
+                rows.pieces["following"][-1] = next_target
             yield rows
 
 
 def read_positions(sequence: GlobalSequence, epoch: int, positions: range) -> Generator[Rows, None, None]:
     """The whole batches at these positions."""
-    for stage, first, in_stage in sequence.by_stage(positions):
-        yield from read_stage(Order(stage, epoch), in_stage, first)
+    return Reading(sequence, epoch, list(sequence.by_stage(positions))).batches()
 
 
 def read_batch(timeline: Timeline, epoch: int, position: int) -> Rows:
@@ -211,19 +171,18 @@ def read_batch(timeline: Timeline, epoch: int, position: int) -> Rows:
 
 def read_short_batches(sequence: GlobalSequence, epoch: int) -> Generator[Rows, None, None]:
     """The short batch of each stage that has one, even where `drop_last` gives it no position."""
-    for stage, first, in_stage in sequence.spans:
-        if in_stage.stop >= stage.lanes.full:
-            yield from read_stage(Order(stage, epoch), range(stage.lanes.full, stage.batches), first)
+    spans = [
+        Span(stage, first, range(stage.lanes.full, stage.batches))
+        for stage, first, in_stage in sequence.spans
+        if in_stage.stop >= stage.lanes.full
+    ]
+    return Reading(sequence, epoch, spans).batches()
 
 
 def read_steps(
     sequence: GlobalSequence, epoch: int, steps: Steps, rank: int, wanted: range
 ) -> Generator[Rows, None, None]:
-    """A rank's batches at the `wanted` steps, all below `steps.count`."""
-    positions = steps.even_positions(rank, wanted)
-    yield from read_positions(sequence, epoch, positions)
-    for step in wanted[len(positions) :]:
-        yield _read_portion(sequence, epoch, steps.group(step, rank), rank)
+    return Reading.of_steps(sequence, epoch, steps, rank, wanted).batches()
 
 
 def _read_portion(sequence: GlobalSequence, epoch: int, group: RankGroup, rank: int) -> Rows:

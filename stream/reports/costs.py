@@ -1,10 +1,9 @@
-"""What reading an epoch costs a cluster: a worker's memory, and the tokens fetched for each one delivered.
+"""What reading an epoch costs a cluster: a rank's memory, and the tokens fetched for each one delivered.
 
-The schedules of a few readers say how often buffers are read. What one buffer costs is measured on a few real
+The schedules of a few ranks say how often buffers are read. What one buffer costs is measured on a few real
 ones, since that depends on the documents: a piece can reach into a block that its buffer does not hold.
 """
 
-import itertools
 import math
 import tracemalloc
 from collections import Counter
@@ -13,21 +12,19 @@ from typing import NamedTuple
 import numpy as np
 
 from ...shards.arrays import starts_of
-from ..planning.lanes import Track
 from ..planning.sequence import GlobalSequence
 from ..planning.stage import Order
 from ..reading.buffer import read_buffer
-from ..reading.reader import Schedule, schedules
+from ..reading.schedule import Schedule, schedules
 
 _BUFFERS_MEASURED = 4
 _RANKS_SAMPLED = 12
-_WORKERS_SAMPLED = 4
 #: In a stage with more buffers than this, only the start is simulated, and the result is scaled up.
 _BUFFERS_WALKED = 10_000
 
 
 class Costs(NamedTuple):
-    #: The most bytes of buffers and tables in a worker. Python and torch themselves come on top.
+    #: The most bytes of buffers and tables in one process of a rank. Python and torch themselves come on top.
     worker_memory: int
     read_amplification: float
 
@@ -40,26 +37,22 @@ class _BufferCosts(NamedTuple):
 
 
 def estimate_costs(sequence: GlobalSequence, ranks: int, workers: int, tokens: int) -> Costs:
-    """`tokens` is what the epoch delivers. With no workers, each rank is its own reader."""
-    steps, workers = sequence.steps(0, ranks), max(workers, 1)
+    """`tokens` is what the epoch delivers."""
+    steps, sampled_ranks = sequence.steps(0, ranks), _spread(ranks, _RANKS_SAMPLED)
     orders = {stage: Order(stage, 0) for stage in sequence.stages}
     average = {stage: _average_buffer(order) for stage, order in orders.items()}
-    sampled_ranks, sampled_workers = _spread(ranks, _RANKS_SAMPLED), _spread(workers, _WORKERS_SAMPLED)
-    #: Each entry has the positions of one sampled reader, and the number of readers that it stands for.
-    reads = [
-        (steps.even_positions(rank, range(worker, steps.count, workers)), workers / len(sampled_workers))
-        for rank, worker in itertools.product(sampled_ranks, sampled_workers)
-    ] + [
-        (sequence.positions_to_read(steps.group(step, rank), rank), 1)
-        for rank, step in itertools.product(sampled_ranks, range(steps.even, steps.count))
+    reads = [steps.even_positions(rank, range(steps.count)) for rank in sampled_ranks] + [
+        sequence.positions_to_read(steps.group(step, rank), rank)
+        for rank in sampled_ranks
+        for step in range(steps.even, steps.count)
     ]
     fetched, memory = 0.0, 0.0
-    for positions, readers in reads:
+    for positions in reads:
         for stage, _, in_stage in sequence.by_stage(positions):
             walked = in_stage[: math.ceil(len(in_stage) * _BUFFERS_WALKED / len(stage.plan.counts))]
-            for schedule in schedules(orders[stage], walked):
+            for schedule in schedules(orders[stage], walked, workers):
                 buffers, most = _walk(schedule, average[stage])
-                fetched += buffers * average[stage].tokens_fetched * readers * len(in_stage) / len(walked)
+                fetched += buffers * average[stage].tokens_fetched * len(in_stage) / len(walked)
                 memory = max(memory, most)
     tables = sum(each.sectors.nbytes for each in sequence.recipe.sources.readers)
     return Costs(round(memory) + tables, fetched * ranks / len(sampled_ranks) / tokens)
@@ -71,7 +64,7 @@ def _spread(count: int, most: int) -> list[int]:
 
 
 def _walk(schedule: Schedule, buffer: _BufferCosts) -> tuple[int, float]:
-    """How many buffers a reader reads on this schedule, and the most bytes that it holds at once."""
+    """How many buffers a rank reads on this schedule, and the most bytes that it holds at once."""
     stage, visits = schedule.order.stage, list(schedule)
     kept = len({visit.ordinal for visit in visits if visit.kept})
     passing = starts_of([not visit.kept for visit in visits]).tolist()
@@ -80,10 +73,14 @@ def _walk(schedule: Schedule, buffer: _BufferCosts) -> tuple[int, float]:
     batches, most = 0, 0.0
     for number, visit in enumerate(visits, 1):
         lane = visit.position % stage.lanes.number
-        batches, copied[lane] = batches + len(visit.track.batches) - copied[lane], len(visit.track.batches)
-        ahead = passing[min(number + schedule.ahead, len(visits))] - passing[number]
-        copies = batches / stage.buffer_batches * stage.buffer_bytes
-        most = max(most, copies + (kept - visit.kept + ahead) * buffer.decoded)
+        # The batches of a kept buffer are counted with that buffer.
+        count = 0 if visit.kept else len(visit.track.batches)
+        batches, copied[lane] = batches + count - copied[lane], count
+        copies = (batches / stage.buffer_batches + kept) * stage.buffer_bytes
+        most = max(
+            most,
+            copies + (passing[min(number + schedule.ahead, len(visits))] - passing[number]) * buffer.decoded,
+        )
     # The epoch's order of buffers has two 64-bit numbers for each.
     order = stage.plan.counts.nbytes + 16 * len(stage.plan.counts)
     return kept + passing[-1], most + buffer.peak + order
@@ -110,7 +107,6 @@ def _measure(order: Order, ordinal: int) -> _BufferCosts:
     before = tracemalloc.get_traced_memory()[0]
     buffer = read_buffer(order, ordinal)
     decoded = tracemalloc.get_traced_memory()[0]
-    batches = range(buffer.placed.batch[0], buffer.placed.batch[-1] + 1)
-    buffer.take(Track(batches, batches), 0)
+    buffer.take()
     peak = tracemalloc.get_traced_memory()[1]
     return _BufferCosts(buffer.decoded.tokens_fetched, decoded - before, peak - before)

@@ -91,9 +91,9 @@ def warn_of_rereading(sequence: GlobalSequence, readers: int, start: int = 0) ->
         reads = _reads_a_block(stage, readers)
         if len(stage.plan.counts) >= _LARGE_CORPUS_BUFFERS and reads > _MOST_READS + 0.5:
             warnings.warn(
-                f"With {readers:,} readers (ranks times workers) and {stage.lanes.number} lanes, each block "
-                f"is read {reads:.0f} times. Start with {option('lanes', readers)} to read it once, "
-                "or fork a run that has begun.",
+                f"With {readers:,} readers (ranks, or all workers of plain DataLoaders) and "
+                f"{stage.lanes.number} lanes, each block is read {reads:.0f} times. Start with "
+                f"{option('lanes', readers)} to read it once, or fork a run that has begun.",
                 stacklevel=2,
             )
             return

@@ -148,11 +148,11 @@ def test_plan_gives_the_warnings_that_training_would(command, tmp_path):
     assert "Pack fills rows to only 53%" in command.stderr
 
 
-def bytes_read(monkeypatch, corpus, layout, ranks, workers, **options):
-    """The bytes of shards that all workers of all ranks read in an epoch."""
+def bytes_read(monkeypatch, corpus, layout, ranks, **options):
+    """The bytes of shards that all ranks read in an epoch."""
     sizes, read = [], LocalStore.read_ranges
     sequence = timeline_of(TokenStream(corpus, layout, **options)).sequence(0)
-    steps, workers = sequence.steps(0, ranks), max(workers, 1)
+    steps = sequence.steps(0, ranks)
 
     def counting(store, ranges):
         found = read(store, ranges)
@@ -161,9 +161,7 @@ def bytes_read(monkeypatch, corpus, layout, ranks, workers, **options):
 
     monkeypatch.setattr(LocalStore, "read_ranges", counting)
     for rank in range(ranks):
-        for worker in range(workers):
-            for _ in read_steps(sequence, 0, steps, rank, range(worker, steps.count, workers)):
-                pass
+        list(read_steps(sequence, 0, steps, rank, range(steps.count)))
     return sum(sizes)
 
 
@@ -185,7 +183,7 @@ def test_read_amplification_is_what_the_readers_read(
 ):
     cluster = f"--dp-world-size {ranks} --num-workers {workers} --lanes {lanes}"
     plan = command(f"plan --seq-len 16 --batch-size {batch_size} {cluster} --json", many_buffers.url)
-    read = bytes_read(monkeypatch, many_buffers, Pack(16, batch_size=batch_size), ranks, workers, lanes=lanes)
+    read = bytes_read(monkeypatch, many_buffers, Pack(16, batch_size=batch_size), ranks, lanes=lanes)
     stored = int(reader_of(many_buffers).sectors.sum()) * 512
     assert plan["read_amplification"] == pytest.approx(read / stored, rel=0.1)
 
@@ -196,7 +194,7 @@ def test_read_amplification_counts_the_blocks_that_long_documents_reach_into(
 ):
     corpus = write_corpus(tmp_path, make_documents([640] * 60))
     plan = command(f"plan --layout {type(layout).__name__} --seq-len 24 --batch-size 8 --json", corpus.url)
-    read = bytes_read(monkeypatch, corpus, layout, 1, 0) / (int(reader_of(corpus).sectors.sum()) * 512)
+    read = bytes_read(monkeypatch, corpus, layout, 1) / (int(reader_of(corpus).sectors.sum()) * 512)
     assert plan["read_amplification"] == pytest.approx(read, rel=0.1)
     assert (read > 1.5) == isinstance(layout, Pack)
 
@@ -216,9 +214,9 @@ def test_read_amplification_holds_for_a_mixtures_stages(command, records, monkey
 def test_read_amplification_counts_the_reads_of_a_reader_short_of_memory(
     command, many_buffers, monkeypatch, kilobytes
 ):
-    monkeypatch.setattr("tokenfeed.stream.reading.reader.MEMORY", kilobytes << 10)
+    monkeypatch.setattr("tokenfeed.stream.reading.schedule.MEMORY", kilobytes << 10)
     plan = command("plan --seq-len 16 --batch-size 8 --lanes 12 --json", many_buffers.url)
-    read = bytes_read(monkeypatch, many_buffers, Pack(16, batch_size=8), 1, 0, lanes=12)
+    read = bytes_read(monkeypatch, many_buffers, Pack(16, batch_size=8), 1, lanes=12)
     read /= int(reader_of(many_buffers).sectors.sum()) * 512
     assert read > 2
     assert plan["read_amplification"] == pytest.approx(read, rel=0.15)

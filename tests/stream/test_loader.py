@@ -13,7 +13,6 @@ from torch.utils.data import DataLoader
 from support.batches import plains, rejoin
 from tokenfeed.shards import UsageError
 from tokenfeed.stream import Bucket, Pack, TokenStream
-from tokenfeed.stream.loading import workers
 
 PACK = Pack(16, batch_size=64)
 
@@ -48,9 +47,9 @@ def test_persistent_workers_follow_set_epoch(corpus, kind, start, count):
     assert plains(loader) == expected[2]
 
 
-def test_messages_of_any_size_give_the_same_batches(corpus, layout, monkeypatch):
-    monkeypatch.setattr(workers, "_MESSAGE_BATCHES", 7)
-    stream = TokenStream(corpus, layout, dp_rank=2, dp_world_size=3)
+@pytest.mark.parametrize("lanes", [1, 5])
+def test_workers_give_one_rank_of_several_its_batches(corpus, layout, lanes):
+    stream = TokenStream(corpus, layout, lanes=lanes, dp_rank=2, dp_world_size=3)
     assert plains(stream.loader(num_workers=3)) == plains(stream)
 
 

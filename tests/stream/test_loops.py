@@ -11,7 +11,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from support.batches import plain
 from tokenfeed.shards import DataError, UsageError
 from tokenfeed.stream import Concat, Mix, Pack, TokenStream
-from tokenfeed.stream.loading import loop, workers
+from tokenfeed.stream.reading.reader import Reading
 
 PACK = Pack(64, batch_size=128)
 
@@ -40,16 +40,15 @@ def whole(stream, *epochs):
 
 
 def fail_at(monkeypatch, position, error, times):
-    read_steps, failures = loop.read_steps, [error] * times
+    batches, failures = Reading.batches, [error] * times
 
     def failing(*arguments):
-        for rows in read_steps(*arguments):
+        for rows in batches(*arguments):
             if rows.position == position and failures:
                 raise failures.pop()
             yield rows
 
-    for module in (loop, workers):
-        monkeypatch.setattr(module, "read_steps", failing)
+    monkeypatch.setattr(Reading, "batches", failing)
 
 
 @pytest.mark.parametrize("counted", [False, True], ids=["epoch", "steps"])

@@ -22,7 +22,7 @@ from tokenfeed.stream import Concat, Pack, Pad, TokenStream
 from tokenfeed.stream.core.sources import Sources
 from tokenfeed.stream.loading.feed import timeline_of
 from tokenfeed.stream.planning.plan_cache import save_plan
-from tokenfeed.stream.reading import reader
+from tokenfeed.stream.reading import schedule
 from tokenfeed.stream.reports import notices
 
 PACK = Pack(16, batch_size=2)
@@ -89,7 +89,7 @@ def test_a_late_start_fetches_one_buffer(large, fetched):
 def test_a_reader_short_of_memory_reads_again_warns_and_stays_right(corpus, layout, monkeypatch, fetched):
     expected = plains(TokenStream(corpus, layout, lanes=5))
     before = fetched.total()
-    monkeypatch.setattr(reader, "MEMORY", 10_000)
+    monkeypatch.setattr(schedule, "MEMORY", 10_000)
     with pytest.warns(UserWarning, match="reads blocks several times"):
         assert plains(TokenStream(corpus, layout, lanes=5)) == expected
     assert fetched.total() > 3 * before

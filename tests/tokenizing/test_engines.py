@@ -5,8 +5,11 @@ import multiprocessing
 import subprocess
 import sys
 import textwrap
+import tomllib
+from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from support.vocabularies import CODE, FAMILIES, loaded, resolved, rows_of
 from tokenfeed.tools import build
@@ -164,3 +167,21 @@ def test_a_very_long_line_takes_little_memory(tmp_path, megabytes, fast):
     tokens, peak_kb = map(int, output.split())
     assert tokens == 5 * (megabytes << 16) + 1
     assert peak_kb < 600_000
+
+
+@pytest.mark.parametrize(
+    ("system", "with_wheels", "without"),
+    [
+        ("linux", "x86_64 aarch64", "ppc64le s390x"),
+        ("darwin", "x86_64 arm64", ""),
+        ("win32", "AMD64 ARM64", "x86"),
+    ],
+)
+def test_a_plain_install_has_gigatoken_just_where_it_has_wheels(system, with_wheels, without):
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    plain = [each for each in map(Requirement, project["dependencies"]) if each.name == "gigatoken"]
+    extra = Requirement(project["optional-dependencies"]["fast"][0])
+    for machine in f"{with_wheels} {without}".split():
+        platform = {"sys_platform": system, "platform_machine": machine}
+        found = [each.specifier for each in plain if each.marker.evaluate(platform)]
+        assert found == [extra.specifier] * (machine in with_wheels.split())

@@ -1,6 +1,8 @@
 """`History`, which is what a run has delivered before a position, and the `PeriodPlan` that leads to one."""
 
-from collections.abc import Callable
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from fractions import Fraction
 from functools import partial
 from typing import NamedTuple
@@ -12,15 +14,17 @@ from ....shards.arrays import Array, Ints
 from ....shards.corpus import reader_of
 from ....shards.lazy import cached_property
 from ....shards.storage.cache import StoredArrays
-from ..keys import hash_of, past_key
+from ..keys import hash_of, kinship_key, past_key
 from ..mixtures.mix import Blend
 from ..plan import CUT, consumed_tokens, source_tokens
 from ..plan_cache import CachedArrays
 from ..recipe import Recipe
 from ..sequence import GlobalSequence
 from ..stage import Order, Stage
+from .kinship import WITHOUT_APPENDS, Kinship
+from .pool import Pool
 from .progress import Progress
-from .seen import ONCE, Runs, Seen, roots_of
+from .seen import ONCE, Runs, Seen
 
 #: For a run on fewer blocks than this, working a history out is about as quick as loading it.
 _WORTH_CACHING = 2048
@@ -51,12 +55,23 @@ class History:
         ]
         entered = [(stage.order_key, delivered) for stage, delivered in self._entered]
         self.key: str = past_key(before.key if before else None, epoch, times, entered)
+        self._kinship: Kinship = before._kinship if before else WITHOUT_APPENDS
         self._kept: dict[str, CachedArrays] = {}
         self._seen: dict[str, Seen] = {}
 
     def __getstate__(self) -> dict[str, object]:
         # A worker loads what it needs again from the cache, unless it is too small to be there.
-        return {name: value for name, value in vars(self).items() if name != "_progress"} | {"_seen": {}}
+        unsent = ("_progress", "_pool", "_sources_of", "_corpora_of")
+        return {name: value for name, value in vars(self).items() if name not in unsent} | {"_seen": {}}
+
+    def related_by(self, kinship: Kinship) -> "History":
+        """The same deliveries, counted for all corpora that have the documents by this kinship."""
+        if kinship == self._kinship:
+            return self
+        link = copy.copy(self)
+        link.before = self.before and self.before.related_by(kinship)
+        link.key, link._kinship, link._kept = kinship_key(self.key, kinship.earlier), kinship, {}
+        return link
 
     def consumed(self, sources: int) -> Ints:
         """For each source, over the whole chain: its tokens in batches, and its stored tokens used up."""
@@ -99,16 +114,53 @@ class History:
         seen = self.before.seen(corpus).copy() if self.before else Seen(corpus)
         if self.before and self.before.epoch != self.epoch:
             seen.begin_epoch()
-        for source, other in enumerate(self._recipe.sources.corpora):
-            same = reader_of(other).manifest.fingerprint == reader_of(corpus).manifest.fingerprint
-            if same or set(roots_of(other)) & set(roots_of(corpus)):
-                seen_there = seen if same else Seen(other)
-                for _, progress in self._progress:
-                    for shard, (keys, times) in progress.times(source):
-                        seen_there.add(shard, Runs(keys, times * (ONCE * self._times)))
-                if not same:
-                    seen.add_from(seen_there, other)
+        name = reader_of(corpus).manifest.fingerprint
+        own = self.delivered(corpus, self._sources_of.get(name, ()))
+        for shard in own.touched_shards():
+            seen.add(shard, own.runs(shard))
+        if any(self._corpora_of.get(root, set()) - {name} for root in self._kinship.roots_of(corpus)):
+            # The pool has this corpus's own deliveries too, which must not count twice.
+            own_pool = Pool(self._kinship).add(corpus, own)
+            for shard in range(len(reader_of(corpus).manifest.shards)):
+                twice = (Runs(keys, -values) for keys, values in own_pool.counts(corpus, shard))
+                if parts := [*self._pool.counts(corpus, shard), *twice]:
+                    seen.add(shard, Runs.total(parts))
         return seen.arrays()
+
+    def delivered(self, corpus: Corpus, sources: Iterable[int]) -> Seen:
+        """What this link alone delivered through some sources, which are views of one stored corpus."""
+        seen = Seen(corpus)
+        for source in sources:
+            for _, progress in self._progress:
+                for shard, (keys, times) in progress.times(source):
+                    seen.add(shard, Runs(keys, times * (ONCE * self._times)))
+        return seen
+
+    @cached_property
+    def _sources_of(self) -> dict[str, list[int]]:
+        """The sources that gave batches, by the fingerprint of their stored corpus."""
+        found, readers = defaultdict(list), self._recipe.sources.readers
+        used = {at for stage, _ in self._entered for at in np.flatnonzero(stage.plan.totals[:, 0]).tolist()}
+        for source in sorted(used):
+            found[readers[source].manifest.fingerprint].append(source)
+        return found
+
+    @cached_property
+    def _corpora_of(self) -> dict[str, set[str]]:
+        """For each root, the fingerprints of the corpora that gave batches and may have its documents."""
+        found = defaultdict(set)
+        for name, sources in self._sources_of.items():
+            for root in self._kinship.roots_of(self._recipe.sources.corpora[sources[0]]):
+                found[root].add(name)
+        return found
+
+    @cached_property
+    def _pool(self) -> Pool:
+        pool = Pool(self._kinship)
+        for sources in self._sources_of.values():
+            corpus = self._recipe.sources.corpora[sources[0]]
+            pool.add(corpus, self.delivered(corpus, sources))
+        return pool
 
     @cached_property
     def _progress(self) -> list[tuple[Stage, Progress]]:

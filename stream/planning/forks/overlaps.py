@@ -12,14 +12,12 @@ import numpy as np
 from ....shards import Corpus
 from ....shards.arrays import Array, Ints
 from ....shards.corpus import query_of, reader_of, view_of
+from ....shards.lazy import cached_property
 from ....shards.storage.cache import StoredArrays
-from ....shards.views.lineage import Lineage
 from ..keys import hash_of
 from ..plan_cache import CachedArrays
-from .seen import roots_of
+from .kinship import PAGE, Kinship, Page
 
-#: Documents are counted in pages of this many, so that memory is taken only where a source has some.
-_PAGE = 1 << 22
 #: With fewer documents than this, counting them is about as quick as loading the result.
 _WORTH_CACHING = 1 << 20
 
@@ -31,15 +29,20 @@ class Overlaps:
         self._corpora = corpora
         self._found: dict[str, CachedArrays] = {}
 
+    @cached_property
+    def kinship(self) -> Kinship:
+        return Kinship.among(self._corpora)
+
     def between(self, asked: Collection[int], others: Collection[int]) -> list[int]:
         """The sources `asked` that have a document which another source, among `others`, has too."""
-        roots = {source: roots_of(self._corpora[source]) for source in sorted({*asked, *others})}
+        roots = {source: self.kinship.roots_of(self._corpora[source]) for source in sorted({*asked, *others})}
         users = Counter(root for each in roots.values() for root in each)
         related = [source for source, each in roots.items() if any(users[root] > 1 for root in each)]
         asked, others = ([source for source in related if source in given] for given in (asked, others))
         if not (asked and others):
             return []
-        key = hash_of("overlaps", [self._corpora[source].fingerprint for source in related], asked, others)
+        names = [self._corpora[source].fingerprint for source in related]
+        key = hash_of("overlaps", names, asked, others, self.kinship.earlier)
         if key not in self._found:
             cached = sum(len(self._corpora[source]) for source in related) >= _WORTH_CACHING
             stored = StoredArrays(reader_of(self._corpora[0]).store, key)
@@ -47,7 +50,7 @@ class Overlaps:
         return [source for source, has in zip(asked, self._found[key].arrays()["has"], strict=True) if has]
 
     def _find(self, asked: Collection[int], others: Collection[int]) -> dict[str, Array]:
-        counts = _DocumentCounts()
+        counts = _DocumentCounts(self.kinship)
         for source in others:
             counts.add(self._corpora[source])
         # A source that is among the others has counted each of its own documents once.
@@ -55,7 +58,7 @@ class Overlaps:
 
     def each_once(self, members: Sequence[int]) -> list[Corpus]:
         """All sources, with each of the `members` narrowed to the documents that no earlier member has."""
-        corpora, counts = list(self._corpora), _DocumentCounts()
+        corpora, counts = list(self._corpora), _DocumentCounts(self.kinship)
         for source in self.between(members, members):
             corpora[source] = view_of(corpora[source], partial(counts.lacks, corpora[source]))
             counts.add(corpora[source])
@@ -69,8 +72,9 @@ class Overlaps:
 class _DocumentCounts:
     """For each document, in one byte, whether none, one or several of the added corpora have it."""
 
-    def __init__(self) -> None:
-        self._pages: dict[tuple[str, int], Array] = defaultdict(partial(np.zeros, _PAGE, np.uint8))
+    def __init__(self, kinship: Kinship) -> None:
+        self._kinship = kinship
+        self._pages: dict[Page, Array] = defaultdict(partial(np.zeros, PAGE, np.uint8))
 
     def add(self, corpus: Corpus) -> None:
         for shard in query_of(corpus).shards():
@@ -93,13 +97,8 @@ class _DocumentCounts:
         return mask
 
     def _cells(self, corpus: Corpus, shard: int) -> Iterator[tuple[Array, Ints, Ints]]:
-        """Where a shard's chosen documents are counted: a page, cells of it, and their numbers in the shard.
-
-        A document is counted under its number in the corpus that it was first built into.
-        """
-        lineage, chosen = Lineage(reader_of(corpus)), np.flatnonzero(query_of(corpus).mask(shard))
-        roots, numbers = (values[chosen] for values in lineage.of_shard(shard))
-        for root in np.flatnonzero(np.bincount(roots)).tolist():
-            for page in np.flatnonzero(np.bincount(numbers[roots == root] // _PAGE)).tolist():
-                here = (roots == root) & (numbers // _PAGE == page)
-                yield self._pages[lineage.roots[root], page], numbers[here] % _PAGE, chosen[here]
+        """Where a shard's chosen documents are counted: a page, cells of it, and their own numbers."""
+        mask = query_of(corpus).mask(shard)
+        for page, cells, numbers in self._kinship.pages(corpus, shard) if mask.any() else ():
+            if (chosen := mask[numbers]).any():
+                yield self._pages[page], cells[chosen], numbers[chosen]

@@ -1,8 +1,7 @@
 """How many times a run has delivered each token of a stored corpus, in run-length encoding."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +9,6 @@ import numpy as np
 from ....shards import Corpus
 from ....shards.arrays import Array, Ints, dump_arrays, load_arrays, owner_of, starts_of
 from ....shards.corpus import query_of, reader_of
-from ....shards.views.lineage import Lineage
 from ...core.kernels import ranges
 
 #: A token is named by a key: its document's number in the shard, shifted left by this many bits, plus its
@@ -67,6 +65,14 @@ class Runs(NamedTuple):
         changes = np.flatnonzero(np.diff(values, prepend=False))
         return Runs.of(token_keys(changes), values[changes])
 
+    @staticmethod
+    def total(parts: Sequence["Runs"]) -> "Runs":
+        """The sum of one or more."""
+        keys = np.concatenate([each.keys for each in parts])
+        order = keys.argsort(kind="stable")
+        steps = np.concatenate([np.diff(each.values, prepend=0) for each in parts])
+        return Runs.of(keys[order], steps[order].cumsum())
+
     def combine(self, other: "Runs", operation: Callable[[Ints, Ints], Array]) -> "Runs":
         keys = np.sort(np.concatenate([self.keys, other.keys]), kind="stable")
         return Runs.of(keys, operation(*(each.values[owner_of(each.keys, keys)] for each in (self, other))))
@@ -104,6 +110,13 @@ class Runs(NamedTuple):
         keys = np.concatenate([token_keys(there + 1), token_keys(there[owner], offsets)])
         order = keys.argsort(kind="stable")
         return Runs.of(keys[order], np.append(np.zeros_like(there), self.values[runs])[order])
+
+    def shifted(self, documents: range, to: int) -> "Runs":
+        """`moved`, for consecutive documents, the first of which is to have the number `to`."""
+        begin, end = token_keys(documents.start), token_keys(documents.stop)
+        inside = slice(owner_of(self.keys, begin), self.keys.searchsorted(end))
+        keys = np.append(np.maximum(self.keys[inside], begin), end) - begin + token_keys(to)
+        return Runs.of(keys, np.append(self.values[inside], 0))
 
     def dump(self) -> bytes:
         documents = self.keys >> _SHIFT
@@ -192,30 +205,3 @@ class Seen:
                     found[value][shard] = count
         values = sorted(found)
         return {"values": np.array(values), "tokens": np.array([found[each] for each in values])}
-
-    def add_from(self, other: "Seen", corpus: Corpus) -> None:
-        """Add what `other` has for `corpus`, another stored corpus that has some of the same documents."""
-        roots = sorted({*roots_of(self._corpus), *roots_of(corpus)})
-        ours, theirs = partial(_identities, self._corpus, roots), partial(_identities, corpus, roots)
-        lows, highs = np.array([(each.min(), each.max()) for each in map(ours, range(len(self._shards)))]).T
-        for their_shard in other.touched_shards():
-            known, runs = theirs(their_shard), other.runs(their_shard)
-            order = known.argsort()
-            for shard in np.flatnonzero((lows <= known.max()) & (known.min() <= highs)).tolist():
-                wanted = ours(shard)
-                nearest = order[np.minimum(known.searchsorted(wanted, sorter=order), len(known) - 1)]
-                common = np.flatnonzero(known[nearest] == wanted)
-                self.add(shard, runs.moved(nearest[common], common))
-
-
-def roots_of(corpus: Corpus) -> list[str]:
-    """The fingerprints of the corpora that a corpus's documents were first built into, before any copy."""
-    return Lineage(reader_of(corpus)).roots
-
-
-def _identities(corpus: Corpus, roots: list[str], shard: int) -> Ints:
-    """For each document of a shard, a number that is the same in every copy of that document."""
-    lineage = Lineage(reader_of(corpus))
-    root, numbers = lineage.of_shard(shard)
-    found: Ints = np.array([roots.index(each) << 44 for each in lineage.roots])[root] + numbers
-    return found

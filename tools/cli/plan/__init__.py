@@ -57,7 +57,7 @@ def run(arguments: argparse.Namespace) -> None:
     # Give the warnings that training would give. Some of them come from asking for the length.
     len(stream)
     for epoch in {each.start.epoch for each in timeline.since()}:
-        warn_of_rereading(timeline.sequence(epoch), ranks * max(workers, 1))
+        warn_of_rereading(timeline.sequence(epoch), ranks)
         warn_of_split_runs(timeline, epoch, 0, ranks)
 
     plan = describe_plan(stream, ranks, workers)

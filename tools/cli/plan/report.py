@@ -31,7 +31,7 @@ _FIGURES: dict[str, tuple[str, Callable[[Any], str]]] = {
     "tokens_dropped": ("tokens in those, or left out by drop_last", "{:,}".format),
     "tokens_repeated": ("tokens repeated between pieces", "{:,}".format),
     "lanes": ("lanes", lambda lanes: ", ".join(map(str, lanes))),
-    "worker_memory": ("memory a worker, about", size),
+    "worker_memory": ("memory for reading, about", size),
     "read_amplification": ("read amplification, about", "{:,.1f}×".format),
 }
 
