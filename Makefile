@@ -7,7 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 PEERS := .venv-peers/.installed
 
-.PHONY: demo test test-heavy test-trainers lint bench bench-peers bench-scale
+.PHONY: demo test test-heavy test-gpu test-trainers lint bench bench-peers bench-scale
 
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -24,6 +24,10 @@ test: $(READY)
 
 test-heavy: $(READY)
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal -m heavy
+
+# It lists what it skipped. `make test-gpu GPU_PYTHON=...` uses an environment that has the kernel packages.
+test-gpu: $(if $(GPU_PYTHON),,$(READY))
+	$(or $(GPU_PYTHON),$(BIN)/python) -m pytest -q -rs tests/gpu/test_gpu.py
 
 test-trainers: $(READY)
 	.ci/test-trainers $(ONLY)

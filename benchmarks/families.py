@@ -1,17 +1,27 @@
-"""The model check's verdict on packing for each language model family of the installed transformers.
+"""The packed batch that `for_model` finds for each language model family of the installed transformers.
 
 Run `python -m benchmarks.families`, with family names to try only those. It needs no network and no weights.
+Without a GPU, the tests' stand-ins take the place of flash attention and of the kernels of hybrid models.
 """
 
 import collections
+import contextlib
 import sys
+import types
 import warnings
 
+import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from tokenfeed.stream.models.facts import ModelFacts
-from tokenfeed.stream.models.isolation import Trial
+from tokenfeed.stream.models.facts import ModelFacts, base_model_class
+from tokenfeed.stream.models.forms import Form, FormTrial
+
+from . import ROOT
+
+sys.path.append(str(ROOT / "tests"))
+from support.flash import flash_attention
+from support.kernels import hybrid_kernels
 
 _ROTARY = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
 #: Settings of the text model that checkpoints have, and that the default config lacks.
@@ -28,18 +38,36 @@ _COMPLETIONS: dict[str, dict[str, object]] = {
     "ministral": {"head_dim": 128},
     "nemotron": {"num_key_value_heads": 8},
 }
-_VERDICTS = {True: "keep documents apart", False: "are refused", None: "get no verdict"}
+_FORMS = {
+    Form.POSITIONS: "restarting positions",
+    Form.FLASH_KEYS: "the flash keys",
+    Form.SEQ_IDX: "the flash keys and seq_idx",
+    Form.FLAT_ROW: "those in one flat row",
+    Form.MASK: "a mask of 4 dimensions",
+}
+_WIDTH = 4096
 
 
-def verdict(family: str) -> bool | None:
-    """With plain attention, on the batches of `CausalLM` or `MaskedLM`."""
+def verdict(family: str) -> str:
+    """For two rows of `CausalLM` or `MaskedLM`, with the default attention or else with flash attention."""
     try:
         config = transformers.AutoConfig.for_model(family)
         text = config.get_text_config()
     except Exception:  # A few families have no default config, or several text models.
-        return None
+        return "no default config"
     vars(text).update(_COMPLETIONS.get(text.model_type, {}))
-    return Trial(ModelFacts(config=text, whole_config=config), rows=2).isolates(["use_cache"], flash=False)
+    facts, kind = ModelFacts(config=text, whole_config=config), base_model_class(text)
+    causal = family not in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    base_model_class(config)
+    with contextlib.nullcontext() if torch.cuda.is_available() else hybrid_kernels():
+        trial = FormTrial(facts, 2, _WIDTH, causal)
+        if form := trial.first():
+            return _FORMS[form]
+        if getattr(kind, "_supports_flash_attn", False):
+            with flash_attention(types.SimpleNamespace(config=text)):
+                if form := trial.first():
+                    return f"{_FORMS[form]}, under flash attention only"
+    return "refused" if trial.can_run or config.is_encoder_decoder else "refused, since no miniature runs"
 
 
 def main() -> None:
@@ -51,8 +79,8 @@ def main() -> None:
     for family in sys.argv[1:] or sorted(known):
         found[verdict(family)].append(family)
     print(f"transformers {transformers.__version__}, {sum(map(len, found.values()))} families")
-    for result, words in _VERDICTS.items():
-        print(f"\n{len(found[result])} {words}: {', '.join(found[result])}")
+    for words, families in sorted(found.items(), key=lambda each: -len(each[1])):
+        print(f"\n{len(families)}, {words}: {', '.join(families)}")
 
 
 if __name__ == "__main__":

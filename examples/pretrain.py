@@ -5,7 +5,6 @@ torchrun --nproc-per-node 8 examples/pretrain.py corpus/ --model HuggingFaceTB/S
 
 import argparse
 import contextlib
-import itertools
 import os
 from pathlib import Path
 
@@ -28,7 +27,7 @@ def parse_arguments():
     parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--lr", type=float, default=3e-4)
     parser.add_argument("--warmup", type=int, default=100, help="updates until the full learning rate")
-    parser.add_argument("--num-workers", type=int, default=2)
+    parser.add_argument("--num-workers", type=int, default=0)
     parser.add_argument("--save-every", type=int, default=1000, help="updates between checkpoints")
     return parser.parse_args()
 
@@ -44,21 +43,17 @@ def join_processes():
     return device
 
 
-def accumulate_gradients(model, batches, device):
+def accumulate_gradients(model, update, device):
     """Add the gradient of the mean loss over the labels of all ranks' batches, and return that loss."""
-    labels = torch.tensor(sum(batch.num_labels for batch in batches), device=device)
-    dist.all_reduce(labels)
     total = torch.zeros((), device=device)
-    for batch in batches:
-        with contextlib.nullcontext() if batch is batches[-1] else model.no_sync():
+    for batch in update:
+        with contextlib.nullcontext() if batch is update[-1] else model.no_sync():
             with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
-                mean = model(**batch.to(device, non_blocking=True)).loss
-            loss = mean * batch.num_labels / labels.clamp(min=1)
-            # DDP averages gradients over the ranks, and these terms must add up.
-            (loss * dist.get_world_size()).backward()
+                loss = model(**batch).loss * batch.loss_weight
+            loss.backward()
         total += loss.detach()
     dist.all_reduce(total)
-    return total.item()
+    return total.item() / dist.get_world_size()
 
 
 def save(path, step, parts):
@@ -81,12 +76,11 @@ def load(path, parts):
 
 def main():
     args, device = parse_arguments(), join_processes()
-    stream = TokenStream(args.corpus, Pack(args.seq_len, batch_size=args.batch_size), seed=0)
-    loader = stream.loader(args.num_workers, pin_memory=device.type == "cuda")
-
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(args.model), dtype=torch.float32)
-    stream.check(model.to(device))
+    stream = TokenStream(args.corpus, Pack(args.seq_len, batch_size=args.batch_size), seed=0)
+    loader = stream.for_model(model.to(device)).loader(args.num_workers, device=device)
+
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min(1, (step + 1) / (args.warmup + 1))
@@ -99,11 +93,10 @@ def main():
 
     for epoch in range(loader.epoch, args.epochs):
         loader.set_epoch(epoch)
-        rest = iter(loader)
-        while batches := list(itertools.islice(rest, args.accumulate)):
+        for update in loader.updates(args.accumulate):
             # Dropout follows from the step, so a checkpoint needs no random state.
             torch.manual_seed(step * dist.get_world_size() + dist.get_rank())
-            loss = accumulate_gradients(replica, batches, device)
+            loss = accumulate_gradients(replica, update, device)
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             schedule.step()

@@ -9,8 +9,8 @@ from hypothesis import HealthCheck, settings
 # Tests run in parallel processes and fork workers, so thread pools only get in the way.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
-# These need environments of their own, which `make test-trainers` makes.
-collect_ignore = ["frameworks"]
+# These need environments of their own, which `make test-trainers` makes, or the GPU of `make test-gpu`.
+collect_ignore = ["frameworks", "gpu"]
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -12,16 +12,28 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ...shards import UsageError
+from ...shards.arrays import Ints
 from ...shards.lazy import cached_property
 from .context import ContextOrder, split_cells
 from .facts import BatchFacts
 from .kernels import ranges
+from .masks import block_mask, boolean_mask
 from .randomness import Use, derive_key
+
+if TYPE_CHECKING:
+    from torch.nn.attention.flex_attention import BlockMask
 
 #: The label that PyTorch's cross entropy leaves out.
 IGNORE = -100
 #: These keys describe the whole batch, and would be wrong for a context shard.
-_WHOLE_BATCH_KEYS = ("num_items_in_batch", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+_WHOLE_BATCH_KEYS = (
+    "num_items_in_batch",
+    "cu_seq_lens_q",
+    "cu_seq_lens_k",
+    "max_length_q",
+    "max_length_k",
+    "seq_idx",
+)
 
 
 class Constant(int):
@@ -117,6 +129,83 @@ class Batch(dict[str, Any]):
             True
         """
         return torch.from_numpy(self._facts.label_sources(self.pieces)).to(self["input_ids"].device)
+
+    @property
+    def piece_ids(self) -> torch.Tensor:
+        """For each cell of `input_ids`, the index of its piece in `pieces`, or -1 for padding.
+
+        It lies on the device of `input_ids`. Each read makes a new tensor.
+
+        Example:
+            >>> from tokenfeed.stream import Pack, TokenStream
+            >>> batch = TokenStream("corpus/", Pack(64, batch_size=2)).batch_at(5)
+            >>> batch.piece_ids[batch.piece_ids >= 0].bincount().tolist() == batch.pieces.length.tolist()
+            True
+        """
+        return torch.from_numpy(self._facts.piece_numbers(self.pieces)).to(self["input_ids"].device)
+
+    def attention_mask(self) -> torch.Tensor:
+        """The mask for `scaled_dot_product_attention` that keeps the pieces of a row apart.
+
+        It is causal if the objective is. Padding attends only to padding, so that no cell's output is NaN.
+
+        Returns:
+            Booleans of the shape `(rows, 1, width, width)`, on the device of `input_ids`.
+
+        Raises:
+            UsageError: If the batch is a context shard, or has been given another shape.
+
+        Example:
+            >>> from tokenfeed.stream import Pack, TokenStream
+            >>> TokenStream("corpus/", Pack(64, batch_size=2)).batch_at(5).attention_mask().shape
+            torch.Size([2, 1, 64, 64])
+        """
+        return boolean_mask(*self._attention())
+
+    def block_mask(self) -> "BlockMask":
+        """`attention_mask` for `flex_attention`. It is made from the pieces' boundaries, so it is quick.
+
+        Returns:
+            A `BlockMask` on the device of `input_ids`.
+
+        Raises:
+            UsageError: If the batch is a context shard, or has been given another shape.
+
+        Example:
+            >>> from tokenfeed.stream import Pack, TokenStream
+            >>> TokenStream("corpus/", Pack(256, batch_size=2)).batch_at(5).block_mask().shape
+            (2, 1, 256, 256)
+        """
+        mask: BlockMask = block_mask(*self._attention())
+        return mask
+
+    def _attention(self) -> tuple[Ints, tuple[int, int], bool, torch.device]:
+        facts, ids = self._facts, self["input_ids"]
+        if facts.split or ids.shape != facts.shape:
+            raise UsageError(
+                "A mask describes a whole batch, in the shape that the stream gave it. Make the mask before "
+                "you split or reshape the batch."
+            )
+        return facts.stretches(), facts.shape, facts.stream.causal, ids.device
+
+    @property
+    def loss_weight(self) -> float:
+        """The factor for this batch's mean loss that makes an update's loss the mean over all its labels.
+
+        It allows for DDP and FSDP, which average over the ranks.
+
+        Raises:
+            UsageError: If the batch did not come from `Loader.updates`.
+
+        Example:
+            >>> from tokenfeed.stream import Pack, TokenStream
+            >>> update = next(TokenStream("corpus/", Pack(64, batch_size=2)).loader().updates(4))
+            >>> round(sum(batch.loss_weight for batch in update), 6)
+            1.0
+        """
+        if (weight := self._facts.label_weight) is None:
+            raise UsageError("Only the batches of loader.updates(n) have a loss_weight. Loop over that.")
+        return self.num_labels * weight
 
     @property
     def num_bytes(self) -> int:
@@ -274,6 +363,10 @@ class Batch(dict[str, Any]):
         batch = Batch({key: change(each) if torch.is_tensor(each) else each for key, each in self.items()})
         copy_attributes(self, batch)
         return trace(batch) if _TRACED else batch
+
+
+#: Something that is done to each batch. It may change the batch in place.
+Step = Callable[[Batch], Batch]
 
 
 def new_batch(input_ids: torch.Tensor, epoch: int, position: int, facts: BatchFacts) -> Batch:

@@ -13,6 +13,7 @@ import numpy as np
 from ...shards.arrays import Array, Ints, owner_of
 from .context import Packing, Split, pieces_within
 from .kernels import ranges
+from .masks import stretch_bounds
 from .rows import Rows, piece_stretches
 
 _PUBLIC_PIECE = np.dtype(
@@ -32,6 +33,8 @@ class StreamFacts(NamedTuple):
     first_label: int
     #: Gives the bytes of text that some token ids stand for. None where the labels are no tokens.
     count_bytes: Callable[[Ints], int] | None
+    #: Whether a token attends only to those before it.
+    causal: bool
 
 
 class Targets(NamedTuple):
@@ -62,6 +65,8 @@ class BatchFacts:
     inputs: Rows | None = None
     #: Only for a context shard: the cells of the whole batch that it has.
     split: Split | None = None
+    #: Only from `Loader.updates`: the weight of one label in its update.
+    label_weight: float | None = None
     #: Set by the model guard on the batches that it watches. It travels with a batch out of a worker.
     receipt: object = None
 
@@ -78,6 +83,31 @@ class BatchFacts:
         public["source"] = source = owner_of(first_documents, self.pieces["document"])
         public["document"] = self.pieces["document"] - first_documents[source]
         return pieces_within(public, self.split, self.shape[1]) if self.split else public
+
+    def stretches(self) -> Ints:
+        """The `stretch_bounds` of a whole batch."""
+        packing = self.stream.packing
+        cells = self.cells if packing is None or packing.isolates else self.cells[:0]
+        return stretch_bounds(cells, self.pieces["size"], *self.shape)
+
+    def piece_numbers(self, public: Array) -> Ints:
+        """The values of `Batch.piece_ids`. `public` is what `public_pieces` gave."""
+        height, width = self.shape
+        firsts, sizes = self.cells, self.pieces["size"]
+        if self.split:
+            width //= self.split.members
+            firsts, sizes = public["row"] * width + public["column"], public["length"]
+        numbers = np.full((height, width), -1, np.int64)
+        numbers.ravel()[ranges(firsts, firsts + sizes)] = np.arange(len(firsts)).repeat(sizes)
+        return numbers
+
+    def flattened(self) -> "BatchFacts":
+        """The facts of this packed batch once its rows lie end to end, as one."""
+        shape, pieces = (1, self.shape[0] * self.shape[1]), self.pieces.copy()
+        pieces["row"] = 0
+        assert self.packing
+        stream = self.stream._replace(packing=self.packing._replace(shape=shape))
+        return replace(self, stream=stream, shape=shape, pieces=pieces)
 
     def label_sources(self, public: Array) -> Ints:
         """The values of `Batch.source_ids`. `public` is what `public_pieces` gave."""

@@ -116,7 +116,9 @@ def _cells(value: Any, column: int, length: int, layout: Layout) -> Any:
     if not layout.packed:
         return value
     leaves, nesting = tree_flatten(value)
-    if not all(getattr(leaf, "shape", ())[:1] == (layout.width,) for leaf in leaves):
+    # `for_model` may have joined a batch's rows into one.
+    widths = (layout.width,), (layout.width * layout.shape(np.empty(0))[0],)
+    if not all(getattr(leaf, "shape", ())[:1] in widths for leaf in leaves):
         raise UsageError(
             f"A row of {type(layout).__name__} holds several documents, so only values for each token belong "
             f"to one line. Give a tensor or an array of shape (rows, {layout.width}, ...). Use Bucket or Pad "

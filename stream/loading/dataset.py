@@ -355,7 +355,10 @@ class TokenStream(FedDataset):
         timeline = fork_timeline(self._feed.timeline, at, epoch, source, changes, self._opener)
         check_objective(timeline.last)
         self._admit(timeline)
-        return self._derive(timeline, 0, self._feed.maps)
+        fork = self._derive(timeline, 0, self._feed.maps)
+        # This raises if the model that the stream was fitted to takes no batch of the new layout.
+        fork._feed.making(timeline)
+        return fork
 
     def map(self, function: BatchFunction) -> "TokenStream":
         """A stream whose batches have passed through a function. It has this one's `len` and states.
@@ -445,6 +448,35 @@ class TokenStream(FedDataset):
         """
         self._feed.check(model)
 
+    def for_model(self, model: Any) -> "TokenStream":
+        """A stream whose packed batches are proven to keep this model's documents apart.
+
+        It runs `check`, and tries batches on a miniature with the model's own attention and kernels. It takes
+        the first of these under which each document has the logits that it has alone: restarting positions;
+        those and the flash keys; those and `seq_idx`; the same as one flat row; an additive mask of 4
+        dimensions. The keys are added after any function of `map`.
+
+        Args:
+            model: A Hugging Face model, its config, or its name or folder. No reference to it is kept.
+
+        Returns:
+            A new stream at this one's `epoch`, with the same order, `len` and states. Its forks are fitted
+            too.
+
+        Raises:
+            UsageError: If the batches cannot fit. It names a package of kernels to install, or other layouts.
+
+        Example:
+            >>> from transformers import MptConfig
+            >>> from tokenfeed.stream import Pack, TokenStream
+            >>> stream = TokenStream("corpus/", Pack(64, batch_size=2)).for_model(MptConfig(n_layers=2))
+            >>> stream.batch_at(0)["attention_mask"].shape
+            torch.Size([2, 1, 64, 64])
+        """
+        fitted = self._derive(self._feed.timeline, self.epoch, self._feed.maps)
+        fitted._feed.fit = fitted._feed.fit_to(model)
+        return fitted
+
     def _admit(self, timeline: Timeline) -> None:
         """Plan a new stream or fork, or raise. `tokenfeed plan` overrides this, to report any overflow."""
         # The order matters. An objective that cannot work at all raises first, since its advice is better
@@ -454,9 +486,11 @@ class TokenStream(FedDataset):
         timeline.prepare()
 
     def _derive(self, timeline: Timeline, epoch: int, maps: tuple[BatchFunction, ...]) -> "TokenStream":
-        """A fork or a mapped stream. It has had no loops, and has checked no model."""
+        """A fork, or a mapped or fitted stream. It has had no loops, and has checked no model."""
         stream, guard = copy.copy(self), Guard(timeline, self._feed.guard.enabled)
-        vars(stream)["_feed"] = Feed(timeline, copy.copy(self._feed.ranks), guard, epoch, maps)
+        vars(stream)["_feed"] = Feed(
+            timeline, copy.copy(self._feed.ranks), guard, epoch, maps, self._feed.fit
+        )
         return stream
 
     def _before_use(self) -> None:

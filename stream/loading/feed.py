@@ -3,14 +3,15 @@
 import copy
 import itertools
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Iterable
 from functools import partial
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from ..core.batch import Batch
+from ..core.batch import Batch, Step
 from ..core.rows import Rows
+from ..models import calls
 from ..models.guard import Guard
 from ..planning.state import read_state
 from ..planning.timeline import Timeline
@@ -21,7 +22,8 @@ from .loop_record import LoopRecord
 from .mapping import BatchFunction, apply_maps
 from .ranks import Rank, Ranks
 
-Step = Callable[[Batch], Batch]
+if TYPE_CHECKING:
+    from ..models.fitting import Fit
 
 
 class Follower(Protocol):
@@ -42,12 +44,15 @@ class Feed:
         guard: Guard,
         epoch: int = 0,
         maps: tuple[BatchFunction, ...] = (),
+        fit: "Fit | None" = None,
     ) -> None:
         self.ranks, self.progress = ranks, LoopRecord(Place(epoch, 0, Reached.NEW))
         #: Checks the models that get the first batches. It learns of each batch through `making`.
         self.guard = guard
         #: The functions of `TokenStream.map`. They are no part of the timeline, which is pickled for workers.
         self.maps = maps
+        #: After `TokenStream.for_model`, what gives packed batches the model's form.
+        self.fit = fit
         #: The epoch of the stream's latest `set_epoch`. The adapters' evaluations repeat it.
         self.chosen_epoch = epoch
         #: The cursor of the latest loop over the bare stream, which the next such loop replaces.
@@ -66,7 +71,7 @@ class Feed:
 
     def __copy__(self) -> "Feed":
         """A feed that has had no loops, at this one's epoch."""
-        return Feed(self.timeline, copy.copy(self.ranks), self.guard, self.epoch, self.maps)
+        return Feed(self.timeline, copy.copy(self.ranks), self.guard, self.epoch, self.maps, self.fit)
 
     @property
     def timeline(self) -> Timeline:
@@ -106,30 +111,54 @@ class Feed:
         if cursor.leg and place.reached is Reached.INSIDE:
             self.progress.follow(cursor.leg)
 
-    def making(self, timeline: Timeline, transfer: Transfer | None = None) -> tuple[list[Step], list[Step]]:
+    def making(
+        self, timeline: Timeline, transfer: Transfer | None = None, fit: "Fit | None" = None
+    ) -> tuple[list[Step], list[Step]]:
         """What happens to a batch of `timeline` after it is collated, in two lists.
 
         The first may run ahead of the loop, on another thread. The second runs when the loop asks for the
-        batch, as a user's function must, since it may draw the model's random numbers.
+        batch, as a user's function must, since it may draw the model's random numbers. A `fit` takes the
+        place of the stream's own.
         """
-        late: list[Step] = [partial(apply_maps, timeline, self.maps)] if self.maps else []
-        early: list[Step] = []
+        fit = fit or self.fit
+        on_cpu, on_device = fit.steps(timeline) if fit else ([], [])
         if transfer:
-            (late or early).append(transfer.send)
-            late.append(transfer.receive)
-        return early, late + self.guard.watching()
+            on_cpu, on_device = [*on_cpu, transfer.send], [transfer.receive, *on_device]
+        late = on_device + self.guard.watching()
+        return (
+            ([], [partial(apply_maps, timeline, self.maps), *on_cpu, *late]) if self.maps else (on_cpu, late)
+        )
 
     def make(self, timeline: Timeline, rows: Rows) -> Batch:
         """The batch of some rows, as a loop would get it."""
-        batch = timeline.collate(rows)
-        for step in itertools.chain(*self.making(timeline)):
-            batch = step(batch)
-        return batch
+        return _apply(itertools.chain(*self.making(timeline)), timeline.collate(rows))
 
-    def check(self, model: Any, added_keys: Collection[str] = ()) -> None:
-        """Raise if the batches do not fit a model. `added_keys` are those that a trainer adds to each."""
-        timeline = self.timeline
-        self.guard.check(timeline, partial(apply_maps, timeline, self.maps), model, added_keys)
+    def check(self, model: Any) -> None:
+        """`TokenStream.check`. A model that passes is trusted, unless it is inside a user's module."""
+        from ..models.check import check_model
+        from ..models.facts import inspect_model
+
+        timeline, facts = self.timeline, inspect_model(model)
+        with calls.unseen():
+            steps = [
+                partial(apply_maps, timeline, self.maps),
+                *itertools.chain(*(self.fit.steps(timeline) if self.fit else ())),
+            ]
+            check_model(timeline, partial(_apply, steps), facts)
+        if facts.direct and facts.model is not None:
+            self.guard.trust(facts.model)
+
+    def fit_to(self, model: Any, fixed_shapes: bool = True) -> "Fit | None":
+        """`check`, but for batches in the form that the model needs. Returns what gives them that form."""
+        from ..models.check import fit_model
+        from ..models.facts import inspect_model
+
+        timeline, facts = self.timeline, inspect_model(model)
+        with calls.unseen():
+            fit = fit_model(timeline, partial(apply_maps, timeline, self.maps), facts, fixed_shapes)
+        if facts.direct and facts.model is not None:
+            self.guard.trust(facts.model)
+        return fit
 
     def set_epoch(self, epoch: int) -> None:
         timeline = self.timeline
@@ -164,6 +193,12 @@ class Feed:
         if first_use and rank.number == 0 and not (worker and (worker.id or epoch)):
             report_plan(self.timeline.last_plan(epoch).sequence, rank.world_size)
         return rank
+
+
+def _apply(steps: Iterable[Step], batch: Batch) -> Batch:
+    for step in steps:
+        batch = step(batch)
+    return batch
 
 
 class FedDataset(IterableDataset[Batch]):

@@ -3,16 +3,17 @@
 import dataclasses
 import weakref
 from collections.abc import Generator, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils.data import DataLoader, default_convert
 
 from ...shards import UsageError
-from ..core.batch import Batch
+from ..core.batch import Batch, Step
 from ..core.rows import Rows
 from ..core.settings import whole_number
 from ..planning.state import skips_of, write_state
+from ..planning.timeline import Timeline
 from ..reports.notices import warn_inside_run
 from ..reports.summary import SourceSummary, find_consumed
 from .adapter import Adapter, calling_adapter
@@ -21,7 +22,11 @@ from .device import Device, Transfer, check_device
 from .feed import FedDataset, feed_of
 from .loop import Loop
 from .ranks import Rank
+from .updates import weighted_updates
 from .workers import Workers
+
+if TYPE_CHECKING:
+    from ..models.fitting import Fit
 
 _WORKER_OPTIONS = (
     "persistent_workers",
@@ -95,6 +100,7 @@ class Loader(DataLoader[Batch]):
         super().__init__(dataset, batch_size=None, num_workers=num_workers, generator=generator, **options)
         self._worker_options = {name: value for name, value in options.items() if name in _WORKER_OPTIONS}
         self._workers: Workers | None = None
+        self._fit: Fit | None = None
         self._device = check_device(device)
         self._feed = feed_of(dataset)
         self._cursor = self._feed.new_cursor()
@@ -279,6 +285,33 @@ class Loader(DataLoader[Batch]):
             )
         return _LoaderLoop(self, count)
 
+    def updates(self, n: int, group: Any = None) -> Iterator[list[Batch]]:
+        """The rest of the epoch, as lists of batches that each make one optimizer step.
+
+        Multiply each batch's mean loss by its `loss_weight`. The gradient is then that of the mean over all
+        labels of the update, on all ranks. That costs one all-reduce of one integer for each update.
+
+        Args:
+            n: The batches of one rank in an update. The epoch's last update may have fewer.
+            group: The process group over which gradients are averaged. The default is all processes, which
+                is also right under tensor parallelism.
+
+        Returns:
+            An iterator of lists. While the loop has one, the loader's state is that after all its batches.
+
+        Raises:
+            UsageError: If the stream has ranks that are not in the process group.
+
+        Example:
+            >>> from tokenfeed.stream import Pack, TokenStream
+            >>> loader = TokenStream("corpus/", Pack(512, batch_size=8)).loader()
+            >>> [len(update) for update in loader.updates(4)]
+            [4, 4, 1]
+        """
+        n = whole_number("n", n)
+        loop, ranks = _LoaderLoop(self, accumulation=n), self._feed.rank().world_size
+        return weighted_updates(loop, self._cursor, n, ranks, group)
+
     # Frameworks read these three attributes to find out what kind of loader they were given.
 
     @property
@@ -313,9 +346,9 @@ class Loader(DataLoader[Batch]):
 class _LoaderLoop(Loop):
     """A loop that uses its loader's cursor, adapter, workers and pinned memory."""
 
-    def __init__(self, loader: Loader, count: int | None = None) -> None:
+    def __init__(self, loader: Loader, count: int | None = None, accumulation: int = 0) -> None:
         super().__init__(feed_of(loader.dataset), cursor_of(loader), count)
-        self._loader = loader
+        self._loader, self._accumulation = loader, accumulation
 
     def _find_adapter(self) -> Adapter | None:
         return adapter_of(self._loader)
@@ -325,8 +358,9 @@ class _LoaderLoop(Loop):
             return workers_of(self._loader).read(leg.epoch, leg.steps.start, rank)
         return super()._read_rows(leg, rank)
 
-    def _transfer(self) -> Transfer | None:
-        return Transfer.of(self._loader._device, self._loader.pin_memory)
+    def _making(self, timeline: Timeline) -> tuple[list[Step], list[Step]]:
+        loader = self._loader
+        return self._feed.making(timeline, Transfer.of(loader._device, loader.pin_memory), loader._fit)
 
 
 class _EpochSampler:
@@ -360,3 +394,8 @@ def adapter_of(loader: Loader) -> Adapter | None:
 def attach(loader: Loader, adapter: Adapter) -> None:
     """Give a loader the adapter that its later loops use."""
     loader._adapter = adapter
+
+
+def set_fit(loader: Loader, fit: "Fit | None") -> None:
+    """Have a loader's later loops give the batches that `for_model` would. Its stream is left alone."""
+    loader._fit = fit

@@ -9,16 +9,16 @@ from typing import Any, NoReturn
 from torch.utils.data import get_worker_info
 
 from ...shards import UsageError
-from ..core.batch import Batch
+from ..core.batch import Batch, Step
 from ..core.rows import Rows
 from ..planning.state import skips_of, write_state
+from ..planning.timeline import Timeline
 from ..reading.reader import read_steps
 from ..reports.notices import warn_of_rereading, warn_of_split_runs
 from .adapter import Adapter
 from .ahead import Ahead
 from .cursor import Cursor, Leg, Move, Place, Reached, Start
-from .device import Transfer
-from .feed import Feed, Step
+from .feed import Feed
 from .ranks import Rank
 
 _NO_BATCHES: Iterator[Batch] = iter(())
@@ -41,6 +41,8 @@ class Loop(Iterator[Batch]):
     _readers = 1
     #: A worker of a plain `DataLoader` takes only every so many steps.
     _stride = 1
+    #: How many batches make one of `Loader.updates`, or 0 in any other loop.
+    _accumulation = 0
 
     def __init__(self, feed: Feed, cursor: Cursor, count: int | None = None) -> None:
         self._feed, self._cursor = feed, cursor
@@ -134,7 +136,9 @@ class Loop(Iterator[Batch]):
         ranks, adapter = self._feed.rank().world_size, self._find_adapter()
         if adapter and not self._counted:
             adapter.before_rewind(self._cursor, ranks)
-        self._cursor.begin(ranks, self._counted)
+        # All ranks take part in each update, so each knows where the others have stopped.
+        in_step = self._accumulation and self._cursor.timeline.shuffle and self._cursor.remaining(ranks)
+        self._cursor.begin(ranks, self._counted or bool(in_step and self._cursor.inherited is None))
         if adapter:
             adapter.begin_loop()
         self._ranks, self._number, self._adapter = ranks, self._cursor.loops, adapter
@@ -145,7 +149,7 @@ class Loop(Iterator[Batch]):
         if rank.number == 0 and not (worker and worker.id):
             warn_of_rereading(timeline.sequence(leg.epoch), rank.world_size * self._readers, leg.steps.start)
             warn_of_split_runs(timeline, leg.epoch, leg.steps.start, rank.world_size)
-        early, late = self._feed.making(timeline, self._transfer())
+        early, late = self._making(timeline)
         batches = _collated(self._read_rows(leg, rank), timeline.collator, early)
         # The workers of a plain DataLoader are ahead of the training loop as it is.
         batches = batches if worker else Ahead(batches, count)
@@ -165,8 +169,8 @@ class Loop(Iterator[Batch]):
     def _find_adapter(self) -> Adapter | None:
         return None
 
-    def _transfer(self) -> Transfer | None:
-        return None
+    def _making(self, timeline: Timeline) -> tuple[list[Step], list[Step]]:
+        return self._feed.making(timeline)
 
     def _ends_with(self, epoch: int) -> bool:
         """Whether the loop stops at the end of this epoch."""

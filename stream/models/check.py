@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import os
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +15,7 @@ from ...shards.advice import option
 from ...shards.arrays import Array
 from ...shards.corpus import query_of
 from ...shards.scan import scan
-from ..core.batch import Batch
+from ..core.batch import Step
 from ..layouts.base import PackedLayout
 from ..objectives import CausalLM, Classification, MaskedLM, TokenClassification
 from ..objectives.base import Finding
@@ -24,6 +24,7 @@ from ..planning.period import Period
 from ..planning.timeline import Timeline
 from ..reading.reader import read_batch
 from .facts import ModelFacts, inspect_model
+from .fitting import Fit, MaskTooLargeError, can_take_form, needs_form
 from .packing import find_leaks
 
 #: How much of each corpus is searched for a special token: about 16 million tokens.
@@ -43,26 +44,46 @@ class Call(NamedTuple):
     pieces: Array
     arguments: Mapping[str, Any]
     trains: bool = True
-    #: Whether the model got a single document of the batch, which has no neighbour to attend to.
-    alone: bool = False
+    #: Whether the documents are known to be kept apart: by a trial, or since the model got only one.
+    apart: bool = False
 
 
-def check_model(
-    timeline: Timeline, change: Callable[[Batch], Batch], model: Any, added_keys: Collection[str] = ()
-) -> ModelFacts:
+def check_model(timeline: Timeline, change: Step, facts: ModelFacts, is_proven: bool = False) -> None:
     """Warn of each possible problem, and then raise one `UsageError` that lists the certain ones.
 
-    `change` is what the stream does to a collated batch, and `added_keys` are keys that a trainer adds to
-    each.
+    `change` is what the stream does to a batch once it is collated. If `is_proven`, a trial has shown that
+    this keeps packed documents apart.
     """
-    facts, rows = inspect_model(model), read_batch(timeline, *timeline.last.start)
+    rows = read_batch(timeline, *timeline.last.start)
     batch = change(timeline.collate(rows))
     # If a function of `stream.map` has renamed the keys, the loop must name them back for the model. So the
     # batch is checked as it was before that function.
     batch = batch if "input_ids" in batch else timeline.collate(rows)
-    call = Call(rows.epoch, rows.position, batch.pieces, batch)
-    _report(find_problems(timeline, facts, call, added_keys))
-    return facts
+    _report(
+        find_problems(timeline, facts, Call(rows.epoch, rows.position, batch.pieces, batch, apart=is_proven))
+    )
+
+
+def fit_model(timeline: Timeline, change: Step, facts: ModelFacts, fixed_shapes: bool) -> Fit | None:
+    """`check_model` for batches that are to be given the model's form. None if they cannot take one."""
+    fit, packed = None, [period.start for period in timeline.since() if needs_form(period)]
+    # A stream with no packed rows gets a `Fit` too, for its forks.
+    if facts.config and all(
+        can_take_form(change(timeline.collate(read_batch(timeline, *at)))) for at in packed[-1:]
+    ):
+        fit = Fit(facts, fixed_shapes)
+        try:
+            fit.steps(timeline)
+        except UsageError as error:
+            # The check may know of more problems, and has more to say about a leak.
+            if not isinstance(error, MaskTooLargeError):
+                check_model(timeline, change, facts)
+            # A module of the user's own may keep documents apart itself. The guard will see what it does.
+            if not facts.direct:
+                return None
+            raise
+    check_model(timeline, change, facts, is_proven=fit is not None)
+    return fit
 
 
 def check_call(timeline: Timeline, model: Any, call: Call) -> None:
@@ -86,7 +107,6 @@ def find_problems(
     timeline: Timeline,
     facts: ModelFacts,
     call: Call | None = None,
-    added_keys: Collection[str] = (),
     since: tuple[int, int] = (0, 0),
 ) -> list[Finding]:
     """The findings for each layout and objective of the run. One that only a fork brings says so."""
@@ -103,9 +123,8 @@ def find_problems(
         )
         try:
             arguments, pieces = _arguments_under(timeline, period, call, called)
-            # The keys that a trainer adds turn the cache off, or are the flash keys.
-            checks = _Checks(period, facts, dict.fromkeys(added_keys, False) | arguments, pieces)
-            found = checks.findings(call is None or call.trains, bool(call and call.alone))
+            checks = _Checks(period, facts, arguments, pieces)
+            found = checks.findings(call is None or call.trains, bool(call and call.apart))
             checked.add(kind)
         except DataError as error:
             # The shards of a source that a fork has dropped may be gone.
@@ -156,11 +175,11 @@ class _Checks:
         self._tokenizer, self._masks = self._sources.tokenizer, self._objective.masks
         self._used = period.used
 
-    def findings(self, trains: bool, alone: bool) -> list[Finding]:
+    def findings(self, trains: bool, apart: bool) -> list[Finding]:
         """Without training, only another tokenizer's ids or attention across documents do silent harm."""
         every = (self.vocabulary, self.ids, self.positions, self.padding, self.isolation, self.labels)
         checks = every if trains else (self.vocabulary, self.isolation)
-        return [finding for check in checks if not (alone and check == self.isolation) for finding in check()]
+        return [finding for check in checks if not (apart and check == self.isolation) for finding in check()]
 
     def vocabulary(self) -> Iterator[Finding]:
         facts, ours = self._facts, self._tokenizer

@@ -15,6 +15,7 @@ from ...shards import UsageError
 
 #: Libraries whose wrappers around a model pass a batch on as it is.
 _WRAPPING_LIBRARIES = ("torch", "peft", "accelerate", "deepspeed")
+_PACKING_KEYS = frozenset({"use_cache", "cu_seq_lens_q", "seq_idx", "attention_mask"})
 _LENGTH_SETTINGS = ("max_position_embeddings", "max_seq_len")
 
 
@@ -27,6 +28,13 @@ class ModelFacts:
     whole_config: Any = None
     #: The transformers model inside any wrappers. A name or a config has none.
     model: Any = None
+    #: The class of transformers that the model is, or is derived from.
+    kind: Any = None
+    #: Where the model's parameters lie, and their type.
+    device: torch.device | None = None
+    dtype: torch.dtype = torch.float32
+    #: Those of `_PACKING_KEYS` that the model and its wrappers take.
+    keys: frozenset[str] = _PACKING_KEYS
     #: Whether the batches are known to reach the model unchanged. A user's own module may change them.
     direct: bool = False
     #: The tokens that PEFT's prompt, prefix or p-tuning puts in front of each row.
@@ -69,7 +77,8 @@ def inspect_model(given: Any) -> ModelFacts:
             f"A check needs a model, its config, its hub name or its folder, not a {type(given).__name__}."
         )
     config = _text_config(given)
-    stated = {"tokens": getattr(config, "vocab_size", None)}
+    stated: dict[str, Any] = {"tokens": getattr(config, "vocab_size", None)}
+    stated |= {"dtype": dtype} if isinstance(dtype := getattr(given, "dtype", None), torch.dtype) else {}
     tables = read_tables(build_model(base_model_class(config), config, "meta"))
     return _facts(given, direct=True, **stated | tables)
 
@@ -110,6 +119,13 @@ def _from_module(outer: nn.Module) -> ModelFacts:
             tunings = (getattr(each, "active_peft_config", None) for each in wrappers)
             virtual = (getattr(each, "num_virtual_tokens", 0) or 0 for each in tunings)
             tables["virtual_tokens"] = max(virtual, default=0)
+            tables["kind"] = next(
+                each for each in type(model).__mro__ if each.__module__.startswith("transformers.")
+            )
+            tables["keys"] = frozenset(
+                key for key in _PACKING_KEYS if takes(outer, key) and takes(model, key)
+            )
+            tables |= {"device": model.device, "dtype": model.dtype}
             return _facts(
                 model.config, model=model, direct=direct, pretrained=_is_pretrained(model), **tables
             )

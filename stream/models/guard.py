@@ -6,7 +6,7 @@ Importing this file does not import transformers, and neither does a guard in a 
 import itertools
 import uuid
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from torch.utils.data import get_worker_info
 
 from ...shards import UsageError
 from ...shards.arrays import Array
-from ..core.batch import Batch, facts_of
+from ..core.batch import Batch, Step, facts_of
 from ..objectives import Preference
 from ..planning.timeline import Timeline
 from . import calls
@@ -94,7 +94,7 @@ class Guard:
         self._steps = self._model_calls = self._module_calls = 0
         self._module_has_run = False
 
-    def watching(self) -> list[Callable[[Batch], Batch]]:
+    def watching(self) -> list[Step]:
         """A function that each batch of one loop or `batch_at` must pass through, or none."""
         # A guard that is turned off still has a job while others are watching: if their streams have the same
         # batches, it must make them forget those, or they would check this stream's model.
@@ -183,21 +183,6 @@ class Guard:
                 "A model's own loss on the batches of Preference teaches the rejected replies too. Compute "
                 "the loss from its logits, as DPO does."
             )
-
-    def check(
-        self,
-        timeline: Timeline,
-        change: Callable[[Batch], Batch],
-        model: Any,
-        added_keys: Collection[str] = (),
-    ) -> None:
-        """`TokenStream.check`. A model that passes is trusted, unless it is inside a user's module."""
-        from .check import check_model
-
-        with calls.unseen():
-            facts = check_model(timeline, change, model, added_keys)
-        if facts.direct and facts.model is not None:
-            self.trust(facts.model)
 
     def trust(self, model: nn.Module) -> None:
         """Never check this model, or any inside it."""

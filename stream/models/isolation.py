@@ -23,15 +23,15 @@ _FLASH_STAND_IN = "tokenfeed_flash_stand_in"
 class Trial:
     """Runs batches of so many packed rows through a miniature of one model, with a choice of keys."""
 
-    def __init__(self, facts: ModelFacts, rows: int) -> None:
-        self._facts, self._rows = facts, min(rows, 2)
+    def __init__(self, facts: ModelFacts, rows: int, width: int = 0) -> None:
+        self._facts, self._rows, self._width = facts, min(rows, 2), width
 
     def isolates(self, keys: Collection[str], flash: bool) -> bool | None:
         """Whether a document's output ignores the document before it. None if that cannot be told."""
         if self._facts.whole_config.is_encoder_decoder:
             # The decoder attends to the encoder's whole row.
             return False
-        model, plain = self._miniature
+        model, plain = self.miniature
         if model is None:
             return plain
         found = _try(model, keys, self._rows, flash)
@@ -41,18 +41,17 @@ class Trial:
     def offers_flash(self) -> bool:
         """Whether transformers can load this model with flash attention."""
         has_decoder = self._facts.whole_config.is_encoder_decoder
-        return not has_decoder and getattr(self._miniature[0], "_supports_flash_attn", False)
+        return not has_decoder and getattr(self.miniature[0], "_supports_flash_attn", False)
 
     @functools.cached_property
-    def _miniature(self) -> tuple[Any, bool | None]:
+    def miniature(self) -> tuple[Any, bool | None]:
         """The first miniature that runs, or None, and the verdict with plain attention and no cache."""
         facts = self._facts
         # A head or a vision-language wrapper can drop keys, so the whole model is tried first.
-        whole = [kind for kind in type(facts.model).__mro__ if kind.__module__.startswith("transformers.")]
         text = base_model_class(facts.config), facts.config
-        candidates = [(whole[0] if whole else base_model_class(facts.whole_config), facts.whole_config), text]
+        candidates = [(facts.kind or base_model_class(facts.whole_config), facts.whole_config), text]
         for kind, config in candidates[candidates[0][0] is text[0] :]:
-            for model in miniatures(kind, config):
+            for model in miniatures(kind, config, self._width):
                 if (found := _try(model, ["use_cache"], 1, flash=False)) is not None:
                     return model, found
         # A convolution along the row reads across documents, and each state-space layer has one.

@@ -18,25 +18,31 @@ _HEADS, _NARROW = 2, 32
 #: Patterns for the names of a config's settings.
 _WIDTHS = r"(.*_)?((hidden|embedding)_size|d_model|d_ssm|emb(ed)?_dim)|word_embed_proj_dim|lru_width"
 _HEAD_COUNTS = r"(.*_)?(num|n)_(.*_)?heads?(_.*)?|.*_heads|multi_query_group_num"
+_WINDOWS = r"_?sliding_window(_size)?|(attention_)?window_size|local_attention|attention_chunk_size"
+_SHORT_WINDOW, _LONG_WINDOW = 6, 128
 #: The largest value that a miniature has for each setting whose name matches. The first match counts.
 _LIMITS = {
     r"vocab_size.*|.*_vocab(_size)?|(.*_)?max_position_embeddings|max_seq_len": 64,
     r".*(intermediate|bottleneck)_size.*|.*ffn_hidden_size|.*(ffn|mlp|ff)_dim|[nd]_inner|d_?ff|dim_ff": 32,
     r"rotary_dim|.*_lora_rank|.*(d_state|state_size)|.*chunk_size|hidden_size_per_layer_input": 16,
-    r"(.*_)?(n|num)_(.*_)?experts|(zero_)?expert_num": 4,
+    # With as many experts as a token takes, no rounding error can send it to another one.
+    r"(.*_)?(n|num)_(.*_)?experts|(zero_)?expert_num": 2,
     r".*experts_per_tok(en)?|top_k_experts|moe_(top_?)?k": 2,
     r"(.*_)?n_?groups?|topk_group": 1,
 }
 
 
-def miniatures(kind: Any, config: Any) -> Iterator[Any]:
+def miniatures(kind: Any, config: Any, width: int) -> Iterator[Any]:
     """Up to two small models of the class `kind`. Shrunken settings may not fit each other, so try both.
 
     The first is very narrow. The second keeps the width of an attention head and the ratios between numbers
     of heads, which state-space layers and the rotary positions of vision-language models depend on.
+
+    A window of attention that is shorter than the user's rows of `width` tokens is also shorter than a
+    trial's.
     """
     for proportional in False, True:
-        small = _shrink(config, proportional)
+        small = _shrink(config, proportional, width)
         empty = build_model(kind, small, "meta")
         if empty is None or sum(each.numel() for each in empty.parameters()) > _MOST_PARAMETERS:
             continue
@@ -50,7 +56,16 @@ def miniatures(kind: Any, config: Any) -> Iterator[Any]:
             yield model
 
 
-def _shrink(config: Any, proportional: bool) -> Any:
+def windows_of(config: Any) -> Iterator[int]:
+    """The sizes of a model's sliding windows and chunks of attention."""
+    for name, value in vars(config).items():
+        if isinstance(value, transformers.PretrainedConfig):
+            yield from windows_of(value)
+        elif type(value) is int and value > 0 and re.fullmatch(_WINDOWS, name):
+            yield value
+
+
+def _shrink(config: Any, proportional: bool, width: int) -> Any:
     usual_names = {special: usual for usual, special in config.attribute_map.items()}
     settings = {usual_names.get(name, name): value for name, value in vars(config).items()}
     heads = settings.get("num_attention_heads") or settings.get("num_heads")
@@ -58,7 +73,7 @@ def _shrink(config: Any, proportional: bool) -> Any:
 
     def shrunk(name: str, value: Any) -> Any:
         if isinstance(value, transformers.PretrainedConfig):
-            return _shrink(value, proportional)
+            return _shrink(value, proportional, width)
         if isinstance(value, dict):
             return {key: shrunk(str(key), each) for key, each in value.items()}
         if type(value) in (list, tuple):
@@ -67,6 +82,8 @@ def _shrink(config: Any, proportional: bool) -> Any:
             return value
         if re.search("(pad|bos|eos)_(token_id|index)", name):
             return 1
+        if width and re.fullmatch(_WINDOWS, name):
+            return _SHORT_WINDOW if value < width else _LONG_WINDOW
         for names, limit in _LIMITS.items():
             if re.fullmatch(names, name):
                 return min(value, limit)

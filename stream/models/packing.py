@@ -12,6 +12,7 @@ from ..layouts.base import PackedLayout
 from ..objectives import Objective
 from ..objectives.base import Finding
 from .facts import ModelFacts
+from .forms import Form, FormTrial
 from .isolation import Trial
 
 #: Attention implementations that get a mask from transformers, as the miniature's does. "" is the default.
@@ -25,10 +26,41 @@ def find_leaks(
     layout: PackedLayout, objective: Objective, facts: ModelFacts, arguments: Mapping[str, Any], pieces: Array
 ) -> Iterator[Finding]:
     """`arguments` are those that the model gets for a batch of these `pieces`."""
+    # A loop may have joined a batch's rows into one.
+    shape = getattr(arguments.get("input_ids"), "shape", (0, 0))
+    is_flat = shape[0] == 1 and (shape[-1] > layout.width or bool(len(pieces) and pieces["row"][-1]))
+    found = list(_leaks(layout, 1 if is_flat else layout.batch_size, objective, facts, arguments, pieces))
+    if not found:
+        return
+    # The trial so far ran on a CPU, with none of the model's kernels.
+    trial = FormTrial(facts, layout.batch_size, layout.width, objective.causal)
+    has_cache = arguments.get(_NO_CACHE, getattr(facts.config, _NO_CACHE, False))
+    has_keys = arguments.keys() >= {"position_ids", _BOUNDARIES, "seq_idx"} and _MASK not in arguments
+    if has_keys and not has_cache and trial.holds(Form.FLAT_ROW if is_flat else Form.SEQ_IDX):
+        return
+    form, cure = trial.first(), " stream.for_model(model) gives batches that keep them apart."
+    # If restarting positions are enough, the fault is the cache or what the loop did with the batch.
+    helps = form and (form is not Form.POSITIONS or (has_cache and "position_ids" in arguments))
+    cure = cure if helps else "" if form else f" {trial.kernel_advice()}".rstrip()
+    yield from (*found[:-1], found[-1]._replace(text=found[-1].text + cure))
+
+
+def other_layouts(objective: Objective, is_second_choice: bool = False) -> str:
+    """The advice that works for every model."""
+    concat = f", or Concat with {option('isolate', False)} to let documents see each other"
+    return f"{'Or use' if is_second_choice else 'Use'} Bucket or Pad{concat * objective.causal}"
+
+
+def _leaks(
+    layout: PackedLayout,
+    rows: int,
+    objective: Objective,
+    facts: ModelFacts,
+    arguments: Mapping[str, Any],
+    pieces: Array,
+) -> Iterator[Finding]:
     name, kind = facts.config.model_type or "this model", type(layout).__name__
-    cure = "Use Bucket or Pad"
-    if objective.causal:
-        cure += f", or Concat with {option('isolate', False)} to let documents see each other"
+    cure = other_layouts(objective)
     if facts.virtual_tokens:
         yield Finding(
             True,
@@ -38,9 +70,7 @@ def find_leaks(
         return
     # A bare config has not chosen its attention. Flash keys in the batch show what the user will choose.
     flash = "flash" in facts.attention or (not facts.attention and _BOUNDARIES in arguments)
-    # A loop may have joined a batch's rows into one.
-    is_flat = len(pieces) and pieces["row"][-1] and len(arguments.get("input_ids", ())) == 1
-    trial = Trial(facts, rows := 1 if is_flat else layout.batch_size)
+    trial = Trial(facts, rows)
     leak = f"{kind} puts several documents in a row, and {name} lets them attend to each other"
     mask = arguments.get(_MASK)
     if mask is not None and not (flash and torch.is_tensor(mask) and mask.ndim == 2 and (mask == 1).all()):

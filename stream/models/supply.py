@@ -1,4 +1,7 @@
-"""The keys that a model needs and a stream's batches lack. Most of them keep packed documents apart."""
+"""The keys that a `Trainer` adds to a batch that lacks them.
+
+A stream that is checked has all but the decoder's inputs from `for_model`. The others serve one that is not.
+"""
 
 from typing import Any
 
@@ -6,7 +9,7 @@ import torch
 
 from ..core.batch import Batch, Constant
 from ..objectives.finishing import flash_keys
-from .facts import inspect_model, takes
+from .facts import inspect_model
 
 #: Under `torch.compile`, flash keys are padded to a multiple of this many sequences, to limit recompiling.
 _COMPILED_SEQUENCES = 256
@@ -22,7 +25,7 @@ class Supply:
             "use_cache": getattr(facts.config, "use_cache", False),
         }
         #: `cu_seq_lens_q` stands for all four flash keys.
-        self.keys = {key for key in needed if needed[key] and takes(model, key) and takes(facts.model, key)}
+        self.keys = {key for key in needed if needed[key] and key in facts.keys}
         #: Whether the batch goes straight to a class of transformers' own.
         self.is_stock = facts.direct and not facts.own_code
         self._pad_to = _COMPILED_SEQUENCES if compiled else None

@@ -41,6 +41,8 @@ class Context(NamedTuple):
     first_position: int
     #: The sources that give batches under these settings. The others came before a fork.
     used: tuple[int, ...] = ()
+    #: The objective's `causal`.
+    causal: bool = False
 
     def require_kind(self, kind: str, what: str) -> None:
         """Refuse a source in use that was not built with this `kind`, and so does not hold `what`."""

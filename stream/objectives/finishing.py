@@ -87,13 +87,18 @@ def flash_keys(positions: Ints, pad_to: int | None = None) -> dict[str, Any]:
     it lets each row's documents attend to each other, and raises nothing.
     """
     starts = np.flatnonzero(positions == positions[0, 0])
+    return flash_keys_of(np.append(starts, positions.size), positions.shape[1], pad_to)
+
+
+def flash_keys_of(bounds: Ints, width: int, pad_to: int | None) -> dict[str, Any]:
+    """`flash_keys`, from the first cell of each sequence and then the number of cells."""
     # Sequences of no tokens, all at the end, bring the count up to a multiple of `pad_to`.
-    bounds = np.full(len(starts) + -len(starts) % (pad_to or 1) + 1, positions.size, np.int32)
-    bounds[: len(starts)] = starts
-    longest = Constant(positions.shape[1] if pad_to else np.diff(bounds).max())
+    padded = np.empty(len(bounds) + (1 - len(bounds)) % (pad_to or 1), np.int32)
+    padded[: len(bounds)], padded[len(bounds) :] = bounds, bounds[-1]
+    longest = Constant(width if pad_to else np.diff(bounds).max())
     return {
-        "cu_seq_lens_q": torch.from_numpy(bounds),
-        "cu_seq_lens_k": torch.from_numpy(bounds.copy()),
+        "cu_seq_lens_q": torch.from_numpy(padded),
+        "cu_seq_lens_k": torch.from_numpy(padded.copy()),
         "max_length_q": longest,
         "max_length_k": longest,
     }

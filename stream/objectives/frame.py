@@ -44,7 +44,9 @@ class Frame:
         layout, sources, tokenizer = context.layout, context.sources, context.sources.tokenizer
         count_bytes = TextBytes(reader_of(sources.widest).store, tokenizer) if text_labels else None
         packing = layout.packing
-        self._facts = StreamFacts(context.seed, sources.first_documents, packing, first_label, count_bytes)
+        self._facts = StreamFacts(
+            context.seed, sources.first_documents, packing, first_label, count_bytes, context.causal
+        )
         self._shape = layout.shape
         self._has_mask, self._has_positions = not layout.packed, layout.packed or positions
         self._stops_cache = layout.packed and model_keys

@@ -97,7 +97,9 @@ class Period:
         if prompts and isinstance(layout, PaddedLayout) and not layout.padding_side:
             # A model generates after a row's last cell, so no padding may lie there.
             layout = dataclasses.replace(layout, padding_side="left")
-        return Context(self.sources, layout, self.seed, first_position, self.used)
+        return Context(
+            self.sources, layout, self.seed, first_position, self.used, self.effective_objective.causal
+        )
 
     @cached_property
     def collate(self) -> Collate:

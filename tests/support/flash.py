@@ -26,8 +26,18 @@ def varlen(query, key, value, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seql
     )
 
 
+def torch_varlen(
+    query, key, value, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, causal, softmax_scale
+):
+    """The real flash kernel that torch has for GPUs."""
+    from torch.nn.attention.varlen import varlen_attn
+
+    bounds = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
+    return varlen_attn(query, key, value, *bounds, scale=softmax_scale, window_size=(-1, 0 if causal else -1))
+
+
 @contextlib.contextmanager
-def flash_attention(model):
+def flash_attention(model, varlen=varlen):
     """Within this, `model` runs through the real `_flash_attention_forward`."""
     kernels = dense, varlen, None, flash._pad_input, flash._unpad_input
     before = model.config._attn_implementation

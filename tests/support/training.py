@@ -90,3 +90,14 @@ def _updates(loader, epochs, accumulation):
 def assert_same_training(run, expected):
     torch.testing.assert_close(run.losses, expected.losses, atol=2e-4, rtol=0)
     torch.testing.assert_close(run.weights, expected.weights, atol=2e-4, rtol=0)
+
+
+def gradients_of_updates(model, updates):
+    """For each of `loader.updates`, the gradient of all parameters as one vector."""
+    found = []
+    for update in updates:
+        model.zero_grad()
+        for batch in update:
+            (model(**batch).loss * batch.loss_weight).backward()
+        found.append(torch.cat([each.grad.flatten() for each in model.parameters()]))
+    return found

@@ -14,7 +14,8 @@ from ....shards import UsageError
 from ...core.batch import Batch
 from ...loading.dataset import TokenStream
 from ...loading.feed import FedDataset, feed_of, timeline_of
-from ...loading.loader import Loader
+from ...loading.loader import Loader, set_fit
+from ...models.fitting import Fit
 from ...models.supply import Supply
 from ...models.training import check_split_rows, require_labels, require_same_classes
 from ...objectives.base import IGNORE
@@ -49,15 +50,15 @@ class TokenStreamMixin(PrivateOverrides, TrlOverrides):
         ...     check_streams = False
     """
 
-    #: Whether `TokenStream.check` runs before a stream's first batch.
+    #: Whether `TokenStream.for_model` runs before a stream's first batch.
     check_streams = True
     #: Whether the log has the tokens, passes and loss of each source of a mixture, a union or a fork.
     log_sources = True
 
     @functools.cached_property
-    def _checked(self) -> weakref.WeakSet[FedDataset]:
-        """The streams that were found to fit the model. A run evaluates many times."""
-        return weakref.WeakSet()
+    def _fits(self) -> weakref.WeakKeyDictionary[FedDataset, Fit | None]:
+        """The streams that were found to fit the model, and how. A run evaluates many times."""
+        return weakref.WeakKeyDictionary()
 
     def get_train_dataloader(self) -> Any:
         if not _is_stream(self.train_dataset):
@@ -131,8 +132,8 @@ class TokenStreamMixin(PrivateOverrides, TrlOverrides):
         if args.auto_find_batch_size:
             raise UsageError("auto_find_batch_size cannot change a layout's batch size. Turn it off.")
         self._undo_evaluation()
-        self._checked.discard(self._loader.dataset)
-        self._fit_model(self._loader.dataset)
+        self._fits.pop(self._loader.dataset, None)
+        self._fit_model(self._loader)
         if self._has_stock_loss():
             require_labels(timeline_of(self.train_dataset), bool(feed_of(self.train_dataset).maps))
         for stream in streams_in([self.eval_dataset]):
@@ -154,17 +155,18 @@ class TokenStreamMixin(PrivateOverrides, TrlOverrides):
         samples = round(step_rows * run.max_steps)
         return run.epochs, run.epoch_steps, rows, samples, round(step_rows), len(dataloader), run.max_steps
 
-    def _fit_model(self, stream: FedDataset) -> None:
-        """Find the keys that the model needs, and check the stream as it is with them."""
-        model = self.accelerator.unwrap_model(self.model)
-        gets_labels = self.label_smoother is None and not self.compute_loss_func
-        self._supply = Supply(model, self.args.torch_compile, gets_labels)
-        feed = feed_of(stream)
+    def _fit_model(self, loader: Loader) -> None:
+        """Check the stream, and have the loader give the batches that `stream.for_model` would."""
+        model, stream = self.accelerator.unwrap_model(self.model), loader.dataset
+        feed, compiled = feed_of(stream), self.args.torch_compile
         if not self.check_streams:
             feed.guard.trust(model)
-        elif feed.guard.enabled and self._supply.facts.config and stream not in self._checked:
-            feed.check(model, self._supply.keys)
-        self._checked.add(stream)
+        gets_labels = self.label_smoother is None and not self.compute_loss_func
+        is_checked = self.check_streams and feed.guard.enabled
+        self._supply = Supply(model, compiled, gets_labels)
+        if is_checked and self._supply.facts.config and stream not in self._fits:
+            self._fits[stream] = feed.fit_to(model, fixed_shapes=compiled)
+        set_fit(loader, self._fits.get(stream))
 
     def _has_stock_loss(self) -> bool:
         """Whether the loss is the one that a class of transformers returns, and not the user's or TRL's."""
@@ -266,7 +268,7 @@ class TokenStreamMixin(PrivateOverrides, TrlOverrides):
         arguments = dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
         if not isinstance(dataloader, Loader):
             return super().evaluation_loop(*arguments)
-        self._fit_model(dataloader.dataset)
+        self._fit_model(dataloader)
         self._match_classes(dataloader.dataset)
         evaluation = Evaluation(self, dataloader, description == "Prediction", self._has_stock_loss())
         # Trainer's loop still prepares the model and calls the callbacks, but is given nothing to gather.
