@@ -32,13 +32,13 @@ test-gpu: $(if $(GPU_PYTHON),,$(READY))
 test-trainers: $(READY)
 	.ci/test-trainers $(ONLY)
 
-# mypy needs the three folders under one `tokenfeed` parent, as they are when installed.
+# mypy needs the folders under one `tokenfeed` parent, as they are when installed.
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	mkdir -p build/types/tokenfeed
-	for part in shards stream tools; do ln -sfn ../../../$$part build/types/tokenfeed/$$part; done
-	MYPYPATH=build/types $(BIN)/mypy --strict -p tokenfeed.shards -p tokenfeed.stream -p tokenfeed.tools
+	for part in package/__init__.py shards stream tools; do ln -sfn ../../../$$part build/types/tokenfeed/; done
+	MYPYPATH=build/types $(BIN)/mypy --strict -p tokenfeed
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.run $(ONLY)

@@ -1,5 +1,6 @@
 """A built corpus, or a view of one, as a sequence of documents."""
 
+import copy
 import dataclasses
 import functools
 import itertools
@@ -8,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from .arrays import Array, Ints, owner_of
 from .errors import DataError, UsageError
@@ -22,7 +24,7 @@ from .storage.opening import open_store
 from .storage.store import Location
 from .views.bitmaps import Bitmap, Bitmaps
 from .views.choice import Choice
-from .views.query import Query
+from .views.query import Query, describe_steps
 from .views.steps import Among, Sample, Step
 from .views.table import column_types, empty_table, require_columns
 
@@ -42,9 +44,9 @@ class Origin(NamedTuple):
 class Corpus:
     """The documents of a corpus, in input order. Opening one reads only its manifest.
 
-    `corpus[i]` is a numpy array of ids, special tokens included. `select` and `split` give views: corpora
-    that have only some of the documents, and copy nothing. Indexing, `origin` and `columns` count a view's
-    own documents from 0.
+    `corpus[i]` is a numpy array of ids, special tokens included. `select`, `split`, `repeat` and `resample`
+    give views: corpora that have only some of the documents, or some several times, and store nothing.
+    Indexing, `origin` and `columns` count a view's own documents from 0.
 
     Args:
         location: The folder or URL.
@@ -85,7 +87,7 @@ class Corpus:
         self._reader, self._query = reader, query
         self._index = functools.lru_cache(maxsize=8)(reader.index)
         self._lines = functools.lru_cache(maxsize=2)(lambda shard: reader.index(shard).lines())
-        self._chosen = functools.lru_cache(maxsize=8)(lambda shard: np.flatnonzero(query.mask(shard)))
+        self._chosen = functools.lru_cache(maxsize=8)(query.numbers)
         self._last: tuple[tuple[range, bool], Blocks] | None = None
         self.url = reader.store.url
         self.tokenizer = reader.manifest.tokenizer
@@ -99,6 +101,19 @@ class Corpus:
     def num_tokens(self) -> int:
         """The tokens of all documents."""
         return sum(self._query.tokens.tolist())
+
+    @property
+    def name(self) -> str:
+        """What summaries, errors and logs call it. Without `named`, that is its folder and its filter.
+
+        Example:
+            >>> from tokenfeed.shards import Corpus
+            >>> Corpus("corpus/").select("tokens > 9").name
+            'corpus, where tokens > 9'
+        """
+        return self._query.name or ", ".join(
+            [self.url.rpartition("/")[2], *describe_steps(self._query.steps)]
+        )
 
     @property
     def label_names(self) -> list[str] | None:
@@ -117,11 +132,11 @@ class Corpus:
 
     @property
     def documents(self) -> Ints:
-        """Each document's number in the stored corpus, in rising order."""
+        """Each document's number in the stored corpus, in rising order. A copy repeats its number."""
         numbers, starts = np.empty(len(self), np.int64), self._query.starts
         for shard in self._query.shards():
             first = self._reader.document_starts[shard]
-            numbers[starts[shard] : starts[shard + 1]] = first + np.flatnonzero(self._query.mask(shard))
+            numbers[starts[shard] : starts[shard + 1]] = first + self._query.numbers(shard)
         return numbers
 
     def __repr__(self) -> str:
@@ -172,7 +187,7 @@ class Corpus:
             >>> Corpus("corpus/").select("document < 5", exclude=[1]).documents.tolist()
             [0, 2, 3, 4]
         """
-        return _view(self._query.select(where, documents, exclude, fraction, seed, by))
+        return view_from_query(self._query.select(where, documents, exclude, fraction, seed, by))
 
     def split(self, fraction: float, *, seed: int = 0, by: str | None = None) -> tuple["Corpus", "Corpus"]:
         """Two views that share no document and together have them all.
@@ -197,7 +212,92 @@ class Corpus:
         """
         query = self._query
         rest, held = (query.then(query.sample("split", fraction, seed, by, side)) for side in (False, True))
-        return _view(rest), _view(held)
+        return view_from_query(rest), view_from_query(held)
+
+    def repeat(self, weight: float | str | ArrayLike, *, seed: int = 0) -> "Corpus":
+        """A view in which a document of weight w comes ⌊w⌋ or ⌈w⌉ times, and w times on average.
+
+        `len` and `num_tokens` count the copies. A stream spreads them over the epoch, and `select` and
+        `split` keep them together.
+
+        Args:
+            weight: One number for all documents, an SQL expression over the columns of `table`, or an array
+                with a number for each document. SQL needs the extra `sql`.
+            seed: Decides which weights are rounded up.
+
+        Returns:
+            The view.
+
+        Raises:
+            UsageError: A weight is negative, null or not a number, or a document would come more than 255
+                times.
+
+        Example:
+            >>> from tokenfeed.shards import Corpus
+            >>> Corpus("corpus/").repeat("CASE WHEN document < 2 THEN 3 ELSE 0 END").documents.tolist()
+            [0, 0, 0, 1, 1, 1]
+        """
+        return view_from_query(self._query.repeat(weight, seed))
+
+    def resample(
+        self,
+        by: str | Sequence[str],
+        *,
+        weights: Mapping[Any, Any] | None = None,
+        temperature: float | None = None,
+        tokens: int | None = None,
+        max_repeats: float | None = None,
+        seed: int = 0,
+    ) -> "Corpus":
+        """A view like that of `repeat`, in which each group has its share of the tokens to within a document.
+
+        Args:
+            by: The column or columns whose values make up to 100,000 groups. It needs the extra `arrow`.
+            weights: Each group's share, by its value or a tuple of its values. They need not add up to 1. A
+                group that is not named is left out.
+            temperature: In place of `weights`: a group's share is proportional to its tokens to the power of
+                1 / `temperature`.
+            tokens: The tokens of the view. The default is as many as there are now.
+            max_repeats: The most times that a group comes. What this cuts off goes to the other groups.
+            seed: Decides which of a group's documents come once more than the others.
+
+        Returns:
+            The view.
+
+        Raises:
+            UsageError: No document has a group that is named, `max_repeats` leaves too few tokens, or a
+                document would come more than 255 times.
+
+        Example:
+            >>> from tokenfeed.shards import Corpus
+            >>> view = Corpus("corpus/").resample("input", temperature=3, tokens=50_000, max_repeats=4)
+            >>> round(view.num_tokens, -3)
+            50000
+        """
+        return view_from_query(self._query.resample(by, weights, temperature, tokens, max_repeats, seed))
+
+    def named(self, name: str) -> "Corpus":
+        """The same documents, with a name for summaries, errors and logs. No fingerprint or order changes.
+
+        Args:
+            name: Any text that is not empty.
+
+        Returns:
+            A new `Corpus`.
+
+        Raises:
+            UsageError: `name` is no such text.
+
+        Example:
+            >>> from tokenfeed.shards import Corpus
+            >>> Corpus("corpus/").named("web").name
+            'web'
+        """
+        if not isinstance(name, str) or not name.strip():
+            raise UsageError(f'A name is a text such as "web", not {name!r}.')
+        query = copy.copy(self._query)
+        query.name = name
+        return view_from_query(query, self._reader)
 
     def table(self, columns: Sequence[str] | None = None) -> "Table":
         """Facts about the documents, with one row for each. It reads no tokens, and needs the extra `arrow`.
@@ -367,7 +467,7 @@ def choice_of(corpus: Corpus) -> Choice | None:
 
 def whole_of(corpus: Corpus) -> Corpus:
     """The stored corpus that a view chooses from, for looking up documents by their stored numbers."""
-    return _view(Query(corpus._reader)) if corpus._query.steps else corpus
+    return view_from_query(Query(corpus._reader)) if corpus._query.steps else corpus
 
 
 def view_of(corpus: Corpus, masks: Callable[[int], Array | None]) -> Corpus:
@@ -382,7 +482,7 @@ def view_of(corpus: Corpus, masks: Callable[[int], Array | None]) -> Corpus:
         if mask is not None and len(mask) != total:
             raise ValueError(f"shard {shard} has {total} documents, and its mask has {len(mask)}")
         bitmaps.append(Bitmap() if mask is None else Bitmap.of(mask))
-    return _view(corpus._query.then(Among(Bitmaps.of(totals, bitmaps))))
+    return view_by(corpus, Among(Bitmaps.of(totals, bitmaps)))
 
 
 def with_cache(corpus: Corpus, cache: CacheDir | None) -> Corpus:
@@ -390,18 +490,19 @@ def with_cache(corpus: Corpus, cache: CacheDir | None) -> Corpus:
     reader = corpus._reader
     if cache is None or reader.cache or not reader.store.remote:
         return corpus
-    return _view(corpus._query, ShardReader(reader.store, reader.manifest, cache))
+    return view_from_query(corpus._query, ShardReader(reader.store, reader.manifest, cache))
 
 
 def view_by(corpus: Corpus, step: Step) -> Corpus:
-    """The documents of `corpus` that pass a step. The choice is made on first use, and cached."""
-    return _view(corpus._query.then(step))
+    """The documents of `corpus` that pass a step. They keep its name, and are chosen on first use."""
+    return view_from_query(corpus._query.then(step)).named(corpus.name)
 
 
 def reopened(corpus: Corpus) -> Corpus:
     """The same documents, with the columns that the stored corpus has by now."""
+    corpus._query.refuse_copies("annotate")
     store, choice = corpus._reader.store, corpus._query.choice
-    fresh = _view(Query(ShardReader(store, read_manifest(store), corpus._reader.cache)))
+    fresh = view_from_query(Query(ShardReader(store, read_manifest(store), corpus._reader.cache)))
     if fresh.fingerprint != corpus._reader.manifest.fingerprint:
         raise DataError(f"{corpus.url} has been changed by a build since it was opened. Open it again.")
     if choice is None:
@@ -410,7 +511,7 @@ def reopened(corpus: Corpus) -> Corpus:
     # that count. Without them, a second split would repeat the first.
     samples = [each for each in corpus._query.steps if isinstance(each, Sample)]
     placeholders = (dataclasses.replace(each, fraction=1.0, inside=True) for each in samples)
-    return _view(view_of(fresh, choice.mask)._query.then(*placeholders))
+    return view_from_query(view_of(fresh, choice.mask)._query.then(*placeholders)).named(corpus.name)
 
 
 def save_view(corpus: Corpus) -> list[str]:
@@ -418,7 +519,7 @@ def save_view(corpus: Corpus) -> list[str]:
     return corpus._query.save()
 
 
-def _view(query: Query, reader: ShardReader | None = None) -> Corpus:
+def view_from_query(query: Query, reader: ShardReader | None = None) -> Corpus:
     """The documents of a query. They are read through `reader`, which by default is the query's own."""
     view = Corpus.__new__(Corpus)
     view._open(query, reader or query.reader)

@@ -16,9 +16,13 @@ _BLOCKS_AT_ONCE = 64
 
 
 def scan(query: Query, columns: Sequence[Column] = ()) -> Iterator[Documents]:
-    """Every document of a corpus or view, in order."""
+    """Every document of a corpus or view, in order, and as often as the view has it."""
     for shard in query.shards():
-        yield from read_chosen(ShardTable(query.reader, shard), query.mask(shard), columns)
+        counts = query.counts(shard)
+        groups, counts = read_chosen(ShardTable(query.reader, shard), counts > 0, columns), counts[counts > 0]
+        for documents in groups:
+            copies, counts = counts[: len(documents)], counts[len(documents) :]
+            yield documents.repeat(copies) if query.layers > 1 else documents
 
 
 def read_chosen(table: ShardTable, mask: Array, columns: Sequence[Column]) -> Iterator[Documents]:

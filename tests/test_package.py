@@ -6,9 +6,14 @@ import functools
 import graphlib
 import importlib
 import re
+import subprocess
+import sys
+import tomllib
 from pathlib import Path
 
 import pytest
+
+import tokenfeed
 
 ROOT = Path(__file__).parents[1]
 #: Each may import those before it.
@@ -17,7 +22,7 @@ SOURCES = sorted(path for part in PARTS for path in (ROOT / part).rglob("*.py"))
 #: Names with an underscore that Python documents as public.
 DOCUMENTED = {"_replace", "_asdict", "_make", "_fields", "_exit", "_getframe"}
 #: Private names of torch and transformers, for jobs that have no public way.
-UNAVOIDABLE = {"_C", "_attn_implementation", "_experts_implementation"}
+UNAVOIDABLE = {"_C", "_attn_implementation", "_experts_implementation", "_supports_sdpa"}
 
 
 @functools.cache
@@ -134,3 +139,12 @@ def test_the_public_names_are_these(module, names):
     package = importlib.import_module(f"tokenfeed.{module}")
     assert sorted(package.__all__) == names.split()
     assert all(callable(getattr(package, name)) for name in package.__all__)
+
+
+def test_the_top_package_has_the_public_names_and_loads_them_on_first_use():
+    parts = [importlib.import_module(f"tokenfeed.{part}") for part in PARTS]
+    names = {name: getattr(part, name) for part in parts for name in part.__all__ if name != "decode_block"}
+    assert {name: getattr(tokenfeed, name) for name in tokenfeed.__all__} == names
+    assert tokenfeed.__version__ == tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    script = "import sys; from tokenfeed import Corpus, build; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", script], check=True)

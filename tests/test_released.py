@@ -5,7 +5,8 @@ import json
 import pytest
 
 from support.released import CORPORA, FIXTURES, STREAMS, describe_corpus, describe_rest
-from tokenfeed.shards import Corpus
+from support.released_history import describe_run
+from tokenfeed import Corpus, TokenStream
 from tokenfeed.shards.format.manifest import FORMAT_VERSION
 from tokenfeed.stream.planning.plan import PLAN_VERSION
 
@@ -37,3 +38,11 @@ def test_a_released_state_resumes_with_the_same_batches(folder, name):
     saved, loader = expected(folder)["states"][name], STREAMS[name](folder).loader()
     loader.load_state_dict(saved["state"])
     assert json.loads(json.dumps(describe_rest(loader))) == saved["rest"]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_released_run_goes_on_from_its_state_alone():
+    folder = FIXTURES / "release-3/history"
+    saved = json.loads((folder / "run.json").read_text())
+    stream = TokenStream.from_state(saved["state"], locations={saved["folder"]: folder})
+    assert json.loads(json.dumps(describe_run(stream, saved["state"]))) == saved["run"]

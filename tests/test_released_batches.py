@@ -14,8 +14,9 @@ PINS = {path.parent.name: json.loads(path.read_text()) for path in FIXTURES.glob
     ("name", "release"), [(name, release) for release in sorted(PINS) for name in PINS[release]]
 )
 def test_a_released_run_has_the_same_batches(production, release, name):
+    """A fork that a state has not reached yet takes the stream's plan version, so that is given."""
     pinned = PINS[release][name]
-    assert batches_from(name, production, pinned["start"]) == pinned["whole"]
+    assert batches_from(name, production, pinned["start"], plan_version=2) == pinned["whole"]
     assert batches_from(name, production, pinned["middle"], **LAST_OF_THREE) == pinned["rest"]
 
 

@@ -87,7 +87,7 @@ def check_blocks(sequence: GlobalSequence) -> None:
     buffers, total = sequence.stages[0].buffers, int(sequence.recipe.sources.block_starts[-1])
     times_dealt = np.zeros(total, np.uint8)
     for first, stop in itertools.pairwise([*buffers._starts[:-1:4096], buffers._starts[-1]]):
-        np.add.at(times_dealt, buffers._deal.blocks(np.arange(first, stop)), np.uint8(1))
+        np.add.at(times_dealt, buffers._shuffle.blocks(np.arange(first, stop)), np.uint8(1))
     require("The blocks not dealt exactly once", np.count_nonzero(times_dealt != 1), 0)
 
 

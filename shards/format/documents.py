@@ -37,6 +37,13 @@ class Documents:
         """The documents where the (n,) boolean array `keep` is true."""
         return self._take(keep, np.repeat(keep, self.lengths))
 
+    def repeat(self, copies: Array) -> "Documents":
+        """Each document so many times."""
+        numbers = np.arange(len(self)).repeat(copies)
+        lengths = self.lengths[numbers]
+        shifts = self.starts[numbers] - starts_of(lengths)[:-1]
+        return self._take(numbers, np.arange(lengths.sum()) + shifts.repeat(lengths))
+
     def tail(self, first: int) -> "Documents":
         """The documents from number `first` on."""
         return self._take(slice(first, None), slice(int(self.lengths[:first].sum()), None))

@@ -13,10 +13,10 @@ import zstandard
 from ..arrays import FRAME_ERRORS, Array, Ints, load_arrays, owner_of, starts_of
 from ..errors import DataError
 from ..storage.block_cache import BlockCache, CacheDir
-from ..storage.store import Range, Store
+from ..storage.store import MissingFileError, Range, Store
 from .block import LABEL_SIZE, Payload, label
 from .index import ShardIndex
-from .manifest import Manifest, Shard, digest
+from .manifest import Manifest, Shard, digest, read_manifest
 from .tar import SECTOR, unwrap_member
 
 WRONG_CHECKSUM = "its checksum is not the one in the manifest"
@@ -138,9 +138,17 @@ class ShardReader:
             wanted.append((shard, block - first))
             start = int(sectors[first:block].sum())
             ranges.append(Range(shard.file, SECTOR * start, SECTOR * int(sectors[block])))
-        if self._block_cache:
-            return self._fetch_missing(self._block_cache, wanted, ranges)
-        found = self.store.read_ranges(ranges)
+        try:
+            if self._block_cache:
+                return self._fetch_missing(self._block_cache, wanted, ranges)
+            found = self.store.read_ranges(ranges)
+        except MissingFileError:
+            if read_manifest(self.store).fingerprint == self.manifest.fingerprint:
+                raise
+            raise MissingFileError(
+                f"{self.store.url} has been rewritten, and these tokens of its earlier form are gone. A run "
+                'goes on with the new form under on_change="fork". Only a copy can give the earlier batches.'
+            ) from None
         return [Member(self.store, *block, data) for block, data in zip(wanted, found, strict=True)]
 
     def _fetch_missing(

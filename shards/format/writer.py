@@ -192,6 +192,7 @@ def publish(
     annotations: Sequence[Annotation] = (),
     ancestors: Ancestors | None = None,
     labels: Labels | None = None,
+    past: Sequence[str] = (),
 ) -> Manifest:
     """Make stored shards a corpus. The manifest goes last, so until then an older corpus stays whole."""
     if digest(tokenizer_json) != schema.tokenizer.digest:
@@ -210,6 +211,7 @@ def publish(
         annotations=tuple(annotations),
         ancestors=ancestors,
         labels=labels,
+        past=tuple(past),
         shards=entries,
     )
     store.write(schema.tokenizer.file, tokenizer_json)

@@ -1,6 +1,9 @@
 """One bit for each document of a corpus, compressed shard by shard."""
 
+import base64
 import contextlib
+import io
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -42,6 +45,11 @@ class Bitmap(NamedTuple):
         return Bitmap(documents, _hash(bits), zstandard.compress(bits))
 
 
+def layers_of(counts: Array) -> list[Bitmap]:
+    """A count for each document of a shard, as bits. Layer k has the documents with more than k copies."""
+    return [Bitmap.of(counts > layer) for layer in range(int(counts.max(initial=1)))]
+
+
 def _hash(bits: bytes) -> int:
     return xxhash.xxh3_64_intdigest(bits) >> 1
 
@@ -80,6 +88,29 @@ class Bitmaps:
         }
         return Bitmaps(totals, header, frames)
 
+    @staticmethod
+    def of_layers(totals: Ints, layers: Sequence[Sequence[Bitmap]]) -> "Bitmaps":
+        """From each shard's `layers_of`: the first layer of all shards, then the second, and so on."""
+        by_layer = list(itertools.zip_longest(*layers, fillvalue=Bitmap()))
+        return Bitmaps.of(np.tile(totals, len(by_layer)), list(itertools.chain(*by_layer)))
+
+    def texts(self) -> dict[str, str]:
+        """For JSON: the frame of each shard that has a bit set, in base64. It is "" where all are set."""
+        shards = np.flatnonzero(self.documents).tolist()
+        masks = (Bitmap.of(self.mask(shard)).frame for shard in shards)
+        return {str(at): base64.b64encode(frame).decode() for at, frame in zip(shards, masks, strict=True)}
+
+    @staticmethod
+    def from_texts(totals: Ints, texts: dict[str, str]) -> "Bitmaps":
+        bitmaps = [Bitmap()] * len(totals)
+        # The corpus may be an earlier form, without the later shards.
+        for shard, text in ((at, text) for at, text in texts.items() if int(at) < len(totals)):
+            total, frame = int(totals[int(shard)]), io.BytesIO(base64.b64decode(text))
+            bits = zstandard.ZstdDecompressor().stream_reader(frame).read(total // 8 + 1)
+            mask = np.unpackbits(np.frombuffer(bits, np.uint8), count=total) if text else np.ones(total, bool)
+            bitmaps[int(shard)] = Bitmap.of(mask)
+        return Bitmaps.of(totals, bitmaps)
+
     def __reduce__(self) -> tuple[Any, ...]:
         frames, cache = self._frames, user_cache()
         if frames is not None and len(frames) > _PICKLED_BYTES:
@@ -107,6 +138,14 @@ class Bitmaps:
         if bits is None:
             bits = self._load([shard])[0]
         return np.unpackbits(bits[first >> 3 : (stop + 7) >> 3])[first & 7 :][: stop - first].view(bool)
+
+    def counts(self, shard: int, shards: int) -> Array:
+        """For each document of a shard, in how many layers its bit is set. A layer has so many `shards`."""
+        counts = self.mask(shard).view(np.uint8)
+        for layer in range(shard + shards, len(self.documents), shards):
+            if self.documents[layer]:
+                counts += self.mask(layer)
+        return counts
 
     def fetch(self, shards: Iterable[int]) -> None:
         """Get the bits of these shards ready for `mask`, with all reads in flight together."""

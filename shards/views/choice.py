@@ -12,12 +12,12 @@ import msgspec
 import numpy as np
 
 from ..arrays import Array, Ints, starts_of
-from ..errors import DataError
+from ..errors import DataError, UsageError
 from ..format.manifest import digest
 from ..format.reader import ShardReader
 from ..storage.cache import StoredArrays, user_cache
-from .bitmaps import Bitmap, Bitmaps
-from .steps import Among, Step
+from .bitmaps import Bitmap, Bitmaps, layers_of
+from .steps import MOST_COPIES, Among, AnyStep, Weighing
 from .table import ShardTable
 from .where import Where
 
@@ -43,13 +43,30 @@ def map_shards(
 
 
 class Choice:
-    """Some of a corpus's documents. It is safe to use from several threads."""
+    """Some of a corpus's documents, each with a number of copies. It is safe to use from several threads.
 
-    def __init__(self, reader: ShardReader, steps: Sequence[Step], bitmaps: Bitmaps, tokens: Array) -> None:
+    The copies lie in layers. The first layer has every chosen document, the second those with at least two
+    copies, and so on. Shards are numbered on through the layers, so that each layer is like one more corpus.
+    """
+
+    def __init__(
+        self,
+        reader: ShardReader,
+        steps: Sequence[AnyStep],
+        bitmaps: Bitmaps,
+        tokens: Array,
+        key: str | None = None,
+    ) -> None:
         self.steps = tuple(steps)
-        #: (shards,) the number of chosen documents in each shard, and the number of their tokens.
-        self.documents = bitmaps.documents
-        self.tokens: Ints = tokens.astype(np.int64)
+        #: The `choice_key` under which it was found, if that is no longer the one of its steps.
+        self.key = key
+        self._shards = len(reader.manifest.shards)
+        self.layers = len(tokens) // self._shards
+        #: (layers * shards,) the chosen tokens of each shard in each layer.
+        self.layer_tokens: Ints = tokens.astype(np.int64)
+        #: (shards,) the number of chosen documents in each shard, and that of their tokens. Copies count.
+        self.documents: Ints = bitmaps.documents.reshape(self.layers, -1).sum(axis=0)
+        self.tokens: Ints = self.layer_tokens.reshape(self.layers, -1).sum(axis=0)
         #: (shards + 1,) the chosen documents before each shard.
         self.starts = starts_of(self.documents)
         #: A hash of the corpus and the documents chosen, whichever steps chose them.
@@ -62,6 +79,10 @@ class Choice:
         """For the documents `first` to `stop` of a shard, whether each is chosen."""
         return self._bitmaps.mask(shard, first, stop)
 
+    def counts(self, shard: int) -> Array:
+        """For each document of a stored shard, its number of copies."""
+        return self._bitmaps.counts(shard, self._shards)
+
     def fetch(self, shards: Iterable[int]) -> None:
         """Prepare `mask` for these shards, so that a large remote view sends its requests together."""
         self._bitmaps.fetch(shards)
@@ -69,32 +90,40 @@ class Choice:
     def save(self) -> str:
         """Store the choice with its corpus. Returns the file's full name."""
         self._bitmaps.save(self._reader.store)
-        return _file_of(self._reader, self.steps).save(self._arrays())
+        return _file_of(self._reader, self.steps, self.key).save(self._arrays())
 
     def cache(self) -> None:
         """Keep the choice in the cache folder, if that can be written."""
         with contextlib.suppress(DataError):
             self._bitmaps.save(user_cache())
-            _file_of(self._reader, self.steps).cache(self._arrays())
+            _file_of(self._reader, self.steps, self.key).cache(self._arrays())
 
     def _arrays(self) -> dict[str, Array]:
-        return {"tokens": self.tokens, **self._bitmaps.header}
+        return {"tokens": self.layer_tokens, **self._bitmaps.header}
 
 
-def _file_of(reader: ShardReader, steps: Sequence[Step]) -> StoredArrays:
-    facts = [reader.manifest.fingerprint, *(step.key(reader) for step in steps)]
-    key = f"view-{digest(msgspec.json.encode(facts))}"
-    return StoredArrays(reader.store, key, label=("name", f"plans/{key}.zst"))
+def choice_key(reader: ShardReader, steps: Sequence[AnyStep]) -> str:
+    """The name under which the result of some steps is cached or stored."""
+    return digest(msgspec.json.encode([reader.manifest.fingerprint, *(step.key(reader) for step in steps)]))
 
 
-def find_choice(reader: ShardReader, steps: Sequence[Step]) -> Choice | None:
-    """The choice that these steps make, if the cache folder or the corpus has it."""
-    if arrays := _file_of(reader, steps).find():
-        return Choice(reader, steps, Bitmaps(np.diff(reader.document_starts), arrays), arrays["tokens"])
+def _file_of(reader: ShardReader, steps: Sequence[AnyStep], key: str | None = None) -> StoredArrays:
+    name = f"view-{key or choice_key(reader, steps)}"
+    return StoredArrays(reader.store, name, label=("name", f"plans/{name}.zst"))
+
+
+def find_choice(reader: ShardReader, steps: Sequence[AnyStep], key: str | None = None) -> Choice | None:
+    """The choice that these steps make, if the cache folder or the corpus has it.
+
+    With a `key`, it is the choice that they made when they had that key, before a column changed.
+    """
+    if arrays := _file_of(reader, steps, key).find():
+        totals = np.resize(np.diff(reader.document_starts), len(arrays["tokens"]))
+        return Choice(reader, steps, Bitmaps(totals, arrays), arrays["tokens"], key)
     return None
 
 
-def make_choice(reader: ShardReader, steps: Sequence[Step], known: Choice | None) -> Choice:
+def make_choice(reader: ShardReader, steps: Sequence[AnyStep], known: Choice | None) -> Choice:
     """Apply the steps to every shard. `known` is the result of the first few steps, or None."""
     remaining = steps[len(known.steps) :] if known else steps
     remaining = [
@@ -104,16 +133,26 @@ def make_choice(reader: ShardReader, steps: Sequence[Step], known: Choice | None
         for step in remaining
     ]
 
-    def choose(number: int) -> tuple[Bitmap, int]:
-        table = ShardTable(reader, number)
-        mask = _apply_steps(table, remaining, known.mask(number) if known else None)
-        bitmap = Bitmap.of(mask)
-        if not bitmap.frame:
-            return bitmap, table.shard.tokens if bitmap.documents else 0
-        return bitmap, int(np.dot(table.index.length.astype(np.int64), mask))
+    for step in remaining:
+        if isinstance(step, Weighing):
+            step.prepare()
 
-    bitmaps, tokens = zip(*map_shards(reader, choose, range(len(reader.manifest.shards))), strict=True)
-    choice = Choice(reader, steps, Bitmaps.of(np.diff(reader.document_starts), bitmaps), np.array(tokens))
+    def choose(number: int) -> tuple[list[Bitmap], list[int]]:
+        table = ShardTable(reader, number)
+        counts = _apply_steps(table, remaining, known.counts(number) if known else None)
+        layers = layers_of(counts)
+        # A layer with all of a shard's documents or none needs no index.
+        tokens = (
+            int(np.dot(table.index.length.astype(np.int64), counts > layer))
+            if bitmap.frame
+            else table.shard.tokens * bool(bitmap.documents)
+            for layer, bitmap in enumerate(layers)
+        )
+        return layers, list(tokens)
+
+    layers, tokens = zip(*map_shards(reader, choose, range(len(reader.manifest.shards))), strict=True)
+    bitmaps = Bitmaps.of_layers(np.diff(reader.document_starts), layers)
+    choice = Choice(reader, steps, bitmaps, np.ravel(list(itertools.zip_longest(*tokens, fillvalue=0))))
     if reader.block_starts[-1] >= _WORTH_CACHING:
         choice.cache()
     return choice
@@ -129,14 +168,29 @@ def _run_on_groups(reader: ShardReader, where: Where) -> Among:
     return Among(Bitmaps.of(np.diff(starts), bitmaps))
 
 
-def _apply_steps(table: ShardTable, steps: Sequence[Step], mask: Array | None = None) -> Array:
-    """Which documents of a shard are in `mask` and pass all the steps."""
-    mask = np.ones(table.shard.documents, bool) if mask is None else mask
+def _apply_steps(table: ShardTable, steps: Sequence[AnyStep], counts: Array | None = None) -> Array:
+    """The copies of each document of a shard after all the steps, if it had `counts` before them."""
+    counts = np.ones(table.shard.documents, np.uint8) if counts is None else counts
     for step in steps:
-        if mask.any():
-            mask &= step.passes(table)
-    return mask
+        if not counts.any():
+            break
+        if not isinstance(step, Weighing):
+            counts *= step.passes(table)
+            continue
+        counts = step.copies(table, counts > 0).astype(np.int64) * counts
+        if counts.max() > MOST_COPIES:
+            raise too_many_copies(f"Document {table.documents()[counts.argmax()]:,}", int(counts.max()))
+        counts = counts.astype(np.uint8)
+    return counts
 
 
-def _recompute_mask(reader: ShardReader, steps: Sequence[Step], shard: int) -> Array:
-    return _apply_steps(ShardTable(reader, shard), steps)
+def too_many_copies(what: str, count: float, cure: str = "Lower its weight") -> UsageError:
+    return UsageError(
+        f"{what} would come {count:,g} times, and the limit is {MOST_COPIES}. {cure}, or make a source of "
+        f"such documents and give that a share in a Mix."
+    )
+
+
+def _recompute_mask(reader: ShardReader, steps: Sequence[AnyStep], shard: int) -> Array:
+    layer, shard = divmod(shard, len(reader.manifest.shards))
+    return _apply_steps(ShardTable(reader, shard), steps) > layer

@@ -10,7 +10,20 @@ from ..corpus import Corpus
 from ..errors import UsageError
 
 #: The arguments of `Corpus.select`, plus `split` (the share to hold out) and `side` (which part is meant).
-VIEW_SETTINGS = ("where", "documents", "exclude", "fraction", "split", "side", "seed", "by")
+#: After those come `repeat`, and then `resample`, which is a table of its arguments.
+VIEW_SETTINGS = (
+    "where",
+    "documents",
+    "exclude",
+    "fraction",
+    "split",
+    "side",
+    "seed",
+    "by",
+    "repeat",
+    "resample",
+)
+_RESAMPLING = ("by", "weights", "temperature", "tokens", "max_repeats")
 _SIDES = ("rest", "held")
 _NUMBERS = re.compile(r"[\d\s,]*", re.ASCII)
 _THOUSANDS = re.compile(r"\d{1,3}(,\d{3})+")
@@ -19,7 +32,9 @@ _THOUSANDS = re.compile(r"\d{1,3}(,\d{3})+")
 def view_from(corpus: Corpus, settings: Mapping[str, Any], folder: str = "") -> Corpus:
     """Apply `VIEW_SETTINGS`. `documents` and `exclude` may also be text, which `document_numbers` reads."""
     given = dict(settings)
-    split, side = given.pop("split", None), given.pop("side", None)
+    split, side, repeat, resample = (
+        given.pop(name, None) for name in ("split", "side", "repeat", "resample")
+    )
     if side is not None and (side not in _SIDES or split is None):
         raise UsageError(f"The side is {' or '.join(_SIDES)}, and needs a split: the share that is held out.")
     for name in ("documents", "exclude"):
@@ -29,7 +44,13 @@ def view_from(corpus: Corpus, settings: Mapping[str, Any], folder: str = "") -> 
     if split is not None and "fraction" not in given:
         given.pop("by", None)
     view = corpus.select(**given)
-    return view if split is None else view.split(split, **sampling)[side == "held"]
+    view = view if split is None else view.split(split, **sampling)[side == "held"]
+    view = view if repeat is None else view.repeat(repeat, seed=given.get("seed", 0))
+    if resample is None:
+        return view
+    if not isinstance(resample, Mapping) or "by" not in resample or resample.keys() - set(_RESAMPLING):
+        raise UsageError(f"resample needs the columns to group by, and takes {', '.join(_RESAMPLING)}.")
+    return view.resample(**resample, seed=given.get("seed", 0))
 
 
 def document_numbers(text: str, folder: str = "") -> list[int]:

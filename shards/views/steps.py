@@ -1,13 +1,15 @@
-"""The ways of narrowing a choice of documents, other than SQL."""
+"""The ways of narrowing a choice of documents, other than SQL. weights.py has those that repeat some."""
 
+import dataclasses
+from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import xxhash
 
-from ..advice import option
+from ..advice import option, spelled
 from ..arrays import Array, owner_of
 from ..errors import UsageError
 from ..format.manifest import digest
@@ -25,6 +27,50 @@ class Step(Protocol):
 
     def passes(self, table: ShardTable) -> Array:
         """A boolean for each document of a shard."""
+
+
+@runtime_checkable
+class Recordable(Protocol):
+    """A step that a user has asked for, and that a loader state can therefore hold."""
+
+    def record(self) -> list[Any]:
+        """JSON values from which `views/recording.py` makes the step again. The first names its kind."""
+
+    def describe(self) -> str:
+        """A few words for a source's default name."""
+
+
+class Chosen(Protocol):
+    """The documents that the steps before a `Weighing` have chosen. `Query` says what each member is."""
+
+    reader: ShardReader
+
+    @property
+    def starts(self) -> Array: ...
+
+    def shards(self) -> list[int]: ...
+
+    def counts(self, shard: int) -> Array: ...
+
+
+class Weighing(ABC):
+    """A step that can give a document any number of copies."""
+
+    @abstractmethod
+    def key(self, reader: ShardReader) -> Any:
+        """As for a `Step`."""
+
+    @abstractmethod
+    def copies(self, table: ShardTable, chosen: Array) -> Array:
+        """For each document of a shard, the factor for its copies. Only those `chosen` so far matter."""
+
+    def prepare(self) -> None:  # noqa: B027
+        """Do any work that all shards share, before threads ask for their `copies`."""
+
+
+AnyStep = Step | Weighing
+#: The most copies of one document in a view. Planning and reading cost as much as so many corpora.
+MOST_COPIES = 255
 
 
 @dataclass(frozen=True)
@@ -47,6 +93,11 @@ class Among:
         if numbers.ndim != 1 or (numbers.size and numbers.dtype.kind not in "iu"):
             advice = ", as numpy.flatnonzero gives them" if numbers.dtype == bool else ", such as [17, 99]"
             raise UsageError(f"{option(name)} takes a list of document numbers{advice}.")
+        if inside and len(again := (ordered := np.sort(numbers))[1:][np.diff(ordered) == 0]):
+            raise UsageError(
+                f"{option(name)} has {again[0]:,} more than once, and a selection has each document once. "
+                f"List it once, and give it more copies with {spelled(python='repeat', command='--repeat')}."
+            )
         outside = numbers[(numbers < 0) | (numbers >= starts[-1])]
         numbers = np.unique(numbers.astype(np.int64))
         listed_hash = digest(name.encode() + numbers.astype("<i8").tobytes())
@@ -73,6 +124,12 @@ class Among:
         if self.refusal:
             raise UsageError(self.refusal)
         return ["among", self.bitmaps.digest(), self.inside]
+
+    def record(self) -> list[Any]:
+        return ["among", self.inside, self.bitmaps.texts()]
+
+    def describe(self) -> str:
+        return f"{'only' if self.inside else 'without'} {self.bitmaps.documents.sum():,} listed"
 
     def passes(self, table: ShardTable) -> Array:
         mask = self.bitmaps.mask(table.number)
@@ -109,13 +166,24 @@ class Sample:
             values = digest(" ".join(each or "-" for each in files).encode())
         return [self.use, str(self.seed), self.by, values, self.repeat, self.fraction, self.inside]
 
+    def record(self) -> list[Any]:
+        return ["sample", *dataclasses.astuple(self)]
+
+    def describe(self) -> str:
+        side = "fraction" if self.use == "fraction" else "held-out" if self.inside else "all but a held-out"
+        return (
+            f"{side} {self.fraction:g}"
+            + (f" by {self.by}" if self.by else "")
+            + f" seed {self.seed}" * bool(self.seed)
+        )
+
     def passes(self, table: ShardTable) -> Array:
         stored = table.hashes() if self.by_content else None
         values = table.documents().astype(np.uint64) if stored is None else stored
         if self.by is not None:
             _hash_values(table.column(self.by), values)
         salt = xxhash.xxh3_64_intdigest(f"{self.use} {self.seed} {self.repeat}".encode())
-        below = _split_mix(values, salt) >> np.uint64(1) < np.uint64(int(self.fraction * 2**63))
+        below = split_mix(values, salt) >> np.uint64(1) < np.uint64(int(self.fraction * 2**63))
         return below if self.inside else ~below
 
 
@@ -132,7 +200,7 @@ def _hash_values(column: Any, into: Array) -> None:
     into[coded.is_valid().to_numpy(zero_copy_only=False)] = hashes[coded.indices.drop_null().to_numpy()]
 
 
-def _split_mix(counters: Array, key: int) -> Array:
+def split_mix(counters: Array, key: int) -> Array:
     """The outputs of the generator SplitMix64 with these numbers."""
     values = np.uint64(key) + counters * np.uint64(0x9E3779B97F4A7C15)
     values = (values ^ values >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)

@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -47,9 +47,18 @@ class Where:
     """The documents for which an expression is true. Null is false."""
 
     expression: str
+    #: The argument that gave the expression, and what a null in its result becomes.
+    _argument: ClassVar[str] = "where"
+    _null: ClassVar[Any] = False
 
     def key(self, reader: ShardReader) -> Any:
         return ["where", self.expression, columns_digest(reader.manifest, self._columns(reader))]
+
+    def record(self) -> list[Any]:
+        return ["where", self.expression]
+
+    def describe(self) -> str:
+        return f"where {_shortened(self.expression)}"
 
     def check(self, reader: ShardReader) -> None:
         """Raise a `UsageError` unless this is a condition that gives every rank the same documents."""
@@ -62,10 +71,16 @@ class Where:
             for node in _nodes(json.loads(tree)):
                 self._check_node(node, columns)
             rows = cursor.from_arrow(empty_table(reader.manifest, self._columns(reader)))
-            kind = str(rows.select(parsed).types[0])
-            if kind != "BOOLEAN":
-                raise self._refusal(f"gives {kind}, not true or false. Compare it, as in quality > 0.5.")
-            rows.filter(parsed)  # This refuses an aggregate, such as avg().
+            condition = self._as_condition(parsed, str(rows.select(parsed).types[0]))
+            rows.filter(condition)  # This refuses an aggregate, such as avg().
+
+    def _as_condition(self, parsed: Any, kind: str) -> Any:
+        if kind != "BOOLEAN":
+            raise self._refusal(f"gives {kind}, not true or false. Compare it, as in quality > 0.5.")
+        return parsed
+
+    def _result(self) -> Any:
+        return self._parsed()
 
     def passes(self, table: ShardTable) -> Array:
         return self.passes_together(table.reader, [self.rows_of(table)])[0]
@@ -78,8 +93,8 @@ class Where:
         """A mask for each of several shards, from their `rows_of`. The expression is parsed only once."""
         with self._refusing_errors(reader), _cursor() as cursor:
             joined = cursor.from_arrow(arrow().concat_tables(rows))
-            (verdicts,) = joined.select(self._parsed()).fetchnumpy().values()
-        return np.split(np.ma.filled(verdicts, False), np.cumsum([len(each) for each in rows])[:-1])
+            (verdicts,) = joined.select(self._result()).fetchnumpy().values()
+        return np.split(np.ma.filled(verdicts, self._null), np.cumsum([len(each) for each in rows])[:-1])
 
     def _columns(self, reader: ShardReader) -> list[str]:
         """The columns whose names occur. This needs no parser, so a stored view is found without DuckDB."""
@@ -116,7 +131,7 @@ class Where:
             )
 
     def _refusal(self, finding: str) -> UsageError:
-        return UsageError(f"{option('where', _shortened(self.expression))} {finding}")
+        return UsageError(f"{option(self._argument, _shortened(self.expression))} {finding}")
 
     @contextlib.contextmanager
     def _refusing_errors(self, reader: ShardReader) -> Iterator[None]:
@@ -136,6 +151,20 @@ class Where:
                 raise UsageError(f"{unknown}{' In SQL, text goes in single quotes.' * quoted}") from None
             columns = ", ".join(f"{name} ({kind})" for name, kind in types.items())
             raise self._refusal(f"cannot be run: {_shortened(finding)}. The columns are {columns}.") from None
+
+
+class Number(Where):
+    """An expression that gives each document a number, which its `passes` returns. Null becomes NaN."""
+
+    _argument, _null = "repeat", np.nan
+
+    def _as_condition(self, parsed: Any, kind: str) -> Any:
+        if not re.fullmatch(r"U?\w*INT(EGER)?|FLOAT|DOUBLE|DECIMAL.*", kind):
+            raise self._refusal(f"gives {kind}, not a number. Write it as CASE WHEN ... THEN 2 ELSE 1 END.")
+        return parsed.isnotnull()
+
+    def _result(self) -> Any:
+        return self._parsed().cast("DOUBLE")
 
 
 def _shortened(text: str) -> str:

@@ -15,8 +15,8 @@ from ...shards import UsageError
 from ..core.batch import Batch
 from ..loading.adapter import Adapter, callers
 from ..loading.cursor import Cursor, Move
-from ..loading.feed import FedDataset, feed_of, timeline_of
-from ..loading.loader import Loader, attach, cursor_of
+from ..loading.feed import FedDataset, cursor_of, feed_of, timeline_of
+from ..loading.loader import Loader, attach
 from ..models.training import check_split_rows
 from .common import check_ranks, follow_ramp, refuse_ulysses, require_names, rows_in_a_batch
 
@@ -76,6 +76,8 @@ class Prepared(Adapter):
         self._device = accelerator.device if moves else None
         self._non_blocking: bool = accelerator.non_blocking
         self.end_of_dataloader = False
+        if (steps := accelerator.gradient_accumulation_steps) > 1:
+            cursor_of(loader).accumulation = steps
 
     def before_rewind(self, cursor: Cursor, ranks: int) -> None:
         # `load_state` also restores the loaders of evaluations that had finished. They must start again.

@@ -12,9 +12,8 @@ from ...shards import UsageError
 from ..core.batch import Batch, trace
 from ..loading.adapter import Adapter, Caller
 from ..loading.cursor import Move
-from ..loading.feed import FedDataset, feed_of
-from ..loading.loader import Loader, adapter_of, attach, cursor_of
-from ..planning.state import read_state
+from ..loading.feed import FedDataset, cursor_of, feed_of
+from ..loading.loader import Loader, adapter_of, attach
 from ..planning.timeline import Timeline
 from .common import check_ranks, follow_ramp, require_names, rows_in_a_batch
 
@@ -108,7 +107,7 @@ class _CalledByFabric(Adapter):
         cursor = cursor_of(loader)
         if cursor.look and cursor.look.position:
             # A look at one batch must not use up the rest of an epoch that was loaded.
-            cursor.go_to(*cursor.look)
+            cursor.undo_look()
         if cursor.move is Move.LOAD and not (loader.remaining or cursor.timeline.is_last(cursor.epoch)):
             loader.set_epoch(cursor.epoch + 1)
         elif epoch and cursor.last_leg and not cursor.move:
@@ -138,10 +137,15 @@ def _set_trainers_epoch(loader: Loader, trainer: Any, epoch: int) -> None:
     # After an early stop Lightning counts the epoch as done, and then does not load the loader's state.
     states, loop._combined_loader_states_to_load = loop._combined_loader_states_to_load, []
     cursor = cursor_of(loader)
+    cursor.accumulation = trainer.accumulate_grad_batches
     if states:
         _take_settings(loader, states[0])
     if not inside and cursor.timeline.is_forked and (states or cursor.loaded):
-        saved = read_state(cursor.timeline, states[0] if states else loader.state_dict())
+        saved = (
+            feed_of(stream).load(states[0])[:3]
+            if states
+            else (cursor.timeline, cursor.epoch, cursor.position)
+        )
         inside = _fork_goes_on(*saved)
         loop.epoch_loop.batch_progress.is_last_batch = not inside
     if states and inside:
@@ -156,7 +160,7 @@ def _set_trainers_epoch(loader: Loader, trainer: Any, epoch: int) -> None:
 
 
 def read_checkpoint(loader: Loader, trainer: Any) -> None:
-    """Give a training loader the seed and plan version of the checkpoint, since its length depends on them.
+    """Give a training loader the seed and history of the checkpoint, since its length depends on them.
 
     Lightning asks for the length before it loads the state, and `estimated_stepping_batches` asks even
     before the fit loop has been restored.
@@ -171,7 +175,7 @@ def read_checkpoint(loader: Loader, trainer: Any) -> None:
 
 
 def _take_settings(loader: Loader, state: Any) -> None:
-    """Give a loader the seed and plan version of a state, without moving it."""
+    """Give a loader the seed and history of a state, without moving it."""
     cursor_of(loader).timeline = feed_of(loader.dataset).load(state)[0]
 
 
@@ -200,6 +204,9 @@ def _resume_inside(loader: Loader, loop: Any, epoch: int) -> None:
         _open_epoch(loop, loader.epoch)
         loop.epoch_loop.restarting = True
         loop.epoch_loop.update_restart_stage()
+    if (len(loader) - loader.remaining) % loop.trainer.accumulate_grad_batches:
+        # Lightning's next update is then a short one, which the state's log of steps cannot tell.
+        cursor_of(loader).log = None
     # The checkpoint counts the batches of the cluster that saved it, which would end the epoch early or late.
     _count_batches(loop, min(len(loader) - loader.remaining, loop.trainer.num_training_batches - 1))
 

@@ -14,8 +14,7 @@ from ...shards.storage.urls import is_url
 from ..core.batch import IGNORE, Batch
 from ..core.settings import flag, whole_number
 from ..loading.dataset import TokenStream
-from ..loading.feed import timeline_of
-from ..loading.loader import cursor_of
+from ..loading.feed import cursor_of, timeline_of
 from ..loading.ranks import Ranks
 from ..planning.period import Period
 from ..planning.state import Skips, write_state
@@ -92,8 +91,10 @@ class MegatronLoader(Iterator[dict[str, Any]]):
         self._loader = self._stream.loader(num_workers)
         self._pins = torch.cuda.is_available()
         self._check(self._timeline.last)
-        self._go_to(*_locate(self._timeline, whole_number("consumed_samples", consumed_samples, least=0)))
-        self._needs_state = flag("check_resume", check_resume) and consumed_samples > 0
+        consumed = whole_number("consumed_samples", consumed_samples, least=0)
+        self._needs_state = flag("check_resume", check_resume) and consumed > 0
+        # The state will tell the place. The samples may have been consumed under other settings than these.
+        self._go_to(*self._timeline.last.start if self._needs_state else _locate(self._timeline, consumed))
 
     @classmethod
     def from_run(
@@ -147,7 +148,7 @@ class MegatronLoader(Iterator[dict[str, Any]]):
             seq_length=config.model.transformer.max_seq_length_per_sample,
             consumed_samples=consumed[split],
             num_workers=num_workers,
-            check_resume=False,
+            check_resume=bool(saved),
         )
         if saved:
             loader.load_state_dict(saved)
@@ -254,7 +255,7 @@ class MegatronLoader(Iterator[dict[str, Any]]):
 
     def save_state(self) -> dict[str, Any]:
         """What Megatron saves: a loader state, the same on all ranks. `TokenStream.fork` takes it."""
-        return write_state(self._timeline, *self._next, Skips())
+        return write_state(self._timeline, *self._next, Skips(), steps=None)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from what `save_state` gave, with any number of ranks. A state of other data is refused."""

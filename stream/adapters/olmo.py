@@ -20,7 +20,7 @@ from ...shards.arrays import Array
 from ..core.batch import IGNORE, Batch
 from ..core.settings import whole_number
 from ..loading.dataset import TokenStream
-from ..loading.loader import cursor_of
+from ..loading.feed import cursor_of
 from ..planning.period import Period
 from ..planning.timeline import Timeline
 from .pretraining import Shifted, check_rest, on_rank, packing_of
@@ -180,7 +180,7 @@ class OLMoDataLoader(TextDataLoaderBase):  # type: ignore[misc]
 
     def _iter_batches(self) -> Iterator[dict[str, Any]]:
         loader, epoch = self._loader, self.epoch - self._lead
-        batches = loader.steps(left := loader.remaining if loader.epoch == epoch else 0)
+        left = loader.remaining if loader.epoch == epoch else 0
         checked, joined = None, 0
         while left:
             # A callback can change the batch size before any step, and a fork the layout.
@@ -188,6 +188,8 @@ class OLMoDataLoader(TextDataLoaderBase):  # type: ignore[misc]
             if settings != checked:
                 self._check_run()
                 checked, joined = settings, self._batches_per_step(settings[1])
+                # A new loop begins a new stretch of the state's log, which notes the batches in a step.
+                cursor_of(loader).accumulation, batches = joined, loader.steps(left)
             count = min(left, joined)
             left -= count
             yield self._join(list(itertools.islice(batches, count)))

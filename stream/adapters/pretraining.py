@@ -28,13 +28,14 @@ def on_rank(stream: TokenStream, rank: int, ranks: int, framework: str) -> Token
     """A copy of the stream for the framework's data-parallel rank, which is seldom the process's rank."""
     if not isinstance(stream, TokenStream):
         raise UsageError(f"The loader for {framework} takes a TokenStream, not a {type(stream).__name__}.")
-    feed = copy.copy(feed_of(stream))
-    if (given := feed.ranks.given) and given != (rank, ranks):
+    if (given := feed_of(stream).ranks.given) and given != (rank, ranks):
         raise UsageError(
             f"The stream was made for rank {given.number} of {given.world_size}, and {framework} makes this "
             f"process data-parallel rank {rank} of {ranks}. Leave out dp_rank and dp_world_size."
         )
-    feed.ranks, stream = Ranks(rank, ranks), copy.copy(stream)
+    script = feed_of(stream).timeline
+    script = script.for_cluster(ranks) if script is feed_of(stream).script else script
+    feed, stream = feed_of(stream).derive(script=script, ranks=Ranks(rank, ranks)), copy.copy(stream)
     # These frameworks have models of their own, which the guard would watch in vain.
     feed.guard = Guard(feed.timeline, enabled=False)
     vars(stream)["_feed"] = feed

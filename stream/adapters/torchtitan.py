@@ -17,7 +17,7 @@ from ..core.batch import IGNORE, Batch
 from ..core.kernels import ranges
 from ..loading.adapter import callers
 from ..loading.dataset import TokenStream
-from ..loading.loader import cursor_of
+from ..loading.feed import cursor_of
 from ..planning.period import Period
 from .pretraining import Shifted, check_rest, on_rank, packing_of, steps_until
 
@@ -76,6 +76,8 @@ class TitanDataLoader(BaseDataLoader):  # type: ignore[misc]
         self._config, self.max_num_documents = config, config.max_num_documents
         self._longest, self._tokens = max_context_length, num_tokens_per_microbatch
         self._loader = on_rank(stream, dp_rank, dp_world_size, _NAME).loader(config.num_workers)
+        # torchtitan accumulates across the ends of epochs, so a log would give its steps wrong numbers.
+        cursor_of(self._loader).log = None
         self._first_epoch, self._ranks = self._loader.epoch, dp_world_size
         self._pins = torch.accelerator.is_available()
         self._check(cursor_of(self._loader).timeline.last)
@@ -162,3 +164,4 @@ class TitanDataLoader(BaseDataLoader):  # type: ignore[misc]
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from a state, with any number of ranks."""
         self._loader.load_state_dict(state_dict)
+        cursor_of(self._loader).log = None

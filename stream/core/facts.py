@@ -10,11 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...shards.arrays import Array, Ints, owner_of
+from ...shards.arrays import Array, Ints
 from .context import Packing, Split, pieces_within
 from .kernels import ranges
 from .masks import stretch_bounds
 from .rows import Rows, piece_stretches
+from .sources import DocumentNumbers
 
 _PUBLIC_PIECE = np.dtype(
     [(name, np.int64) for name in ("row", "column", "source", "document", "offset", "length")]
@@ -25,8 +26,7 @@ class StreamFacts(NamedTuple):
     """The facts that are the same for all batches of a stream."""
 
     seed: int
-    #: The number of each source's first document, where documents are numbered through all sources.
-    first_documents: Ints
+    numbers: DocumentNumbers
     #: None unless the layout puts several pieces in a row.
     packing: Packing | None
     #: The first column whose labels count in the loss. It is 1 where the model shifts the labels itself.
@@ -77,11 +77,10 @@ class BatchFacts:
 
     def public_pieces(self) -> Array:
         """The records of `Batch.pieces`."""
-        public, first_documents = np.empty(len(self.pieces), _PUBLIC_PIECE), self.stream.first_documents
+        public = np.empty(len(self.pieces), _PUBLIC_PIECE)
         repeated, public["offset"], public["length"] = piece_stretches(self.pieces)
         public["row"], public["column"] = np.divmod(self.cells + repeated, self.shape[1])
-        public["source"] = source = owner_of(first_documents, self.pieces["document"])
-        public["document"] = self.pieces["document"] - first_documents[source]
+        public["source"], public["document"] = self.stream.numbers.split(self.pieces["document"])
         return pieces_within(public, self.split, self.shape[1]) if self.split else public
 
     def stretches(self) -> Ints:

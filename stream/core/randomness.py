@@ -24,6 +24,7 @@ class Use(IntEnum):
     PIECES = 4
     OBJECTIVE = 5
     FORK = 6
+    PASSES = 7
     GENERATOR = 16
 
 
@@ -59,8 +60,8 @@ def permutation(key: int, count: int) -> Ints:
 
 
 @kernel
-def permuted(key: int, count: int, index: int) -> int:
-    """One value of a random order of `range(count)`, without making the others."""
+def permuted(key: int, count: int, index: int, backwards: bool = False) -> int:
+    """One value of a random order of `range(count)`, without making the others. `backwards` undoes that."""
     half = 1
     while 1 << 2 * half < count:
         half += 1
@@ -70,7 +71,10 @@ def permuted(key: int, count: int, index: int) -> int:
     while True:
         left, right = index >> half, index & mask
         for round_ in range(_FEISTEL_ROUNDS):
-            left, right = right, left ^ draw(key, right * _FEISTEL_ROUNDS + round_) & mask
+            if backwards:
+                left, right = right ^ draw(key, (left + 1) * _FEISTEL_ROUNDS - 1 - round_) & mask, left
+            else:
+                left, right = right, left ^ draw(key, right * _FEISTEL_ROUNDS + round_) & mask
         index = left << half | right
         if index < count:
             return index

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -20,8 +21,26 @@ _DOCUMENTS_ADVISED = 100
 _DOCUMENTS_AT_ONCE = 1 << 16
 
 
+class DocumentNumbers(NamedTuple):
+    """How documents are numbered through all sources and their layers."""
+
+    #: (sources + 1,) the number of each source's first document.
+    firsts: Ints
+    #: (sources,) the documents of each one's stored corpus.
+    stored: Ints
+
+    def split(self, documents: Any) -> tuple[Ints, Ints]:
+        """For each of these documents, its source and its number in the stored corpus."""
+        source = owner_of(self.firsts, documents)
+        return source, (documents - self.firsts[source]) % self.stored[source]
+
+
 class Sources:
-    """A stream's corpora, as if they were one. A source is one of them, named by its index in `corpora`."""
+    """A stream's corpora, as if they were one. A source is one of them, named by its index in `corpora`.
+
+    A view that repeats documents has several layers, and its shards are listed once for each. So each copy of
+    a document has a number of its own here, and planning shuffles the blocks of all layers together.
+    """
 
     def __init__(self, corpora: Sequence[Corpus]) -> None:
         self.corpora = tuple(corpora)
@@ -41,9 +60,13 @@ class Sources:
         self.choices = [choice_of(corpus) for corpus in corpora]
         self.block_tokens = self.readers[0].manifest.block_tokens
         self.remote = any(reader.store.remote for reader in self.readers)
-        shards = [shard for reader in self.readers for shard in reader.manifest.shards]
+        self.layers = [choice.layers if choice else 1 for choice in self.choices]
+        listed = [
+            reader.manifest.shards * layers for reader, layers in zip(self.readers, self.layers, strict=True)
+        ]
+        shards = [shard for each in listed for shard in each]
         #: The number of each source's first shard, and then the total.
-        self.shard_starts = starts_of([len(reader.manifest.shards) for reader in self.readers])
+        self.shard_starts = starts_of(list(map(len, listed)))
         #: The stored blocks and documents before each shard, and then the totals.
         self.block_starts = starts_of([shard.blocks for shard in shards])
         self.document_starts = starts_of([shard.documents for shard in shards])
@@ -51,10 +74,13 @@ class Sources:
         self.shard_tokens = np.array([shard.tokens for shard in shards], np.int64)
         for source, choice in enumerate(self.choices):
             if choice:
-                self.shard_tokens[self.shards_of(source)] = choice.tokens
+                self.shard_tokens[self.shards_of(source)] = choice.layer_tokens
         #: The blocks and documents before each source, and then the totals.
         self.first_blocks = self.block_starts[self.shard_starts]
         self.first_documents = self.document_starts[self.shard_starts]
+        self.numbers = DocumentNumbers(
+            self.first_documents, np.diff(self.first_documents) // np.array(self.layers, np.int64)
+        )
 
     def shards_of(self, source: int) -> Ints:
         return np.arange(self.shard_starts[source], self.shard_starts[source + 1])
@@ -70,7 +96,8 @@ class Sources:
 
         def fetch_from(source: int) -> list[Member]:
             wanted = blocks[bounds[source] : bounds[source + 1]]
-            return self.readers[source].fetch(wanted - self.first_blocks[source])
+            reader = self.readers[source]
+            return reader.fetch((wanted - self.first_blocks[source]) % reader.block_starts[-1])
 
         involved = np.flatnonzero(np.diff(bounds)).tolist()
         if self.remote and len(involved) > 1:
@@ -106,7 +133,7 @@ class Sources:
         found: dict[int, int] = {}
         for segments in self.segments_by_blocks(self.used_shards(source).tolist()):
             tight = too_tight(segments, cutting)
-            numbers = segments.document[tight] - self.first_documents[source]
+            numbers = self.numbers.split(segments.document[tight])[1]
             found.update(
                 zip(numbers.tolist(), (segments.prefix + segments.suffix)[tight].tolist(), strict=True)
             )
@@ -159,11 +186,16 @@ class Sources:
         return segments
 
     def index(self, shard: int) -> ShardIndex:
+        reader, number = self.stored(shard)
+        return reader.index(number)
+
+    def stored(self, shard: int) -> tuple[ShardReader, int]:
+        """A shard's corpus, and its number among the shards stored there."""
         source, local_shard = self.locate(shard)
-        return self.readers[source].index(local_shard)
+        return self.readers[source], local_shard % len(self.readers[source].manifest.shards)
 
     def locate(self, shard: int) -> tuple[int, int]:
-        """A shard's source, and its number in that source's corpus."""
+        """A shard's source, and its number through that source's layers."""
         source = int(owner_of(self.shard_starts, shard))
         return source, shard - int(self.shard_starts[source])
 

@@ -65,9 +65,10 @@ def in_input_order(stream: TokenStream, results: Iterable[tuple[Batch, Any]] | P
         [1, 2, 3]
     """
     timeline = timeline_of(stream)
-    if timeline.last.blends or timeline.is_forked:
+    if timeline.last.blends or timeline.is_forked or max(timeline.last.sources.layers) > 1:
         raise UsageError(
-            "A mixture or fork repeats or leaves out documents. Stream a list of the corpora instead."
+            "A mixture, a fork or a repeated view repeats or leaves out documents. Stream a list of the "
+            "corpora instead."
         )
     if stream.layout.packed and stream.objective and stream.objective.decodes:
         raise UsageError(

@@ -1,25 +1,25 @@
 """Checking the arguments of `TokenStream` and of its `fork`, and making the timeline of a fork."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...shards import UsageError
+from ...shards import Corpus, UsageError
 from ...shards.advice import option, spelled
 from ...shards.corpus import reader_of
+from ...shards.format.past import find_form
 from ..core.settings import whole_number
 from ..layouts import Concat, Layout
 from ..objectives import CausalLM, Objective, SpanCorruption
-from ..planning.opening import Opener, Source
+from ..planning.opening import Source
 from ..planning.period import Period, Point
-from ..planning.state import read_state
-from ..planning.timeline import Timeline
+from ..planning.resuming import follow, fork_point, is_same
+from ..planning.timeline import MOST_FORKS, Timeline
+from .feed import Feed
 
 #: The default of `TokenStream`'s objective. `is` tells it apart from a `CausalLM()` that the user passed.
 DEFAULT_OBJECTIVE = CausalLM()
 _MOST_LANES = 1_000_000
-#: What a run has seen is worked out through each earlier fork by recursion, which Python limits.
-MOST_FORKS = 128
 #: What a run has seen is counted for each token, and the counts have a fixed number of bits.
 _LAST_EPOCH = 1_000_000
 #: A loader state, or a position.
@@ -75,10 +75,11 @@ def check_objective(period: Period) -> None:
         )
 
 
-def locate(timeline: Timeline, at: At, epoch: int | None) -> tuple[Timeline, int, int]:
-    """The epoch and position of `at`, and the timeline with the seed and plan versions that a state names."""
+def locate(feed: Feed, at: At, epoch: int | None) -> tuple[Timeline, int, int]:
+    """The epoch and position of `at`, and the timeline, which for a state is that of its run."""
+    timeline = feed.timeline
     if isinstance(at, Mapping):
-        timeline, saved_epoch, position = read_state(timeline, at)
+        timeline, (saved_epoch, position) = follow(feed.script, at, feed.opener, feed.forks_on_change)
         if epoch not in (None, saved_epoch):
             raise UsageError(f"The state is in epoch {saved_epoch}, not {epoch}. Leave out epoch.")
         epoch = saved_epoch
@@ -99,45 +100,58 @@ def locate(timeline: Timeline, at: At, epoch: int | None) -> tuple[Timeline, int
 
 
 def fork_timeline(
-    timeline: Timeline,
-    at: At,
-    epoch: int | None,
-    source: Source | None,
-    changes: dict[str, Any],
-    opener: Opener,
+    feed: Feed, at: At, epoch: int | None, source: Source | None, changes: dict[str, Any]
 ) -> Timeline:
-    """`timeline` up to `at`, and then a period with the given `source` and `changes` to its other fields."""
-    timeline, epoch, position = locate(timeline, at, epoch)
-    if isinstance(at, Mapping) and position == len(timeline.sequence(epoch)) and not timeline.is_last(epoch):
-        # An unshuffled loader stays at the end of its epoch, where a shuffled one stands in the next.
-        epoch, position = epoch + 1, 0
-    periods = timeline.periods[: timeline.number_at(epoch, position) + 1]
-    if len(periods) > MOST_FORKS:
-        raise UsageError(f"A stream can have at most {MOST_FORKS} forks. Make fewer, larger changes.")
-    if isinstance(at, Mapping):
-        # The state has settled the seed, so no trainer may bring another.
-        periods = tuple(
-            each if each.has_own_seed else dataclasses.replace(each, has_own_seed=True) for each in periods
-        )
+    """The timeline up to `at`, and then a period with this `source` and these `changes`."""
+    timeline, epoch, position = locate(feed, at, epoch)
+    point = (
+        fork_point(timeline, Point(epoch, position)) if isinstance(at, Mapping) else Point(epoch, position)
+    )
+    periods = timeline.periods[: timeline.number_at(*point) + 1]
     before = periods[-1]
     if source is not None:
-        corpora, members, blends = opener.open(source, before.corpora)
-        stored = {corpus.url: reader_of(corpus).manifest.fingerprint for corpus in before.corpora}
-        for corpus in corpora:
-            if stored.setdefault(corpus.url, now := reader_of(corpus).manifest.fingerprint) != now:
-                raise UsageError(
-                    f"{corpus.url} was rebuilt or appended to since the run began, so what the run has seen "
-                    "of it is unknown. Restore the earlier corpus there, and give the new one a path of its "
-                    "own."
-                )
+        corpora, members, blends = feed.opener.open(source, before.corpora)
+        _require_known_past(corpora, timeline.version_after(before))
         if (members, blends) != (before.members, before.blends) or blends:
             changes = changes | {"corpora": corpora, "members": members, "blends": blends}
     fork = dataclasses.replace(
         before,
         **changes,
-        start=Point(epoch, position),
+        start=point,
         keeps_source="corpora" not in changes,
-        has_own_seed=before.has_own_seed or "seed" in changes,
+        is_edit=False,
+        spent=0,
+        is_settled=False,
+        # A state settles the seed, so that no trainer may bring another.
+        has_own_seed=before.has_own_seed or "seed" in changes or isinstance(at, Mapping),
+        has_own_lanes=before.has_own_lanes or "lanes" in changes,
         version=timeline.version_after(before),
     )
+    if isinstance(at, Mapping):
+        passed = [each for each in periods if each.start < point]
+        if len(passed) > 1 and passed[-1].is_settled and is_same(passed[-1], fork):
+            # The script runs again at each resume, and its run has made this change already.
+            return timeline.with_periods(passed)
+        periods = tuple(
+            each if each.is_settled else dataclasses.replace(each, has_own_seed=True, is_settled=True)
+            for each in periods
+        )
+    if len(periods) > MOST_FORKS:
+        raise UsageError(f"A stream can have at most {MOST_FORKS} forks. Make fewer, larger changes.")
     return timeline.with_periods([*periods, fork])
+
+
+def _require_known_past(corpora: Sequence[Corpus], version: int) -> None:
+    """Raise if a folder holds a corpus that is no later form of the one that the run has read there."""
+    earlier: dict[str, str] = {}
+    for corpus in corpora:
+        reader = reader_of(corpus)
+        first = earlier.setdefault(corpus.url, reader.manifest.fingerprint)
+        if first != reader.manifest.fingerprint and (
+            version < 3 or not find_form(reader.store, reader.manifest, first)
+        ):
+            raise UsageError(
+                f"{corpus.url} was {'rebuilt' if version >= 3 else 'rebuilt or appended to'} since the run "
+                "began, so what the run has seen of it is unknown. Restore the earlier corpus there, and "
+                "give the new one a path of its own."
+            )

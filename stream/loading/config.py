@@ -15,7 +15,7 @@ from ..layouts import LAYOUTS
 from ..objectives import OBJECTIVES
 from ..planning.mixtures.mix import Mix
 
-_PLAIN = ("seed", "shuffle", "drop_last", "lanes", "plan_version", "cache_dir", "cache_limit")
+_PLAIN = ("seed", "shuffle", "drop_last", "lanes", "plan_version", "on_change", "cache_dir", "cache_limit")
 _FORK_CHANGES = ("source", "mix", "layout", "objective", "lanes", "seed")
 # `TokenStream`, whose file imports this one.
 _Stream = TypeVar("_Stream")
@@ -69,7 +69,7 @@ def _arguments(
         _check_keys(f"[views.{name}]", table, ("corpus", *VIEW_SETTINGS), required=("corpus",))
         base = locate(table.pop("corpus"))
         corpus = base if isinstance(base, Corpus) else Corpus(base, storage_options=storage_options)
-        views[name] = view_from(corpus, table, folder)
+        views[name] = view_from(corpus, table, folder).named(name)
 
     arguments = _settings(config, locate)
     if isinstance(cache_dir := arguments.get("cache_dir"), str) and cache_dir and not is_url(cache_dir):
@@ -105,16 +105,23 @@ def _settings(config: dict[str, Any], locate: Callable[[Any], str | Corpus]) -> 
     elif "mix" in config:
         arguments["source"] = stages = []
         for mix in _listed(config["mix"]):
-            _check_keys("[[mix]]", mix, ("weights", "tokens"), required=("weights",))
-            if not isinstance(mix["weights"], dict):
-                raise UsageError('weights is a table, as in weights = { "web/" = 0.7, "code/" = 0.3 }.')
-            weights = {locate(location): weight for location, weight in mix["weights"].items()}
-            stages.append(Mix(weights, tokens=mix.get("tokens")))
+            _check_keys("[[mix]]", mix, ("weights", "to", "tokens", "scaled"), required=("weights",))
+            weights, to = (
+                _weights(name, mix[name], locate) if name in mix else None for name in ("weights", "to")
+            )
+            stage = Mix(weights or {}, to=to, tokens=mix.get("tokens"))
+            stages.append(stage.scaled(mix["scaled"]) if "scaled" in mix else stage)
     if "layout" in config:
         arguments["layout"] = make_setting("layout", config["layout"], LAYOUTS)
     if "objective" in config:
         arguments["objective"] = make_setting("objective", config["objective"], {**OBJECTIVES, "None": None})
     return arguments
+
+
+def _weights(name: str, table: Any, locate: Callable[[Any], str | Corpus]) -> dict[Any, Any]:
+    if not isinstance(table, dict):
+        raise UsageError(f'{name} is a table, as in {name} = {{ "web/" = 0.7, "code/" = 0.3 }}.')
+    return {locate(location): weight for location, weight in table.items()}
 
 
 def _listed(value: Any) -> list[Any]:

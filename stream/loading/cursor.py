@@ -15,8 +15,10 @@ from typing import Any, NamedTuple
 
 from ...shards import UsageError
 from ..core.settings import whole_number
+from ..planning.resuming import Resumed
 from ..planning.sequence import Steps
-from ..planning.state import Skip, Skips
+from ..planning.state import Skip, Skips, write_state
+from ..planning.step_log import StepLog, Stretch
 from ..planning.timeline import Timeline
 
 
@@ -37,6 +39,8 @@ class Reached(enum.IntEnum):
     ENDED = 5
     #: The workers of a plain `DataLoader` have read a part of the epoch, and an unknown amount was used.
     READ_AHEAD = 6
+    #: The stream was made from a state of this place, and has had no loop.
+    LOADED = 7
 
 
 class Place(NamedTuple):
@@ -56,7 +60,7 @@ class Place(NamedTuple):
 
     @property
     def has_looped(self) -> bool:
-        return self.reached not in (Reached.NEW, Reached.CHOSEN_FIRST)
+        return self.reached not in (Reached.NEW, Reached.CHOSEN_FIRST, Reached.LOADED)
 
 
 class Move(enum.Enum):
@@ -78,6 +82,8 @@ class Leg:
     steps: Steps
     #: How many of the steps the loop has delivered.
     taken: int = 0
+    #: How many steps make an optimizer step, or 0 if that is unknown.
+    accumulation: int = 0
 
     @property
     def position(self) -> int:
@@ -90,6 +96,12 @@ class Leg:
     @property
     def place(self) -> Place:
         return Place(self.epoch, self.position, Reached.ENDED if self.is_over else Reached.INSIDE)
+
+    def stretch(self) -> Stretch:
+        """The steps that have been delivered, for the log."""
+        where = self.epoch, self.steps.start, self.steps.ranks, self.accumulation, self.taken
+        end = -1 if self.is_over else self.position
+        return Stretch(*where, self.epoch, len(self.timeline.sequence(self.epoch)), end)
 
 
 class Start(NamedTuple):
@@ -117,6 +129,11 @@ class Cursor:
     #: The steps that the latest batch came from. They are kept after its loop ends.
     last_leg: Leg | None = None
     skips: Skips = Skips()  # noqa: RUF009
+    #: The run's steps before those of `unlogged`, which is the latest leg that gave a batch.
+    log: StepLog | None = StepLog()  # noqa: RUF009
+    unlogged: Leg | None = None
+    #: How many steps a trainer makes one optimizer step of, if its adapter has said so.
+    accumulation: int = 0
     #: Whether the latest move was a skip. `move` is then that of a seek.
     skipped: bool = False
     #: How the stream's earlier loops had ended when this cursor was made. The first move or batch clears it.
@@ -151,6 +168,27 @@ class Cursor:
     def loaded(self) -> bool:
         return self.move in (Move.LOAD, Move.LOAD_CONFIRMED)
 
+    def load(self, resumed: Resumed) -> None:
+        self.timeline, self.skips, self.log, self.unlogged = (
+            resumed.timeline,
+            resumed.skips,
+            resumed.steps,
+            None,
+        )
+        self.go_to(resumed.epoch, resumed.position, Move.LOAD)
+
+    def steps_taken(self) -> StepLog | None:
+        leg = self.unlogged
+        return self.log.add(leg.stretch()) if self.log is not None and leg and leg.taken else self.log
+
+    def state(self) -> dict[str, Any]:
+        return write_state(self.timeline, self.epoch, self.position, self.skips, self.steps_taken())
+
+    def undo_look(self) -> None:
+        assert self.look
+        self.unlogged = None
+        self.go_to(*self.look)
+
     def remaining(self, ranks: int) -> int:
         """The steps to the end of the epoch. A look at one batch has used none, once its loop is over."""
         start = self.look if self.look and not self.leg else self
@@ -166,7 +204,7 @@ class Cursor:
         epoch = self.timeline.check_epoch(epoch)
         if self.look and self.look.epoch == epoch:
             # A look at one batch must not use up a position that was loaded.
-            self.go_to(*self.look)
+            self.undo_look()
         if self.skipped and epoch < self.epoch:
             raise UsageError(
                 f"The loader has skipped to epoch {self.epoch}, so set_epoch({epoch}) would go back to data "
@@ -193,7 +231,7 @@ class Cursor:
     def skip(self, count: int, ranks: int) -> None:
         """Go to where so many more steps would leave the cursor, and record that."""
         if self.look and not self.leg:
-            self.go_to(*self.look)
+            self.undo_look()
         timeline, epoch, left = self.timeline, self.epoch, whole_number("steps", count, least=0)
         if not left:
             return
@@ -208,6 +246,9 @@ class Cursor:
                 f"The mixture ends after {skip.steps - left + steps.count:,} more steps, so {skip.steps:,} "
                 "cannot be skipped. Skip at most that many."
             )
+        if self.log == StepLog() and not self.unlogged:
+            # The log must show where the run began, though it took no step there.
+            self.log = self.log.add(Leg(timeline, skip.epoch, timeline.steps(*skip[:2], ranks)).stretch())
         self.go_to(*self._after(Leg(timeline, epoch, steps, left)), self.move if self.loaded else Move.SEEK)
         self.skips, self.skipped = self.skips.add(skip), True
 
@@ -216,7 +257,7 @@ class Cursor:
         if self.refusal:
             raise UsageError(self.refusal)
         if self.look:
-            self.go_to(*self.look)
+            self.undo_look()
         elif not self.move and self.timeline.shuffle:
             self._require_known_place(ranks, counted)
         elif not self.move and not counted:
@@ -251,6 +292,8 @@ class Cursor:
 
     def follow(self, leg: Leg) -> None:
         """Move to just after the steps of `leg` that have been delivered."""
+        if leg is not self.unlogged:
+            self.log, self.unlogged = self.steps_taken(), leg
         self.epoch, self.position = self._after(leg)
         self.move, self.last_leg, self.skipped, self.inherited = None, leg, False, None
 

@@ -3,7 +3,7 @@
 import copy
 import multiprocessing.context
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -15,9 +15,11 @@ from ..core.settings import flag
 from ..layouts import Layout
 from ..models.guard import Guard
 from ..objectives import CausalLM, Objective, default_objective
+from ..planning.finding import Locations
 from ..planning.opening import Opener, Source
 from ..planning.period import Period
 from ..planning.plan import PLAN_VERSION, check_version
+from ..planning.resuming import restore
 from ..planning.timeline import Timeline
 from ..reading.reader import read_batch
 from ..reports.explain import ExplainedPiece, explain_batch, find_positions
@@ -27,7 +29,7 @@ from .adapter import calling_adapter
 from .arguments import DEFAULT_OBJECTIVE, At, check_objective, check_settings, fork_timeline, locate
 from .config import make_stream, read_config
 from .device import Device
-from .feed import FedDataset, Feed
+from .feed import FedDataset, Feed, feed_of
 from .loader import Loader
 from .loop import StreamLoop
 from .mapping import BatchFunction
@@ -60,13 +62,16 @@ class TokenStream(FedDataset):
         dp_rank: This process's data-parallel rank. The default is from `torch.distributed`, torch_xla or the
             environment. Give it under tensor or pipeline parallelism.
         dp_world_size: The number of data-parallel ranks. Give it with `dp_rank`.
-        lanes: The stretches of an epoch from which batches come in turn. With more than 128 readers (ranks
-            times workers), give the readers of the largest cluster that the run will use, up to a million.
+        lanes: The stretches of an epoch from which batches come in turn, up to a million. The default goes by
+            the size of the corpus. A new run on more than 128 ranks takes one for each rank.
         storage_options: fsspec's options for a corpus in a bucket.
         cache_dir: A local folder that keeps what is downloaded from a URL. Processes may share it.
         cache_limit: The most that it holds, in bytes or as "1.5TB". The default is "100GB".
         plan_version: 1 or 2 repeats an earlier release's run from its start. A loaded state brings its own.
         check_model: Whether `check` runs on each transformers model that is given one of the first batches.
+        on_change: What a loader does with a state of other settings. "fork" changes the run from there on,
+            and logs what changed. A mixture's `tokens`, stages and ramps then count from the start of the
+            run.
 
     Raises:
         UsageError: If the settings cannot work together, or with these corpora. That includes a layout with
@@ -98,12 +103,15 @@ class TokenStream(FedDataset):
         cache_limit: int | str | None = None,
         plan_version: int = PLAN_VERSION,
         check_model: bool = True,
+        on_change: Literal["refuse", "fork"] = "refuse",
     ) -> None:
         given = {"layout": layout, "objective": objective, "seed": 0 if seed is None else seed}
         settings = check_settings(given | {"lanes": lanes}, shuffle := flag("shuffle", shuffle))
         ranks = Ranks(dp_rank, dp_world_size)
-        self._opener = Opener(storage_options, open_cache(cache_dir, cache_limit))
-        corpora, members, blends = self._opener.open(source)
+        if on_change not in ("refuse", "fork"):
+            raise UsageError(f'on_change must be "refuse" or "fork", not {on_change!r}.')
+        opener = Opener(storage_options, open_cache(cache_dir, cache_limit))
+        corpora, members, blends = opener.open(source)
         if objective is DEFAULT_OBJECTIVE:
             settings["objective"] = default_objective(corpora) or objective
         period = Period(
@@ -111,15 +119,59 @@ class TokenStream(FedDataset):
             members=members,
             blends=blends,
             has_own_seed=seed is not None,
+            has_own_lanes=lanes is not None,
             shuffle=shuffle,
             drop_last=flag("drop_last", drop_last),
             version=check_version(plan_version),
             **settings,
         )
-        timeline = Timeline([period], fork_version=period.version)
+        timeline = Timeline([period], fork_version=period.version).for_cluster(ranks.likely_count())
         check_objective(period)
+        self._feed = Feed(
+            timeline, ranks, opener, Guard(timeline, flag("check_model", check_model)), on_change == "fork"
+        )
         self._admit(timeline)
-        self._feed = Feed(timeline, ranks, Guard(timeline, flag("check_model", check_model)))
+
+    @classmethod
+    def from_state(
+        cls,
+        state: Mapping[str, Any],
+        *,
+        locations: Locations | None = None,
+        dp_rank: int | None = None,
+        dp_world_size: int | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        cache_dir: Location | None = None,
+        cache_limit: int | str | None = None,
+    ) -> "TokenStream":
+        """The stream of a whole run, from one of its states alone. Functions of `map` are not recorded.
+
+        Args:
+            state: What `loader.state_dict()` returned.
+            locations: For a corpus that has moved, or a folder above it, the new path, URL or `Corpus`.
+            dp_rank: As for `TokenStream`, and so are `dp_world_size`, `cache_dir` and `cache_limit`.
+            storage_options: For the sources in a bucket, which must all lie in one.
+
+        Returns:
+            A new stream with every batch that the run has had. Its loops and loaders begin at the state.
+
+        Raises:
+            UsageError: If the state is damaged or has no history, or a source is missing or differs.
+
+        Example:
+            >>> from tokenfeed.stream import Pack, TokenStream
+            >>> loader = TokenStream("corpus/", Pack(64, batch_size=2), seed=7).loader()
+            >>> *_, batch = loader.steps(3)
+            >>> TokenStream.from_state(loader.state_dict()).batch_at(2)["input_ids"].equal(batch["input_ids"])
+            True
+        """
+        opener = Opener(storage_options, open_cache(cache_dir, cache_limit))
+        start, stream = restore(state, opener, locations or {}), cls.__new__(cls)
+        ranks, guard = Ranks(dp_rank, dp_world_size), Guard(start.timeline, enabled=True)
+        vars(stream)["_feed"] = Feed(
+            start.timeline, ranks, opener, guard, chosen_epoch=start.epoch, start=start
+        )
+        return stream
 
     @classmethod
     def from_config(cls, path: Location, **overrides: Any) -> "TokenStream":
@@ -187,7 +239,8 @@ class TokenStream(FedDataset):
     def __len__(self) -> int:
         if adapter := calling_adapter():
             adapter.before_length(self)
-        return self._feed.timeline.steps(self.epoch, 0, self._feed.rank().world_size).count
+        ranks = self._feed.rank().world_size
+        return self._feed.timeline.steps(self.epoch, 0, ranks).count
 
     def __iter__(self) -> StreamLoop:
         self._before_use()
@@ -229,8 +282,8 @@ class TokenStream(FedDataset):
             >>> stream.summary().batches == len(stream)
             True
         """
-        epoch = self._feed.epoch_in_use
-        return summarize_epoch(self._feed.timeline, epoch, self._feed.rank().world_size)
+        ranks = self._feed.rank().world_size
+        return summarize_epoch(self._feed.timeline, self._feed.epoch_in_use, ranks)
 
     def batch_at(self, position: int, *, epoch: int | None = None) -> Batch:
         """One batch, with no loop. It is whole, also where an epoch's last steps split it among ranks.
@@ -325,7 +378,8 @@ class TokenStream(FedDataset):
         From `at` on, each source gives its least-seen tokens first. What is not given stays.
 
         Args:
-            at: A loader state, or a position.
+            at: A position, or a loader state. If the state's run has made this change already, there is no
+                second fork.
             epoch: The epoch of a position. The default is 0.
             source: As for `TokenStream`. A corpus or view gives what the epoch has not had yet, and then
                 whole epochs. The `tokens` of a `Mix` count from the fork. With none, the rest of the stages
@@ -352,12 +406,14 @@ class TokenStream(FedDataset):
         given: dict[str, Any] = {name: value for name, value in optional.items() if value is not None}
         given |= {} if objective is _SAME_OBJECTIVE else {"objective": objective}
         changes = check_settings(given, self._feed.timeline.shuffle)
-        timeline = fork_timeline(self._feed.timeline, at, epoch, source, changes, self._opener)
+        timeline = fork_timeline(self._feed, at, epoch, source, changes)
         check_objective(timeline.last)
         self._admit(timeline)
-        fork = self._derive(timeline, 0, self._feed.maps)
+        start = self._feed.derive().start
+        start = start if start and start[1:3] <= timeline.last.start else None
+        fork = self._derive(script=timeline, chosen_epoch=0, start=start)
         # This raises if the model that the stream was fitted to takes no batch of the new layout.
-        fork._feed.making(timeline)
+        feed_of(fork).making(timeline)
         return fork
 
     def map(self, function: BatchFunction) -> "TokenStream":
@@ -386,7 +442,7 @@ class TokenStream(FedDataset):
         """
         if not callable(function):
             raise UsageError(f"stream.map takes a function of one batch, not {function!r}.")
-        return self._derive(self._feed.timeline, self.epoch, (*self._feed.maps, function))
+        return self._derive(maps=(*self._feed.maps, function))
 
     def consumed(self, at: At, *, epoch: int | None = None) -> tuple[SourceSummary, ...]:
         """What the run has had of each source before `at`, earlier epochs included. It reads no tokens.
@@ -396,7 +452,7 @@ class TokenStream(FedDataset):
             epoch: The epoch of a position. The default is 0.
 
         Returns:
-            For each source, its `url`, `tokens`, `share` of all tokens, and `passes`.
+            For each source, its `name`, `url`, `tokens`, `share` of all tokens, and `passes`.
 
         Raises:
             UsageError: If `at` is not in this stream.
@@ -406,7 +462,7 @@ class TokenStream(FedDataset):
             >>> TokenStream("corpus/", Concat(64, batch_size=2)).consumed(10)[0].tokens
             1280
         """
-        return find_consumed(*locate(self._feed.timeline, at, epoch))
+        return find_consumed(*locate(self._feed, at, epoch))
 
     def unseen(self, at: At, *, epoch: int | None = None) -> tuple[Corpus, ...]:
         """The documents of which the run has had no token before `at`. It reads no tokens.
@@ -427,7 +483,7 @@ class TokenStream(FedDataset):
             >>> len(rest)
             260
         """
-        return find_unseen(*locate(self._feed.timeline, at, epoch))
+        return find_unseen(*locate(self._feed, at, epoch))
 
     def check(self, model: Any) -> None:
         """Find out before training whether these batches work with a model.
@@ -473,8 +529,8 @@ class TokenStream(FedDataset):
             >>> stream.batch_at(0)["attention_mask"].shape
             torch.Size([2, 1, 64, 64])
         """
-        fitted = self._derive(self._feed.timeline, self.epoch, self._feed.maps)
-        fitted._feed.fit = fitted._feed.fit_to(model)
+        fitted = self._derive()
+        feed_of(fitted).fit = feed_of(fitted).fit_to(model)
         return fitted
 
     def _admit(self, timeline: Timeline) -> None:
@@ -483,14 +539,15 @@ class TokenStream(FedDataset):
         # than that for overflow. Planning comes last, since it can be slow.
         _ = timeline.last.collate
         refuse_overflow(timeline)
-        timeline.prepare()
+        # A script that is to fork a run may never need the plan of its own settings from their start.
+        if timeline.is_forked or not self._feed.forks_on_change:
+            timeline.prepare()
 
-    def _derive(self, timeline: Timeline, epoch: int, maps: tuple[BatchFunction, ...]) -> "TokenStream":
+    def _derive(self, **changes: Any) -> "TokenStream":
         """A fork, or a mapped or fitted stream. It has had no loops, and has checked no model."""
-        stream, guard = copy.copy(self), Guard(timeline, self._feed.guard.enabled)
-        vars(stream)["_feed"] = Feed(
-            timeline, copy.copy(self._feed.ranks), guard, epoch, maps, self._feed.fit
-        )
+        stream, feed = copy.copy(self), self._feed.derive(**changes)
+        feed.guard = Guard(feed.script, feed.guard.enabled)
+        vars(stream)["_feed"] = feed
         return stream
 
     def _before_use(self) -> None:

@@ -1,9 +1,10 @@
 """`Feed`: the insides of a stream, which its loaders and adapters use and its users do not see."""
 
 import copy
+import dataclasses
 import itertools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -13,7 +14,8 @@ from ..core.batch import Batch, Step
 from ..core.rows import Rows
 from ..models import calls
 from ..models.guard import Guard
-from ..planning.state import read_state
+from ..planning.opening import Opener
+from ..planning.resuming import Resumed, resume
 from ..planning.timeline import Timeline
 from ..reports.notices import report_plan
 from .cursor import Cursor, Place, Reached
@@ -29,37 +31,47 @@ if TYPE_CHECKING:
 class Follower(Protocol):
     """A `Loader`, whose file imports this one."""
 
+    _cursor: Cursor
+
     def set_epoch(self, epoch: int) -> None: ...
 
 
+@dataclasses.dataclass(eq=False)
 class Feed:
     """A timeline as one process uses it: with this process's rank, and how far its loops have come."""
 
-    _timeline: Timeline
+    #: The timeline that the stream's arguments describe. A loaded state is compared with this one.
+    script: Timeline
+    ranks: Ranks
+    opener: Opener
+    #: Checks the models that get the first batches. It learns of each batch through `making`.
+    guard: Guard
+    #: Whether a state with other settings makes a fork, and is not refused.
+    forks_on_change: bool = False
+    #: The epoch of the stream's latest `set_epoch`. The adapters' evaluations repeat it.
+    chosen_epoch: int = 0
+    #: The functions of `TokenStream.map`. They are no part of the timeline, which is pickled for workers.
+    maps: tuple[BatchFunction, ...] = ()
+    #: After `TokenStream.for_model`, what gives packed batches the model's form.
+    fit: "Fit | None" = None
+    #: For `TokenStream.from_state`, where the stream's loops begin.
+    start: Resumed | None = None
 
-    def __init__(
-        self,
-        timeline: Timeline,
-        ranks: Ranks,
-        guard: Guard,
-        epoch: int = 0,
-        maps: tuple[BatchFunction, ...] = (),
-        fit: "Fit | None" = None,
-    ) -> None:
-        self.ranks, self.progress = ranks, LoopRecord(Place(epoch, 0, Reached.NEW))
-        #: Checks the models that get the first batches. It learns of each batch through `making`.
-        self.guard = guard
-        #: The functions of `TokenStream.map`. They are no part of the timeline, which is pickled for workers.
-        self.maps = maps
-        #: After `TokenStream.for_model`, what gives packed batches the model's form.
-        self.fit = fit
-        #: The epoch of the stream's latest `set_epoch`. The adapters' evaluations repeat it.
-        self.chosen_epoch = epoch
+    def __post_init__(self) -> None:
+        place = (
+            Place(*self.start[1:3], Reached.LOADED)
+            if self.start
+            else Place(self.chosen_epoch, 0, Reached.NEW)
+        )
+        self.progress = LoopRecord(place)
         #: The cursor of the latest loop over the bare stream, which the next such loop replaces.
         self.bare_cursor: Cursor | None = None
         #: The timeline whose batches the position in `progress` counts.
-        self._recorded = timeline
-        self.use(timeline, epoch)
+        self._recorded = self.script
+        #: The latest state that was loaded, with its ranks and its result. Lightning loads each several
+        #: times.
+        self._loaded: tuple[Any, Resumed] | None = None
+        self.use(self.script, place.epoch)
         #: The loaders that follow `set_epoch`.
         self.loaders: weakref.WeakSet[Follower] = weakref.WeakSet()
 
@@ -70,14 +82,24 @@ class Feed:
         vars(self).update(state, loaders=weakref.WeakSet())
 
     def __copy__(self) -> "Feed":
-        """A feed that has had no loops, at this one's epoch."""
-        return Feed(self.timeline, copy.copy(self.ranks), self.guard, self.epoch, self.maps, self.fit)
+        return self.derive()
+
+    def derive(self, **changes: Any) -> "Feed":
+        """A feed that has had no loops, at this one's epoch, with `changes` to its fields."""
+        start = self.start if self.progress.read().reached is Reached.LOADED else None
+        fields: dict[str, Any] = {
+            "script": self.timeline,
+            "ranks": copy.copy(self.ranks),
+            "chosen_epoch": self.epoch,
+            "start": start,
+        }
+        return dataclasses.replace(self, **fields | changes)
 
     @property
     def timeline(self) -> Timeline:
-        """The timeline in use. A loaded state can bring another seed or plan version to one loader alone."""
+        """The timeline in use. A loaded state can bring another seed or a history to one loader alone."""
         if state := self.progress.take_state():
-            self._timeline = read_state(self._timeline, state)[0]
+            self._timeline = self._resume(state).timeline
         return self._timeline
 
     @property
@@ -98,6 +120,10 @@ class Feed:
     def new_cursor(self, place: Place | None = None) -> Cursor:
         """The cursor of a new loader, or of a loop over the bare stream."""
         place = place or self.progress.read()
+        if self.start and place[:2] == self.start[1:3] and place.reached in (Reached.LOADED, Reached.LOOKED):
+            cursor = Cursor(self.timeline, place.epoch)
+            cursor.load(self.start._replace(timeline=self.timeline))
+            return cursor
         is_inside = place.position and place.reached is not Reached.ENDED
         return Cursor.at(self._recorded if is_inside else self.timeline, place)
 
@@ -163,6 +189,9 @@ class Feed:
     def set_epoch(self, epoch: int) -> None:
         timeline = self.timeline
         epoch = timeline.check_epoch(epoch)
+        if (place := self.progress.read()).reached is Reached.LOADED and epoch <= place.epoch:
+            # The loaded position is kept, or an earlier epoch refused, as by a loader.
+            return self.new_cursor().set_epoch(epoch)
         if get_worker_info() is None:
             for loader in self.loaders:
                 loader.set_epoch(epoch)
@@ -173,21 +202,39 @@ class Feed:
 
     def take_seed(self, seed: int) -> None:
         """Use a trainer's seed from now on, unless the stream has its own."""
-        if (timeline := self.timeline.with_seed(seed)) is not self._timeline:
-            timeline.prepare()
-            self.progress.stop_following()
-            self._timeline = self._recorded = timeline
+        self._change_script(self.script.with_seed(seed))
 
-    def load(self, state: Any) -> tuple[Timeline, int, int]:
+    def _change_script(self, script: Timeline) -> None:
+        """Put a script in the place of the present one, which nobody has read from yet."""
+        old, self.script = self.script, script
+        if script is old:
+            return
+        self._loaded = None
+        if self.timeline is old:
+            self.progress.stop_following()
+            self._timeline = self._recorded = script
+        for cursor in map(cursor_of, self.loaders):
+            if cursor.timeline is old and not (cursor.last_leg or cursor.loaded):
+                cursor.timeline = script
+
+    def _resume(self, state: Any) -> Resumed:
+        given = dict(state) if isinstance(state, Mapping) else state, self.ranks.likely_count()
+        if not self._loaded or self._loaded[0] != given:
+            self._loaded = given, resume(self.script, state, self.opener, self.forks_on_change, given[1])
+        return self._loaded[1]
+
+    def load(self, state: Any) -> Resumed:
         """Read a state and put its timeline in use. Loaders that already exist keep their own."""
-        timeline, epoch, position = read_state(self.timeline, state)
-        self.use(timeline, epoch)
-        return timeline, epoch, position
+        resumed = self._resume(state)
+        self.use(resumed.timeline, resumed.epoch)
+        return resumed
 
     def rank(self) -> Rank:
         """This process's rank. The first call also tells the user what the plan leaves out or repeats."""
         first_use = self.ranks.resolved is None
-        rank, epoch = self.ranks.resolve(), self.epoch
+        rank, epoch = self.ranks.resolve(), self.epoch_in_use
+        if first_use:
+            self._change_script(self.script.for_cluster(rank.world_size))
         self.timeline.count_steps(epoch, rank.world_size)
         worker = get_worker_info()
         if first_use and rank.number == 0 and not (worker and (worker.id or epoch)):
@@ -210,6 +257,10 @@ class FedDataset(IterableDataset[Batch]):
 def feed_of(stream: FedDataset) -> Feed:
     """This is a function, because any member of a stream without an underscore would be public."""
     return stream._feed
+
+
+def cursor_of(loader: Follower) -> Cursor:
+    return loader._cursor
 
 
 def timeline_of(stream: FedDataset) -> Timeline:

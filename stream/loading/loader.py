@@ -3,7 +3,7 @@
 import dataclasses
 import weakref
 from collections.abc import Generator, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch.utils.data import DataLoader, default_convert
@@ -12,14 +12,13 @@ from ...shards import UsageError
 from ..core.batch import Batch, Step
 from ..core.rows import Rows
 from ..core.settings import whole_number
-from ..planning.state import skips_of, write_state
 from ..planning.timeline import Timeline
 from ..reports.notices import warn_inside_run
 from ..reports.summary import SourceSummary, find_consumed
 from .adapter import Adapter, calling_adapter
-from .cursor import Cursor, Leg, Move
+from .cursor import Leg
 from .device import Device, Transfer, check_device
-from .feed import FedDataset, feed_of
+from .feed import FedDataset, cursor_of, feed_of
 from .loop import Loop
 from .ranks import Rank
 from .updates import weighted_updates
@@ -115,7 +114,12 @@ class Loader(DataLoader[Batch]):
     def __getstate__(self) -> dict[str, Any]:
         # torch cannot hand a generator to a spawned process, and no batch depends on this one.
         unsent = dict.fromkeys(["_workers", "sampler", "generator"])
-        return vars(self) | unsent | {"_cursor": dataclasses.replace(self._cursor, leg=None, last_leg=None)}
+        legs = dict.fromkeys(["leg", "last_leg", "unlogged"], cast(Any, None))
+        return (
+            vars(self)
+            | unsent
+            | {"_cursor": dataclasses.replace(self._cursor, log=self._cursor.steps_taken(), **legs)}
+        )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, generator=torch.Generator())
@@ -124,7 +128,8 @@ class Loader(DataLoader[Batch]):
     def __len__(self) -> int:
         if adapter := calling_adapter():
             adapter.before_length(self)
-        return self._cursor.timeline.steps(self.epoch, 0, self._feed.rank().world_size).count
+        ranks = self._feed.rank().world_size
+        return self._cursor.timeline.steps(self.epoch, 0, ranks).count
 
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
         return _LoaderLoop(self)
@@ -210,7 +215,7 @@ class Loader(DataLoader[Batch]):
         """What lies before the present position, over all ranks and epochs. Skipped steps count too.
 
         Returns:
-            For each source, its `url`, `tokens`, `share` of all tokens, and `passes`.
+            For each source, its `name`, `url`, `tokens`, `share` of all tokens, and `passes`.
 
         Example:
             >>> from tokenfeed.stream import Concat, TokenStream
@@ -222,10 +227,10 @@ class Loader(DataLoader[Batch]):
         return find_consumed(self._cursor.timeline, self.epoch, self.position)
 
     def state_dict(self) -> dict[str, Any]:
-        """The epoch and position, with enough to recognise the stream.
+        """The epoch and position, with the run's history: each change of settings and of cluster.
 
         Returns:
-            A few JSON values, the same on every rank.
+            A few JSON values, the same on every rank. They hold no credentials.
 
         Example:
             >>> from tokenfeed.stream import Pack, TokenStream
@@ -234,16 +239,20 @@ class Loader(DataLoader[Batch]):
             >>> loader.state_dict()["position"]
             3
         """
-        return write_state(self._cursor.timeline, self.epoch, self.position, self._cursor.skips)
+        return self._cursor.state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a state, with any number of ranks and workers.
+
+        The stream needs only the run's latest settings. After an append the run keeps the corpus that it had.
+        With `on_change="fork"` it takes in the new documents, and any other change of settings.
 
         Args:
             state: What `state_dict` returned, on any rank.
 
         Raises:
-            UsageError: If the state is from a stream with other data or settings. It names the difference.
+            UsageError: If the settings differ from the run's, or one of its sources is missing or was
+                rebuilt. It names the cause.
 
         Example:
             >>> from tokenfeed.stream import Pack, TokenStream
@@ -254,10 +263,8 @@ class Loader(DataLoader[Batch]):
             >>> next(iter(second)).position
             3
         """
-        timeline, epoch, position = self._feed.load(state)
-        self._cursor.timeline, self._cursor.skips = timeline, skips_of(state)
-        self._cursor.go_to(epoch, position, Move.LOAD)
-        warn_inside_run(timeline, epoch, position)
+        self._cursor.load(self._feed.load(state))
+        warn_inside_run(self._cursor.timeline, self.epoch, self.position)
 
     def steps(self, count: int) -> Iterator[Batch]:
         """The next batches from the current position, across the ends of epochs.
@@ -359,8 +366,7 @@ class _LoaderLoop(Loop):
         return super()._read_rows(leg, rank)
 
     def _making(self, timeline: Timeline) -> tuple[list[Step], list[Step]]:
-        loader = self._loader
-        return self._feed.making(timeline, Transfer.of(loader._device, loader.pin_memory), loader._fit)
+        return making_of(self._loader, timeline)
 
 
 class _EpochSampler:
@@ -375,8 +381,10 @@ class _EpochSampler:
 
 
 # These are functions, because any member of a loader without an underscore would be public.
-def cursor_of(loader: Loader) -> Cursor:
-    return loader._cursor
+def making_of(loader: Loader, timeline: Timeline) -> tuple[list[Step], list[Step]]:
+    return feed_of(loader.dataset).making(
+        timeline, Transfer.of(loader._device, loader.pin_memory), loader._fit
+    )
 
 
 def workers_of(loader: Loader) -> Workers:

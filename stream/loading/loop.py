@@ -11,7 +11,7 @@ from torch.utils.data import get_worker_info
 from ...shards import UsageError
 from ..core.batch import Batch, Step
 from ..core.rows import Rows
-from ..planning.state import skips_of, write_state
+from ..planning.state import write_state
 from ..planning.timeline import Timeline
 from ..reading.reader import read_steps
 from ..reports.notices import warn_of_rereading, warn_of_split_runs
@@ -127,6 +127,7 @@ class Loop(Iterator[Batch]):
                 self._stop()
             epoch = cursor.timeline.check_epoch(epoch + 1)
             leg = Leg(cursor.timeline, epoch, cursor.timeline.steps(epoch, 0, self._ranks))
+        leg.accumulation = self._accumulation or cursor.accumulation
         self._leg = cursor.leg = leg
         due = int(min(-(-leg.steps.count // self._stride), self._left))
         self._batches, self._due, self._process = self._read(leg, due), due, os.getpid()
@@ -201,6 +202,8 @@ class StreamLoop(Loop):
 
     def __init__(self, feed: Feed) -> None:
         super().__init__(feed, feed.new_cursor())
+        # The first call may fit the lanes to the cluster, which the cursors below must know of.
+        feed.rank()
         worker = get_worker_info()
         self._worker, self._stride = (worker.id, worker.num_workers) if worker else (0, 1)
         self._readers, self._in_worker = self._stride, worker is not None
@@ -210,13 +213,13 @@ class StreamLoop(Loop):
             self._cursor = feed.new_cursor(self._start_place)
         #: The steps at the start of the loop that belong to other workers.
         self._offset = self._worker
-        #: Whether the loop goes on in an epoch that `set_epoch` chose after a state of an earlier one.
-        self._passed_state = False
-        feed.rank()
+        #: Whether the loop goes on in an epoch that `set_epoch` chose after a state of an earlier one, and
+        #: whether it has loaded any state.
+        self._passed_state = self._has_loaded = False
 
     def _begin(self) -> None:
         feed = self._feed
-        if not (self._start_place or self._cursor.move):
+        if not (self._start_place or self._has_loaded):
             self._cursor = feed.new_cursor()
         super()._begin()
         cursor = self._cursor
@@ -262,7 +265,13 @@ class StreamLoop(Loop):
             epoch, position = cursor.last_leg.epoch, cursor.last_leg.position
         else:
             epoch, position = cursor.epoch, cursor.position if self._ranks else self._first_position()
-        state = write_state(cursor.timeline, epoch, position, cursor.skips)
+        state = write_state(
+            cursor.timeline,
+            epoch,
+            position,
+            cursor.skips,
+            cursor.steps_taken() if self._stride == 1 else None,
+        )
         return state | {"dp_world_size": self._feed.rank().world_size}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -273,11 +282,18 @@ class StreamLoop(Loop):
                 f"{ranks}. Only the state of stream.loader() resumes on another cluster size."
             )
         found, before = self._start_place or feed.progress.read(), feed.timeline
-        timeline, epoch, position = feed.load(state)
+        if self._stride > 1 and feed.forks_on_change:
+            raise UsageError(
+                'Each worker has a state of its own, so on_change="fork" would fork each at another '
+                "position. "
+                "Use stream.loader(), which has one state for all."
+            )
+        timeline, epoch, position, *_ = resumed = feed.load(state)
         if self._in_worker and not self._worker and timeline is not before:
             feed.progress.share_state(state)
-        self._cursor = cursor = Cursor(timeline, epoch, position, Move.LOAD, skips=skips_of(state))
-        cursor.has_looped = True
+        self._cursor = cursor = Cursor(timeline, epoch)
+        cursor.load(resumed)
+        cursor.has_looped = self._has_loaded = True
         self._leg, self._batches, self._due, self._left = None, _NO_BATCHES, 0, math.inf
         self._ranks = self._offset = 0
         # torchdata hands over its state only when the loop starts, which is after the user's `set_epoch`.

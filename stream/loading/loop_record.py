@@ -7,7 +7,7 @@ none takes a lock. The memory has three parts:
 1. A header, with the place that the training process wrote last. Each write raises its version.
 2. Two tables, with a row for each worker. A worker notes there where its loop began and how it ended. Only
    the rows of loops that began after the header's latest write count.
-3. A loader state that a worker has loaded, as JSON.
+3. A loader state that a worker has loaded, as compressed JSON.
 
 An ordinary loop does not write for each batch. The record keeps the loop's `Leg`, works out the position from
 it when asked, and writes that before a worker can start.
@@ -18,6 +18,7 @@ import multiprocessing
 import multiprocessing.context
 import os
 import weakref
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -29,7 +30,7 @@ from ...shards.arrays import Ints
 from .cursor import Leg, Place, Reached
 
 MOST_WORKERS = 256
-_STATE_BYTES = 4096
+_STATE_BYTES = 1 << 15
 #: The first cells of the shared memory: the number and the fields of the training process's latest `Place`,
 #: a count that rises when a worker begins a loop, and another that rises when a worker loads a state.
 _VERSION, _PLACE, _BEGUN, _LOADS, _HEADER = 0, slice(1, 4), 4, 5, 6
@@ -160,9 +161,10 @@ class LoopRecord:
             row[_LEFT] = place
 
     def share_state(self, state: Mapping[str, Any]) -> None:
-        """Pass on a state that a worker has loaded, since later loops need its seed and its plan version."""
-        text = json.dumps(dict(state)).encode().ljust(_STATE_BYTES)
-        memoryview(self._shared).cast("B")[-_STATE_BYTES:] = text
+        """Pass on a state that a worker has loaded, since later loops need its seed and its history."""
+        if len(data := zlib.compress(json.dumps(dict(state)).encode())) > _STATE_BYTES:
+            raise UsageError("This state is too large for a plain DataLoader's workers. Use stream.loader().")
+        memoryview(self._shared).cast("B")[-_STATE_BYTES:] = data.ljust(_STATE_BYTES)
         self._shared[_LOADS] += 1
 
     def take_state(self) -> dict[str, Any] | None:
@@ -170,7 +172,7 @@ class LoopRecord:
         if self._shared[_LOADS] == self._loads_seen:
             return None
         self._loads_seen = self._shared[_LOADS]
-        return dict(json.loads(bytes(self._shared)[-_STATE_BYTES:]))
+        return dict(json.loads(zlib.decompress(bytes(self._shared)[-_STATE_BYTES:])))
 
     def _table(self) -> Ints:
         cells = np.frombuffer(self._shared, np.int64, 2 * MOST_WORKERS * _ROW, _HEADER * 8)

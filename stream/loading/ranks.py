@@ -36,6 +36,13 @@ class Ranks:
         self.given = None if dp_rank is None else _checked(dp_rank, dp_world_size, "dp_rank", "dp_world_size")
         self.resolved: Rank | None = None
 
+    def likely_count(self) -> int:
+        """The number of ranks as far as it is known now. A process group that starts later may change it."""
+        try:
+            return (self.resolved or self.given or _detect()[0]).world_size
+        except UsageError:
+            return 1
+
     def resolve(self) -> Rank:
         # A spawned worker has no process group, so it keeps what the main process found.
         if self.resolved and (self.given or get_worker_info()):

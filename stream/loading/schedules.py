@@ -7,7 +7,7 @@ from ...shards import UsageError
 from ..core.settings import whole_number
 from ..layouts import Layout
 from ..layouts.base import PackedLayout
-from .arguments import MOST_FORKS
+from ..planning.timeline import MOST_FORKS
 from .dataset import TokenStream
 from .feed import timeline_of
 

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 from ...shards import TokenfeedError
 from ..core.rows import Rows
 from ..planning.timeline import Timeline
-from ..reading.reader import Reading
+from ..reading.reader import RankReader
 from .ranks import Rank
 
 
@@ -28,10 +28,10 @@ class _Request(NamedTuple):
     job: int
 
 
-def _reading(timeline: Timeline, request: _Request, workers: int) -> Reading:
+def _reading(timeline: Timeline, request: _Request, workers: int) -> RankReader:
     epoch, start, rank, _ = request
     steps = timeline.steps(epoch, start, rank.world_size)
-    reading = Reading.of_steps(timeline.sequence(epoch), epoch, steps, rank.number, range(steps.count))
+    reading = RankReader.of_steps(timeline.sequence(epoch), epoch, steps, rank.number, range(steps.count))
     return reading._replace(workers=workers)
 
 

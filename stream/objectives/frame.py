@@ -45,7 +45,7 @@ class Frame:
         count_bytes = TextBytes(reader_of(sources.widest).store, tokenizer) if text_labels else None
         packing = layout.packing
         self._facts = StreamFacts(
-            context.seed, sources.first_documents, packing, first_label, count_bytes, context.causal
+            context.seed, sources.numbers, packing, first_label, count_bytes, context.causal
         )
         self._shape = layout.shape
         self._has_mask, self._has_positions = not layout.packed, layout.packed or positions

@@ -4,6 +4,7 @@ All that holds for views then holds here too. Counts are exact, a mixture's shar
 tokens, and a fork to longer rows finds the dropped documents still unseen.
 """
 
+import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -51,7 +52,7 @@ class Dropping(NamedTuple):
 
     def require_documents(self, cutting: Cutting, of_each: bool) -> None:
         """Raise if nothing fits. A mixture needs documents `of_each` source, and a list of corpora of any."""
-        empty = [corpus.url for corpus, view in self.views.items() if not len(view)]
+        empty = [corpus.name for corpus, view in self.views.items() if not len(view)]
         if empty and (of_each or len(empty) == len(self.views)):
             other = "" if cutting.sides == "rows" else f", or use {option('overflow', 'truncate')}"
             raise UsageError(
@@ -79,9 +80,10 @@ def _delivered_before(seen: Seen, corpus: Corpus, view: Corpus) -> tuple[int, in
     documents = tokens = 0
     wide, narrow = choice_of(corpus), choice_of(view)
     assert narrow
-    for shard in seen.touched_shards():
-        lacking = ~narrow.mask(shard) & (wide.mask(shard) if wide else True)
-        keys, values = seen.runs(shard)
+    shards = len(reader_of(corpus).manifest.shards)
+    for layer, shard in itertools.product(range(wide.layers if wide else 1), seen.touched_shards()):
+        lacking = ~narrow.mask(shard) & (wide.mask(layer * shards + shard) if wide else True)
+        keys, values = seen.runs_in(corpus, layer * shards + shard)
         had = Runs(keys, (times_in_epoch(values) > 0).astype(np.int64))
         lengths = reader_of(corpus).index(shard).length.astype(np.int64) * lacking
         tokens += int(had.sizes(lengths) @ had.values)

@@ -59,10 +59,22 @@ def mixture_key(settings: str, past: str | None) -> str:
 
 
 def stage_key(
-    before: str, fingerprints: Sequence[str], shares: Mapping[int, Fraction], tokens: int | None
+    before: str,
+    fingerprints: Sequence[str],
+    shares: Mapping[int, Fraction],
+    tokens: int | None,
+    slopes: Mapping[int, Fraction] | None = None,
 ) -> str:
     """The key of a stage of a mixture. It depends on the stages before it, and not on those after."""
-    return hash_of(before, [[at, fingerprints[at], str(share)] for at, share in shares.items()], tokens)
+    ramp = [[[at, str(slope)] for at, slope in slopes.items()]] if slopes else []
+    return hash_of(
+        before, [[at, fingerprints[at], str(share)] for at, share in shares.items()], tokens, *ramp
+    )
+
+
+def reordered_key(stage: str) -> str:
+    """The key of a stage of a mixture in which each pass through a source has a new order."""
+    return hash_of(stage, "passes")
 
 
 def stage_seed(seed: int, stage: int, past: str | None) -> int:

@@ -17,6 +17,14 @@ from ...shards.arrays import Array, Ints, owner_of, starts_of
 
 _DEFAULTS = (1, 2, 4, 12, 24, 48, 96)
 _BUFFERS_A_LANE = 8
+_LARGE_CLUSTER = 128
+#: Reading each block more often than this is worth a warning, or on a large cluster other lanes.
+MOST_READS = 4
+
+
+def cluster_lanes(ranks: int) -> int | None:
+    """The lanes of a new run on so many ranks that was given none, or None for `default_lanes`."""
+    return ranks if ranks > _LARGE_CLUSTER else None
 
 
 def default_lanes(buffers: int) -> int:

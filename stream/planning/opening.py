@@ -5,12 +5,12 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 from ...shards import Corpus, UsageError
-from ...shards.corpus import with_cache
+from ...shards.corpus import query_of, with_cache
 from ...shards.format.manifest import has_fingerprint
 from ...shards.storage.block_cache import CacheDir
 from ...shards.storage.opening import open_store
 from ...shards.storage.store import Location
-from .mixtures.mix import Blend, Mix, shares_of
+from .mixtures.mix import Blend, Mix, Sampled, shares_of
 
 Source = Location | Corpus | Mix | list[Any] | tuple[Any, ...]
 #: The `corpora`, `members` and `blends` of a `Period`.
@@ -45,22 +45,37 @@ def open_sources(
     corpora = list(known)
     numbers = {(corpus.url, corpus.fingerprint): number for number, corpus in enumerate(known)}
 
+    samples: dict[Sampled, Corpus] = {}
+
+    def opened(location: Any) -> Corpus:
+        if not isinstance(location, Sampled):
+            return with_cache(_open(location, storage_options, corpora), cache)
+        if location not in samples:
+            samples[location] = _sample(opened(location.source), location.fraction)
+        return samples[location]
+
     def shares_by_number(weighted: list[tuple[Any, Fraction]]) -> dict[int, Fraction]:
         """Each corpus's share, by its number. One that several inner `Mix`es name gets the sum."""
         shares: dict[int, Fraction] = {}
-        named = set()
+        named: dict[int, Corpus] = {}
         for location, share in weighted:
             if isinstance(location, Mix):
-                inner = shares_by_number(shares_of(location))
+                inner = shares_by_number(shares_of(location.weights))
+            elif not len(corpus := opened(location)):
+                if share:
+                    raise UsageError(
+                        f"{corpus.name} has no documents, so it cannot be streamed. Loosen its filter."
+                    )
+                inner = {}
             else:
-                corpus = with_cache(_open(location, storage_options, corpora), cache)
                 number = numbers.setdefault((corpus.url, corpus.fingerprint), len(corpora))
                 if number in named:
-                    advice = "Name it once, in a Mix if it should repeat."
-                    raise UsageError(f"{corpus.url} is named twice. {advice}")
-                named.add(number)
+                    raise _named_twice(named[number], corpus)
+                named[number], inner = corpus, {number: Fraction(1)}
                 corpora.extend([corpus] if number == len(corpora) else [])
-                inner = {number: Fraction(1)}
+                # A source may get its name at any place that mentions it.
+                if query_of(corpus).name and not query_of(corpora[number]).name:
+                    corpora[number] = corpus
             for number, inner_share in inner.items():
                 shares[number] = shares.get(number, 0) + share * inner_share
         return shares
@@ -68,16 +83,43 @@ def open_sources(
     members = () if mixes else tuple(sorted(shares_by_number([(item, Fraction(1)) for item in items])))
     blends = []
     for mix in mixes:
-        shares = sorted(shares_by_number(shares_of(mix)).items())
-        blends.append(({number: share for number, share in shares if share}, mix.tokens))
+        first = shares_by_number(shares_of(mix.weights))
+        last = shares_by_number(shares_of(mix.to)) if mix.to else first
+        ends = {at: (first.get(at, Fraction()), last.get(at, Fraction())) for at in sorted(first | last)}
+        shares = {at: (begin + end) / 2 for at, (begin, end) in ends.items() if begin or end}
+        blends.append(
+            Blend(
+                shares,
+                mix.tokens,
+                {at: (end - begin) / 2 for at, (begin, end) in ends.items() if end != begin},
+            )
+        )
     return tuple(corpora), members, tuple(blends)
+
+
+def _named_twice(first: Corpus, second: Corpus) -> UsageError:
+    if first.name == second.name:
+        return UsageError(f"{first.name} is named twice. Name it once, in a Mix if it should repeat.")
+    return UsageError(
+        f"Two sources choose the same documents of {first.url}: ({first.name}) and ({second.name}). Correct "
+        "one of the filters, or keep one with the sum of the weights."
+    )
+
+
+def _sample(corpus: Corpus, fraction: float) -> Corpus:
+    """A part of a source by its tokens, for `Mix.scaled`."""
+    if not len(corpus):
+        return corpus
+    sample = corpus.resample((), temperature=1, tokens=max(round(corpus.num_tokens * fraction), 1))
+    if not len(sample):
+        raise UsageError(
+            f"{fraction:g} of {corpus.name} is less than one document. Scale the mixture by more."
+        )
+    return sample.named(corpus.name)
 
 
 def _open(location: Any, storage_options: Mapping[str, Any] | None, known: Sequence[Corpus]) -> Corpus:
     if isinstance(location, Corpus):
-        if not len(location):
-            finding = f"A view of {location.url} has no documents, so it cannot be streamed"
-            raise UsageError(f"{finding}. Loosen its filter.")
         return location
     if not isinstance(location, str) and not hasattr(location, "__fspath__"):
         weights = isinstance(location, Mapping)

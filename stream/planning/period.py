@@ -43,6 +43,12 @@ class Period:
     blends: tuple[Blend, ...]
     #: True for a fork that was given no source. A mixture then goes on with the rest of its stages.
     keeps_source: bool = False
+    #: True for a fork that `on_change="fork"` has made. A mixture's budget then counts from the run's start,
+    #: and so many of its tokens are `spent` already.
+    is_edit: bool = False
+    spent: int = 0
+    #: True once the run is known to have had this period, because a state says so.
+    is_settled: bool = False
     layout: Layout
     objective: Objective | None
     seed: int
@@ -51,6 +57,8 @@ class Period:
     shuffle: bool
     drop_last: bool
     lanes: int | None
+    #: False while nobody has given `lanes`. They are then None, or those of a large cluster.
+    has_own_lanes: bool
     #: The plan version.
     version: int
     #: Whether the run's keys include an `overflow` that `keyed_layout` would otherwise leave out. That is so
@@ -60,7 +68,7 @@ class Period:
     @cached_property
     def used(self) -> tuple[int, ...]:
         """The sources that give batches in this period."""
-        return tuple(sorted({*self.members, *(source for shares, _ in self.blends for source in shares)}))
+        return tuple(sorted({*self.members, *(source for shares, *_ in self.blends for source in shares)}))
 
     @cached_property
     def effective_objective(self) -> Objective:

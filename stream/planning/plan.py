@@ -18,6 +18,7 @@ from ..core.settings import whole_number
 from ..core.sources import Sources
 from ..layouts import Layout
 from .forks.coverage import Coverage, cover, edges_of
+from .passes import PassOrder
 from .recipe import Recipe
 from .shuffle import BlockShuffle, IdleBlocks, Region, idle_arrays, idle_bits
 
@@ -131,7 +132,7 @@ class CorpusBuffers:
     """The buffers of a stage that takes every block of a corpus, or of a list of corpora, once."""
 
     def __init__(self, recipe: Recipe, corpus_shuffle: CorpusShuffle, plan: Plan) -> None:
-        self._deal = shuffle = corpus_shuffle.shuffle
+        self._shuffle = shuffle = corpus_shuffle.shuffle
         self._idle = IdleBlocks(shuffle, plan.arrays)
         # A plan stores where its buffers begin only if they differ in their number of blocks.
         firsts = plan.arrays.get("slots")
@@ -145,10 +146,10 @@ class CorpusBuffers:
 
     def select(self, buffer: int) -> Selection:
         indexes = self._idle.needed(*self._starts[buffer : buffer + 2].tolist())
-        return Selection(np.sort(self._deal.blocks(indexes)))
+        return Selection(np.sort(self._shuffle.blocks(indexes)))
 
     def holding(self, blocks: Ints) -> Ints:
-        buffers: Ints = np.unique(owner_of(self._starts, self._deal.shuffled_indexes_of(blocks)))
+        buffers: Ints = np.unique(owner_of(self._starts, self._shuffle.shuffled_indexes_of(blocks)))
         return buffers
 
     def whole_pieces(self) -> bool:
@@ -157,7 +158,7 @@ class CorpusBuffers:
     def coverage(self, chosen: Array, source: int) -> Iterator[Coverage]:
         edges, steps = edges_of(chosen)
         marks = np.array([self._starts[edges], 0 * edges, steps])
-        return cover(self._deal, range(self._starts[-1]), [0], marks)
+        return cover(self._shuffle, PassOrder(self._shuffle, range(self._starts[-1])), [0], marks)
 
 
 def plan_corpora(recipe: Recipe, corpus_shuffle: CorpusShuffle) -> tuple[Plan, Array]:

@@ -5,6 +5,7 @@ A cache that is missing, damaged or read-only costs time and nothing else.
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -41,12 +42,24 @@ class CachedArrays:
         return self._stored.save(self.arrays())
 
 
+class StoredPlan(NamedTuple):
+    """Where a plan is kept, and its totals for each buffer."""
+
+    file: StoredArrays
+    totals: CachedArrays
+
+    def save(self, plan: Plan) -> list[str]:
+        """Store the plan with the first corpus, and the buffers' totals unless they are quickly made."""
+        name = self.file.save(_arrays_of(plan))
+        return [name, self.totals.save()] if self.totals.cached else [name]
+
+
 def find_plan(
     key: str, corpus: Store, make: Callable[[], tuple[Plan, Array]], always_cache: bool = False
-) -> tuple[Plan, CachedArrays]:
-    """Load the plan named `key`, or else make it. Returns the plan, and its totals for each buffer.
+) -> tuple[Plan, StoredPlan]:
+    """Load the plan named `key`, or else make it.
 
-    Only forks and `consumed` need those totals, so they are not loaded until one of them asks.
+    Only forks and `consumed` need the totals for each buffer, so they are not loaded until one of them asks.
     """
     stored, made = StoredArrays(corpus, key), None
     if arrays := stored.find():
@@ -60,17 +73,12 @@ def find_plan(
         totals.keep({"totals": made})
         if cached or always_cache:
             stored.cache(_arrays_of(plan))
-    return plan, totals
+    return plan, StoredPlan(stored, totals)
 
 
 def _plan_again(make: Callable[[], tuple[Plan, Array]]) -> Arrays:
     """Make the totals for each buffer, where a plan was stored without them."""
     return {"totals": make()[1]}
-
-
-def save_plan(store: Store, key: str, plan: Plan) -> str:
-    """Store a plan with a corpus, and return the file's full name."""
-    return StoredArrays(store, key).save(_arrays_of(plan))
 
 
 def _arrays_of(plan: Plan) -> Arrays:

@@ -1,5 +1,6 @@
 """The global sequence of an epoch: which stage each position lies in, and which rank takes it when."""
 
+import bisect
 import heapq
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -37,6 +38,10 @@ class Steps:
         if step <= self.even:
             return self.start + step * self.ranks
         return (self.position(self.even) + self._stop + 1) // 2
+
+    def holding(self, position: int) -> int:
+        """The step that has a position. It is 0 before the first step, and `count` after the last."""
+        return max(bisect.bisect_right(range(self.count + 1), position, key=self.position) - 1, 0)
 
     def even_positions(self, rank: int, steps: range) -> range:
         """A rank's positions at those of `steps` in which it has a batch to itself."""

@@ -135,7 +135,9 @@ def _permute(indexes: Ints, regions: Ints, starts: Ints, keys: Ints) -> Ints:
     result = np.empty(len(indexes), np.int64)
     for i in range(len(indexes)):
         first = starts[regions[i]]
-        result[i] = first + permuted(keys[regions[i]], starts[regions[i] + 1] - first, indexes[i] - first)
+        result[i] = first + permuted(
+            keys[regions[i]], starts[regions[i] + 1] - first, indexes[i] - first, False
+        )
     return result
 
 
@@ -157,6 +159,15 @@ class IdleBlocks:
 
     def __bool__(self) -> bool:
         return bool(self._bits)
+
+    def are_needed(self, indexes: Ints, level: int) -> Array:
+        """For each of these shuffled indexes, whether its block is not idle."""
+        needed, regions = np.ones(len(indexes), bool), owner_of(self._region_starts, indexes)
+        for region in np.unique(regions).tolist():
+            if (bits := self._bits.get(idle_key(self._region_starts, region, level))) is not None:
+                at = indexes[regions == region] - self._region_starts[region]
+                needed[regions == region] = bits[at >> 3] >> (7 - at % 8) & 1 == 0
+        return needed
 
     def needed(self, first: int, stop: int, level: int = 0) -> Ints:
         """The shuffled indexes from `first` to `stop`, without those of idle blocks."""

@@ -15,7 +15,7 @@ from ..core.rows import PIECE
 from .keys import order_key
 from .lanes import Lanes, assign_in_order, default_lanes
 from .plan import PIECES, TOKENS, Buffers, Plan, Selection
-from .plan_cache import CachedArrays, save_plan
+from .plan_cache import StoredPlan
 from .recipe import Recipe
 
 
@@ -26,7 +26,7 @@ class Ordering(NamedTuple):
     seed: int | None
     #: None for the default.
     lanes: int | None
-    #: Whether the buffers are not shuffled, so that a source's passes follow each other.
+    #: Whether the buffers are not shuffled, so that a source's passes follow each other, or a ramp rises.
     in_order: bool = False
     #: Whether a source ends a pass and begins the next. Plan version 1 shuffles the buffers all the same.
     repeats: bool = False
@@ -36,12 +36,12 @@ class Stage:
     """A plan with all that reading it takes: the recipe, the blocks of each buffer, and the lanes."""
 
     def __init__(
-        self, recipe: Recipe, buffers: Buffers, plan: Plan, key: str, totals: CachedArrays, ordering: Ordering
+        self, recipe: Recipe, buffers: Buffers, plan: Plan, key: str, stored: StoredPlan, ordering: Ordering
     ) -> None:
-        """`key` names the plan, and `totals` has the plan's totals for each buffer."""
+        """`key` stands for the plan in states and in the keys of forks."""
         seed, lanes, in_order, self.repeats = ordering
         self.recipe, self.buffers, self.plan, self.key, self.seed = recipe, buffers, plan, key, seed
-        self._totals = totals
+        self._stored = stored
         self.items = int(plan.counts.sum(dtype=np.int64))
         full, rest = divmod(self.items, recipe.layout.batch_items)
         lanes = lanes or (1 if seed is None else default_lanes(len(plan.counts)))
@@ -80,18 +80,24 @@ class Stage:
 
     def buffer_totals(self) -> Array:
         """(buffers, sources, 4) the plan's totals, for each buffer."""
-        return self._totals.arrays()["totals"]
+        return self._stored.totals.arrays()["totals"]
 
     def save(self) -> list[str]:
-        """Store the plan with the first corpus, and the buffers' totals unless they are quickly made."""
-        name = save_plan(self.recipe.store, self.key, self.plan)
-        return [name, self._totals.save()] if self._totals.cached else [name]
+        return self._stored.save(self.plan)
 
     def under(self, recipe: Recipe) -> "Stage":
         """A copy of this stage with another recipe, which must cut the same pieces."""
         stage = copy.copy(self)
         stage.recipe = recipe
         return stage
+
+    def reads_a_block(self, readers: int) -> float:
+        """How many times so many readers in all read each block, on average."""
+        lanes = self.lanes
+        # A batch that straddles two buffers reads both.
+        batches_touching = self.buffer_batches + (self.recipe.layout.batch_items > 1)
+        shared = 1 + (lanes.number - 1) / len(self.plan.counts)
+        return min(lanes.followers(readers) * shared, max(batches_touching, 1))
 
     @property
     def buffer_bytes(self) -> int:

@@ -19,9 +19,11 @@ from .forks.remains import Remains, epoch_levels, mixture_levels
 from .mixtures.loops import MeasuredSources
 from .mixtures.mix import Blend
 from .mixtures.planner import (
+    REORDERS,
     MixtureBuffers,
     begins_a_pass,
     mixture_buffer_tokens,
+    pass_orders,
     plan_stage,
     shuffle_sources,
 )
@@ -83,9 +85,9 @@ class StagePlanner(NamedTuple):
 
     def _corpora_stage(self, recipe: Recipe, tokens: Ints, key: str) -> Stage:
         shuffle = shuffle_corpora(recipe.sources, tokens, self.seed)
-        plan, totals = find_plan(key, recipe.store, partial(plan_corpora, recipe, shuffle))
+        plan, stored = find_plan(key, recipe.store, partial(plan_corpora, recipe, shuffle))
         buffers = CorpusBuffers(recipe, shuffle, plan)
-        return Stage(recipe, buffers, plan, key, totals, Ordering(self.seed, self.lanes))
+        return Stage(recipe, buffers, plan, key, stored, Ordering(self.seed, self.lanes))
 
     def _corpora_key(self, recipe: Recipe, members: Sequence[int]) -> str:
         fingerprints = [corpus.fingerprint for corpus in recipe.sources.corpora]
@@ -122,7 +124,7 @@ class StagePlanner(NamedTuple):
         Such a stage is planned like a fork, and is called a carry-over.
         """
         firsts, earlier = [0], set[int]()
-        for number, (shares, _) in enumerate(blends):
+        for number, (shares, *_) in enumerate(blends):
             if self.version >= 3 and self.overlaps.between(shares, earlier):
                 firsts.append(number)
                 earlier = set()
@@ -143,23 +145,35 @@ class StagePlanner(NamedTuple):
         # indexes.
         worth_caching = len(blends) > 1 or recipe.sources.document_starts[-1] >= _MANY_DOCUMENTS
         if past:
-            used = sorted({source for shares, _ in blends for source in shares})
+            used = sorted({source for shares, *_ in blends for source in shares})
             levels = {source: mixture_levels(past.histogram(corpora[source])) for source in used}
             recipe = self._only_remains(recipe, Remains(recipe.sources, levels, past))
         past_key, fingerprints = past.key if past else None, [corpus.fingerprint for corpus in corpora]
         key = keys.mixture_key(keys.settings_key(recipe.layout, recipe.cutting, self.seed), past_key)
         keep_freed_memory()
         stages: list[Stage] = []
-        measured = MeasuredSources(recipe, shuffle)
+        reorders = self.version >= 3 and self.seed is not None
+        orders = pass_orders(recipe, shuffle, self.seed if reorders else None)
+        measured = MeasuredSources(recipe, shuffle, orders)
         for number, blend in enumerate(blends):
             key = keys.stage_key(key, fingerprints, *blend)
             before = [stage.plan for stage in stages if stage.items]
             make = partial(plan_stage, measured, blend, before)
-            plan, totals = find_plan(key, recipe.store, make, always_cache=worth_caching)
+            # Only the plan tells whether a new order of a pass matters. If it does not, the stage keeps the
+            # key of plan version 2, since that seeds the order after a fork.
+            name = keys.reordered_key(key) if reorders else key
+            plan, stored = find_plan(name, recipe.store, make, always_cache=worth_caching)
+            key = name if REORDERS in plan.arrays else key
             seed = None if self.seed is None else keys.stage_seed(self.seed, number, past_key)
             repeats = begins_a_pass(recipe, plan, before)
-            ordering = Ordering(seed, self.lanes, in_order=repeats and self.version > 1, repeats=repeats)
-            stages.append(Stage(recipe, MixtureBuffers(recipe, shuffle, plan), plan, key, totals, ordering))
+            ordering = Ordering(
+                seed,
+                self.lanes,
+                in_order=(repeats and self.version > 1) or bool(blend.slopes),
+                repeats=repeats,
+            )
+            buffers = MixtureBuffers(recipe, shuffle, orders, plan)
+            stages.append(Stage(recipe, buffers, plan, key, stored, ordering))
         return stages
 
     def _only_remains(self, recipe: Recipe, remains: Remains) -> Recipe:

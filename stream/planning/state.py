@@ -1,4 +1,4 @@
-"""The loader state: an epoch and a position, and enough to know that they mean the same batches."""
+"""The loader state: an epoch and a position, a check that they mean the same batches, and a history."""
 
 import bisect
 import contextlib
@@ -12,6 +12,8 @@ from ..core.settings import whole_number
 from .keys import stage_mark, union_fingerprint
 from .period import Period, Point
 from .plan import PLAN_VERSION
+from .run_record import HISTORY, write_record
+from .step_log import StepLog
 from .timeline import Timeline
 
 #: A state lists only the last few skips, so that it stays small.
@@ -70,21 +72,28 @@ class Skips(NamedTuple):
         return Skips(int(found[1]), tuple(Skip(*map(int, each)) for each in re.findall(_SKIP, rest)))
 
 
-def write_state(timeline: Timeline, epoch: int, position: int, skips: Skips) -> dict[str, Any]:
+def write_state(
+    timeline: Timeline, epoch: int, position: int, skips: Skips, steps: StepLog | None
+) -> dict[str, Any]:
     """The state for a position. It is flat JSON, and always has the same keys."""
-    return _State(timeline, Point(epoch, position)).write(skips)
+    point = Point(epoch, position)
+    state = _State(timeline, point).write(skips)
+    state["stage_marks"] += write_record(timeline, writer_of(timeline, point) + 1, steps)
+    return state
 
 
-def read_state(timeline: Timeline, state: Any) -> tuple[Timeline, int, int]:
+def read_state(timeline: Timeline, state: Any, is_settled: bool = False) -> tuple[Timeline, int, int]:
     """The timeline that goes on from a state, and the state's epoch and position.
 
     That is the given timeline, unless the state brings a seed or other plan versions. Raises unless the
     state's position means the same batches as it did when it was saved.
+    If `is_settled`, the timeline was made from the state's own history.
     """
-    versions = _versions_of(state, len(timeline.periods) - 1)
-    epoch = whole_number("The state's epoch", state["epoch"], least=0)
-    point = Point(epoch, whole_number("The state's position", state["position"], least=0))
-    number = _writer_of(timeline, point)
+    point = check_state(state)
+    epoch, versions = point.epoch, _versions_of(state, len(timeline.periods) - 1)
+    if is_settled:
+        return timeline, epoch, _State(timeline, point).read(state)
+    number = writer_of(timeline, point)
     if not timeline.periods[number].has_own_seed:
         timeline = timeline.with_seed(whole_number("The state's seed", state["seed"], least=0))
 
@@ -110,7 +119,7 @@ def read_state(timeline: Timeline, state: Any) -> tuple[Timeline, int, int]:
         raise
 
 
-def _writer_of(timeline: Timeline, point: Point) -> int:
+def writer_of(timeline: Timeline, point: Point) -> int:
     """The number of the period whose settings go into a state that is saved at this point.
 
     Right at a fork that is the period before it, so that the fork can still be changed or left out.
@@ -118,11 +127,8 @@ def _writer_of(timeline: Timeline, point: Point) -> int:
     return max(bisect.bisect_left(timeline.periods, point, key=lambda period: period.start) - 1, 0)
 
 
-def _versions_of(state: Any, forks: int) -> list[int]:
-    """The plan version with which a state's run began, and then one for each of `forks` forks.
-
-    Raises unless this release can read the state.
-    """
+def check_state(state: Any) -> Point:
+    """A state's epoch and position. Raises unless this release can read the state."""
     version = state.get("version") if isinstance(state, Mapping) else None
     if isinstance(version, int) and version > PLAN_VERSION:
         raise UsageError(
@@ -131,6 +137,12 @@ def _versions_of(state: Any, forks: int) -> list[int]:
         )
     if version not in range(1, PLAN_VERSION + 1) or not state.keys() >= set(_KEYS.split()):
         raise UsageError("This is not a tokenfeed loader state. Pass what loader.state_dict() returned.")
+    whole_number("The state's stages_entered", state["stages_entered"], least=0)
+    return Point(*(whole_number(f"The state's {name}", state[name], least=0) for name in Point._fields))
+
+
+def _versions_of(state: Any, forks: int) -> list[int]:
+    """The plan version with which a state's run began, and then one for each of `forks` forks."""
     forked = _FORKED.fullmatch(str(state["corpus"]))
     named = [int(each) for each in forked["versions"].split(",")] if forked else [int(state["version"])]
     # There were no forks in version 1.
@@ -138,14 +150,18 @@ def _versions_of(state: Any, forks: int) -> list[int]:
 
 
 def skips_of(state: Mapping[str, Any]) -> Skips:
-    return Skips.parse(str(state["stage_marks"]))
+    return Skips.parse(_marks_of(state))
+
+
+def _marks_of(state: Mapping[str, Any]) -> str:
+    return str(state["stage_marks"]).partition(HISTORY)[0]
 
 
 class _State:
     """The state that a timeline has at one point. It can be written, or compared with a saved one."""
 
     def __init__(self, timeline: Timeline, point: Point) -> None:
-        number = _writer_of(timeline, point)
+        number = writer_of(timeline, point)
         period, plan = timeline.periods[number], timeline.plan_of(number, point.epoch)
         self._sequence = sequence = plan.sequence
         self._point, self._origin, self._version = point, plan.origin, period.version
@@ -191,9 +207,9 @@ class _State:
     def read(self, state: Any) -> int:
         """The position at which a saved state goes on. Raises unless it belongs to this very sequence."""
         epoch, position = self._point
-        entered = whole_number("The state's stages_entered", state["stages_entered"], least=0)
+        entered = int(state["stages_entered"])
         self._check_fork(str(state["corpus"]), epoch, position)
-        differing = [name for name, value in self._fixed.items() if not _same_data(state[name], value)]
+        differing = [name for name, value in self._fixed.items() if not same_data(state[name], value)]
         # The default lanes follow from the rest, so they are named only when nothing else has changed.
         if differing != ["lanes"] and "lanes" in differing:
             differing.remove("lanes")
@@ -201,7 +217,7 @@ class _State:
             differing = []
         if differing:
             raise UsageError(self._refusal(state, differing))
-        self._check_stages(entered, str(state["stage_marks"]).partition(SKIPPED)[0].split())
+        self._check_stages(entered, _marks_of(state).partition(SKIPPED)[0].split())
         sequence, end = self._sequence, self._origin + len(self._sequence)
         # A state saved without drop_last can lie past an end that drop_last has cut.
         if position > self._origin + sequence.starts[-2] + sequence.stages[-1].batches:
@@ -229,7 +245,7 @@ class _State:
         text += " Its position would mean other data here."
         if "corpus" in differing and not self._sequence.mixed and "mixture" not in str(state["corpus"]):
             text += (
-                f" Either {' or '.join(self._urls)} was rebuilt or appended to since the state was saved, or "
+                f" Either {' or '.join(self._urls)} was rebuilt since the state was saved, or "
                 "the run had other corpora or views."
             )
         text += " Restore the earlier settings, or start without the state."
@@ -257,7 +273,7 @@ def _fork_advice(changes: list[str]) -> str:
     )
 
 
-def _same_data(saved: Any, present: Any) -> bool:
+def same_data(saved: Any, present: Any) -> bool:
     """Whether a saved value and the present one are equal, apart from the `_IGNORED_ARGUMENTS`."""
     if not (isinstance(saved, str) and isinstance(present, str)):
         return bool(saved == present)

@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from ...shards import UsageError
 from ...shards.advice import option
@@ -13,8 +14,13 @@ from ..core.batch import Batch
 from ..core.rows import Rows
 from ..core.settings import whole_number
 from .forks.history import History, PeriodPlan
+from .lanes import cluster_lanes
+from .mixtures.mix import blends_after
 from .period import Period, Point
-from .sequence import GlobalSequence, Steps
+from .sequence import GlobalSequence, Span, Steps
+
+#: What a run has seen is worked out through each earlier fork by recursion, which Python limits.
+MOST_FORKS = 128
 
 
 class Timeline:
@@ -38,6 +44,8 @@ class Timeline:
         self._plans = list(planned)
         #: The sequences of the epochs in which a period starts, which are joined from several plans.
         self._sequences: dict[int, GlobalSequence] = {}
+        #: What a state records of the first so many periods. A trainer may ask for a state at every step.
+        self.records: dict[int, Any] = {}
 
     def with_periods(self, periods: Sequence[Period]) -> "Timeline":
         """A timeline of these periods. Leading periods that are the same objects are not planned again."""
@@ -51,6 +59,18 @@ class Timeline:
         return self.with_periods(
             [
                 each if each.has_own_seed or each.seed == seed else dataclasses.replace(each, seed=seed)
+                for each in self.periods
+            ]
+        )
+
+    def for_cluster(self, ranks: int) -> "Timeline":
+        """This timeline for a new run. More than 128 ranks decide any lanes that were not given."""
+        if self.first.is_settled or self.first.version < 3 or not self.shuffle:
+            return self
+        lanes = cluster_lanes(ranks)
+        return self.with_periods(
+            [
+                each if each.has_own_lanes or each.lanes == lanes else dataclasses.replace(each, lanes=lanes)
                 for each in self.periods
             ]
         )
@@ -131,7 +151,12 @@ class Timeline:
         if _keeps_order(self.periods[number - 1], period, earlier):
             plan = earlier.for_objective(period.planner.recipe)
         plan = plan or _plan_rest(period, earlier)
-        if plan is None or plan.origin + len(plan.sequence) <= position:
+        is_over = plan is None or plan.origin + len(plan.sequence) <= position
+        if is_over and period.is_edit and not period.blends and position:
+            # Nobody watches an edited run, so where its epoch has nothing left it goes on with the next.
+            nothing = GlobalSequence([Span(period.whole_epoch.stages[0], 0, range(0))], (), period.drop_last)
+            return PeriodPlan(nothing, epoch, position, earlier.history(position))
+        if plan is None or is_over:
             raise UsageError(
                 f"A fork at position {position:,} of epoch {epoch} leaves nothing to deliver: the run has "
                 "had all that this source gives. Give another source, a Mix with more tokens, or fork in "
@@ -242,9 +267,13 @@ def _plan_rest(fork: Period, earlier: PeriodPlan) -> PeriodPlan | None:
     past = earlier.history(position)
     past = past.related_by(fork.overlaps.kinship) if fork.version >= 3 else past
     planner = fork.planner._replace(past=past)
-    blends = earlier.rest_of_mixture(position, past) if fork.keeps_source else fork.blends
+    blends = (
+        earlier.rest_of_mixture(position, past)
+        if fork.keeps_source
+        else blends_after(fork.blends, fork.spent)
+    )
     if fork.blends:
-        stages = planner.of_mixture(blends, first_may_vanish=fork.keeps_source)
+        stages = planner.of_mixture(blends, first_may_vanish=fork.keeps_source or bool(fork.spent))
     else:
         if dropping := planner.recipe.dropping:
             recipe = planner.recipe._replace(dropping=dropping._replace(seen=past.seen))

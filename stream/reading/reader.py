@@ -1,7 +1,7 @@
 """Reads batches by their positions.
 
-Reading has two halves. `Reading.jobs` lists the slow work, one job for each visit to a buffer. This
-process or its workers start those ahead of need. `Reading.batches` then takes their results, in the same
+Reading has two halves. `RankReader.jobs` lists the slow work, one job for each visit to a buffer. This
+process or its workers start those ahead of need. `RankReader.batches` then takes their results, in the same
 order, and hands out one batch from each lane in turn.
 """
 
@@ -26,7 +26,7 @@ from .buffer import Buffer, Copied, read_ahead, read_buffer
 from .schedule import REMOTE_READS, Schedule, Visit, schedules
 
 
-class Job(NamedTuple):
+class ReadJob(NamedTuple):
     #: Begins the work on a pool of threads, and returns a function that finishes it and gives the result.
     start: Callable[[Executor], Callable[[], Any]]
     #: How many later jobs may run, or hold their results, before this one's result is used.
@@ -41,7 +41,7 @@ class _Visited(NamedTuple):
     next_target: int | None
 
 
-class Reading(NamedTuple):
+class RankReader(NamedTuple):
     """Some whole batches of an epoch, and then a rank's portions of those that ranks split at its end."""
 
     sequence: GlobalSequence
@@ -53,28 +53,34 @@ class Reading(NamedTuple):
     workers: int = 0
 
     @staticmethod
-    def of_steps(sequence: GlobalSequence, epoch: int, steps: Steps, rank: int, wanted: range) -> "Reading":
+    def of_steps(
+        sequence: GlobalSequence, epoch: int, steps: Steps, rank: int, wanted: range
+    ) -> "RankReader":
         """A rank's batches at the `wanted` steps, all below `steps.count`."""
         positions = steps.even_positions(rank, wanted)
         groups = tuple(steps.group(step, rank) for step in wanted[len(positions) :])
-        return Reading(sequence, epoch, list(sequence.by_stage(positions)), groups, rank)
+        return RankReader(sequence, epoch, list(sequence.by_stage(positions)), groups, rank)
 
     def _schedules(self) -> Iterator[tuple[Schedule, int]]:
         """Each schedule, with the position in the epoch from which its own count."""
         for stage, first, in_stage in self.spans:
             yield from ((each, first) for each in schedules(Order(stage, self.epoch), in_stage, self.workers))
 
-    def jobs(self) -> Iterator[Job]:
+    def jobs(self) -> Iterator[ReadJob]:
         for schedule, _ in self._schedules():
             kept: set[int] = set()
             for visit in schedule:
-                yield Job(partial(_start_visit, schedule.order, visit, visit.ordinal in kept), schedule.ahead)
+                yield ReadJob(
+                    partial(_start_visit, schedule.order, visit, visit.ordinal in kept), schedule.ahead
+                )
                 if visit.kept:
                     kept.add(visit.ordinal)
         for group in self.groups:
-            yield Job(partial(_defer, partial(_read_portion, self.sequence, self.epoch, group, self.rank)), 1)
+            yield ReadJob(
+                partial(_defer, partial(_read_portion, self.sequence, self.epoch, group, self.rank)), 1
+            )
 
-    def run(self, jobs: Iterable[Job]) -> Generator[Any, None, None]:
+    def run(self, jobs: Iterable[ReadJob]) -> Generator[Any, None, None]:
         """The results of some of the `jobs`, from threads. An error is raised in its result's place."""
         keep_freed_memory()
         remote = self.sequence.recipe.sources.remote
@@ -158,7 +164,7 @@ def _follow(order: Order, first: int, visits: Iterator[_Visited], kept: dict[int
 
 def read_positions(sequence: GlobalSequence, epoch: int, positions: range) -> Generator[Rows, None, None]:
     """The whole batches at these positions."""
-    return Reading(sequence, epoch, list(sequence.by_stage(positions))).batches()
+    return RankReader(sequence, epoch, list(sequence.by_stage(positions))).batches()
 
 
 def read_batch(timeline: Timeline, epoch: int, position: int) -> Rows:
@@ -176,13 +182,13 @@ def read_short_batches(sequence: GlobalSequence, epoch: int) -> Generator[Rows, 
         for stage, first, in_stage in sequence.spans
         if in_stage.stop >= stage.lanes.full
     ]
-    return Reading(sequence, epoch, spans).batches()
+    return RankReader(sequence, epoch, spans).batches()
 
 
 def read_steps(
     sequence: GlobalSequence, epoch: int, steps: Steps, rank: int, wanted: range
 ) -> Generator[Rows, None, None]:
-    return Reading.of_steps(sequence, epoch, steps, rank, wanted).batches()
+    return RankReader.of_steps(sequence, epoch, steps, rank, wanted).batches()
 
 
 def _read_portion(sequence: GlobalSequence, epoch: int, group: RankGroup, rank: int) -> Rows:

@@ -97,8 +97,7 @@ def find_origins(batches: Sequence[Rows], sources: Sources) -> dict[int, Documen
         can_show_annotations(reader.manifest)  # This loads pyarrow before the threads start.
 
     def look_up(shard: int) -> list[DocumentFacts]:
-        source, shard_in_source = sources.locate(shard)
-        table = ShardTable(sources.readers[source], shard_in_source)
+        table = ShardTable(*sources.stored(shard))
         numbers = documents[bounds[shard] : bounds[shard + 1]] - sources.document_starts[shard]
         inputs = table.reader.manifest.provenance.inputs
         names = [inputs[each].name for each in table.inputs()[numbers].tolist()]
@@ -120,15 +119,25 @@ def find_positions(
     """
     sequence, sources = timeline.sequence(epoch), timeline.last.sources
     numbers = _numbers(sources, documents, source)
-    views = [at for at, each in enumerate(sources.corpora) if each.url == sources.corpora[source].url]
-    wanted = np.add.outer(sources.first_documents[views], numbers).ravel()
+    stored = sources.readers[source].manifest.fingerprint, sources.corpora[source].url
+    views = [
+        at for at, each in enumerate(sources.readers) if (each.manifest.fingerprint, each.store.url) == stored
+    ]
+    # Each layer of each view has a number of its own for a document.
+    layers = [
+        first
+        for at in views
+        for first in range(
+            sources.first_documents[at], sources.first_documents[at + 1], sources.numbers.stored[at]
+        )
+    ]
+    wanted = np.add.outer(layers, numbers).ravel()
     blocks, found = _blocks_of(sources, wanted), [np.zeros(0, _FOUND)]
     for stage, first, in_stage in sequence.by_stage(range(len(sequence))):
         for records in _search(Order(stage, epoch), blocks, wanted):
             records = records[(in_stage.start <= records["position"]) & (records["position"] < in_stage.stop)]
             records["position"] += first
-            owners = owner_of(sources.first_documents, records["document"])
-            records["document"] -= sources.first_documents[owners]
+            records["document"] = sources.numbers.split(records["document"])[1]
             found.append(records)
     return np.sort(np.concatenate(found), order=["position", "document", "offset"]).view(np.recarray)
 
@@ -141,10 +150,10 @@ def _numbers(sources: Sources, documents: Iterable[int], source: int) -> Ints:
     if not isinstance(documents, Iterable):
         raise UsageError(f"documents is a list of numbers, such as [{documents!r}].")
     numbers = sorted({whole_number("A document's number", each, least=0) for each in documents})
-    first, stop = sources.first_documents[source : source + 2].tolist()
-    if numbers and numbers[-1] >= stop - first:
-        url = sources.corpora[source].url
-        raise UsageError(f"There is no document {numbers[-1]:,}: {url} stores {stop - first:,}.")
+    if numbers and numbers[-1] >= (count := int(sources.numbers.stored[source])):
+        raise UsageError(
+            f"There is no document {numbers[-1]:,}: {sources.corpora[source].url} stores {count:,}."
+        )
     return np.array(numbers, np.int64)
 
 

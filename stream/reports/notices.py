@@ -8,9 +8,9 @@ import numpy as np
 from ...shards.advice import option
 from ...shards.corpus import choice_of
 from ...shards.format.manifest import LOSS_MASK
+from ..planning.lanes import MOST_READS
 from ..planning.plan import CUT, EXTRA, PIECES, TOKENS
 from ..planning.sequence import GlobalSequence
-from ..planning.stage import Stage
 from ..planning.timeline import Timeline
 from .summary import bytes_read_per_byte, measure_fill, sources_of_spans
 
@@ -18,7 +18,6 @@ log = logging.getLogger("tokenfeed")
 
 _LEAST_FILL = 0.9
 _MOST_PASSES = 4
-_MOST_READS = 4
 _MOST_BYTES_READ = 8
 _LARGE_CORPUS_BUFFERS = 1000
 _EFFECT = "A step then has batches of unequal cost, which loses most of the gain."
@@ -59,27 +58,19 @@ def report_plan(sequence: GlobalSequence, world_size: int) -> None:
     if any(map(choice_of, named)) and (ratio := bytes_read_per_byte(sequence)) > _MOST_BYTES_READ:
         warnings.warn(
             f"The chosen documents are so scattered that about {ratio:.0f} bytes are read for each one used. "
-            "To read less, store the view with build(view, folder), and stream that.",
+            "To read less, store the view with build(view, folder), and stream or repeat that.",
             stacklevel=2,
         )
     for number, source in enumerate(sources_of_spans(sequence, by_stage)) if sequence.mixed else ():
-        passes = f"{source.url} gives {source.share:.2%} of the tokens, in {source.passes:,.2f} passes."
+        passes = f"{source.name} gives {source.share:.2%} of the tokens, in {source.passes:,.2f} passes."
         if source.passes > _MOST_PASSES:
             advice = f"Past {_MOST_PASSES}, repeats teach little. Lower its weight."
             warnings.warn(f"{passes} {advice}", stacklevel=2)
-        elif not source.tokens and any(number in shares for shares, _ in sequence.blends):
+        elif not source.tokens and any(number in shares for shares, *_ in sequence.blends):
             advice = "Its share is less than one piece. Raise its weight, or tokens."
             warnings.warn(f"{passes} {advice}", stacklevel=2)
         else:
             log.info(passes)
-
-
-def _reads_a_block(stage: Stage, readers: int) -> float:
-    """How many times so many readers in all read each block of a stage, on average."""
-    buffers, lanes = len(stage.plan.counts), stage.lanes
-    # A batch that straddles two buffers reads both.
-    batches_touching = stage.buffer_batches + (stage.recipe.layout.batch_items > 1)
-    return min(lanes.followers(readers) * (1 + (lanes.number - 1) / buffers), max(batches_touching, 1))
 
 
 def warn_of_rereading(sequence: GlobalSequence, readers: int, start: int = 0) -> None:
@@ -88,8 +79,8 @@ def warn_of_rereading(sequence: GlobalSequence, readers: int, start: int = 0) ->
     Only the stages from position `start` on count, since a fork may have changed the lanes.
     """
     for stage, _, _ in sequence.by_stage(range(start, len(sequence))):
-        reads = _reads_a_block(stage, readers)
-        if len(stage.plan.counts) >= _LARGE_CORPUS_BUFFERS and reads > _MOST_READS + 0.5:
+        reads = stage.reads_a_block(readers)
+        if len(stage.plan.counts) >= _LARGE_CORPUS_BUFFERS and reads > MOST_READS + 0.5:
             warnings.warn(
                 f"With {readers:,} readers (ranks, or all workers of plain DataLoaders) and "
                 f"{stage.lanes.number} lanes, each block is read {reads:.0f} times. Start with "

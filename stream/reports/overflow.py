@@ -92,7 +92,7 @@ def _drawn_on(timeline: Timeline, period: Period) -> list[Corpus]:
     if blends and period.keeps_source:
         # The stages that were over before the fork never meet its layout.
         blends = timeline.plan_of(timeline.periods.index(period), period.start.epoch).sequence.blends
-    numbers = {*period.members, *(source for shares, _ in blends for source in shares)}
+    numbers = {*period.members, *(source for shares, *_ in blends for source in shares)}
     return [period.corpora[source] for source in sorted(numbers)]
 
 
@@ -125,7 +125,7 @@ def _measure(corpus: Corpus, layout: Layout, cutting: Cutting) -> _Measured:
     query = query_of(corpus)
 
     def measure(shard: int) -> tuple[float, int, int]:
-        first, second = row_lengths(query.reader.index(shard), bool(cutting.second))[:, query.mask(shard)]
+        first, second = row_lengths(query.reader.index(shard), bool(cutting.second))[:, query.numbers(shard)]
         if cutting.width:
             harmed = np.sum((first > cutting.width) | (second > cutting.second))
         else:

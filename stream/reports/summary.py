@@ -27,6 +27,7 @@ _BUFFERS_SAMPLED = 16
 
 @dataclass(frozen=True, kw_only=True)
 class SourceSummary:
+    name: str
     url: str
     #: The tokens in its pieces, their share of all tokens, and how many times the epoch goes through it.
     #: Documents that are dropped for their length are no part of a pass.
@@ -113,7 +114,11 @@ def summarize_sources(corpora: Sequence[Corpus], consumed: Ints) -> tuple[Source
     total = max(int(consumed[:, 0].sum()), 1)
     return tuple(
         SourceSummary(
-            url=each.url, tokens=tokens, share=tokens / total, passes=stored / (each.num_tokens or 1)
+            name=each.name,
+            url=each.url,
+            tokens=tokens,
+            share=tokens / total,
+            passes=stored / (each.num_tokens or 1),
         )
         for each, (tokens, stored) in zip(corpora, consumed.tolist(), strict=True)
     )
@@ -126,7 +131,7 @@ def bytes_read_per_byte(sequence: GlobalSequence) -> float:
         sources = stage.recipe.sources
         stage_tokens = float(stored_tokens(stage.plan.totals, stage.recipe.cutting).sum())
         stored = np.array([sum(shard.tokens for shard in each.manifest.shards) for each in sources.readers])
-        block_tokens = stored / np.diff(sources.first_blocks)
+        block_tokens = stored * sources.layers / np.diff(sources.first_blocks)
         buffers = np.unique(np.linspace(0, len(stage.plan.counts) - 1, _BUFFERS_SAMPLED, dtype=int))
         if stage.recipe.filters:
             blocks = np.concatenate([stage.buffers.select(buffer).distinct for buffer in buffers.tolist()])

@@ -14,6 +14,7 @@ from tokenfeed.shards import UsageError
 from tokenfeed.stream import Concat, Pack, Pad, TokenStream
 from tokenfeed.stream.loading.feed import timeline_of
 from tokenfeed.stream.planning.state import skips_of
+from tokenfeed.stream.planning.step_log import Numbering
 from tokenfeed.tools.cli.plan.shares import count_run_shares
 from tokenfeed.tools.cli.show.steps import Run, read_step
 
@@ -112,7 +113,7 @@ def test_plan_counts_the_whole_run(command, records, run):
         assert any(batch is own[0] for batch in run[entry["step"]])
     assert sum(entry["steps"] for entry in entries) == len(run)
     assert [source["tokens"] for source in plan["sources"]] == tokens_by_source(batches)
-    shares = count_run_shares(timeline_of(TokenStream.from_config("forks.toml")), 2)
+    shares = count_run_shares(Numbering(timeline_of(TokenStream.from_config("forks.toml")), 2))
     assert (shares.tokens.sum(axis=0).tolist(), shares.bounds[-1]) == (tokens_by_source(batches), len(run))
 
 

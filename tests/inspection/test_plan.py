@@ -66,6 +66,7 @@ def test_a_mixtures_shares_and_passes_are_those_of_its_batches(command, records)
     tokens = sum(by_position, Counter())
     assert plan["sources"] == [
         {
+            "name": corpus.name,
             "url": corpus.url,
             "tokens": tokens[number],
             "share": tokens[number] / tokens.total(),

@@ -98,7 +98,9 @@ def test_a_source_with_nothing_short_enough(corpus, only_long):
     assert documents_of(union) == documents_of(union.fork(at=7, seed=1)) == SHORT
     assert union.summary().documents_dropped == len(LONG) + 3
     for source in (only_long, Mix({only_long: 1, corpus: 1}, tokens=1000)):
-        with pytest.raises(UsageError, match=f"Every document of {only_long.url} is longer than a row of 24"):
+        with pytest.raises(
+            UsageError, match=f"Every document of {only_long.name} is longer than a row of 24"
+        ):
             TokenStream(source, LAYOUTS[0])
     first = TokenStream(only_long, Pad(100, batch_size=1))
     later = first.fork(at=1, source=Mix({corpus: 1}), layout=LAYOUTS[2])

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from support.batches import in_step_order, plains, rejoin, stretches
+from support.batches import in_step_order, plains, rejoin, stretches, without_history
 from support.corpora import make_documents, varied_lengths, write_corpus
 from support.counting import Counts
 from support.production import BLOCK, spread_lengths, write_lengths
@@ -73,7 +73,7 @@ def check_rest(stream, corpora, counts, epoch, at, in_epoch):
     """Run a fork to its epoch's end on a copy of the counts, and check each source's tokens."""
     timeline, names = timeline_of(stream), names_of(stream, corpora)
     before = {name: times.copy() for name, times in counts.times.items()}
-    used = timeline.last.members or {source for shares, _ in timeline.last.blends for source in shares}
+    used = timeline.last.members or {source for shares, *_ in timeline.last.blends for source in shares}
     wanted = {n: counts.of_documents(names[n], timeline.last.corpora[n].documents) for n in used}
     given = {source: np.zeros(len(mask), int) for source, mask in wanted.items()}
     latest = dict.fromkeys(used, 0)
@@ -363,7 +363,7 @@ def test_a_version_1_run_forks_into_the_newest(corpus, documents):
     assert rejoin(batches + list(resumed)) == documents
 
 
-def test_the_state_does_not_grow_with_the_forks(corpus):
+def test_a_fork_adds_only_what_it_changes_to_the_state(corpus):
     stream, sizes = TokenStream(corpus, PACK), []
     for number in range(1, 9):
         stream = stream.fork(10 + number, seed=number)
@@ -371,7 +371,7 @@ def test_the_state_does_not_grow_with_the_forks(corpus):
         loader.seek(50)
         sizes.append(len(json.dumps(loader.state_dict())))
     assert loader.state_dict().keys() == TokenStream(corpus, PACK).loader().state_dict().keys()
-    assert len(set(sizes)) == 1
+    assert max(np.diff(sizes)) < 40
     assert plains(pickle.loads(pickle.dumps(stream))) == plains(stream)
 
 
@@ -421,7 +421,7 @@ def test_states_on_the_wrong_side_of_a_fork_are_refused(corpus):
         ),
     ]:
         with pytest.raises(UsageError, match=message):
-            target.loader().load_state_dict(state)
+            target.loader().load_state_dict(without_history(state))
 
 
 def test_a_fork_that_cannot_work_names_the_cause(corpus, tmp_path):

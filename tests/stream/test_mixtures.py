@@ -7,7 +7,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from support.batches import in_step_order, plains, rank_streams, rejoin, stretches
+from support.batches import in_step_order, plains, rank_streams, rejoin, stretches, without_history
 from support.corpora import make_documents, varied_lengths, write_corpus
 from tokenfeed.shards import UsageError
 from tokenfeed.stream import Bucket, Concat, Mix, Pack, Pad, TokenStream
@@ -166,15 +166,16 @@ def test_a_change_to_an_entered_stage_is_refused(parts, change):
 
     state = take(stages(), 1, steps=9)[1]
     assert take(stages(weights=(0.5, 0.5)), 1, state)[0]
-    with pytest.raises(UsageError, match="stage 2 has changed"):
-        take(stages(**change), 1, state)
-    with pytest.raises(UsageError, match=r"stage 2 has changed.*or is gone"):
-        take(stages()[:1], 1, state)
+    for changed in (stages(**change), stages()[:1]):
+        with pytest.raises(UsageError, match="then 50% part0, 50% part1 for 6,000 tokens and is now"):
+            take(changed, 1, state)
+        with pytest.raises(UsageError, match=r"stage 2 has changed.*or is gone"):
+            take(changed, 1, without_history(state))
 
 
-def test_the_state_stays_small_with_many_stages(parts):
+def test_the_marks_of_a_state_stay_few_with_many_stages(parts):
     stages = [Mix({parts[0]: 1}, tokens=30)] * 150
-    state = take(stages, 1, steps=140)[1]
+    state = without_history(take(stages, 1, steps=140)[1])
     assert len(json.dumps(state)) < 1024
     with pytest.raises(UsageError, match="or an earlier one has changed"):
         take([Mix({parts[0]: 1}, tokens=33), *stages[1:]], 1, state)

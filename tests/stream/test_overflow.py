@@ -8,7 +8,7 @@ import pytest
 from transformers import GPT2Config
 
 from support import released_overflow
-from support.batches import plains
+from support.batches import plains, without_history
 from support.chats import PLAIN, byte_tokenizer, reply, user
 from support.released import describe_rest
 from support.released_overflow import FOLDER, FORMS, OLD_DEFAULTS
@@ -240,7 +240,7 @@ def test_plain_text_is_split_and_saying_so_changes_no_batch_or_state(corpora, la
     def run(first, second):
         stream = TokenStream(Mix({corpora["text"]: 1}, tokens=3000), first).fork(3, layout=second)
         loader = stream.fork(6, seed=1).loader()
-        return plains(loader.steps(12)), loader.state_dict()
+        return plains(loader.steps(12)), without_history(loader.state_dict())
 
     other = dataclasses.replace(layout, **spelled)
     assert run(layout, layout) == run(other, other) == run(layout, other)

@@ -21,7 +21,6 @@ from tokenfeed.shards.storage.store import LocalStore
 from tokenfeed.stream import Concat, Pack, Pad, TokenStream
 from tokenfeed.stream.core.sources import Sources
 from tokenfeed.stream.loading.feed import timeline_of
-from tokenfeed.stream.planning.plan_cache import save_plan
 from tokenfeed.stream.reading import schedule
 from tokenfeed.stream.reports import notices
 
@@ -165,9 +164,10 @@ def test_a_damaged_or_unwritable_cache_changes_nothing(large, opened, tmp_path, 
 
 
 def test_a_plan_that_the_blocks_contradict_is_an_error(corpus, opened, tmp_path):
+    corpus = shutil.copytree(corpus.url, tmp_path / "copy")
     [stage] = timeline_of(TokenStream(corpus, PACK)).sequence(0).stages
     stage.plan.counts[3] -= 1
-    save_plan(LocalStore(tmp_path / "cache"), stage.key, stage.plan)
+    stage.save()
     with pytest.raises(DataError, match="do not hold what the plan says"):
         list(TokenStream(corpus, PACK))
 

@@ -98,7 +98,7 @@ def test_the_state_is_small_and_fits_a_moved_corpus(corpus, tmp_path):
             r"objective was CausalLM\(\) and is now CausalLM\(shift=True\)",
         ),
         ({"seed": 1}, "seed was 0 and is now 1"),
-        ({"lanes": 5}, "lanes was 2 and is now 5"),
+        ({"lanes": 5}, "lanes was the default and is now 5"),
         ({"shuffle": False}, r"shuffle was True and is now False\. "),
     ],
 )
@@ -110,7 +110,7 @@ def test_a_state_of_another_stream_is_refused_with_the_difference(corpus, change
 
 def test_a_state_of_another_corpus_with_the_same_lengths_is_refused(corpus, documents, tmp_path):
     other = write_corpus(tmp_path, make_documents(map(len, documents), salt=1))
-    with pytest.raises(UsageError, match=f"corpus was {corpus.fingerprint} and is now {other.fingerprint}"):
+    with pytest.raises(UsageError, match=f"source was {corpus.name} and is now {other.name}"):
         resumed(TokenStream(other, PACK), run(corpus, PACK, 1, steps=3)[1])
 
 

@@ -5,11 +5,11 @@ import pickle
 
 import pytest
 
-from support.batches import plains
+from support.batches import plains, without_history
 from support.corpora import make_documents, write_corpus
 from tokenfeed.shards import UsageError
 from tokenfeed.stream import Bucket, MaskedLM, Mix, Pack, TokenStream
-from tokenfeed.stream.loading.loader import cursor_of
+from tokenfeed.stream.loading.feed import cursor_of
 from tokenfeed.stream.planning.state import Skip, Skips, skips_of
 
 PACK = Pack(64, batch_size=40)
@@ -98,11 +98,11 @@ def test_skips_outlast_a_resume_and_a_fork_and_a_seek_records_none(corpus):
     assert skips_of(pickle.loads(pickle.dumps(resumed)).state_dict()) == skips_of(state).add(Skip(0, 48, 7))
     loader.load_state_dict(clean)
     assert loader.state_dict() == clean
-    with pytest.raises(UsageError, match="stage 1 has changed"):
+    with pytest.raises(UsageError, match=r"40,000 tokens and is now .* 30,000"):
         TokenStream(Mix({corpus: 1}, tokens=30_000), stream.layout).loader().load_state_dict(state)
 
 
-def test_the_largest_state_is_under_a_kilobyte(tmp_path):
+def test_the_largest_state_is_under_a_kilobyte_beside_its_history(tmp_path):
     corpus = write_corpus(tmp_path, make_documents([30] * 40), wrap=(1, 1), mask_id=999)
     layout = Bucket(131_072, max_tokens=1 << 20, overlap=1024, padding_side="left", pad_to_multiple_of=128)
     objective = MaskedLM(probability=0.123456, first_position=2)
@@ -114,7 +114,7 @@ def test_the_largest_state_is_under_a_kilobyte(tmp_path):
     state = loader.state_dict()
     assert (state["stages_entered"], len(skips_of(state).kept)) == (30, 16)
     # The position, and that of the fork, could each have ten digits too.
-    assert len(json.dumps(state)) + 20 < 1000
+    assert len(json.dumps(without_history(state))) + 20 < 1000
 
 
 def test_consumed_counts_all_ranks_and_the_skipped_steps(corpus):

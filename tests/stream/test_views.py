@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support.batches import in_step_order, plains, rank_streams, rejoin, stretches
+from support.batches import in_step_order, plains, rank_streams, rejoin, stretches, without_history
 from support.corpora import make_documents, write_corpus
 from support.production import write_lengths
 from tokenfeed.shards import Corpus, UsageError
@@ -98,7 +98,8 @@ def test_a_block_with_nothing_chosen_is_never_read(tmp_path, fetched):
 def test_a_view_of_everything_has_the_corpus_order_and_states(corpus):
     whole, view = (TokenStream(each, LAYOUTS[0]) for each in (corpus, corpus.select(exclude=[])))
     assert plains(view) == plains(whole)
-    assert view.loader().state_dict() == whole.loader().state_dict()
+    assert without_history(view.loader().state_dict()) == without_history(whole.loader().state_dict())
+    whole.loader().load_state_dict(view.loader().state_dict())
 
 
 def test_an_empty_view_and_a_state_of_other_documents_are_refused(corpus):

@@ -7,6 +7,7 @@ import torch
 
 from tokenfeed.stream import TokenStream
 from tokenfeed.stream.loading.feed import feed_of
+from tokenfeed.stream.planning.run_record import HISTORY
 
 
 def again(batches):
@@ -68,3 +69,8 @@ def in_step_order(by_rank):
 def drop_labels(batch):
     """A function for `stream.map` that a spawned worker can import. It works in place, at random."""
     batch["labels"][torch.rand(batch["labels"].shape, generator=batch.generator()) < 0.5] = -100
+
+
+def without_history(state):
+    """What a state has apart from the record of its run, which grows with each change."""
+    return state | {"stage_marks": state["stage_marks"].partition(HISTORY)[0]}

@@ -16,6 +16,7 @@ import tokenfeed.stream
 from support.production import checksum, write_corpora
 from tokenfeed.shards import Corpus, UsageError
 from tokenfeed.stream import Mix, TokenStream
+from tokenfeed.stream.planning.plan import PLAN_VERSION
 
 #: The batches that are hashed after each state.
 WINDOW = 4
@@ -26,6 +27,8 @@ def make_view(folder, name, *steps):
     for step, share, seed in steps:
         if step == "sample":
             corpus = corpus.select(fraction=share, seed=seed)
+        elif step == "repeat":
+            corpus = corpus.repeat(share, seed=seed)
         elif step == "exclude":
             corpus = corpus.select(exclude=range(seed, 2000, share))
         else:
@@ -36,10 +39,11 @@ def make_view(folder, name, *steps):
 def make_source(folder, source):
     if "views" in source:
         return [make_view(folder, *view) for view in source["views"]]
-    return [
-        Mix({make_view(folder, *view): weight for view, weight in weights}, tokens=tokens)
-        for weights, tokens in source["stages"]
-    ]
+    stages = []
+    for weights, tokens, *ramp in source["stages"]:
+        views = {make_view(folder, *view): weight for view, weight in weights}
+        stages.append(Mix(views, to=dict(zip(views, ramp, strict=False)) or None, tokens=tokens))
+    return stages
 
 
 def make_setting(call):
@@ -82,6 +86,7 @@ def describe_end(stream, epoch):
 def _random_view(rng, names):
     steps = [
         ["sample", rng.choice([0.1, 0.4, 0.8]), rng.randrange(2)],
+        ["repeat", rng.choice([0.5, 1.5, "document % 3 + 0.2"]), rng.randrange(2)],
         ["exclude", rng.choice([3, 50]), rng.randrange(9)],
         [rng.choice(["rest", "held"]), 0.3, rng.randrange(2)],
     ]
@@ -96,7 +101,10 @@ def _random_source(rng, names):
         return {"views": views()}
     budgets = [rng.randrange(1, 12) * 1_000_003 for _ in range(rng.choice([1, 1, 2, 3]))]
     budgets[0] = rng.choice([None, *[budgets[0]] * 4])
-    return {"stages": [[[[view, rng.randrange(1, 9)] for view in views()], tokens] for tokens in budgets]}
+    ramp = rng.choice([[], [], [1, 5, 2]])
+    return {
+        "stages": [[[[view, rng.randrange(1, 9)] for view in views()], tokens, *ramp] for tokens in budgets]
+    }
 
 
 def _random_form(rng, qa):
@@ -125,7 +133,7 @@ def _random_run(rng, folder):
     qa = rng.random() < 0.08
     names = ["qa"] if qa else rng.choice([["long", "short", "chat"], ["long", "short"], ["short"], ["chat"]])
     start = {"source": _random_source(rng, names), **_random_form(rng, qa), "seed": rng.randrange(99)}
-    start |= {"drop_last": rng.random() < 0.15, "plan_version": rng.choice([1, 2, 2, 2, 2, 2])}
+    start |= {"drop_last": rng.random() < 0.15, "plan_version": PLAN_VERSION}
     start |= rng.choice([{"shuffle": False}, *[{}] * 4, *({"lanes": lanes} for lanes in (2, 3, 5, 8))])
     run, points = {"start": start, "forks": []}, [(0, 0)]
     stream, mixed = make_run(folder, run), "stages" in start["source"]

@@ -6,7 +6,9 @@ folder. A released folder never changes.
 
 import hashlib
 import json
+import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 from support.batches import plain
@@ -79,4 +81,7 @@ def write(folder):
 
 
 if __name__ == "__main__":
-    write(FIXTURES / sys.argv[1])
+    # A state records where its corpora were, which should not be anybody's checkout.
+    with tempfile.TemporaryDirectory() as scratch:
+        write(Path(scratch, "data"))
+        shutil.copytree(Path(scratch, "data"), FIXTURES / sys.argv[1])

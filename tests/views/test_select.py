@@ -69,7 +69,7 @@ def test_the_fingerprint_is_of_the_documents_and_not_of_the_words(corpus):
     same = [
         corpus.select(where="tokens >= 30"),
         corpus.select(where="NOT Tokens < 30 -- a comment"),
-        corpus.select(documents=long[::-1] * 2),
+        corpus.select(documents=long[::-1]),
         corpus.select(where="tokens > 9").select(exclude=np.setdiff1d(np.arange(300), long)),
         view_of(corpus, lambda shard: np.isin(np.arange(*starts[shard : shard + 2]), long)),
     ]

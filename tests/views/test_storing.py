@@ -86,13 +86,14 @@ def test_text_merged_with_chats_is_all_labels(tmp_path):
     assert [merged.columns(at)["loss_mask"].tolist() for at in range(2)] == [[1, 1, 1], [0, 1]]
 
 
-def test_a_takedown_in_place_rewrites_one_shard_and_leaves_no_old_file(corpus):
+def test_a_takedown_in_place_rewrites_one_shard_and_keeps_no_old_tokens(corpus):
     expected, before = rows(corpus.select(exclude=[70])), reader_of(corpus).manifest
     after = tools.build(corpus.select(exclude=[70]), corpus.url, overwrite=True)
     manifest = reader_of(after).manifest
     assert rows(after) == expected
     assert len({each.file for each in before.shards} - manifest.files()) == 1
-    assert {name for name, data in snapshot(after.url).items() if data} == manifest.files()
+    earlier = before.files() - {each.file for each in before.shards} | {f"past/{before.fingerprint}.json"}
+    assert {name for name, data in snapshot(after.url).items() if data} == manifest.files() | earlier
 
 
 def test_storing_again_gives_the_same_bytes_and_another_view_is_refused(corpus, tmp_path):

@@ -22,8 +22,10 @@ from ...shards.format.manifest import (
     Manifest,
     Provenance,
     Shard,
+    past_file,
     read_manifest,
 )
+from ...shards.format.past import rewritten_forms
 from ...shards.storage.store import LocalStore, Store
 from .claims import LEASE, PUBLISHING, UNFINISHED, Claim, read_if_present, remove_if_empty
 
@@ -31,11 +33,20 @@ _SHARD_FOLDERS = ("shards", "index", "hashes", "columns", "lineage")
 _HASH = "[0-9a-f]{32}"
 # Only names that tokenfeed writes are ever deleted, since the folder may hold the user's files too.
 _OURS = re.compile(
-    rf"(shards/{_HASH}\.tar|(index|tables|lineage|hashes)/{_HASH}\.zst|tokenizer/{_HASH}\.json"
+    rf"(shards/{_HASH}\.tar|(index|tables|lineage|hashes)/{_HASH}\.zst|(tokenizer|past)/{_HASH}\.json"
     rf"|columns/{_HASH}\.parquet|plans/[^/]*[0-9a-f]{{16}}.*"
     rf"|skipped/\d+-\d+\.jsonl|{UNFINISHED}/(tasks/{_HASH}-.*|\w+\.json|owner|reference-{_HASH}))(\.{_HASH}\.partial)?"
 )
-_FOLDERS = (*_SHARD_FOLDERS, "tables", "tokenizer", "plans", "skipped", f"{UNFINISHED}/tasks", UNFINISHED)
+_FOLDERS = (
+    *_SHARD_FOLDERS,
+    "tables",
+    "tokenizer",
+    "past",
+    "plans",
+    "skipped",
+    f"{UNFINISHED}/tasks",
+    UNFINISHED,
+)
 _T = TypeVar("_T")
 
 
@@ -50,6 +61,7 @@ class Content:
     annotations: Sequence[Annotation] = ()
     ancestors: Ancestors | None = None
     labels: Labels | None = None
+    past: Sequence[str] = ()
     #: The names and bytes of files that belong with the corpus but are not in its manifest.
     extra_files: Iterable[tuple[str, bytes]] = ()
 
@@ -131,10 +143,12 @@ class Destination:
         """Delete the files that the published corpus does not need, and give up the claim."""
         # Jobs that opened the corpus before an append still read its earlier tables, columns and plans.
         kept: tuple[str, ...] = ("tables/", "columns/", "plans/", "skipped/") if appended else ()
-        # Stored plans stay valid if the corpus was replaced by one with the same documents.
-        if self._manifest and manifest and manifest.fingerprint.encode() in self._manifest:
+        # Stored plans stay valid for a corpus with the same documents, and for an earlier form that is kept.
+        if manifest and (manifest.past or manifest.fingerprint.encode() in (self._manifest or b"")):
             kept += ("plans/",)
         needed = {*(manifest.files() if manifest else ()), *keep, PUBLISHING, LEASE}
+        for form in rewritten_forms(self.store, manifest) if manifest else ():
+            needed |= {past_file(form.fingerprint), *(form.files() - {each.file for each in form.shards})}
         for name in {name: None for folder in _FOLDERS for name in self.store.names(folder)}:
             spared = name in needed or (name.startswith(kept) and not name.endswith(".partial"))
             if not spared and _OURS.fullmatch(name):
@@ -234,6 +248,7 @@ def _write_manifest(store: Store, content: Content) -> Published:
         content.annotations,
         content.ancestors,
         content.labels,
+        content.past,
     )
     return Published(manifest, names)
 

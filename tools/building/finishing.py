@@ -167,6 +167,10 @@ def appended(store: Store, base: Manifest, new: Content) -> Content:
     options = dict(old.options)
     given = {name: None for name in options if name != "appended"} | added.options
     other = {name: value for name, value in given.items() if options.get(name) != value}
+    # The classes are part of the fingerprint, so the corpus before this append is found only with their
+    # number.
+    if base.labels and new.labels and base.labels.names != new.labels.names:
+        other["earlier_classes"] = len(base.labels.names)
     options["appended"] = [*options.get("appended", []), {"first_input": len(old.inputs), **other}]
     counts = _added([old.counts, added.counts], old.counts.stored + added.counts.stored)
     provenance = msgspec.structs.replace(
@@ -178,7 +182,9 @@ def appended(store: Store, base: Manifest, new: Content) -> Content:
         holdout=added.holdout,
     )
     shards = kept + [_rebased(written, len(old.inputs), 0) for written in new.shards]
-    return dataclasses.replace(new, shards=shards, provenance=provenance, ancestors=base.ancestors)
+    return dataclasses.replace(
+        new, shards=shards, provenance=provenance, ancestors=base.ancestors, past=base.past
+    )
 
 
 def skipped_records(

@@ -21,7 +21,7 @@ COMMANDS = {
     "build": ("build", "Tokenize text into a corpus."),
     "annotate": ("annotate", "Add columns to a corpus, for filters."),
     "select": ("select", "Count the documents that a filter chooses, store them, or merge corpora."),
-    "info": ("info", "Describe a corpus."),
+    "info": ("info", "Describe a corpus, or the history of a run."),
     "verify": ("verify", "Check every byte of a corpus."),
     "plan": ("plan", "Show what a layout makes of a corpus: steps, fill, memory."),
     "show": ("show", "Print the rows of a step, or one document, with their source lines."),

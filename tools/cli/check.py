@@ -5,6 +5,7 @@ import json
 from typing import TYPE_CHECKING
 
 from ..terminal import printable
+from .states import state_file
 from .stream_flags import add_stream_arguments, source_arguments
 
 if TYPE_CHECKING:
@@ -30,10 +31,12 @@ def run(arguments: argparse.Namespace) -> None:
     from ...stream.loading.feed import timeline_of
     from ...stream.models.check import find_problems
     from ...stream.models.facts import inspect_model
+    from .streams import refuse_huge_batches
 
     facts = inspect_model(arguments.model)
     room = facts.positions and facts.positions - (facts.first_position or 0)
     stream = _open(arguments, room or facts.stated_length or _USUAL_LENGTH)
+    refuse_huge_batches(stream)
     findings = find_problems(timeline_of(stream), facts)
     problems = [finding.text for finding in findings if finding.sure]
     doubts = [finding.text for finding in findings if not finding.sure]
@@ -65,6 +68,8 @@ def _open(arguments: argparse.Namespace, length: int) -> "TokenStream":
     from ...stream.planning.opening import open_sources
     from .streams import has_layout_flags, open_stream
 
+    if any(map(state_file, arguments.source)):
+        return open_stream(arguments)
     given, found = vars(arguments), source_arguments(arguments)
     corpus, *others = open_sources(found["source"], None)[0]
     columns = reader_of(corpus).manifest.columns

@@ -18,6 +18,7 @@ from ...shards.views.extras import arrow
 from ...shards.views.table import as_json, can_show_annotations
 from .lengths import MOST_SHARDS, Lengths, measure_lengths
 from .printing import counted, percent, print_lines, size, table
+from .states import describe_state, read_state_file, state_file, state_lines
 from .view_flags import add_view_arguments, open_view
 
 _PERCENTILES = (1, 10, 25, 50, 75, 90, 99)
@@ -32,18 +33,20 @@ _DEFAULTS = {"field": "text", "unit": "line", "eos": True, "min_tokens": 0}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("corpus", metavar="CORPUS", help="a folder or URL")
+    parser.add_argument("corpus", metavar="CORPUS", help="a folder or URL, or a loader state for its history")
     parser.add_argument("--json", action="store_true", help="print the facts as JSON")
     add_view_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-
-    facts = _describe_corpus(open_view(arguments.corpus, arguments))
+    if path := state_file(arguments.corpus):
+        facts, lines = describe_state(read_state_file(path)), state_lines
+    else:
+        facts, lines = _describe_corpus(open_view(arguments.corpus, arguments)), _corpus_lines
     if arguments.json:
         print(json.dumps(facts))
     else:
-        print_lines(_corpus_lines(facts))
+        print_lines(lines(facts))
 
 
 def _describe_corpus(corpus: Corpus) -> dict[str, Any]:

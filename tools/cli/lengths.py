@@ -60,7 +60,7 @@ def measure_lengths(corpus: Corpus, most_shards: int = MOST_SHARDS, two_sided: b
     def count(shard: int) -> tuple[Array, Array]:
         index = query.reader.index(shard)
         lengths = row_lengths(index, two_sided).max(axis=0) if two_sided else index.length
-        return np.unique(lengths[query.mask(shard)], return_counts=True)
+        return np.unique(lengths[query.numbers(shard)], return_counts=True)
 
     found = zip(map_shards(query.reader, count, shards[chosen].tolist()), weights, strict=True)
     return _gather([(values, counts * weight) for (values, counts), weight in found], len(chosen), exact)

@@ -9,6 +9,7 @@ import typing
 from collections.abc import Callable
 from typing import Any
 
+from .states import location
 from .view_flags import add_view_arguments, narrowed
 
 #: The most ranks, workers or lanes. Commands hold a few values for each, so a typing slip could fill memory.
@@ -83,8 +84,13 @@ STREAM_KEYWORDS = (*_ORDER, *_CACHE)
 
 
 def add_stream_arguments(parser: argparse.ArgumentParser) -> None:
-    meaning = "one or more corpora, or a stream's TOML file, whose settings the flags override"
+    meaning = (
+        "one or more corpora; a stream's TOML file, whose settings the flags override; or a run, as its "
+        "loader state in a JSON file or a Trainer's checkpoint folder"
+    )
     parser.add_argument("source", nargs="+", metavar="SOURCE", help=meaning)
+    meaning = "with a loader state: where a corpus, or a folder above it, has moved"
+    parser.add_argument("--location", type=location, action="append", metavar="OLD=NEW", help=meaning)
     for title, flags in {
         "layout": _LAYOUT,
         "objective": _OBJECTIVE,

@@ -1,7 +1,6 @@
 """From flags to a stream, and what the reports on a stream share. This imports torch."""
 
 import argparse
-import bisect
 import dataclasses
 import math
 from collections.abc import Mapping
@@ -14,24 +13,72 @@ from ...stream import TokenStream
 from ...stream.layouts import LAYOUTS, Concat, Layout
 from ...stream.layouts.base import PaddedLayout
 from ...stream.loading.config import make_stream
-from ...stream.loading.feed import timeline_of
+from ...stream.loading.feed import feed_of, timeline_of
 from ...stream.objectives import OBJECTIVES, default_objective
 from ...stream.planning.opening import open_sources
-from ...stream.planning.period import Period
-from ...stream.planning.sequence import Steps
+from ...stream.planning.period import Period, Point
+from ...stream.planning.resuming import Resumed
+from ...stream.planning.step_log import Numbering
 from ...stream.planning.timeline import Timeline
+from .states import read_state_file, state_file
 from .stream_flags import STREAM_KEYWORDS, flag_of, source_arguments
+from .view_flags import view_settings
 
-LONE_RANK = {"dp_rank": 0, "dp_world_size": 1}
 #: The most tokens in a batch that a command will make. Its tensors and lists then take about 2 GB.
 _MOST_TOKENS = 1 << 25
 
 
 def open_stream(arguments: argparse.Namespace, default_layout: Layout | None = None) -> TokenStream:
-    """The stream as a single rank sees it. Without a TOML file, the flags override `default_layout`."""
-    stream = make_stream(TokenStream, stream_arguments(arguments, default_layout) | LONE_RANK)
-    refuse_huge_batches(stream)
-    return stream
+    """The stream of a state, or else of the flags. Without a TOML file, those override `default_layout`."""
+    if (stream := recorded_stream(arguments)) is not None:
+        return stream
+    # A large cluster decides the lanes of a new run.
+    cluster = {"dp_rank": 0, "dp_world_size": getattr(arguments, "dp_world_size", None) or 1}
+    return make_stream(TokenStream, stream_arguments(arguments, default_layout) | cluster)
+
+
+def recorded_stream(arguments: argparse.Namespace) -> TokenStream | None:
+    """The stream of the run whose state SOURCE is, or None if it is no state."""
+    given, path = vars(arguments), next(filter(None, map(state_file, arguments.source)), None)
+    if path is None:
+        if arguments.location:
+            raise UsageError("--location goes with a loader state. Name the corpus where it is now.")
+        return None
+    cache = {name: given[name] for name in ("cache_dir", "cache_limit") if name in given}
+    settings = {"layout", "objective", *STREAM_KEYWORDS, *_given_fields({**LAYOUTS, **OBJECTIVES}, given)}
+    others = [*arguments.source[1:], *map(flag_of, view_settings(arguments))]
+    others += map(flag_of, sorted(settings & given.keys() - cache.keys()))
+    others += (flag_of(name) for name in ("compare", "state") if given.get(name))
+    if others:
+        raise UsageError(f"{path} describes a whole run. Give it alone, without {others[0]}.")
+    moved = dict(arguments.location or ())
+    return TokenStream.from_state(read_state_file(path), locations=moved, dp_rank=0, dp_world_size=1, **cache)
+
+
+def numbering_of(arguments: argparse.Namespace, timeline: Timeline, run: Resumed | None) -> Numbering:
+    """How a run's steps are numbered. Any flags say how it goes on after its state."""
+    ranks, accumulation = arguments.dp_world_size, getattr(arguments, "accumulation", None)
+    if run is None:
+        return Numbering(timeline, ranks or 1, accumulation or 1)
+    if run.steps is None:
+        raise UsageError(
+            "This loader state does not list the steps that its run has taken, so their numbers are unknown. "
+            "Ask by position. Or give --dp-world-size, and for `show` the --position at which step 0 began, "
+            "to count as if the run had never changed its cluster."
+        )
+    latest = run.steps.stretches[-1] if run.steps.stretches else None
+    if latest and accumulation and latest.accumulation not in (0, accumulation):
+        raise UsageError(
+            f"The run's steps have {latest.accumulation:,} batches each. Leave out --accumulation."
+        )
+    ranks = ranks or (latest.ranks if latest else 1)
+    return Numbering(timeline, ranks, accumulation or 1, run.steps, Point(run.epoch, run.position))
+
+
+def known_run(arguments: argparse.Namespace, stream: TokenStream) -> Resumed | None:
+    """The stream's state. None too if that lists no steps and a cluster is given to count them by."""
+    run = feed_of(stream).start
+    return None if run and run.steps is None and arguments.dp_world_size else run
 
 
 def stream_arguments(arguments: argparse.Namespace, default_layout: Layout | None = None) -> dict[str, Any]:
@@ -113,11 +160,6 @@ def refuse_huge_batches(stream: TokenStream) -> None:
                 f"A batch of {layout.describe()} has {tokens:,} tokens, and this command can hold "
                 f"{_MOST_TOKENS:,}. Give the length of one row and the rows of one rank."
             )
-
-
-def step_of(steps: Steps, position: int) -> int:
-    """The step that holds a position. For the end of the epoch, the number of steps."""
-    return bisect.bisect_right(range(steps.count + 1), position, key=steps.position) - 1
 
 
 def settings_text(timeline: Timeline, period: Period) -> str:

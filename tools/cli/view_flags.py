@@ -1,6 +1,7 @@
 """The flags that choose some of a corpus's documents."""
 
 import argparse
+import contextlib
 import dataclasses
 from typing import TYPE_CHECKING, Any
 
@@ -15,8 +16,23 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "fraction": {"metavar": "SHARE", "type": float, "help": "a random sample, as 0.1"},
     "split": {"metavar": "SHARE", "type": float, "help": "hold out this share, as 0.01"},
     "side": {"metavar": "rest|held", "help": "of the split (default: rest)"},
-    "by": {"metavar": "COLUMN", "help": "equal values are sampled together, and stay on one side"},
-    "seed": {"metavar": "N", "type": int, "help": "of the sample and the split (default: 0)"},
+    "by": {
+        "metavar": "COLUMN",
+        "help": "equal values are sampled together, and stay on one side; alone, plan counts by them",
+    },
+    "repeat": {
+        "metavar": "SQL",
+        "help": 'each document\'s weight, as 2.5 or "CASE WHEN score > 4 THEN 3 ELSE 1 END"',
+    },
+    "resample": {"metavar": "COLUMNS", "help": "with commas: even out their groups by --temperature"},
+    "temperature": {
+        "metavar": "T",
+        "type": float,
+        "help": "a group's share goes by its tokens to the power 1/T",
+    },
+    "tokens": {"metavar": "N", "type": float, "help": "of the resampled view (default: as many as before)"},
+    "max_repeats": {"metavar": "N", "type": float, "help": "the most times that a resampled group comes"},
+    "seed": {"metavar": "N", "type": int, "help": "of the sample, the split and the weights (default: 0)"},
 }
 
 
@@ -35,7 +51,7 @@ def add_view_arguments(parser: argparse.ArgumentParser, *, seed_is_taken: bool =
     """With `seed_is_taken`, the command uses --seed for something else, so the view has only --view-seed."""
     group = parser.add_argument_group("a view of each corpus", argument_default=argparse.SUPPRESS)
     for name, settings in _FLAGS.items():
-        flags = [f"--{name}"]
+        flags = ["--" + name.replace("_", "-")]
         if name == "seed":
             flags = ["--view-seed"] if seed_is_taken else ["--seed", "--view-seed"]
         group.add_argument(*flags, dest=f"view_{name}", action=_Once, **settings)
@@ -43,7 +59,15 @@ def add_view_arguments(parser: argparse.ArgumentParser, *, seed_is_taken: bool =
 
 def view_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     given = vars(arguments)
-    return {name: given[f"view_{name}"] for name in _FLAGS if f"view_{name}" in given}
+    settings = {name: given[f"view_{name}"] for name in _FLAGS if f"view_{name}" in given}
+    resample: dict[str, Any] = {
+        name: settings.pop(name) for name in ("temperature", "tokens", "max_repeats") if name in settings
+    }
+    resample |= {"by": settings["resample"].split(",")} if "resample" in settings else {}
+    # A number needs no SQL engine, and then gives the same view as in Python.
+    with contextlib.suppress(KeyError, ValueError):
+        settings["repeat"] = float(settings["repeat"])
+    return settings | ({"resample": resample} if resample else {})
 
 
 def open_view(source: "str | Corpus", arguments: argparse.Namespace) -> "Corpus":
@@ -63,7 +87,10 @@ def narrowed(sources: list[Any], arguments: argparse.Namespace) -> list[Any]:
     def narrow(source: Any) -> Any:
         if hasattr(source, "weights"):
             weights = {narrow(inner): weight for inner, weight in source.weights.items()}
-            return dataclasses.replace(source, weights=weights)
+            to = source.to and {narrow(inner): weight for inner, weight in source.to.items()}
+            return dataclasses.replace(source, weights=weights, to=to)
+        if hasattr(source, "fraction"):
+            return dataclasses.replace(source, source=narrow(source.source))
         if source not in views:
             refuse_numbers(arguments, len(views) + 1)
             views[source] = open_view(source, arguments)

@@ -10,6 +10,7 @@ from .stream_flags import MOST_READERS, add_stream_arguments, number_from
 
 if TYPE_CHECKING:
     from ...stream import TokenStream
+    from ...stream.planning.step_log import Numbering
 
 _ABSENT_SHOWN = 20
 
@@ -21,12 +22,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--matching", metavar="SQL", help="the documents that meet a condition on columns")
     for flag, dest, default, meaning in [
         ("--source", "source_number", 0, "whose documents they are, counted from 0 in order of mention"),
-        ("--epoch", "epoch", 0, "the epoch to look in, from whose start steps count"),
+        ("--epoch", "epoch", 0, "the epoch to look in; without a state, steps count from its start"),
         ("--dp-world-size", "dp_world_size", 1, "the data-parallel ranks of the run"),
         ("--accumulation", "accumulation", 1, "batches that each rank adds up in a step"),
     ]:
         kind, text = number_from(default, MOST_READERS), f"{meaning} (default: {default})"
-        group.add_argument(flag, dest=dest, type=kind, default=default, metavar="N", help=text)
+        group.add_argument(flag, dest=dest, type=kind, default=None if default else 0, metavar="N", help=text)
     parser.add_argument("--json", action="store_true", help="print the pieces as JSON")
     add_stream_arguments(parser)
 
@@ -35,12 +36,11 @@ def run(arguments: argparse.Namespace) -> None:
     from ...shards import UsageError
     from ...shards.corpus import whole_of
     from ...shards.views.settings import document_numbers
-    from ...stream import TokenStream
-    from ...stream.loading.config import make_stream
     from ...stream.loading.feed import timeline_of
-    from .streams import LONE_RANK, stream_arguments
+    from ...stream.planning.period import Point
+    from .streams import known_run, numbering_of, open_stream
 
-    stream = make_stream(TokenStream, stream_arguments(arguments) | LONE_RANK)
+    stream = open_stream(arguments)
     corpora, source = timeline_of(stream).last.corpora, arguments.source_number
     if source >= len(corpora):
         raise UsageError(f"There is no source {source:,}: --source is from 0 to {len(corpora) - 1:,}.")
@@ -48,8 +48,9 @@ def run(arguments: argparse.Namespace) -> None:
         documents = sorted({number for text in arguments.doc for number in document_numbers(text)})
     else:
         documents = whole_of(corpora[source]).select(arguments.matching).documents.tolist()
-    ranks = arguments.dp_world_size
-    report = _find_pieces(stream, documents, source, arguments.epoch, ranks, arguments.accumulation)
+    numbering = numbering_of(arguments, timeline_of(stream), recorded := known_run(arguments, stream))
+    numbering = numbering if recorded else numbering._replace(point=Point(arguments.epoch, 0))
+    report = _find_pieces(stream, documents, source, arguments.epoch, numbering)
     if arguments.json:
         print(json.dumps(report))
     else:
@@ -57,27 +58,21 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _find_pieces(
-    stream: "TokenStream", documents: Sequence[int], source: int, epoch: int, ranks: int, accumulation: int
+    stream: "TokenStream", documents: Sequence[int], source: int, epoch: int, numbering: "Numbering"
 ) -> dict[str, Any]:
-    """Each piece of the documents, with its optimizer step counted from the start of `epoch`."""
-    from ...stream.loading.feed import timeline_of
-
-    timeline = timeline_of(stream)
-    sequence = timeline.sequence(timeline.check_epoch(epoch))
+    """Each piece of the documents with its optimizer step. One that the run skipped is in none."""
     records = stream.positions_of(documents, source, epoch=epoch)
     found = [dict(zip(records.dtype.names or (), record, strict=True)) for record in records.tolist()]
-    steps = sequence.steps(0, ranks)
     pieces = []
-    for piece in found:
-        step, rank = divmod(piece["position"], ranks)
-        if step >= steps.even:
-            # In the last two steps several ranks can share one batch, so no rank is named. A batch that
-            # `drop_last` leaves out is in no step.
-            last = range(steps.even, steps.count)
-            step = next((each for each in last if piece["position"] < steps.position(each + 1)), None)
-            rank = None
-        if step is not None:
-            pieces.append(piece | {"step": step // accumulation, "dp_rank": rank})
+    for lap in numbering.in_epoch(epoch):
+        steps = lap.steps
+        for piece in found:
+            if steps.start <= (position := piece["position"]) < steps.position(lap.taken):
+                number = steps.holding(position)
+                # In an epoch's last two steps several ranks can share one batch, so no rank is named.
+                rank = position - steps.position(number) if number < steps.even else None
+                step = lap.update + (lap.begun + number) // lap.accumulation
+                pieces.append(piece | {"step": step, "dp_rank": rank})
     absent = sorted(set(documents) - {piece["document"] for piece in pieces})
     return {"epoch": epoch, "documents": len(documents), "pieces": pieces, "absent": absent}
 

@@ -26,6 +26,7 @@ from ...shards.format.manifest import (
     Manifest,
     Provenance,
     digest,
+    fingerprint_of,
 )
 from ...shards.format.reader import ShardReader
 from ...shards.format.records import fim_span_of
@@ -52,6 +53,7 @@ from ..building.column_types import check_names, common_type
 from ..building.destination import Content, Destination, publish, write_once
 from ..building.outputs import holdout_location, holds_out, location_from
 from ..progress import show_progress
+from .keeping_past import keep_past
 
 NOT_SELECTED = "not selected"
 # A run of shards that are rewritten together ends with a short shard, so it aims at several full ones.
@@ -85,6 +87,8 @@ def store_corpora(
         return _change_nothing(destination, out, storage_options)
     if not any(map(len, corpora)):
         raise UsageError("No document is chosen, and a corpus cannot be empty. Choose more.")
+    for corpus in corpora:
+        query_of(corpus).refuse_copies("Storing")
     copier = Copier(corpora, store, selection)
     provenance = copier.provenance()
     labels = labels_of_copy([each for each in corpora if len(each)], label_names)
@@ -122,6 +126,15 @@ def store_corpora(
             ancestors=copier.ancestors,
             labels=labels,
         )
+        if replaced:
+            entries = [each.shard for each in copied.shards]
+            name = fingerprint_of(entries, tokenizer, copier.schema.block_tokens, labels)
+            new = msgspec.structs.replace(
+                replaced[0], fingerprint=name, shards=entries, annotations=tuple(copied.annotations)
+            )
+            destination.confirm()
+            past = keep_past(ShardReader(store, replaced[0]), ShardReader(store, new))
+            copied = dataclasses.replace(copied, past=past)
         publish({destination: copied})
         return Corpus(out, storage_options=storage_options)
 
@@ -202,6 +215,7 @@ class Copier:
             roots=list(dict.fromkeys(root for lineage in self._lineages for root in lineage.roots)),
             splits=dict(functools.reduce(operator.or_, (query_of(each).splits() for each in corpora))),
             selection=selection,
+            prefixes={root: found for each in self._lineages for root, found in each.prefixes().items()},
         )
         if self.types:
             arrow()
@@ -396,5 +410,5 @@ def _refuse_overlap(corpora: Sequence[Corpus]) -> None:
         if again := sum(map(len, views)) - int(seen.sum()):
             raise UsageError(
                 f"{again:,} documents of {views[0].url} would be stored more than once. Merge views that "
-                "share none. To train on some documents more often, give their view more weight in a Mix."
+                "share none. To train on some documents more often, use repeat on the merged corpus."
             )

@@ -13,7 +13,7 @@ from transformers.trainer_utils import PredictionOutput
 from ....shards import UsageError
 from ...core.batch import Batch
 from ...loading.dataset import TokenStream
-from ...loading.feed import FedDataset, feed_of, timeline_of
+from ...loading.feed import FedDataset, cursor_of, feed_of, timeline_of
 from ...loading.loader import Loader, set_fit
 from ...models.fitting import Fit
 from ...models.supply import Supply
@@ -141,6 +141,7 @@ class TokenStreamMixin(PrivateOverrides, TrlOverrides):
             self._match_classes(stream)
         # Trainer counts epochs from 0, whatever the stream was last used for.
         self._loader.set_epoch(0)
+        cursor_of(self._loader).accumulation = args.gradient_accumulation_steps
         done = self._resume(self._loader, Path(self._checkpoint)) if self._checkpoint else 0
         run = plan_run(
             self._loader, done, args.gradient_accumulation_steps, args.max_steps, args.num_train_epochs
@@ -182,6 +183,7 @@ class TokenStreamMixin(PrivateOverrides, TrlOverrides):
         """Move the loader to where the checkpoint was saved, and return the steps taken until then."""
         done = int(TrainerState.load_from_json(str(checkpoint / "trainer_state.json")).global_step)
         if self.args.ignore_data_skip:
+            cursor_of(loader).log = None
             loader.set_epoch(epoch_of_step(loader, done, self.args.gradient_accumulation_steps))
             return done
         try:

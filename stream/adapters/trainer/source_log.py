@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch.nn.functional import cross_entropy
 
+from ....shards.corpus import query_of
 from ...core.batch import Batch, facts_of
 from ...loading.feed import feed_of
 from ...loading.loader import Loader
@@ -27,11 +28,16 @@ class SourceLog:
         feed = feed_of(loader.dataset)
         self._timeline, self._rank = feed.timeline, feed.rank().number
         corpora = self._timeline.last.corpora
-        # Views of one corpus share its folder, so a name starts with the source's number.
-        self._names = [
-            re.sub(r"[^\w.-]", "_", f"{number}-{corpus.url.rpartition('/')[2]}")
-            for number, corpus in enumerate(corpora)
-        ]
+        # Views of one corpus share its folder, and a corpus keeps its name after an append. So a source is
+        # known by its name only if it was given one that no earlier source has, and else by its number too.
+        given = [query_of(corpus).name for corpus in corpora]
+        names = (
+            name
+            if name and name not in given[:number]
+            else f"{number}-{name or corpus.url.rpartition('/')[2]}"
+            for number, (name, corpus) in enumerate(zip(given, corpora, strict=True))
+        )
+        self._names = [re.sub(r"[^\w.-]", "_", name) for name in names]
         #: Both have a row for each source, with its tokens and passes. The first counts all ranks up to
         #: `start_from`, and the second counts this rank since then.
         self._before, self._since = np.zeros((2, len(corpora), 2))

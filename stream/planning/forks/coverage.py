@@ -5,11 +5,12 @@ A source goes round its shuffled blocks in a loop, and each buffer takes one str
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ....shards.arrays import Array, Ints, starts_of
+from ..passes import PassOrder
 from ..shuffle import BlockShuffle
 
 
@@ -31,33 +32,71 @@ def edges_of(chosen: Array) -> tuple[Ints, Ints]:
     return edges, np.resize([1, -1], len(edges))
 
 
+class _Marks(NamedTuple):
+    """The marks of the passes with one order, sorted by the first offset whose whole block they count for."""
+
+    number: int
+    reach: Ints
+    piece: Ints
+    step: Ints
+    #: The sum of the steps before each mark, and the offset at which each region begins.
+    counts: Ints
+    region_offsets: Ints
+
+
 def cover(
-    shuffle: BlockShuffle, indexes: range, first_passes: Sequence[int], marks: Ints
+    shuffle: BlockShuffle, order: PassOrder, first_passes: Sequence[int], marks: Ints
 ) -> Iterator[Coverage]:
-    """The `Coverage` of each region by some stretches of a loop, which goes round these shuffled indexes.
+    """The `Coverage` of each region by some stretches of a loop, whose passes have this order.
 
     `marks` has a column for each end of a stretch: a block of the loop, a piece of it, and 1 if the stretch
     begins there or -1 if it ends. `first_passes` has the pass at which each `Level` begins.
     """
-    (passes, offsets), piece, step = np.divmod(marks[0], len(indexes)), marks[1], marks[2]
+    (passes, offsets), piece, step = np.divmod(marks[0], len(order.indexes)), marks[1], marks[2]
     bounds = [*first_passes, max(first_passes[-1], int(passes.max(initial=0))) + 1]
+    reach, numbers = offsets + (piece > 0), order.number_of(passes)
     for level, (first, stop) in enumerate(itertools.pairwise(bounds)):
         # A mark counts for the whole of each later pass, and in its own pass from its block on.
         everywhere = int(np.sum(step * np.maximum(stop - np.maximum(passes + 1, first), 0)))
-        in_level = np.flatnonzero((first <= passes) & (passes < stop))
-        in_level = in_level[np.argsort(offsets[in_level] + (piece[in_level] > 0), kind="stable")]
-        index, inside = indexes.start + offsets[in_level], piece[in_level] > 0
-        counts = everywhere + starts_of(step[in_level])
-        for region in range(*shuffle.region_starts.searchsorted([indexes.start, indexes.stop])):
-            begin, end = shuffle.region_starts[region : region + 2]
-            low, high = (index + inside).searchsorted([begin, end], side="right")
-            if low < high or counts[low]:
-                region_indexes = np.arange(begin, end)
-                blocks = shuffle.blocks(region_indexes)
-                times = counts[(index + inside).searchsorted(region_indexes, side="right")]
-                cut = np.flatnonzero(inside[low:high]) + low
-                changes = np.array(
-                    [blocks[index[cut] - begin], piece[in_level[cut]], step[in_level[cut]]], np.int64
+        in_level, groups = (first <= passes) & (passes < stop), []
+        for number in np.unique(numbers[in_level]).tolist():
+            at = np.flatnonzero(in_level & (numbers == number))
+            at = at[reach[at].argsort(kind="stable")]
+            groups.append(
+                _Marks(
+                    number, reach[at], piece[at], step[at], starts_of(step[at]), order.region_offsets(number)
                 )
-                order = blocks.argsort()
-                yield Coverage(level, blocks[order], times[order], changes)
+            )
+        for region in order.regions:
+            if found := _cover_region(shuffle, order, region, everywhere, groups):
+                yield Coverage(level, *found)
+
+
+def _cover_region(
+    shuffle: BlockShuffle, order: PassOrder, region: int, everywhere: int, groups: list[_Marks]
+) -> tuple[Ints, Ints, Ints] | None:
+    """The fields of a region's `Coverage` after its level, or None if none of it was delivered."""
+    begin, end = shuffle.region_starts[region : region + 2]
+    starts = (each.region_offsets[region - order.regions.start] for each in groups)
+    found: list[tuple[Any, ...]] = [
+        (each, *each.reach.searchsorted([at, at + end - begin], side="right").tolist())
+        for each, at in zip(groups, starts, strict=True)
+    ]
+    if all(low == high for _, low, high in found) and not everywhere + sum(
+        each.counts[low] for each, low, _ in found
+    ):
+        return None
+    indexes = np.arange(begin, end)
+    blocks, times, changes = (
+        shuffle.blocks(indexes),
+        np.full(len(indexes), everywhere),
+        [np.zeros((3, 0), np.int64)],
+    )
+    for marks, low, high in found:
+        offsets = order.offsets_of(np.full_like(indexes, marks.number), indexes)
+        times += marks.counts[marks.reach.searchsorted(offsets, side="right")]
+        cut = np.flatnonzero(marks.piece[low:high]) + low
+        inside = order.indexes_at(np.full_like(cut, marks.number), marks.reach[cut] - 1)
+        changes.append(np.array([blocks[inside - begin], marks.piece[cut], marks.step[cut]], np.int64))
+    rising = blocks.argsort()
+    return blocks[rising], times[rising], np.concatenate(changes, axis=1)

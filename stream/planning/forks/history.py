@@ -22,7 +22,7 @@ from ..recipe import Recipe
 from ..sequence import GlobalSequence
 from ..stage import Order, Stage
 from .kinship import WITHOUT_APPENDS, Kinship
-from .pool import Pool
+from .pool import KinCounts
 from .progress import Progress
 from .seen import ONCE, Runs, Seen
 
@@ -55,7 +55,7 @@ class History:
         ]
         entered = [(stage.order_key, delivered) for stage, delivered in self._entered]
         self.key: str = past_key(before.key if before else None, epoch, times, entered)
-        self._kinship: Kinship = before._kinship if before else WITHOUT_APPENDS
+        self.kinship: Kinship = before.kinship if before else WITHOUT_APPENDS
         self._kept: dict[str, CachedArrays] = {}
         self._seen: dict[str, Seen] = {}
 
@@ -66,11 +66,11 @@ class History:
 
     def related_by(self, kinship: Kinship) -> "History":
         """The same deliveries, counted for all corpora that have the documents by this kinship."""
-        if kinship == self._kinship:
+        if kinship == self.kinship:
             return self
         link = copy.copy(self)
         link.before = self.before and self.before.related_by(kinship)
-        link.key, link._kinship, link._kept = kinship_key(self.key, kinship.earlier), kinship, {}
+        vars(link).update(key=kinship_key(self.key, kinship.earlier), kinship=kinship, _kept={})
         return link
 
     def consumed(self, sources: int) -> Ints:
@@ -118,9 +118,9 @@ class History:
         own = self.delivered(corpus, self._sources_of.get(name, ()))
         for shard in own.touched_shards():
             seen.add(shard, own.runs(shard))
-        if any(self._corpora_of.get(root, set()) - {name} for root in self._kinship.roots_of(corpus)):
+        if any(self._corpora_of.get(root, set()) - {name} for root in self.kinship.roots_of(corpus)):
             # The pool has this corpus's own deliveries too, which must not count twice.
-            own_pool = Pool(self._kinship).add(corpus, own)
+            own_pool = KinCounts(self.kinship).add(corpus, own)
             for shard in range(len(reader_of(corpus).manifest.shards)):
                 twice = (Runs(keys, -values) for keys, values in own_pool.counts(corpus, shard))
                 if parts := [*self._pool.counts(corpus, shard), *twice]:
@@ -129,11 +129,11 @@ class History:
 
     def delivered(self, corpus: Corpus, sources: Iterable[int]) -> Seen:
         """What this link alone delivered through some sources, which are views of one stored corpus."""
-        seen = Seen(corpus)
+        seen, shards = Seen(corpus), len(reader_of(corpus).manifest.shards)
         for source in sources:
             for _, progress in self._progress:
                 for shard, (keys, times) in progress.times(source):
-                    seen.add(shard, Runs(keys, times * (ONCE * self._times)))
+                    seen.add(shard % shards, Runs(keys, times * (ONCE * self._times)))
         return seen
 
     @cached_property
@@ -150,13 +150,13 @@ class History:
         """For each root, the fingerprints of the corpora that gave batches and may have its documents."""
         found = defaultdict(set)
         for name, sources in self._sources_of.items():
-            for root in self._kinship.roots_of(self._recipe.sources.corpora[sources[0]]):
+            for root in self.kinship.roots_of(self._recipe.sources.corpora[sources[0]]):
                 found[root].add(name)
         return found
 
     @cached_property
-    def _pool(self) -> Pool:
-        pool = Pool(self._kinship)
+    def _pool(self) -> KinCounts:
+        pool = KinCounts(self.kinship)
         for sources in self._sources_of.values():
             corpus = self._recipe.sources.corpora[sources[0]]
             pool.add(corpus, self.delivered(corpus, sources))
@@ -211,7 +211,12 @@ class PeriodPlan(NamedTuple):
             given = history.consumed_here[:, 0].tolist()
             left = {source: source_tokens(plans, source) - given[source] for source in blends[0][0]}
             tokens = sum(left.values())
-            blends[0] = {source: Fraction(count, tokens) for source, count in left.items() if count}, tokens
+            shares = {source: Fraction(count, tokens) for source, count in left.items() if count}
+            # What is left of a ramp rises by less, and must not take a share below zero at either end.
+            part = Fraction(tokens, int(plans[-1].totals[:, 0].sum()))
+            slopes = {at: slope * part for at, slope in blends[0].slopes.items() if at in shares}
+            slopes = {at: max(-shares[at], min(slope, shares[at])) for at, slope in slopes.items()}
+            blends[0] = Blend(shares, tokens, slopes)
         return blends
 
     def differs_by_version(self) -> bool:

@@ -1,4 +1,4 @@
-"""`Pool`: adds up what several stored corpora have delivered of the documents that they share.
+"""`KinCounts`: adds up what several stored corpora have delivered of the documents that they share.
 
 Each corpus is moved into the numbering of its roots once, and each is read back from there once. So the work
 grows with the number of corpora, and not with the number of their pairs.
@@ -19,14 +19,14 @@ from .seen import Runs, Seen
 _RUNS_KEPT = 1 << 24
 
 
-class Pool:
+class KinCounts:
     def __init__(self, kinship: Kinship) -> None:
         self._kinship = kinship
         #: For each page, the compressed `Runs` that add up to its counts.
         self._parts: dict[Page, list[bytes]] = defaultdict(list)
         self._sums: Memo[Page, Runs] = Memo(_RUNS_KEPT)
 
-    def add(self, corpus: Corpus, seen: Seen) -> "Pool":
+    def add(self, corpus: Corpus, seen: Seen) -> "KinCounts":
         """Add a corpus's counts. All must be added before the first is read."""
         for shard in seen.touched_shards():
             runs = seen.runs(shard)

@@ -43,6 +43,8 @@ class Level(NamedTuple):
     values: range | None
     #: For each shard of the source, how many tokens one pass takes from it.
     tokens: Ints
+    #: In a mixture, how many whole passes through the source the run had made before the fork.
+    earlier_passes: int = 0
 
 
 def mixture_levels(histogram: Mapping[str, Array]) -> list[Level]:
@@ -51,7 +53,7 @@ def mixture_levels(histogram: Mapping[str, Array]) -> list[Level]:
     levels = []
     for count in np.unique(times).tolist():
         values = None if count == times[-1] else range(least_value(count + 1))
-        levels.append(Level(count - int(times[0]), values, tokens[times <= count].sum(axis=0)))
+        levels.append(Level(count - int(times[0]), values, tokens[times <= count].sum(axis=0), int(times[0])))
     return levels
 
 
@@ -148,11 +150,8 @@ class Remains:
         if found is None:
             source, shard_in_source = self._sources.locate(shard)
             values = self._level(source, level).values
-            runs = (
-                self.past.seen(self._sources.corpora[source]).runs(shard_in_source)
-                if values
-                else Runs.constant(0)
-            )
+            view = self._sources.corpora[source]
+            runs = self.past.seen(view).runs_in(view, shard_in_source) if values else Runs.constant(0)
             values = values or range(1)
             found = runs.stretches((values.start <= runs.values) & (runs.values < values.stop))
             self._kept.put((shard, level), found, len(found[0]))

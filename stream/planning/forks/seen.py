@@ -169,6 +169,26 @@ class Seen:
         held = self._shards[shard]
         return Runs.load(held) if isinstance(held, bytes) else Runs.constant(held)
 
+    def runs_in(self, view: Corpus, shard: int) -> Runs:
+        """`runs`, for a shard of one of a view's layers, with how often that layer's copy has come.
+
+        Copies are alike, so a token's deliveries count for its layers in turn. If it has three copies and has
+        come four times, its first layer has come twice, and the others once.
+        """
+        query, (layer, stored) = query_of(view), divmod(shard, len(self._shards))
+        if query.layers == 1 or not self._shards[stored]:
+            return self.runs(stored)
+
+        def of_layer(values: Ints, copies: Ints) -> Ints:
+            in_run, in_epoch = (
+                (times(values) - layer - 1) // copies + 1 for times in (times_in_run, times_in_epoch)
+            )
+            packed: Ints = (in_run << _EPOCH_BITS) + in_epoch
+            return packed
+
+        copies = Runs.by_document(np.maximum(query.counts(stored).astype(np.int64), layer + 1))
+        return self.runs(stored).combine(copies, of_layer)
+
     def touched_shards(self) -> list[int]:
         return [shard for shard, held in enumerate(self._shards) if held]
 
@@ -188,16 +208,19 @@ class Seen:
     def histogram(self, view: Corpus) -> dict[str, Array]:
         """How many of a view's tokens have each value.
 
-        The result has the `values` that occur, and the counts in `tokens`, of shape (values, shards).
+        The result has the `values` that occur, and the counts in `tokens`, of shape (values, shards of all
+        layers).
         """
         reader, query = reader_of(view), query_of(view)
-        found: dict[int, Ints] = defaultdict(lambda: np.zeros(len(self._shards), np.int64))
-        for shard, (tokens, held) in enumerate(zip(query.tokens, self._shards, strict=True)):
-            if isinstance(held, int) or not tokens:
+        by_layer = query.choice.layer_tokens if query.choice else query.tokens
+        found: dict[int, Ints] = defaultdict(lambda: np.zeros(len(by_layer), np.int64))
+        for shard, tokens in enumerate(by_layer):
+            held = self._shards[stored := shard % len(self._shards)]
+            if not (tokens and held) or (isinstance(held, int) and query.layers == 1):
                 counted = [(held, tokens)]
             else:
-                runs, lengths = self.runs(shard), reader.index(shard).length.astype(np.int64)
-                sizes = runs.sizes(lengths * query.mask(shard))
+                runs, lengths = self.runs_in(view, shard), reader.index(stored).length.astype(np.int64)
+                sizes = runs.sizes(lengths * (query.choice.mask(shard) if query.choice else 1))
                 values = np.unique(runs.values).tolist()
                 counted = [(value, sizes[runs.values == value].sum()) for value in values]
             for value, count in counted:

@@ -5,6 +5,7 @@ A source's loop has its blocks in shuffled order, again and again. Once round is
 
 import bisect
 import itertools
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -12,7 +13,9 @@ import numpy as np
 
 from ....shards.arrays import Array, Ints, dump_arrays, join_fields, load_arrays, owner_of, starts_of
 from ....shards.lazy import Memo
+from ...core.kernels import ranges
 from ..forks.remains import left_in_pass
+from ..passes import PassOrder
 from ..recipe import Recipe
 from ..shuffle import BlockShuffle, PieceSizes, Region, idle_bits, idle_key
 
@@ -24,7 +27,7 @@ _BYTES_KEPT = 1 << 20
 
 
 class CompressedSizes(NamedTuple):
-    """The sizes of the pieces in some consecutive blocks of a region, from shuffled index `first` on."""
+    """The sizes of the pieces in some consecutive blocks of a region, from its block `first` on."""
 
     first: int
     tokens: int
@@ -45,28 +48,58 @@ class MeasuredSources:
     their sizes are compressed a few blocks at a time, and only the next few are decompressed.
     """
 
-    def __init__(self, recipe: Recipe, shuffle: BlockShuffle) -> None:
-        self.recipe, self.shuffle = recipe, shuffle
-        #: For each source and `idle_key`, the region's sizes and its `idle_bits`.
-        self._kept: dict[int, Memo[int, tuple[list[CompressedSizes], Array]]] = {}
+    def __init__(self, recipe: Recipe, shuffle: BlockShuffle, orders: Sequence[PassOrder]) -> None:
+        self.recipe, self.shuffle, self.orders = recipe, shuffle, orders
+        #: For each source, `idle_key` and number of an order, the region's sizes and its `idle_bits`.
+        self._kept: dict[int, Memo[tuple[int, int], tuple[list[CompressedSizes], Array]]] = {}
 
-    def region(self, source: int, number: int, level: int, idle: dict[int, Array]) -> list[CompressedSizes]:
-        """The sizes of the pieces that a `Level` takes from a region. Its `idle_bits` are added to `idle`."""
+    def region(
+        self, source: int, number: int, level: int, order: int = 0, *, idle: dict[int, Array]
+    ) -> list[CompressedSizes]:
+        """The sizes of the pieces that a `Level` takes from a region, in one of the source's `PassOrder`s.
+
+        The region's `idle_bits` are added to `idle`.
+        """
         shuffle, kept = self.shuffle, self._kept.setdefault(source, Memo(_BYTES_KEPT))
         key = idle_key(shuffle.region_starts, number, level)
-        if (found := kept.get(key)) is None:
-            first, stop = shuffle.region_starts[number : number + 2].tolist()
-            shards = shuffle.shards_of(number) - self.recipe.sources.shard_starts[source]
-            region = Region(NO_PIECES, np.zeros(stop - first + 1, np.int64))
-            if self.recipe.levels(source)[level].tokens[shards].any():
-                region = shuffle.measure(number, partial(self.recipe.cut, level=level))
-            chunks = _compress(region, first)
-            found = kept.put(key, (chunks, idle_bits(region)), sum(len(each.data) for each in chunks))
+        if (found := kept.get((key, order))) is None:
+            if order:
+                sizes, pieces = zip(
+                    *(each.decompress() for each in self.region(source, number, level, idle=idle)),
+                    strict=True,
+                )
+                region = Region(PieceSizes(*join_fields(sizes)), starts_of(np.concatenate(pieces)))
+            else:
+                region = self._measure(source, number, level)
+            chunks = _compress(_reordered(region, self.orders[source], number, order) if order else region)
+            found = kept.put(
+                (key, order), (chunks, idle_bits(region)), sum(len(each.data) for each in chunks)
+            )
         compressed, idle[key] = found
         return compressed
 
+    def _measure(self, source: int, number: int, level: int) -> Region:
+        shards = self.shuffle.shards_of(number) - self.recipe.sources.shard_starts[source]
+        if self.recipe.levels(source)[level].tokens[shards].any():
+            return self.shuffle.measure(number, partial(self.recipe.cut, level=level))
+        first, stop = self.shuffle.region_starts[number : number + 2].tolist()
+        return Region(NO_PIECES, np.zeros(stop - first + 1, np.int64))
 
-def _compress(region: Region, first_index: int) -> list[CompressedSizes]:
+
+def _reordered(region: Region, passes: PassOrder, number: int, order: int) -> Region:
+    offsets = passes.region_offsets(order)[number - passes.regions.start] + np.arange(len(region.starts) - 1)
+    indexes = passes.indexes_at(np.full_like(offsets, order), offsets)
+    return _blocks_of(region, indexes - indexes.min())
+
+
+def _blocks_of(region: Region, blocks: Ints) -> Region:
+    """Some of a region's blocks, in the order given."""
+    chosen = ranges(region.starts[blocks], region.starts[blocks + 1])
+    sizes = PieceSizes(*(values[chosen] for values in region.piece_sizes))
+    return Region(sizes, starts_of(np.diff(region.starts)[blocks]))
+
+
+def _compress(region: Region) -> list[CompressedSizes]:
     piece_sizes, starts = region
     firsts = np.flatnonzero(np.diff(starts[:-1] // _PIECES_A_CHUNK, prepend=-1)).tolist()
     compressed = []
@@ -76,7 +109,7 @@ def _compress(region: Region, first_index: int) -> list[CompressedSizes]:
         }
         arrays = {name: values for name, values in arrays.items() if name == "size" or values.any()}
         data = dump_arrays(arrays | {"pieces": np.diff(starts[first : stop + 1])})
-        compressed.append(CompressedSizes(first_index + first, int(arrays["size"].sum(dtype=np.int64)), data))
+        compressed.append(CompressedSizes(first, int(arrays["size"].sum(dtype=np.int64)), data))
     return compressed
 
 
@@ -107,15 +140,12 @@ class SourceLoop:
         self, measured: MeasuredSources, source: int, begin: LoopPoint, idle: dict[int, Array]
     ) -> None:
         """For each region that the window enters, `idle` gets the blocks in which no piece starts."""
-        recipe, shuffle = measured.recipe, measured.shuffle
-        self._recipe, self._shuffle, self._region = (
-            recipe,
-            shuffle,
-            partial(measured.region, source, idle=idle),
-        )
-        #: The shuffled indexes of the source's blocks, and the numbers of its regions.
-        self._indexes = range(*shuffle.group_starts[source : source + 2])
-        self._regions = range(*shuffle.region_starts.searchsorted([self._indexes.start, self._indexes.stop]))
+        self._recipe = recipe = measured.recipe
+        self._region, self._order = partial(measured.region, source, idle=idle), measured.orders[source]
+        #: Whether the stage takes from a pass that has a new order.
+        self.reorders = False
+        #: For each level, whether all of its pieces lie in one `CompressedSizes`.
+        self._is_small: dict[int, bool] = {}
         self._levels, self._first_passes = recipe.levels(source), recipe.first_passes(source)
         #: The window grows next by the `CompressedSizes` that hold this block of the loop.
         self._next = begin.block
@@ -142,7 +172,7 @@ class SourceLoop:
         cutting = self._recipe.cutting
         if not (cutting.wrap or cutting.overlap or cutting.truncate):
             return int(self._levels[level].tokens.sum())
-        regions = (self._region(number, level) for number in self._regions)
+        regions = (self._region(number, level) for number in self._order.regions)
         return sum(each.tokens for region in regions for each in region)
 
     def take(self, targets: Ints, whole_blocks: Array, quota: int, final: bool) -> Taken:
@@ -154,6 +184,10 @@ class SourceLoop:
         longer than a block. The next stage then takes the rest of it.
         """
         self._reach(int(targets[-1]))
+        numbers = self._order.number_of(self._blocks // len(self._order.indexes))
+        self.reorders |= bool(
+            (self._tokens[np.maximum(self._starts[:-1][numbers > 0][:1], 0)] < targets[-1]).any()
+        )
         targets = np.maximum(targets, self._tokens[0])
         floor = owner_of(self._tokens, targets)
         nearest = floor + (self._tokens[floor + 1] - targets < targets - self._tokens[floor])
@@ -200,24 +234,39 @@ class SourceLoop:
     def _grow(self, tokens: int) -> None:
         """Add the next blocks to the window: at least one, and enough for so many tokens."""
         sizes, blocks, counts = [self._sizes], [self._blocks], [np.diff(self._starts)]
-        indexes, region_starts = self._indexes, self._shuffle.region_starts
         while tokens > 0 or len(sizes) == 1:
-            number, index = self._next // len(indexes), indexes[self._next % len(indexes)]
-            level = bisect.bisect_right(self._first_passes, number) - 1
-            region = self._region(int(owner_of(region_starts, index)), level)
-            compressed = region[bisect.bisect_right(region, index, key=lambda each: each.first) - 1]
-            piece_sizes, pieces = compressed.decompress()
-            # A source of a few tokens may be needed a million times over, so many passes are added at once.
-            repeats = len(pieces) == len(indexes) and level == len(self._levels) - 1
-            times = max(1, tokens // compressed.tokens) if repeats else 1
-            firsts = np.arange(number, number + times) * len(indexes) + compressed.first - indexes.start
-            blocks.append((firsts[:, None] + np.flatnonzero(pieces)).ravel())
-            counts.append(np.tile(pieces[pieces > 0], times))
-            sizes.append(
-                PieceSizes(*(np.tile(values, times) for values in piece_sizes)) if times > 1 else piece_sizes
-            )
-            tokens, self._next = tokens - compressed.tokens * times, int(firsts[-1]) + len(pieces)
+            numbers, (more, starts) = self._next_blocks(tokens)
+            sizes.append(more)
+            blocks.append(numbers)
+            counts.append(np.diff(starts))
+            tokens -= int(more.size.sum(dtype=np.int64))
         self._sizes = PieceSizes(*join_fields(sizes))
         self._tokens = self._tokens[0] + starts_of(self._sizes.size)
         self._blocks = np.concatenate(blocks)
         self._starts = self._starts[0] + starts_of(np.concatenate(counts))
+
+    def _next_blocks(self, tokens: int) -> tuple[Ints, Region]:
+        """Move `_next` on. Returns the loop's numbers of the passed blocks in which a piece starts."""
+        order, size = self._order, len(self._order.indexes)
+        number, offset = divmod(self._next, size)
+        level = bisect.bisect_right(self._first_passes, number) - 1
+        if level not in self._is_small:
+            self._is_small[level] = (
+                len(order.regions) == 1 and len(self._region(order.regions[0], level)) == 1
+            )
+        if self._is_small[level]:
+            (compressed,) = self._region(order.regions[0], level)
+            piece_sizes, pieces = compressed.decompress()
+            # A source of a few tokens may be needed a million times over, so many passes are added at once.
+            times = max(1, tokens // compressed.tokens) if level == len(self._levels) - 1 else 1
+            needed, self._next = np.flatnonzero(pieces), (number + times) * size
+            blocks, which = order.in_loop(range(number, number + times), order.indexes.start + needed)
+            return blocks, _blocks_of(Region(piece_sizes, starts_of(pieces)), needed[which])
+        numbers = order.number_of(np.array([number]))
+        (region,), (within,) = order.locate(numbers, np.array([offset]))
+        chunks = self._region(order.regions[region], level, int(numbers[0]))
+        compressed = chunks[bisect.bisect_right(chunks, within, key=lambda each: each.first) - 1]
+        piece_sizes, pieces = compressed.decompress()
+        first = self._next - int(within) + compressed.first
+        self._next = first + len(pieces)
+        return first + np.flatnonzero(pieces), Region(piece_sizes, starts_of(pieces[pieces > 0]))

@@ -13,10 +13,12 @@ import numpy as np
 
 from ....shards.arrays import Array, Ints, join_fields, narrowed, owner_of, starts_of
 from ...core.kernels import ranges
+from ...core.randomness import Use, derive_key
 from ...core.sources import Sources
 from ...layouts import Layout
 from ..forks.coverage import Coverage, cover, edges_of
 from ..forks.remains import left_in_pass
+from ..passes import PassOrder
 from ..plan import Plan, Selection, buffer_tokens, source_tokens, stored_tokens
 from ..recipe import Recipe
 from ..shuffle import BlockShuffle, IdleBlocks, idle_arrays
@@ -33,6 +35,8 @@ _BUFFER_SCALE = 2
 # The lightest sources give single pieces, not whole blocks, so that they are in every buffer.
 # Each of them costs a buffer one more read.
 _FINE_SOURCES = 4
+#: A plan has an array of this name if it takes from a pass that has a new order.
+REORDERS = "reorders"
 #: A limit that is past every piece and token of a block.
 _ALL = 1 << 62
 
@@ -41,6 +45,19 @@ def shuffle_sources(sources: Sources, seed: int | None) -> BlockShuffle:
     """The block shuffle of a mixture, in which each source is shuffled by itself."""
     groups = [sources.used_shards(source) for source in range(len(sources.corpora))]
     return BlockShuffle(sources, groups, seed, _REGION_SHARDS, _REGION_DOCUMENTS)
+
+
+def pass_orders(recipe: Recipe, shuffle: BlockShuffle, seed: int | None) -> list[PassOrder]:
+    """For each source, the order of its passes. With no `seed`, all passes have one order."""
+    return [
+        PassOrder(
+            shuffle,
+            range(*shuffle.group_starts[source : source + 2]),
+            None if seed is None else derive_key(seed, Use.PASSES, source),
+            recipe.levels(source)[0].earlier_passes,
+        )
+        for source in range(len(recipe.sources.corpora))
+    ]
 
 
 def mixture_buffer_tokens(sources: Sources, layout: Layout) -> int:
@@ -55,7 +72,10 @@ class MixtureBuffers:
     of shape (2, sources), which says how far into those two pieces.
     """
 
-    def __init__(self, recipe: Recipe, shuffle: BlockShuffle, plan: Plan) -> None:
+    def __init__(
+        self, recipe: Recipe, shuffle: BlockShuffle, orders: Sequence[PassOrder], plan: Plan
+    ) -> None:
+        self._orders = orders
         self._first_passes = [recipe.first_passes(source) for source in range(len(plan.totals))]
         self._shuffle, self._arrays, self._idle = shuffle, plan.arrays, IdleBlocks(shuffle, plan.arrays)
 
@@ -73,7 +93,11 @@ class MixtureBuffers:
         else:
             numbers, owner = ranges(block, stop), np.repeat(np.arange(len(used)), stop - block)
         first_index, source = self._shuffle.group_starts, used[owner]
-        indexes = first_index[source] + numbers % np.diff(first_index)[source]
+        passes, offsets = np.divmod(numbers, np.diff(first_index)[source])
+        indexes = first_index[source] + offsets
+        for each in used.tolist() if REORDERS in self._arrays else ():
+            order, of_source = self._orders[each], source == each
+            indexes[of_source] = order.indexes_at(order.number_of(passes[of_source]), offsets[of_source])
         begins, ends = numbers == block[owner], numbers == end_block[owner]
         limits = [piece[owner] * begins, np.where(ends, end_piece[owner], _ALL)]
         if "token" in self._arrays:
@@ -82,8 +106,7 @@ class MixtureBuffers:
         for each in used.tolist():
             if len(self._first_passes[each]) > 1:
                 level, of_source = np.zeros_like(indexes) if level is None else level, source == each
-                passes = numbers[of_source] // np.diff(first_index)[each]
-                level[of_source] = owner_of(np.array(self._first_passes[each]), passes)
+                level[of_source] = owner_of(np.array(self._first_passes[each]), passes[of_source])
         return Selection(self._shuffle.blocks(indexes), *limits)._replace(level=level)
 
     def whole_pieces(self) -> Array:
@@ -99,47 +122,39 @@ class MixtureBuffers:
     def coverage(self, chosen: Array, source: int) -> Iterator[Coverage]:
         edges, steps = edges_of(chosen)
         block, piece = self._arrays["block"][edges, source], self._arrays["piece"][edges, source]
-        indexes = range(*self._shuffle.group_starts[source : source + 2])
-        return cover(
-            self._shuffle, indexes, self._first_passes[source], np.array([block, piece, steps], np.int64)
-        )
+        marks = np.array([block, piece, steps], np.int64)
+        return cover(self._shuffle, self._orders[source], self._first_passes[source], marks)
 
     def holding(self, blocks: Ints) -> Ints:
-        first_index, marks = self._shuffle.group_starts, self._arrays["block"]
-        found = [np.zeros(0, np.int64)]
-        indexes = self._shuffle.shuffled_indexes_of(blocks)
-        for index, source in zip(indexes.tolist(), owner_of(first_index, indexes).tolist(), strict=True):
-            if source < marks.shape[1]:
-                buffer_starts, pass_blocks = (
-                    marks[:, source].astype(np.int64),
-                    first_index[source + 1] - first_index[source],
-                )
-                numbers = np.arange(
-                    buffer_starts[0] + (index - first_index[source] - buffer_starts[0]) % pass_blocks,
-                    buffer_starts[-1] + 1,
-                    pass_blocks,
-                )
-                firsts, stops = (
-                    buffer_starts[1:].searchsorted(numbers),
-                    buffer_starts[:-1].searchsorted(numbers, side="right"),
-                )
-                found.append(ranges(firsts, stops))
+        found, indexes = [np.zeros(0, np.int64)], self._shuffle.shuffled_indexes_of(blocks)
+        sources = owner_of(self._shuffle.group_starts, indexes)
+        for source in np.unique(sources[sources < self._arrays["block"].shape[1]]).tolist():
+            order, starts = self._orders[source], self._arrays["block"][:, source].astype(np.int64)
+            passes = range(starts[0] // len(order.indexes), starts[-1] // len(order.indexes) + 1)
+            numbers = order.in_loop(passes, indexes[sources == source])[0]
+            numbers = numbers[(starts[0] <= numbers) & (numbers <= starts[-1])]
+            found.append(
+                ranges(starts[1:].searchsorted(numbers), starts[:-1].searchsorted(numbers, side="right"))
+            )
         return np.unique(np.concatenate(found))
 
     def _needed(self, source: int, first: int, stop: int) -> Ints:
         """Those of the blocks `first` to `stop` of a source's loop in which a piece starts."""
-        first_index, stop_index = self._shuffle.group_starts[source : source + 2].tolist()
-        pass_blocks, found, first_passes = stop_index - first_index, [], self._first_passes[source]
+        order, found, first_passes = self._orders[source], [], self._first_passes[source]
+        size = len(order.indexes)
         while first < stop:
-            number, begin = divmod(first, pass_blocks)
+            number, begin = divmod(first, size)
             level = bisect.bisect_right(first_passes, number) - 1
-            end = min(stop - number * pass_blocks, pass_blocks)
-            indexes = self._idle.needed(first_index + begin, first_index + end, level)
-            # A small view can go round thousands of times in one buffer, so equal passes are taken at once.
-            alone = begin or level + 1 < len(first_passes)
-            passes = np.arange(number, number + 1 if alone else max(number + 1, stop // pass_blocks))
-            found.append((indexes - first_index + pass_blocks * passes[:, None]).ravel())
-            first = (int(passes[-1]) + 1) * pass_blocks
+            if begin or level + 1 < len(first_passes) or stop - first < size:
+                blocks = np.arange(first, first := min(stop, (number + 1) * size))
+                indexes = order.indexes_at(order.number_of(blocks // size), blocks % size)
+                found.append(blocks[self._idle.are_needed(indexes, level)])
+            else:
+                # A small view can go round thousands of times in one buffer, so whole passes are taken at
+                # once.
+                needed = self._idle.needed(order.indexes.start, order.indexes.stop, level)
+                found.append(order.in_loop(range(number, stop // size), needed)[0])
+                first = stop // size * size
         return np.concatenate(found)
 
     def _loop_points(self, buffer: int) -> Ints:
@@ -159,7 +174,7 @@ def plan_stage(measured: MeasuredSources, blend: Blend, before: Sequence[Plan]) 
     Returns the plan, and (buffers, sources, 4) its totals for each buffer.
     """
     recipe = measured.recipe
-    sources, layout, (shares, tokens) = recipe.sources, recipe.layout, blend
+    sources, layout, (shares, tokens, slopes) = recipe.sources, recipe.layout, blend
     width = max([max(shares) + 1, *(len(plan.totals) for plan in before)])
     begin = np.zeros((3, width), np.int64)
     for row, name in enumerate(("block", "piece", "token")):
@@ -182,6 +197,8 @@ def plan_stage(measured: MeasuredSources, blend: Blend, before: Sequence[Plan]) 
         for phase, (source, share) in enumerate(shares.items()):
             quota = int(budget * share)
             targets = quota // buffers * ends + quota % buffers * ends // buffers
+            if source in slopes:
+                targets -= _behind(budget * slopes[source], ends, buffers)
             whole_blocks = (ends < buffers) & (source not in fine)
             # Each source's targets are shifted by another fraction of a block. Otherwise sources with equal
             # shares would all round up in the same buffers.
@@ -202,8 +219,14 @@ def plan_stage(measured: MeasuredSources, blend: Blend, before: Sequence[Plan]) 
     marks = {"block": block, "piece": piece} | ({"token": token} if token.any() else {})
     arrays = {name: narrowed(values) for name, values in marks.items()}
     arrays |= idle_arrays(idle) if recipe.skips_blocks else {}
+    arrays |= {REORDERS: np.ones(1, np.uint8)} if any(each.reorders for each in source_loops.values()) else {}
     by_buffer = np.concatenate(totals)
     return Plan(np.concatenate(counts), by_buffer.sum(axis=0, dtype=np.int64), arrays), by_buffer
+
+
+def _behind(rise: Fraction, ends: Ints, buffers: int) -> Ints:
+    """How many tokens a source of a ramp is behind an even pace, after so many buffers."""
+    return np.array([int(rise * end * (buffers - end) / buffers**2) for end in ends.tolist()])
 
 
 def begins_a_pass(recipe: Recipe, plan: Plan, before: Sequence[Plan]) -> bool:

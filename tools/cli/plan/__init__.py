@@ -15,11 +15,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--html", type=Path, metavar="FILE", help="write one self-contained page with plots")
     add("--json", action="store_true", help="print the figures as JSON")
     add = parser.add_argument_group("cluster").add_argument
-    for flag, least, meaning in [
-        ("--dp-world-size", 1, "data-parallel ranks (default: 1)"),
-        ("--num-workers", 0, "of each rank's loader (default: 0)"),
-    ]:
-        add(flag, type=number_from(least, MOST_READERS), default=least, metavar="N", help=meaning)
+    meaning = "data-parallel ranks (default: those of a state, else 1)"
+    add("--dp-world-size", type=number_from(1, MOST_READERS), metavar="N", help=meaning)
+    meaning = "of each rank's loader (default: 0)"
+    add("--num-workers", type=number_from(0, MOST_READERS), default=0, metavar="N", help=meaning)
     meaning = (
         "the model's hidden size: estimate how long ranks wait for attention, with and without --balance"
     )
@@ -36,7 +35,15 @@ def run(arguments: argparse.Namespace) -> None:
     from ....stream.reports.notices import warn_of_rereading, warn_of_split_runs
     from ...terminal import printable
     from ..printing import print_lines
-    from ..streams import has_layout_flags, refuse_huge_batches, stream_arguments
+    from ..streams import (
+        has_layout_flags,
+        known_run,
+        numbering_of,
+        recorded_stream,
+        refuse_huge_batches,
+        stream_arguments,
+    )
+    from .groups import describe_groups
     from .report import PlannedStream, compare_layouts, describe_idle, describe_plan, plan_lines
 
     if arguments.html:
@@ -47,11 +54,17 @@ def run(arguments: argparse.Namespace) -> None:
         except ModuleNotFoundError as error:
             raise UsageError(f"--html needs {error.name}. Run `pip install 'tokenfeed[plots]'`.") from None
 
-    ranks, workers = arguments.dp_world_size, arguments.num_workers
-    usual = Pack(2048, batch_size=8) if arguments.compare and not has_layout_flags(arguments) else None
-    settings = stream_arguments(arguments, usual) | {"dp_rank": 0, "dp_world_size": ranks}
-    stream = make_stream(PlannedStream, settings)
+    # Beside a sample or a split, --by belongs to the view.
+    given = vars(arguments)
+    by = None if given.keys() & {"view_fraction", "view_split"} else given.pop("view_by", None)
+    stream, settings, workers = recorded_stream(arguments), None, arguments.num_workers
+    if stream is None:
+        usual = Pack(2048, batch_size=8) if arguments.compare and not has_layout_flags(arguments) else None
+        cluster = {"dp_rank": 0, "dp_world_size": arguments.dp_world_size or 1}
+        stream = make_stream(PlannedStream, settings := stream_arguments(arguments, usual) | cluster)
     timeline = timeline_of(stream)
+    numbering = numbering_of(arguments, timeline, known_run(arguments, stream))
+    ranks = numbering.ranks
     if arguments.html:
         refuse_huge_batches(stream)
     # Give the warnings that training would give. Some of them come from asking for the length.
@@ -60,14 +73,15 @@ def run(arguments: argparse.Namespace) -> None:
         warn_of_rereading(timeline.sequence(epoch), ranks)
         warn_of_split_runs(timeline, epoch, 0, ranks)
 
-    plan = describe_plan(stream, ranks, workers)
+    plan = describe_plan(numbering, workers)
     width = arguments.model_width
     idle = {"idle": describe_idle(timeline, ranks, width)} if width else {}
     saved = timeline.save_plans() if arguments.save else []
     report = {**plan, **idle, "dp_world_size": ranks, "num_workers": workers, "saved": saved}
-    compared = (
-        compare_layouts(settings, plan, ranks, workers) if arguments.compare or arguments.html else None
-    )
+    report |= {"by": by, "groups": describe_groups(timeline, by.split(","))} if by else {}
+    compared = {type(timeline.at(0, 0).layout).__name__: plan}
+    if settings and (arguments.compare or arguments.html):
+        compared = compare_layouts(settings, plan, ranks, workers)
     if arguments.compare:
         report["compare"] = compared
     if arguments.json:
@@ -75,7 +89,7 @@ def run(arguments: argparse.Namespace) -> None:
     else:
         print_lines(plan_lines(report))
     if arguments.html:
-        page = make_page(timeline, report | {"compare": compared})
+        page = make_page(numbering, report | {"compare": compared})
         with whole_file(arguments.html) as file:
             file.write(page.encode())
         print(printable(f"Wrote {arguments.html}"), file=sys.stderr)

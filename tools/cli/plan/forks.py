@@ -4,41 +4,38 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+from ....stream.planning.step_log import Numbering
 from ....stream.planning.timeline import Timeline
 from ....stream.reports.summary import find_consumed
 from ..printing import percent, table
-from ..streams import settings_text, step_of
+from ..streams import settings_text
 
 
-def epoch_stretches(timeline: Timeline, ranks: int) -> Iterator[tuple[range, range]]:
-    """Stretches of epochs of one length, each with its steps, up to the end of the last fork's epoch.
+def epoch_stretches(timeline: Timeline) -> Iterator[range]:
+    """Stretches of epochs of one length, up to the last fork's epoch.
 
     An epoch with a fork is a stretch by itself. All epochs between two forks are one, however many they are.
     """
-    epoch = step = 0
-    while epoch <= timeline.last.start.epoch:
-        epochs = range(epoch, epoch + timeline.epochs_alike(epoch))
-        steps = range(step, step + len(epochs) * timeline.steps(epoch, 0, ranks).count)
-        yield epochs, steps
-        epoch, step = epochs.stop, steps.stop
+    epochs = range(0)
+    while epochs.stop <= timeline.last.start.epoch:
+        yield (epochs := range(epochs.stop, epochs.stop + timeline.epochs_alike(epochs.stop)))
 
 
-def describe_run(timeline: Timeline, ranks: int) -> list[dict[str, Any]]:
+def describe_run(numbering: Numbering) -> list[dict[str, Any]]:
     """An entry for the start, for each fork and for each stage of a mixture. It lasts until the next one.
 
     `tokens` and `share` count only that entry's batches. `passes` counts the whole run up to its end.
     """
-    last = timeline.last.start.epoch
-    firsts = {epochs.start: steps.start for epochs, steps in epoch_stretches(timeline, ranks)}
+    timeline, last = numbering.timeline, numbering.timeline.last.start.epoch
     points = [*_beginnings(timeline), (last, len(timeline.sequence(last)))]
-    steps = [firsts[epoch] + step_of(timeline.steps(epoch, 0, ranks), position) for epoch, position in points]
+    steps = list(itertools.starmap(numbering.update_at, points))
     entries, before = [], [0] * len(timeline.last.corpora)
     for (point, end), (step, stop) in zip(itertools.pairwise(points), itertools.pairwise(steps), strict=True):
         period, after = timeline.at(*point), find_consumed(timeline, *end)
         tokens = [source.tokens - earlier for source, earlier in zip(after, before, strict=True)]
         before, total = [source.tokens for source in after], sum(tokens)
         sources = [
-            {"url": source.url, "tokens": count, "share": count / max(total, 1), "passes": source.passes}
+            vars(source) | {"tokens": count, "share": count / max(total, 1)}
             for source, count in zip(after, tokens, strict=True)
         ]
         entries.append(
@@ -68,10 +65,10 @@ def entry_title(entry: dict[str, Any]) -> str:
 
 
 def source_rows(report: dict[str, Any]) -> list[list[str]]:
-    """The share, tokens, passes and URL of each of a plan's or an entry's sources."""
+    """The share, tokens, passes, name and URL of each of a plan's or an entry's sources."""
     return [
-        [percent(source["share"]), f"{source['tokens']:,}", f"{source['passes']:,.2f}", source["url"]]
-        for source in report["sources"]
+        [percent(each["share"]), f"{each['tokens']:,}", f"{each['passes']:,.2f}", each["name"], each["url"]]
+        for each in report["sources"]
     ]
 
 
@@ -79,4 +76,4 @@ def run_lines(entries: list[dict[str, Any]]) -> Iterator[str]:
     for entry in entries:
         rows = source_rows({"sources": [source for source in entry["sources"] if source["tokens"]]})
         yield from ("", entry_title(entry))
-        yield from table([["share", "tokens", "passes by then", "source"], *rows], ">>><")
+        yield from table([["share", "tokens", "passes by then", "source", ""], *rows], ">>><<")

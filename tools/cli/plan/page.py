@@ -7,6 +7,7 @@ import jinja2
 import numpy as np
 
 from ....shards.arrays import Array
+from ....stream.planning.step_log import Numbering
 from ....stream.planning.timeline import Timeline
 from ....stream.reading.reader import read_batch, read_positions
 from ....stream.reports.explain import find_origins, input_rows
@@ -16,6 +17,7 @@ from ..lengths import MOST_SHARDS, blend_lengths, measure_lengths
 from ..printing import counted, percent
 from . import plots
 from .forks import entry_title, source_rows
+from .groups import group_rows
 from .page_template import TEMPLATE
 from .report import comparison_notes, figure_rows, title
 from .shares import count_run_shares
@@ -38,9 +40,9 @@ class _Bar(NamedTuple):
     faint: list[tuple[float, float]]
 
 
-def make_page(timeline: Timeline, report: dict[str, Any]) -> str:
+def make_page(numbering: Numbering, report: dict[str, Any]) -> str:
     """`report` is what `tokenfeed plan --compare --json` prints."""
-    sources, plans = report["sources"], report["compare"]
+    timeline, sources, plans = numbering.timeline, report["sources"], report["compare"]
     first, width = timeline.at(0, 0), max(each.layout.width for each in timeline.since())
     used = [number for number, source in enumerate(sources) if source["tokens"]]
     shards = max(_LEAST_SHARDS, MOST_SHARDS // len(used))
@@ -80,7 +82,9 @@ def make_page(timeline: Timeline, report: dict[str, Any]) -> str:
         figures=figure_rows(list(plans.values())),
         notes=comparison_notes(plans),
         sources=list(zip(colours, source_rows(report), strict=True)),
-        shares=_shares(timeline, colour_numbers, report) if len(sources) > 1 else None,
+        shares=_shares(numbering, colour_numbers, report) if len(sources) > 1 else None,
+        by=report.get("by"),
+        groups=_groups(report),
         run=_run(report["run"], colours) if report["run"] else None,
     )
 
@@ -131,8 +135,18 @@ def _unlabelled(labelled: Array) -> list[tuple[float, float]]:
     return list(zip(edges[::2].tolist(), (edges[1::2] - edges[::2]).tolist(), strict=True))
 
 
-def _shares(timeline: Timeline, colour_numbers: Array, report: dict[str, Any]) -> dict[str, Any]:
-    shares = count_run_shares(timeline, report["dp_world_size"])
+def _groups(report: dict[str, Any]) -> list[tuple[list[str], float, float]]:
+    """Each group's row, and the lengths of its bars for tokens and repeats, as percentages of the longest."""
+    groups = report.get("groups", [])
+    most = {key: max((each[key] for each in groups), default=0) or 1 for key in ("tokens", "repeats")}
+    return [
+        (row, 100 * each["tokens"] / most["tokens"], 100 * each["repeats"] / most["repeats"])
+        for row, each in zip(group_rows(report), groups, strict=True)
+    ]
+
+
+def _shares(numbering: Numbering, colour_numbers: Array, report: dict[str, Any]) -> dict[str, Any]:
+    shares = count_run_shares(numbering)
     by_colour = shares.tokens @ (colour_numbers[:, None] == np.arange(colour_numbers.max() + 1))
     changes = [each["step"] for each in report["run"] or report["stages"]]
     first_label = "1" if report["run"] else "stage 1"

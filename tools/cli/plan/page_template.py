@@ -51,6 +51,8 @@ ul, ol { color: #5b6470; font-size: 13px; margin: 0; padding-left: 18px; overflo
   table { font-size: 11px; }
   th, td { padding: 4px; }
 }
+.bar { width: 22% }
+.bar div { height: 0.8em; background: #3b6fb6 }
 </style>
 </head>
 <body>
@@ -114,11 +116,25 @@ with straight lines between.</p>
 {% endif %}
 <div class="scroll"><table>
 <tr><th class="name">source<th>share<th>tokens<th>passes
-{% for colour, (share, tokens, passes, url) in sources %}
-<tr><td class="name path"><span class="key" style="background:{{ colour }}"></span>{{ url }}
+{% for colour, (share, tokens, passes, name, url) in sources %}
+<tr><td class="name path"><span class="key" style="background:{{ colour }}"></span>{{ name }}
+<br><small>{{ url }}</small>
 <td>{{ share }}<td>{{ tokens }}<td>{{ passes }}
 {% endfor %}
 </table></div>
+{% if groups %}
+
+<h2>Groups</h2>
+<p>A group's repeats are its tokens in the run, divided by its stored tokens.</p>
+<div class="scroll"><table>
+<tr><th class="name">{{ by }}<th>share<th>tokens<th><th>repeats<th>
+{% for (share, tokens, repeats, name), first, second in groups %}
+<tr><td class="name path">{{ name }}<td>{{ share }}<td>{{ tokens }}
+<td class="bar"><div style="width:{{ first | round(2) }}%"></div><td>{{ repeats }}
+<td class="bar"><div style="width:{{ second | round(2) }}%"></div>
+{% endfor %}
+</table></div>
+{% endif %}
 
 <h2>Document lengths</h2>
 <p>Half of the documents have at most {{ "{:,}".format(lengths.percentile(50)) }} tokens, and 99% at most

@@ -11,14 +11,16 @@ from ....stream.layouts import LAYOUTS, Layout
 from ....stream.layouts.base import PaddedLayout
 from ....stream.loading.feed import timeline_of
 from ....stream.planning.sequence import GlobalSequence
+from ....stream.planning.step_log import Numbering
 from ....stream.planning.timeline import Timeline
 from ....stream.reports.attention import estimate_idle
 from ....stream.reports.costs import estimate_costs
 from ....stream.reports.overflow import find_overflow
 from ....stream.reports.summary import find_consumed, summarize_epoch
 from ..printing import counted, percent, size, table
-from ..streams import settings_for, step_of
+from ..streams import settings_for
 from .forks import describe_run, run_lines, source_rows
+from .groups import group_rows
 
 _FIGURES: dict[str, tuple[str, Callable[[Any], str]]] = {
     "steps": ("steps an epoch", "{:,}".format),
@@ -43,9 +45,9 @@ class PlannedStream(TokenStream):
         timeline.prepare()
 
 
-def describe_plan(stream: TokenStream, ranks: int, workers: int) -> dict[str, Any]:
+def describe_plan(numbering: Numbering, workers: int) -> dict[str, Any]:
     """The figures of epoch 0. With forks, `sources` and `run` reach to the end of the last fork's epoch."""
-    timeline = timeline_of(stream)
+    timeline, ranks = numbering.timeline, numbering.ranks
     timeline.count_steps(0, ranks)
     sequence, last = timeline.sequence(0), timeline.last.start.epoch
     summary = summarize_epoch(timeline, 0, ranks)
@@ -60,15 +62,15 @@ def describe_plan(stream: TokenStream, ranks: int, workers: int) -> dict[str, An
         "overflow": [
             found._asdict() for each in timeline.since() if (found := find_overflow(timeline, each))
         ],
-        "stages": [] if timeline.is_forked else _stages(sequence, ranks),
-        "run": describe_run(timeline, ranks) if timeline.is_forked else [],
+        "stages": [] if timeline.is_forked else _stages(sequence, numbering),
+        "run": describe_run(numbering) if timeline.is_forked else [],
     }
 
 
-def _stages(sequence: GlobalSequence, ranks: int) -> list[dict[str, int]]:
+def _stages(sequence: GlobalSequence, numbering: Numbering) -> list[dict[str, int]]:
     """Where each stage of a mixture begins. Its first step may also end the stage before."""
-    steps, bounds = sequence.steps(0, ranks), itertools.pairwise(sequence.starts if sequence.mixed else ())
-    return [{"step": step_of(steps, at), "position": at, "batches": stop - at} for at, stop in bounds]
+    bounds = itertools.pairwise(sequence.starts if sequence.mixed else ())
+    return [{"step": numbering.update_at(0, at), "position": at, "batches": stop - at} for at, stop in bounds]
 
 
 def compare_layouts(
@@ -86,7 +88,7 @@ def compare_layouts(
                 plans[name] = chosen_plan
             else:
                 other: dict[str, Any] = arguments | {"layout": _like(kind, arguments["layout"])}
-                plans[name] = describe_plan(PlannedStream(**other), ranks, workers)
+                plans[name] = describe_plan(Numbering(timeline_of(PlannedStream(**other)), ranks), workers)
         except UsageError as error:
             plans[name] = {"refused": str(error)}
     return plans
@@ -168,7 +170,9 @@ def plan_lines(report: dict[str, Any]) -> Iterator[str]:
     else:
         yield from table(figure_rows([report]), "<>")
     yield from ("", "The whole run:") if report["run"] else ("",)
-    yield from table([["share", "tokens", "passes", "source"], *source_rows(report)], ">>><")
+    yield from table([["share", "tokens", "passes", "source", ""], *source_rows(report)], ">>><<")
+    if "groups" in report:
+        yield from ("", *table([["share", "tokens", "repeats", report["by"]], *group_rows(report)], ">>><"))
     yield from run_lines(report["run"])
     # A comparison has printed these notes already, except for those about forks, which it leaves out.
     if report["run"] or not plans:

@@ -11,7 +11,7 @@ from ....shards.arrays import Array, Ints, owner_of
 from ....stream.planning.plan import TOKENS
 from ....stream.planning.sequence import GlobalSequence
 from ....stream.planning.stage import Order
-from ....stream.planning.timeline import Timeline
+from ....stream.planning.step_log import Numbering
 from ....stream.reading.buffer import read_buffer
 from .forks import epoch_stretches
 
@@ -42,11 +42,11 @@ def count_shares(sequence: GlobalSequence, epoch: int = 0) -> Shares:
     return Shares(np.concatenate(bounds), np.concatenate(tokens), exact)
 
 
-def count_run_shares(timeline: Timeline, ranks: int) -> Shares:
+def count_run_shares(numbering: Numbering) -> Shares:
     """The shares up to the end of the last fork's epoch. Here the bounds are steps, not positions."""
-    bounds, tokens, exact = [np.zeros(1)], [], True
+    timeline, bounds, tokens, exact = numbering.timeline, [np.zeros(1)], [], True
     changing = {period.start.epoch for period in timeline.since()}
-    for epochs, steps in epoch_stretches(timeline, ranks):
+    for epochs in epoch_stretches(timeline):
         sequence = timeline.sequence(epochs.start)
         if epochs.start in changing:
             shares = count_shares(sequence, epochs.start)
@@ -54,7 +54,7 @@ def count_run_shares(timeline: Timeline, ranks: int) -> Shares:
             # The epochs between two forks make one window. The plan has their tokens, so nothing is read.
             totals = sequence.stages[0].plan.totals[None, :, TOKENS] * len(epochs)
             shares = Shares(np.array([0, len(sequence)]), totals, True)
-        bounds.append(steps.start + shares.bounds[1:] / len(sequence) * len(steps))
+        bounds.append(np.array([numbering.update_at(epochs[-1], at) for at in shares.bounds[1:].tolist()]))
         # Sources that a later fork adds have no tokens yet.
         tokens.append(
             np.pad(shares.tokens, [(0, 0), (0, len(timeline.last.corpora) - shares.tokens.shape[1])])

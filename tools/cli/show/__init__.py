@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("what to show").add_argument
     for flag, least, meaning in [
         ("--step", 0, "all batches of an optimizer step, counted from 0 through all epochs"),
-        ("--dp-world-size", 1, "the data-parallel ranks of the run (default: 1)"),
+        ("--dp-world-size", 1, "the data-parallel ranks (default: those of a state, else 1)"),
         ("--accumulation", 1, "batches that each rank adds up in a step (default: 1)"),
         ("--dp-rank", 0, "only this rank's batches of the step"),
         ("--position", 0, "one batch of the global sequence; with --step, where step 0 begins"),
@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     ]:
         kind = number_from(least, MOST_READERS) if flag == "--dp-world-size" else number_from(least)
         add(flag, type=kind, metavar="N", help=meaning)
-    add("--state", type=Path, metavar="FILE", help="a loader state as JSON, for its skips and plan version")
+    add("--state", type=Path, metavar="FILE", help="a loader state of the stream that SOURCE describes")
     add("--summary", action="store_true", default=None, help="only totals, sources and the largest documents")
     parser.add_argument("--json", action="store_true", help="print JSON, with the ids and labels too")
     add_stream_arguments(parser)

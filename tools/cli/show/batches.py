@@ -8,43 +8,46 @@ from typing import Any
 import numpy as np
 import torch
 
-from ....shards import UsageError
 from ....shards.arrays import starts_of
 from ....shards.views.table import as_json
-from ....stream import Classification, TokenClassification, TokenStream
+from ....stream import Classification, TokenClassification
 from ....stream.loading.feed import feed_of, timeline_of
 from ....stream.objectives.base import IGNORE
 from ....stream.objectives.classification import shared_labels
-from ....stream.planning.state import Skips, skips_of
+from ....stream.planning.state import Skips
 from ....stream.planning.timeline import Timeline
 from ....stream.reading.reader import read_batch
 from ....stream.reports.explain import explain_pieces, find_origins, input_rows
 from ..cells import has_targets, labelled_cells, piece_cells
 from ..printing import counted, print_lines
-from ..streams import open_stream, settings_text
+from ..states import read_state_file
+from ..streams import numbering_of, open_stream, refuse_huge_batches, settings_text
 from .overview import describe_overview, overview_lines
 from .spans import make_spans, piece_labels
-from .steps import RankBatch, Run, read_step
+from .steps import RankBatch, Run, read_step, steps_of
 from .transcript import LEGEND, MASK_LEGEND, QA_LEGEND, batch_lines
 
 
 def show_batches(arguments: argparse.Namespace) -> None:
-
-    ranks, accumulation = arguments.dp_world_size or 1, arguments.accumulation or 1
-    if (arguments.dp_rank or 0) >= ranks:
-        raise UsageError(
-            f"--dp-rank is {arguments.dp_rank}, and must be below --dp-world-size, which is {ranks}."
-        )
-    stream, skips = _open_run(arguments)
-    timeline = timeline_of(stream)
+    stream = open_stream(arguments)
+    # Loading --state also checks that it fits the stream.
+    run = feed_of(stream).load(read_state_file(arguments.state)) if arguments.state else feed_of(stream).start
+    refuse_huge_batches(stream)
+    timeline, titles = timeline_of(stream), []
     epoch = timeline.check_epoch(arguments.epoch or 0)
-    titles: list[str] = []
     if arguments.step is None:
         chosen = [RankBatch(None, None, read_batch(timeline, epoch, arguments.position))]
     else:
-        run = Run(epoch, arguments.position or 0, ranks, accumulation, skips)
-        chosen = read_step(timeline, run, arguments.step, arguments.dp_rank)
-        cluster = f"on {counted(ranks, 'rank')} with accumulation {accumulation:,}"
+        skips = run.skips if run else Skips()
+        if run and arguments.position is None and arguments.epoch is None:
+            steps = numbering_of(arguments, timeline, run).steps_of(arguments.step)
+        else:
+            ranks, accumulation = arguments.dp_world_size or 1, arguments.accumulation or 1
+            assumed = Run(epoch, arguments.position or 0, ranks, accumulation, skips)
+            steps = steps_of(timeline, assumed, arguments.step)
+        chosen = read_step(timeline, steps, arguments.dp_rank)
+        _, of_epoch, _, accumulation = steps[0]
+        cluster = f"on {counted(of_epoch.ranks, 'rank')} with accumulation {accumulation:,}"
         skipped = f", in a run that skipped {counted(skips.total, 'step')}" if skips.total else ""
         titles.append(f"Step {arguments.step:,} (counted from 0), {cluster}{skipped}")
     # A step that straddles a fork has the settings of both sides.
@@ -58,23 +61,6 @@ def show_batches(arguments: argparse.Namespace) -> None:
         print(json.dumps(overview))
     else:
         print_lines([*titles, *overview_lines(overview)])
-
-
-def _open_run(arguments: argparse.Namespace) -> tuple[TokenStream, Skips]:
-    """The stream, and the steps that its run skipped. Loading --state also checks that it fits the stream."""
-
-    if arguments.state is None:
-        return open_stream(arguments), Skips()
-    try:
-        state = json.loads(arguments.state.read_bytes())
-    except (OSError, ValueError) as error:
-        raise UsageError(
-            f"{arguments.state} cannot be read as JSON ({error}). Give --state a file with "
-            "json.dumps(loader.state_dict()), such as loader_state.json in a Trainer's checkpoint."
-        ) from None
-    stream = open_stream(arguments)
-    feed_of(stream).load(state)
-    return stream, skips_of(state)
 
 
 def _print_batches(timeline: Timeline, chosen: list[RankBatch], titles: list[str], as_json: bool) -> None:

@@ -44,13 +44,18 @@ def describe_overview(timeline: Timeline, batches: Sequence[Rows]) -> dict[str, 
         "padding": cells - tokens.total(),
         "documents": len(tokens),
         "sources": [
-            {"url": sources.corpora[source].url, "tokens": count, "documents": owners.count(source)}
+            {
+                "name": sources.corpora[source].name,
+                "url": sources.corpora[source].url,
+                "tokens": count,
+                "documents": owners.count(source),
+            }
             for source, count in by_source.most_common()
         ],
         "largest": [
             {
                 "corpus": sources.corpora[source_of[number]].url,
-                "document": number - int(sources.first_documents[source_of[number]]),
+                "document": int(sources.numbers.split(number)[1]),
                 "tokens": count,
                 "input": origins[number].origin.input,
                 "line": origins[number].origin.line,
@@ -70,7 +75,7 @@ def overview_lines(report: dict[str, Any]) -> Iterator[str]:
         f"{counted(report['labels'], 'label')} and {report['padding']:,} of padding"
     )
     rows = [
-        [percent(each["tokens"] / total), f"{each['tokens']:,}", f"{each['documents']:,}", each["url"]]
+        [percent(each["tokens"] / total), f"{each['tokens']:,}", f"{each['documents']:,}", each["name"]]
         for each in sources[:_SOURCES_SHOWN]
     ]
     if others := sources[_SOURCES_SHOWN:]:

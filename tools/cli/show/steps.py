@@ -10,7 +10,6 @@ from ....stream.planning.state import Skip, Skips
 from ....stream.planning.timeline import Timeline
 from ....stream.reading.reader import read_group, read_positions
 from ..printing import counted
-from ..streams import step_of
 
 
 class Run(NamedTuple):
@@ -31,22 +30,26 @@ class RankBatch(NamedTuple):
     rows: Rows
 
 
-def read_step(timeline: Timeline, run: Run, step: int, dp_rank: int | None) -> list[RankBatch]:
-    """The batches of `step`, for one rank or all. Accumulation ends with the epoch, as in trainers."""
+def read_step(
+    timeline: Timeline, parts: list[tuple[int, Steps, int, int]], dp_rank: int | None
+) -> list[RankBatch]:
+    """The batches of an optimizer step, for one rank or all. `parts` is what `steps_of` returns."""
+    batches = []
+    for micro_step, (epoch, steps, number, _) in enumerate(parts):
+        if (dp_rank or 0) >= steps.ranks:
+            raise UsageError(
+                f"--dp-rank is {dp_rank}, and must be below --dp-world-size, which is {steps.ranks}."
+            )
+        ranks = range(steps.ranks) if dp_rank is None else range(dp_rank, dp_rank + 1)
+        read = _read_ranks(timeline.sequence(epoch), epoch, steps, number, ranks)
+        batches += [RankBatch(micro_step, rank, rows) for rank, rows in zip(ranks, read, strict=True)]
+    return batches
+
+
+def steps_of(timeline: Timeline, run: Run, step: int) -> list[tuple[int, Steps, int, int]]:
+    """`Numbering.steps_of`, for a run that has no log of its steps and has never changed its cluster."""
     if run.position > (end := len(timeline.sequence(run.epoch))):
         raise UsageError(f"There is no position {run.position:,}: the epoch ends at {end:,}.")
-    epoch, steps, accumulated = _locate(timeline, run, step)
-    sequence = timeline.sequence(epoch)
-    ranks = range(run.dp_world_size) if dp_rank is None else range(dp_rank, dp_rank + 1)
-    return [
-        RankBatch(micro_step, rank, rows)
-        for micro_step, number in enumerate(accumulated)
-        for rank, rows in zip(ranks, _read_ranks(sequence, epoch, steps, number, ranks), strict=True)
-    ]
-
-
-def _locate(timeline: Timeline, run: Run, step: int) -> tuple[int, Steps, list[int]]:
-    """An optimizer step's epoch, that epoch's steps, and the numbers of those that it accumulates."""
     epoch, position, kept, left = run.epoch, run.position, run.skips.kept, step
     skips = [skip for skip in kept if skip[:2] >= (epoch, position)]
     # A state lists only the latest skips, and has just a total for the older ones. We act as if all of those
@@ -82,7 +85,7 @@ def _locate(timeline: Timeline, run: Run, step: int) -> tuple[int, Steps, list[i
         before = max(before - len(numbers), 0)
     if forgotten and (epoch, steps.position(accumulated[0])) < kept[0][:2]:
         raise _forgotten(run, f"step {step:,} is before them")
-    return epoch, steps, accumulated
+    return [(epoch, steps, number, run.accumulation) for number in accumulated]
 
 
 def _taken(steps: Steps, skips: list[Skip], owed: int) -> tuple[list[range], int]:
@@ -93,7 +96,7 @@ def _taken(steps: Steps, skips: list[Skip], owed: int) -> tuple[list[range], int
     """
     taken, first = [], owed
     for skip in skips:
-        number = step_of(steps, skip.position)
+        number = steps.holding(skip.position)
         if number < first or steps.position(number) != skip.position:
             raise UsageError(
                 f"The run skipped from position {skip.position:,} of epoch {skip.epoch:,}, and a run on "
