@@ -7,7 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 PEERS := .venv-peers/.installed
 
-.PHONY: demo test test-heavy test-gpu test-trainers lint bench bench-peers bench-scale
+.PHONY: demo test test-heavy test-gpu test-trainers lint docs bench bench-peers bench-scale
 
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -32,13 +32,23 @@ test-gpu: $(if $(GPU_PYTHON),,$(READY))
 test-trainers: $(READY)
 	.ci/test-trainers $(ONLY)
 
-# mypy needs the folders under one `tokenfeed` parent, as they are when installed.
-lint: $(READY)
+# mypy and the reference need the folders under one `tokenfeed` parent, as they are when installed.
+TYPES := build/types/tokenfeed/__init__.py
+$(TYPES):
+	mkdir -p $(@D)
+	for part in package/__init__.py shards stream tools; do ln -sfn ../../../$$part $(@D)/; done
+
+lint: $(READY) $(TYPES)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	mkdir -p build/types/tokenfeed
-	for part in package/__init__.py shards stream tools; do ln -sfn ../../../$$part build/types/tokenfeed/; done
 	MYPYPATH=build/types $(BIN)/mypy --strict -p tokenfeed
+
+# The site is build/site/index.html. A broken link fails the build.
+docs: $(READY) $(TYPES)
+	rm -rf build/site-source
+	mkdir build/site-source
+	cp -r README.md CHANGELOG.md CONTRIBUTING.md docs examples build/site-source
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.run $(ONLY)

@@ -3,6 +3,7 @@
 import importlib
 import os
 import pkgutil
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +14,7 @@ from tokenfeed.stream import Pack, TokenStream
 
 package = Path(tokenfeed.stream.__file__).parent
 assert package.is_relative_to(sys.prefix), f"{package} is not the installed copy"
-assert (package / "py.typed").exists()
+assert (package / "py.typed").exists() and (package.parent / "py.typed").exists() and tokenfeed.__version__
 try:
     (package / "probe").touch()
 except PermissionError:
@@ -45,4 +46,6 @@ assert list(Path(os.environ["XDG_CACHE_HOME"], "numba").rglob("*.nbc")), "numba 
 program = "from tokenfeed.stream import *; print(len(list(TokenStream('corpus', Pack(256, batch_size=4)))))"
 nowhere = os.environ | {"XDG_CACHE_HOME": sys.prefix, "HOME": sys.prefix}
 assert int(subprocess.check_output([sys.executable, "-c", program], env=nowhere)) == len(stream)
+(example,) = re.findall(r"^```python\n(.*?)^```", Path("README.md").read_text(), re.MULTILINE | re.DOTALL)
+subprocess.run([sys.executable, "-c", example], check=True)
 print("The install builds and streams.")

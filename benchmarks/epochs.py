@@ -67,6 +67,14 @@ def whole_rows(flat: str | Path) -> np.ndarray:
     return ids[: len(ids) // BATCH_TOKENS * BATCH_TOKENS].reshape(-1, SEQ_LEN)
 
 
+def piece_starts(flat: str, cut_at: int | None) -> tuple[np.ndarray, np.ndarray]:
+    """The ids of `Data.flat`, and the bounds of its documents, of which `cut_at` splits longer ones."""
+    ids, lengths = (np.load(Path(flat, name)) for name in ("ids.npy", "lengths.npy"))
+    starts = np.concatenate([[0], lengths.cumsum()])
+    long = np.flatnonzero(lengths > cut_at) if cut_at else ()
+    return ids, np.unique(np.concatenate([starts, *(np.arange(*starts[at : at + 2], cut_at) for at in long)]))
+
+
 def unmasked(batch: Any) -> np.ndarray:
     """A batch's ids as they were before a masked LM changed some."""
     ids, labels = batch["input_ids"].numpy(), batch["labels"].numpy()

@@ -21,7 +21,7 @@ from . import ROOT
 
 sys.path.append(str(ROOT / "tests"))
 from support.flash import flash_attention
-from support.kernels import hybrid_kernels
+from support.stand_ins import hybrid_kernels
 
 _ROTARY = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
 #: Settings of the text model that checkpoints have, and that the default config lacks.

@@ -23,7 +23,7 @@ from .report import Table, Target
 from .tally import require
 
 sys.path.append(str(ROOT / "tests"))
-from support.kernels import hybrid_kernels
+from support.stand_ins import hybrid_kernels
 
 _LONG = Pack(32_768, batch_size=1)
 

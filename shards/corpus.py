@@ -57,7 +57,7 @@ class Corpus:
     Raises:
         DataError: There is no corpus there. Any later read raises it too, if a file is damaged.
 
-    Example:
+    Examples:
         >>> from tokenfeed.shards import Corpus
         >>> corpus = Corpus("corpus/")
         >>> corpus.num_tokens == sum(len(ids) for ids in corpus)
@@ -106,7 +106,7 @@ class Corpus:
     def name(self) -> str:
         """What summaries, errors and logs call it. Without `named`, that is its folder and its filter.
 
-        Example:
+        Examples:
             >>> from tokenfeed.shards import Corpus
             >>> Corpus("corpus/").select("tokens > 9").name
             'corpus, where tokens > 9'
@@ -121,7 +121,7 @@ class Corpus:
 
         A label in a batch is an index into this list. A view has all the classes of its corpus.
 
-        Example:
+        Examples:
             >>> from tokenfeed.tools import build
             >>> records = [{"text": "Fine.", "label": "good"}, {"text": "Dull.", "label": "bad"}]
             >>> build(records, "moods/", tokenizer="openai-community/gpt2", kind="classify").label_names
@@ -182,7 +182,7 @@ class Corpus:
             UsageError: A column or a document does not exist, or `where` is not a condition, or could give
                 other documents on another rank or day.
 
-        Example:
+        Examples:
             >>> from tokenfeed.shards import Corpus
             >>> Corpus("corpus/").select("document < 5", exclude=[1]).documents.tolist()
             [0, 2, 3, 4]
@@ -203,7 +203,7 @@ class Corpus:
         Raises:
             UsageError: `fraction` is not from 0 to 1, or there is no such column.
 
-        Example:
+        Examples:
             >>> from tokenfeed.shards import Corpus
             >>> corpus = Corpus("corpus/")
             >>> train, valid = corpus.split(0.1)
@@ -232,7 +232,7 @@ class Corpus:
             UsageError: A weight is negative, null or not a number, or a document would come more than 255
                 times.
 
-        Example:
+        Examples:
             >>> from tokenfeed.shards import Corpus
             >>> Corpus("corpus/").repeat("CASE WHEN document < 2 THEN 3 ELSE 0 END").documents.tolist()
             [0, 0, 0, 1, 1, 1]
@@ -268,7 +268,7 @@ class Corpus:
             UsageError: No document has a group that is named, `max_repeats` leaves too few tokens, or a
                 document would come more than 255 times.
 
-        Example:
+        Examples:
             >>> from tokenfeed.shards import Corpus
             >>> view = Corpus("corpus/").resample("input", temperature=3, tokens=50_000, max_repeats=4)
             >>> round(view.num_tokens, -3)
@@ -288,7 +288,7 @@ class Corpus:
         Raises:
             UsageError: `name` is no such text.
 
-        Example:
+        Examples:
             >>> from tokenfeed.shards import Corpus
             >>> Corpus("corpus/").named("web").name
             'web'
@@ -312,7 +312,7 @@ class Corpus:
         Raises:
             UsageError: There is no such column.
 
-        Example:
+        Examples:
             >>> from tokenfeed.shards import Corpus
             >>> Corpus("corpus/").select(documents=[2, 5]).table(["document"]).to_pydict()
             {'document': [2, 5]}
@@ -337,7 +337,7 @@ class Corpus:
         Raises:
             IndexError: There is no such document.
 
-        Example:
+        Examples:
             >>> from tokenfeed.shards import Corpus
             >>> Corpus("corpus/").columns(0)
             {}
@@ -358,7 +358,7 @@ class Corpus:
         Raises:
             IndexError: There is no such document.
 
-        Example:
+        Examples:
             >>> from tokenfeed.shards import Corpus
             >>> Corpus("corpus/").origin(2).line
             3
@@ -372,7 +372,7 @@ class Corpus:
     def load_tokenizer(self) -> "Tokenizer":
         """The `tokenizers.Tokenizer` that made the ids. For SentencePiece and tiktoken, it only decodes.
 
-        Example:
+        Examples:
             >>> from tokenfeed.shards import Corpus
             >>> Corpus("corpus/").load_tokenizer().decode([15496, 995])
             'Hello world'
@@ -393,7 +393,7 @@ class Corpus:
             UsageError: The extra `datasets` is not installed, this is a view of no documents, or the
                 records are of the kind seq2seq or preference.
 
-        Example:
+        Examples:
             >>> from tokenfeed.shards import Corpus
             >>> Corpus("corpus/").to_hf_dataset().column_names
             ['input_ids']
@@ -413,7 +413,7 @@ class Corpus:
         Raises:
             DataError: With a line for each file that is damaged or missing.
 
-        Example:
+        Examples:
             >>> from tokenfeed.shards import Corpus
             >>> Corpus("corpus/").verify()
         """

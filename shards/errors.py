@@ -6,7 +6,7 @@ from .storage.urls import hide_credentials
 class TokenfeedError(Exception):
     """The base of every error that tokenfeed raises on purpose.
 
-    Example:
+    Examples:
         >>> from tokenfeed.shards import DataError, TokenfeedError, UsageError
         >>> issubclass(DataError, TokenfeedError) and issubclass(UsageError, TokenfeedError)
         True
@@ -20,7 +20,7 @@ class TokenfeedError(Exception):
 class DataError(TokenfeedError):
     """An input or a corpus is missing, damaged or out of reach. The command line exits with 1.
 
-    Example:
+    Examples:
         >>> from tokenfeed.shards import Corpus, DataError
         >>> try:
         ...     Corpus("no-such-folder/")
@@ -33,7 +33,7 @@ class DataError(TokenfeedError):
 class UsageError(TokenfeedError, ValueError):
     """The arguments cannot work as given. The command line exits with 2.
 
-    Example:
+    Examples:
         >>> from tokenfeed.stream import Pack
         >>> Pack(0, batch_size=8)
         Traceback (most recent call last):

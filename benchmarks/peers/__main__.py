@@ -9,6 +9,7 @@ from . import building, packing, reading
 PARTS = {
     "read": reading.in_process,
     "workers": reading.through_workers,
+    "pack": packing.same_work,
     "bucket": reading.bucketing,
     "build": building.byte_level,
     "fill": packing.fill,

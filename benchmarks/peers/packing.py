@@ -1,4 +1,4 @@
-"""The part of `make bench-peers` that compares how full the rows are."""
+"""The parts of `make bench-peers` that compare packing: its speed, and how full the rows are."""
 
 import math
 from collections.abc import Iterator
@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from ..data import TEXTS, Data
 from ..epochs import BATCH_SIZE, BATCH_TOKENS
 from ..host import Host
-from ..race import our_entry
-from ..reading import percent_full
+from ..race import SLICE_NOTE, Entry, Track, marked, our_entry, slice_of
+from ..reading import LINES_SLICE, percent_full
 from ..report import Table, Target
 from ..tally import Tally, require
 
@@ -43,4 +43,36 @@ def fill(data: Data, runs: int) -> Iterator[Table | Target]:
         ["text", "packer", "fill", "tokens lost"],
         rows,
         "Counted over the whole of each text. TRL packs 1,000 documents together unless it says otherwise.",
+    )
+
+
+_PACKERS = {"Zephon": "zephon_packing", "Grain": "grain_packing", "`datasets` with TRL": "trl_packing"}
+
+
+def same_work(data: Data, runs: int) -> Iterator[Table]:
+    races = {}
+    for text in TEXTS:
+        part = LINES_SLICE if text == "lines" else slice_of(data, text)
+        arguments, expected = {"source": data.flat(part)}, data.tally(part)
+        races[text] = {"tokenfeed `Pack`": our_entry(data, "pack", text)} | {
+            name: Entry(f"peers.jobs.{module}", "read", arguments, expected, sliced=True)
+            for name, module in _PACKERS.items()
+        }
+    if not runs:
+        return
+    rows = []
+    with Track() as track:
+        for text, entries in races.items():
+            finishes = track.race(entries, runs)
+            ours = next(iter(finishes.values())).rate
+            rows += [
+                [text, marked(name, entries[name]), each.rate, ours / each.rate]
+                for name, each in finishes.items()
+            ]
+    yield Table(
+        "Shuffling and packing documents, with labels and positions, in process",
+        ["text", "loader", "M tokens a second", "tokenfeed's ratio"],
+        rows,
+        "Zephon reads Parquet and Grain reads from memory. Both pack by first fit into 128 open rows, from "
+        f"documents that were cut to a row beforehand. TRL's rows are packed beforehand. {SLICE_NOTE}",
     )

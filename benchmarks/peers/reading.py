@@ -12,9 +12,9 @@ from ..report import Table, Target
 
 _OURS, _MEMMAP = "tokenfeed `Pack`", "the memmap reader"
 _LACKS = "labels, positions, packing"
-#: The least ratios: to the memmap reader in process, and to the fastest peer through workers.
-_TO_MEMMAP = {"code": 1.5, "prose": 1.5, "lines": 1}
-_THROUGH_WORKERS = {"code": 6, "prose": 6, "lines": 4}
+#: The least ratios, in process and through workers: to the memmap reader, and to the fastest compressed peer.
+_TO_MEMMAP = {"code": (1.5, 6), "prose": (1.5, 6), "lines": (1, 4)}
+_TO_PEER = {"code": (2.5, 3), "prose": (2.5, 3), "lines": (2, 2)}
 _LONG = {"code": "code", "prose": "prose*5", "lines": "lines*5"}
 
 
@@ -84,15 +84,11 @@ def _side_by_side(data: Data, runs: int, workers: int) -> Iterator[Table | Targe
                 ],
                 _NOTE if text == TEXTS[-1] else "",
             )
-            rivals = [name for name, peer in PEERS.items() if peer.rival] + [_MEMMAP] * (workers > 0)
+            rivals = [name for name, peer in PEERS.items() if peer.rival]
             fastest = max(rivals, key=lambda name: finishes[name].rate.median)
-            measure = f"`Pack` {where}, {text}, to"
-            if not workers:
-                yield Target(
-                    f"{measure} {_MEMMAP}", ours / finishes[_MEMMAP].rate, "at least", _TO_MEMMAP[text]
-                )
-            ratio, least = ours / finishes[fastest].rate, _THROUGH_WORKERS[text] if workers else 2
-            yield Target(f"{measure} the fastest peer ({fastest})", ratio, "at least", least)
+            for name, least in ((_MEMMAP, _TO_MEMMAP[text]), (fastest, _TO_PEER[text])):
+                ratio = ours / finishes[name].rate
+                yield Target(f"`Pack` {where}, {text}, to {name}", ratio, "at least", least[workers > 0])
 
 
 _NOTE = (

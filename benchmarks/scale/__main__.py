@@ -4,12 +4,16 @@ import os
 import tempfile
 
 from ..suite import main
-from . import forks, planning, ranks, shares, shuffle, soak, views
+from . import forks, history, planning, ranks, recipes, shares, shuffle, soak, views
 
 PARTS = {
     "plan": planning.planning,
     "views": views.views,
     "forks": forks.forks,
+    "history": history.history,
+    "cells": recipes.cells,
+    "resample": recipes.resampling,
+    "ramp": recipes.ramp,
     "ranks": ranks.clusters,
     "shuffle": shuffle.shuffling,
     "shares": shares.shares,

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -22,10 +21,9 @@ from ..report import Table, Target
 from ..tally import require
 from .corpora import PACK, brief, repeated, sizes
 
-_WORKERS = 4
-#: Ranks, and the ranks that `lanes` was chosen for. None leaves `lanes` at its default.
-_CLUSTERS = [(8, None), (512, None), (512, 512), (4096, None), (4096, 4096), (512, 4096)]
-_QUICK_CLUSTERS = [(8, None), (64, None), (64, 64)]
+#: The ranks of a new run, which decide its lanes, and the ranks that then read it.
+_CLUSTERS = [(8, 8), (512, 512), (4096, 4096), (4096, 512)]
+_QUICK_CLUSTERS = [(8, 8), (256, 256)]
 _READERS_SAMPLED = 8
 _BUFFERS_SAMPLED = 64
 
@@ -56,7 +54,7 @@ class Meter:
 
 
 def check_epoch(sequence: GlobalSequence, ranks: int) -> int:
-    """Walk every worker through the epoch without reading. Returns the steps, which all ranks must share."""
+    """Walk every rank through the epoch without reading. Returns the steps, which all ranks must share."""
     steps, lanes = sequence.steps(0, ranks), sequence.stages[0].lanes
     times_taken, steps_made, groups = np.zeros(len(sequence), np.uint8), [0] * ranks, {}
 
@@ -66,8 +64,8 @@ def check_epoch(sequence: GlobalSequence, ranks: int) -> int:
         for _, batches in lanes.tracks(full):
             times_taken[batches.start : batches.stop : batches.step] += 1
 
-    for rank, worker in itertools.product(range(ranks), range(_WORKERS)):
-        own = range(worker, steps.count, _WORKERS)
+    for rank in range(ranks):
+        own = range(steps.count)
         positions = steps.even_positions(rank, own)
         shared = [steps.group(step, rank) for step in own[len(positions) :]]
         take(positions)
@@ -109,13 +107,13 @@ def check_last_step(sequence: GlobalSequence, ranks: int) -> None:
 def epoch_traffic(sequence: GlobalSequence, ranks: int, meter: Meter) -> Traffic:
     """Of all readers, from a few that each read their first batches, a stretch after them, and the end."""
     steps, stage = sequence.steps(0, ranks), sequence.stages[0]
-    readers, total = ranks * _WORKERS, np.zeros(2)
+    readers, total = ranks, np.zeros(2)
     followed = stage.lanes.followed(readers)
     from_a_buffer = max(1, stage.buffer_batches / stage.lanes.followers(readers))
     stretch = followed * round(max(1, _BUFFERS_SAMPLED / followed) * from_a_buffer)
     for number in range(_READERS_SAMPLED):
         rank = (2 * number + 1) * ranks // (2 * _READERS_SAMPLED)
-        own = range(number % _WORKERS, steps.even, _WORKERS)
+        own = range(steps.even)
         batches, opening = read_steps(sequence, 0, steps, rank, own), min(followed, len(own))
         total += readers * meter.take(batches, opening)
         if count := min(stretch, len(own) - opening):
@@ -129,24 +127,23 @@ def clusters(data: Data, runs: int) -> Iterator[Table | Target]:
     tokens = sizes(data)[-1]
     corpus = repeated(data, tokens)
     sequence = timeline_of(TokenStream(corpus, PACK)).sequence(0)
-    if not Path(corpus.url, "plans", f"{sequence.stages[0].key}.zst").exists():
-        timeline_of(TokenStream(corpus, PACK)).save_plans()
+    timeline_of(TokenStream(corpus, PACK)).save_plans()
     if not runs:
         return
     check_blocks(sequence)
     meter, stored = Meter(corpus), sum(shard.size for shard in reader_of(corpus).manifest.shards)
     rows = []
-    for ranks, largest in _QUICK_CLUSTERS if data.quick else _CLUSTERS:
-        sequence = timeline_of(TokenStream(corpus, PACK, lanes=largest and largest * _WORKERS)).sequence(0)
+    for first, ranks in _QUICK_CLUSTERS if data.quick else _CLUSTERS:
+        sequence = timeline_of(TokenStream(corpus, PACK, dp_rank=0, dp_world_size=first)).sequence(0)
         steps = check_epoch(sequence, ranks)
         check_last_step(sequence, ranks)
         traffic = epoch_traffic(sequence, ranks, meter)
-        estimate = estimate_costs(sequence, ranks, _WORKERS, corpus.num_tokens)
+        estimate = estimate_costs(sequence, ranks, 0, corpus.num_tokens)
         lanes, reads = sequence.stages[0].lanes.number, traffic.bytes / stored
         rows.append(
             [
                 ranks,
-                f"{lanes:,} " + (f"(for {largest:,} ranks)" if largest else "(default)"),
+                f"{lanes:,} (begun on {first:,} ranks)",
                 steps,
                 reads,
                 estimate.read_amplification,
@@ -154,10 +151,9 @@ def clusters(data: Data, runs: int) -> Iterator[Table | Target]:
                 traffic.bytes / steps / 1e6,
             ]
         )
-        if largest or ranks * _WORKERS <= 128:
-            yield Target(f"bytes read a byte used, {ranks:,} ranks, {lanes:,} lanes", reads, "at most", 1.2)
+        yield Target(f"bytes read a byte used, {ranks:,} ranks, {lanes:,} lanes", reads, "at most", 1.1)
     yield Table(
-        f"An epoch of {brief(tokens)} tokens on ranks of {_WORKERS} workers",
+        f"An epoch of {brief(tokens)} tokens, with no `lanes` given",
         [
             "ranks",
             "lanes",
@@ -168,8 +164,8 @@ def clusters(data: Data, runs: int) -> Iterator[Table | Target]:
             "MB a second",
         ],
         rows,
-        f"`{PACK.describe()}`, at one step a second. Every worker was walked through the whole plan: all "
+        f"`{PACK.describe()}`, at one step a second. Every rank was walked through the whole plan: all "
         "ranks make the same steps, each batch is taken once, and each block is in one buffer. Requests and "
-        f"bytes are counted at the store while {_READERS_SAMPLED} workers read their first batches, about "
-        f"{_BUFFERS_SAMPLED} more buffers and the epoch's end, and are scaled to all workers and steps.",
+        f"bytes are counted at the store while {_READERS_SAMPLED} ranks read their first batches, about "
+        f"{_BUFFERS_SAMPLED} more buffers and the epoch's end, and are scaled to all ranks and steps.",
     )

@@ -17,16 +17,19 @@ _SOURCES = {50: 0.3, 500: 0.449, 5000: 0.25, 1000: 0.001}
 _LAYOUTS = [PACK, Concat(PACK.seq_len, batch_size=PACK.batch_size)]
 
 
-def worst_misses(tokens: Array, weights: Array, window: int) -> Array:
+def worst_misses(tokens: Array, weights: Array, window: int, to: Array | None = None) -> Array:
     """For each source, in points, over all shortest runs of batches that hold `window` tokens.
 
-    `tokens` is (batches, sources).
+    `tokens` is (batches, sources). For a ramp, the shares move from `weights` to `to`.
     """
     before = np.stack([starts_of(column) for column in tokens.T], axis=1)
     totals = before.sum(axis=1)
     stops = totals.searchsorted(totals + window)
     inside = stops < len(totals)
     windows = before[stops[inside]] - before[inside]
+    if to is not None:
+        middles = (totals[stops[inside]] + totals[inside]) / 2 / totals[-1]
+        weights = weights + middles[:, None] * (to - weights)
     return 100 * np.abs(windows / windows.sum(axis=1, keepdims=True) - weights).max(axis=0)
 
 

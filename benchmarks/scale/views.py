@@ -30,8 +30,8 @@ _HALF, _ONE_PERCENT = "quality < 0.5", "quality < 0.01"
 _DOCUMENTS = 100
 
 
-def _scored(data: Data, tokens: int) -> Corpus:
-    """`repeated`, with a column `quality` that is uniform from 0 to 1."""
+def scored(data: Data, tokens: int) -> Corpus:
+    """`repeated`, with a column `quality` that is uniform from 0 to 1, and a column `cell` from 0 to 999."""
 
     def make(path: Path) -> None:
         base = repeated(data, tokens)
@@ -41,15 +41,24 @@ def _scored(data: Data, tokens: int) -> Corpus:
 
         @functools.cache
         def file_for(documents: int) -> str:
-            return write_annotations(store, pa.table({"quality": np.random.RandomState(0).rand(documents)}))
+            random = np.random.RandomState(0)
+            return write_annotations(
+                store,
+                pa.table({"quality": random.rand(documents), "cell": random.randint(1000, size=documents)}),
+            )
 
         replace = msgspec.structs.replace
         shards = [replace(shard, annotations=(file_for(shard.documents),)) for shard in manifest.shards]
         write_manifest(
-            store, replace(manifest, annotations=(Annotation("quality", "float64", 0),), shards=shards)
+            store,
+            replace(
+                manifest,
+                annotations=(Annotation("quality", "float64", 0), Annotation("cell", "int64", 0)),
+                shards=shards,
+            ),
         )
 
-    return Corpus(made(data.folder / "scale" / f"scored-{brief(tokens)}", make))
+    return Corpus(made(data.folder / "scale" / f"annotated-{brief(tokens)}", make))
 
 
 def start(source: str, where: str) -> Iterator[list[float]]:
@@ -88,11 +97,11 @@ def _start(host: Host, corpus: Corpus, steps: int) -> float:
 
 def views(data: Data, runs: int) -> Iterator[Table | Target]:
     tokens = sizes(data)[0 if data.quick else -1]
-    corpus, size = _scored(data, tokens), brief(tokens)
+    corpus, size = scored(data, tokens), brief(tokens)
     if not runs:
         return
     # This compiles the kernels, which happens once for an installation.
-    first_plan(_scored(data, 10**6), _HALF)
+    first_plan(scored(data, 10**6), _HALF)
     alone, _, _ = first_plan(corpus)
     seconds, memory, steps = first_plan(corpus, _HALF)
     with Host("scale.views") as host:

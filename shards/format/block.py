@@ -210,7 +210,7 @@ def decode_block(key: str, data: bytes) -> list[dict[str, Any]] | None:
     Raises:
         DataError: If the block is damaged, or in a newer format.
 
-    Example:
+    Examples:
         >>> import glob, webdataset
         >>> from tokenfeed.shards import decode_block
         >>> shards = webdataset.WebDataset(sorted(glob.glob("corpus/shards/*.tar")), shardshuffle=False)

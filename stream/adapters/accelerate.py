@@ -40,7 +40,7 @@ def prepare(accelerator: Any, loader: Loader, *, device_placement: bool | None =
     Raises:
         UsageError: If the accelerator would split batches or rows, or has other ranks than the stream.
 
-    Example:
+    Examples:
         >>> from accelerate import Accelerator
         >>> from tokenfeed.stream import Pack, TokenStream
         >>> from tokenfeed.stream.adapters import prepare

@@ -25,7 +25,7 @@ class TokenStreamDataModule(LightningDataModule):
     Raises:
         UsageError: If one of the four is no `TokenStream`.
 
-    Example:
+    Examples:
         >>> from tokenfeed.stream import Pack, TokenStream
         >>> from tokenfeed.stream.adapters import TokenStreamDataModule
         >>> stream = TokenStream("corpus/", Pack(64, batch_size=2))

@@ -52,7 +52,7 @@ class MegatronLoader(Iterator[dict[str, Any]]):
     Raises:
         UsageError: If the layout does not fit these sizes or the context group. It names what would.
 
-    Example:
+    Examples:
         >>> from tokenfeed.stream import Pack, TokenStream
         >>> from tokenfeed.stream.adapters.megatron import MegatronLoader
         >>> stream = TokenStream("corpus/", Pack(64, batch_size=2))
@@ -121,7 +121,7 @@ class MegatronLoader(Iterator[dict[str, Any]]):
         Raises:
             UsageError: If a flag or the checkpoint disagrees with the stream. It names what would work.
 
-        Example:
+        Examples:
             >>> from tokenfeed.stream import TokenStream
             >>> from tokenfeed.stream.adapters.megatron import MegatronLoader
             >>> def provider(sizes, vp_stage=None):

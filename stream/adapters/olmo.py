@@ -55,7 +55,7 @@ class OLMoDataLoader(TextDataLoaderBase):  # type: ignore[misc]
     Raises:
         UsageError: If the layout does not fit the batch size or the train module. It names what would.
 
-    Example:
+    Examples:
         >>> from olmo_core.nn.transformer import TransformerConfig
         >>> from olmo_core.optim import AdamWConfig
         >>> from olmo_core.train.train_module import TransformerTrainModule

@@ -43,7 +43,7 @@ class TitanDataLoader(BaseDataLoader):  # type: ignore[misc]
     Raises:
         UsageError: If the layout does not fit these settings. It names what would.
 
-    Example:
+    Examples:
         >>> from tokenfeed.stream import Pack, TokenStream
         >>> from tokenfeed.stream.adapters.torchtitan import TitanDataLoader
         >>> config = TitanDataLoader.Config(stream=TokenStream("corpus/", Pack(64, batch_size=2)))

@@ -84,7 +84,7 @@ class Batch(dict[str, Any]):
         position: Its number in the epoch's global sequence. In an epoch's last two steps, several ranks can
             have portions of one batch, and so the same position.
 
-    Example:
+    Examples:
         >>> from tokenfeed.stream import Pack, TokenStream
         >>> batch = TokenStream("corpus/", Pack(64, batch_size=2)).batch_at(5)
         >>> sorted(batch)
@@ -107,7 +107,7 @@ class Batch(dict[str, Any]):
         `source` numbers the corpora of a union or mixture. Special tokens or a question that a piece repeats
         lie outside that stretch, so the stretches of a document join up to the document.
 
-        Example:
+        Examples:
             >>> from tokenfeed.stream import Pack, TokenStream
             >>> batch = TokenStream("corpus/", Pack(64, batch_size=2)).batch_at(5)
             >>> batch.pieces.dtype.names
@@ -122,7 +122,7 @@ class Batch(dict[str, Any]):
         A cell outside every piece's stretch, such as padding, has -1, and never has a label. With
         `ExtractiveQA` and `Classification` there is one value a row. Each read makes a new tensor.
 
-        Example:
+        Examples:
             >>> from tokenfeed.stream import Pack, TokenStream
             >>> batch = TokenStream("corpus/", Pack(64, batch_size=2)).batch_at(5)
             >>> batch.source_ids[batch["labels"] != -100].bincount().tolist() == [batch.num_labels]
@@ -136,7 +136,7 @@ class Batch(dict[str, Any]):
 
         It lies on the device of `input_ids`. Each read makes a new tensor.
 
-        Example:
+        Examples:
             >>> from tokenfeed.stream import Pack, TokenStream
             >>> batch = TokenStream("corpus/", Pack(64, batch_size=2)).batch_at(5)
             >>> batch.piece_ids[batch.piece_ids >= 0].bincount().tolist() == batch.pieces.length.tolist()
@@ -155,7 +155,7 @@ class Batch(dict[str, Any]):
         Raises:
             UsageError: If the batch is a context shard, or has been given another shape.
 
-        Example:
+        Examples:
             >>> from tokenfeed.stream import Pack, TokenStream
             >>> TokenStream("corpus/", Pack(64, batch_size=2)).batch_at(5).attention_mask().shape
             torch.Size([2, 1, 64, 64])
@@ -171,7 +171,7 @@ class Batch(dict[str, Any]):
         Raises:
             UsageError: If the batch is a context shard, or has been given another shape.
 
-        Example:
+        Examples:
             >>> from tokenfeed.stream import Pack, TokenStream
             >>> TokenStream("corpus/", Pack(256, batch_size=2)).batch_at(5).block_mask().shape
             (2, 1, 256, 256)
@@ -197,7 +197,7 @@ class Batch(dict[str, Any]):
         Raises:
             UsageError: If the batch did not come from `Loader.updates`.
 
-        Example:
+        Examples:
             >>> from tokenfeed.stream import Pack, TokenStream
             >>> update = next(TokenStream("corpus/", Pack(64, batch_size=2)).loader().updates(4))
             >>> round(sum(batch.loss_weight for batch in update), 6)
@@ -216,7 +216,7 @@ class Batch(dict[str, Any]):
         Raises:
             UsageError: If the labels were taken out of the batch.
 
-        Example:
+        Examples:
             >>> from tokenfeed.stream import Pad, TokenStream
             >>> from tokenfeed.tools import build
             >>> corpus = build(["Hello world"], "hello/", tokenizer="openai-community/gpt2")
@@ -253,7 +253,7 @@ class Batch(dict[str, Any]):
         Raises:
             UsageError: If the layout is not packed, or the group cannot split it. It names what would work.
 
-        Example:
+        Examples:
             >>> from tokenfeed.stream import Pack, TokenStream
             >>> batch = TokenStream("corpus/", Pack(64, batch_size=2, align=4)).batch_at(5)
             >>> shards = [batch.context_shard(rank, 2) for rank in range(2)]
@@ -295,7 +295,7 @@ class Batch(dict[str, Any]):
             A new CPU generator, seeded by the stream's seed and the batch's epoch and position. Each call
             starts the same numbers again.
 
-        Example:
+        Examples:
             >>> import torch
             >>> from tokenfeed.stream import Pack, TokenStream
             >>> stream = TokenStream("corpus/", Pack(64, batch_size=2))
@@ -319,7 +319,7 @@ class Batch(dict[str, Any]):
         Raises:
             UsageError: For a dtype that cannot hold ids and labels, such as `int16`.
 
-        Example:
+        Examples:
             >>> from tokenfeed.stream import Pack, TokenStream
             >>> batch = TokenStream("corpus/", Pack(64, batch_size=2)).batch_at(5)
             >>> batch.to("cpu").position
@@ -336,7 +336,7 @@ class Batch(dict[str, Any]):
         Raises:
             RuntimeError: If there is no accelerator.
 
-        Example:
+        Examples:
             >>> import torch
             >>> from tokenfeed.stream import Pack, TokenStream
             >>> batch = TokenStream("corpus/", Pack(64, batch_size=2)).batch_at(5)
@@ -350,7 +350,7 @@ class Batch(dict[str, Any]):
         Returns:
             A new batch with the same attributes.
 
-        Example:
+        Examples:
             >>> from tokenfeed.stream import Pack, TokenStream
             >>> batch = TokenStream("corpus/", Pack(64, batch_size=2)).batch_at(5)
             >>> labels = batch.copy().pop("labels")

@@ -66,7 +66,7 @@ def best_answers(
     Raises:
         UsageError: If a window is missing, logits have another shape, or the corpus holds no questions.
 
-    Example:
+    Examples:
         >>> from torch.nn.functional import one_hot
         >>> from tokenfeed.stream import ExtractiveQA, Pad, TokenStream, best_answers
         >>> from tokenfeed.tools import build

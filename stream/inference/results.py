@@ -57,7 +57,7 @@ def in_input_order(stream: TokenStream, results: Iterable[tuple[Batch, Any]] | P
         UsageError: If a row is missing or repeated, a packed row has no value for each token, or the stream
             is a mixture.
 
-    Example:
+    Examples:
         >>> from tokenfeed.stream import Bucket, TokenStream, in_input_order
         >>> stream = TokenStream("corpus/", Bucket(512, batch_size=32), objective=None)
         >>> lengths = ((batch, batch["attention_mask"].sum(1)) for batch in stream)

@@ -33,7 +33,7 @@ class Bucket(PaddedLayout):
     Raises:
         UsageError: An argument is out of range, or two do not go together.
 
-    Example:
+    Examples:
         >>> from tokenfeed.stream import Bucket, TokenStream
         >>> batch = TokenStream("corpus/", Bucket(256, max_tokens=1024)).batch_at(0)
         >>> batch["input_ids"].numel() <= 1024

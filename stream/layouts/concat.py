@@ -31,7 +31,7 @@ class Concat(PackedLayout):
     Raises:
         UsageError: An argument is out of range, or two do not go together.
 
-    Example:
+    Examples:
         >>> from tokenfeed.stream import Concat, TokenStream
         >>> batch = TokenStream("corpus/", Concat(256, batch_size=4)).batch_at(0)
         >>> int(batch.pieces.length.sum())

@@ -36,7 +36,7 @@ class Pack(PackedLayout):
     Raises:
         UsageError: An argument is out of range, or two do not go together.
 
-    Example:
+    Examples:
         >>> from tokenfeed.stream import Pack, TokenStream
         >>> batch = TokenStream("corpus/", Pack(256, batch_size=4)).batch_at(0)
         >>> batch["input_ids"].shape

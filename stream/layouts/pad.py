@@ -26,7 +26,7 @@ class Pad(PaddedLayout):
     Raises:
         UsageError: An argument is out of range, or two do not go together.
 
-    Example:
+    Examples:
         >>> from tokenfeed.stream import Pad, TokenStream
         >>> batch = TokenStream("corpus/", Pad(256, batch_size=4), shuffle=False).batch_at(0)
         >>> batch.pieces.document.tolist()

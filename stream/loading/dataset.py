@@ -78,7 +78,7 @@ class TokenStream(FedDataset):
             no `overflow` or `overlap` that would drop tokens, or cut a chat, a question or a middle.
         DataError: If a corpus is damaged or cannot be reached.
 
-    Example:
+    Examples:
         >>> from tokenfeed.stream import Pack, TokenStream
         >>> stream = TokenStream("corpus/", Pack(64, batch_size=2))
         >>> batch = next(iter(stream))  # for model(**batch)
@@ -158,7 +158,7 @@ class TokenStream(FedDataset):
         Raises:
             UsageError: If the state is damaged or has no history, or a source is missing or differs.
 
-        Example:
+        Examples:
             >>> from tokenfeed.stream import Pack, TokenStream
             >>> loader = TokenStream("corpus/", Pack(64, batch_size=2), seed=7).loader()
             >>> *_, batch = loader.steps(3)
@@ -187,7 +187,7 @@ class TokenStream(FedDataset):
         Raises:
             UsageError: If the file cannot be read, or has a wrong setting.
 
-        Example:
+        Examples:
             >>> from pathlib import Path
             >>> from tokenfeed.stream import TokenStream
             >>> text = 'source = "corpus/"\\nlayout = { type = "Pack", seq_len = 64, batch_size = 2 }'
@@ -226,7 +226,7 @@ class TokenStream(FedDataset):
         Raises:
             UsageError: If a mixture has no such epoch, or a loader has just loaded a state of a later one.
 
-        Example:
+        Examples:
             >>> from tokenfeed.stream import Pack, TokenStream
             >>> stream = TokenStream("corpus/", Pack(64, batch_size=2))
             >>> stream.set_epoch(1)
@@ -262,7 +262,7 @@ class TokenStream(FedDataset):
         Raises:
             UsageError: For any other option, such as `batch_size` or `shuffle`.
 
-        Example:
+        Examples:
             >>> from tokenfeed.stream import Pack, TokenStream
             >>> stream = TokenStream("corpus/", Pack(64, batch_size=2))
             >>> [batch.position for batch in stream.loader().steps(3)]
@@ -276,7 +276,7 @@ class TokenStream(FedDataset):
         Returns:
             The counts. Print them for a report.
 
-        Example:
+        Examples:
             >>> from tokenfeed.stream import Pack, TokenStream
             >>> stream = TokenStream("corpus/", Pack(64, batch_size=2))
             >>> stream.summary().batches == len(stream)
@@ -299,7 +299,7 @@ class TokenStream(FedDataset):
         Raises:
             UsageError: If there is no such epoch or position.
 
-        Example:
+        Examples:
             >>> from tokenfeed.stream import Pack, TokenStream
             >>> stream = TokenStream("corpus/", Pack(64, batch_size=2))
             >>> batch = stream.batch_at(7, epoch=2)
@@ -324,7 +324,7 @@ class TokenStream(FedDataset):
         Raises:
             UsageError: If there is no such epoch or position.
 
-        Example:
+        Examples:
             >>> from tokenfeed.stream import Pack, TokenStream
             >>> stream = TokenStream("corpus/", Pack(64, batch_size=2))
             >>> stream.explain(7)[0].input.endswith("part-0.jsonl")
@@ -351,7 +351,7 @@ class TokenStream(FedDataset):
         Raises:
             UsageError: There is no such source, document or epoch.
 
-        Example:
+        Examples:
             >>> from tokenfeed.stream import Pack, TokenStream
             >>> stream = TokenStream("corpus/", Pack(256, batch_size=4))
             >>> (found,) = stream.positions_of([17])
@@ -392,7 +392,7 @@ class TokenStream(FedDataset):
         Raises:
             UsageError: If `at` is not in this stream, a source has another tokenizer, or nothing is left.
 
-        Example:
+        Examples:
             >>> from tokenfeed.shards import Corpus
             >>> from tokenfeed.stream import Pack, TokenStream
             >>> stream = TokenStream("corpus/", Pack(64, batch_size=2))
@@ -431,7 +431,7 @@ class TokenStream(FedDataset):
         Raises:
             UsageError: If `function` cannot be called.
 
-        Example:
+        Examples:
             >>> from tokenfeed.stream import Pad, TokenStream
             >>> stream = TokenStream("corpus/", Pad(64, batch_size=2))
             >>> def learn_only_eos(batch):
@@ -457,7 +457,7 @@ class TokenStream(FedDataset):
         Raises:
             UsageError: If `at` is not in this stream.
 
-        Example:
+        Examples:
             >>> from tokenfeed.stream import Concat, TokenStream
             >>> TokenStream("corpus/", Concat(64, batch_size=2)).consumed(10)[0].tokens
             1280
@@ -477,7 +477,7 @@ class TokenStream(FedDataset):
         Raises:
             UsageError: If `at` is not in this stream.
 
-        Example:
+        Examples:
             >>> from tokenfeed.stream import Pad, TokenStream
             >>> (rest,) = TokenStream("corpus/", Pad(512, batch_size=4)).unseen(10)
             >>> len(rest)
@@ -494,7 +494,7 @@ class TokenStream(FedDataset):
         Raises:
             UsageError: With each reason why they would not, and its cure.
 
-        Example:
+        Examples:
             >>> from transformers import GPT2Config
             >>> from tokenfeed.stream import Pack, TokenStream
             >>> stream = TokenStream("corpus/", Pack(64, batch_size=2))
@@ -522,7 +522,7 @@ class TokenStream(FedDataset):
         Raises:
             UsageError: If the batches cannot fit. It names a package of kernels to install, or other layouts.
 
-        Example:
+        Examples:
             >>> from transformers import MptConfig
             >>> from tokenfeed.stream import Pack, TokenStream
             >>> stream = TokenStream("corpus/", Pack(64, batch_size=2)).for_model(MptConfig(n_layers=2))

@@ -71,7 +71,7 @@ class Loader(DataLoader[Batch]):
     Raises:
         UsageError: For any other option, such as `batch_size` or `shuffle`.
 
-    Example:
+    Examples:
         >>> from tokenfeed.stream import Pack, TokenStream
         >>> loader = TokenStream("corpus/", Pack(512, batch_size=8)).loader()
         >>> sum(1 for batch in loader) == len(loader)
@@ -158,7 +158,7 @@ class Loader(DataLoader[Batch]):
         Raises:
             UsageError: If a state of a later epoch was just loaded, or a mixture has no such epoch.
 
-        Example:
+        Examples:
             >>> from tokenfeed.stream import Pack, TokenStream
             >>> loader = TokenStream("corpus/", Pack(64, batch_size=2)).loader()
             >>> loader.set_epoch(3)
@@ -177,7 +177,7 @@ class Loader(DataLoader[Batch]):
         Raises:
             UsageError: If the position lies past the end of the epoch.
 
-        Example:
+        Examples:
             >>> from tokenfeed.stream import Pack, TokenStream
             >>> loader = TokenStream("corpus/", Pack(64, batch_size=2)).loader()
             >>> loader.seek(40)
@@ -200,7 +200,7 @@ class Loader(DataLoader[Batch]):
         Raises:
             UsageError: If a mixture has fewer steps left.
 
-        Example:
+        Examples:
             >>> from tokenfeed.stream import Pack, TokenStream
             >>> loader = TokenStream("corpus/", Pack(64, batch_size=2), dp_rank=0, dp_world_size=4).loader()
             >>> loader.skip(10)
@@ -217,7 +217,7 @@ class Loader(DataLoader[Batch]):
         Returns:
             For each source, its `name`, `url`, `tokens`, `share` of all tokens, and `passes`.
 
-        Example:
+        Examples:
             >>> from tokenfeed.stream import Concat, TokenStream
             >>> loader = TokenStream("corpus/", Concat(64, batch_size=2)).loader()
             >>> batches = list(loader.steps(10))
@@ -232,7 +232,7 @@ class Loader(DataLoader[Batch]):
         Returns:
             A few JSON values, the same on every rank. They hold no credentials.
 
-        Example:
+        Examples:
             >>> from tokenfeed.stream import Pack, TokenStream
             >>> loader = TokenStream("corpus/", Pack(64, batch_size=2)).loader()
             >>> batches = list(loader.steps(3))
@@ -254,7 +254,7 @@ class Loader(DataLoader[Batch]):
             UsageError: If the settings differ from the run's, or one of its sources is missing or was
                 rebuilt. It names the cause.
 
-        Example:
+        Examples:
             >>> from tokenfeed.stream import Pack, TokenStream
             >>> stream = TokenStream("corpus/", Pack(64, batch_size=2))
             >>> first, second = stream.loader(), stream.loader()
@@ -278,7 +278,7 @@ class Loader(DataLoader[Batch]):
         Raises:
             UsageError: If a mixture has fewer steps left.
 
-        Example:
+        Examples:
             >>> from tokenfeed.stream import Pack, TokenStream
             >>> loader = TokenStream("corpus/", Pack(512, batch_size=8)).loader()
             >>> [batch.epoch for batch in loader.steps(len(loader) + 1)][-2:]
@@ -309,7 +309,7 @@ class Loader(DataLoader[Batch]):
         Raises:
             UsageError: If the stream has ranks that are not in the process group.
 
-        Example:
+        Examples:
             >>> from tokenfeed.stream import Pack, TokenStream
             >>> loader = TokenStream("corpus/", Pack(512, batch_size=8)).loader()
             >>> [len(update) for update in loader.updates(4)]

@@ -29,7 +29,7 @@ def batch_size_ramp(stream: TokenStream, sizes: Mapping[int, int]) -> TokenStrea
     Raises:
         UsageError: For another layout, or a change before the stream's last fork or after a mixture's end.
 
-    Example:
+    Examples:
         >>> from tokenfeed.stream import Pack, TokenStream, batch_size_ramp
         >>> stream = batch_size_ramp(TokenStream("corpus/", Pack(100, batch_size=1)), {1000: 2, 3000: 4})
         >>> [len(stream.batch_at(position)["input_ids"]) for position in (9, 10, 19, 20)]
@@ -54,7 +54,7 @@ def length_curriculum(stream: TokenStream, lengths: Mapping[int, int]) -> TokenS
     Raises:
         UsageError: For another layout, or a change before the stream's last fork or after a mixture's end.
 
-    Example:
+    Examples:
         >>> from tokenfeed.stream import Pack, TokenStream, length_curriculum
         >>> stream = length_curriculum(TokenStream("corpus/", Pack(50, batch_size=8)), {2000: 200})
         >>> [tuple(stream.batch_at(position)["input_ids"].shape) for position in (4, 5)]

@@ -19,10 +19,11 @@ _HEADS, _NARROW = 2, 32
 _WIDTHS = r"(.*_)?((hidden|embedding)_size|d_model|d_ssm|emb(ed)?_dim)|word_embed_proj_dim|lru_width"
 _HEAD_COUNTS = r"(.*_)?(num|n)_(.*_)?heads?(_.*)?|.*_heads|multi_query_group_num"
 _WINDOWS = r"_?sliding_window(_size)?|(attention_)?window_size|local_attention|attention_chunk_size"
-_SHORT_WINDOW, _LONG_WINDOW = 6, 128
+_POSITIONS = r"(.*_)?max_position_embeddings|max_seq_len"
+_SHORT_WINDOW, _LONG_WINDOW, _TABLE = 6, 128, 64
 #: The largest value that a miniature has for each setting whose name matches. The first match counts.
 _LIMITS = {
-    r"vocab_size.*|.*_vocab(_size)?|(.*_)?max_position_embeddings|max_seq_len": 64,
+    r"vocab_size.*|.*_vocab(_size)?": 64,
     r".*(intermediate|bottleneck)_size.*|.*ffn_hidden_size|.*(ffn|mlp|ff)_dim|[nd]_inner|d_?ff|dim_ff": 32,
     r"rotary_dim|.*_lora_rank|.*(d_state|state_size)|.*chunk_size|hidden_size_per_layer_input": 16,
     # With as many experts as a token takes, no rounding error can send it to another one.
@@ -72,6 +73,9 @@ def _shrink(config: Any, proportional: bool, width: int) -> Any:
     ratio = min(_HEADS / heads, 1) if proportional and type(heads) is int else None
 
     def shrunk(name: str, value: Any) -> Any:
+        # A trial's rows must fit, also where the model's own are shorter.
+        if type(value) is int and value > 0 and re.fullmatch(_POSITIONS, name):
+            return _TABLE
         if isinstance(value, transformers.PretrainedConfig):
             return _shrink(value, proportional, width)
         if isinstance(value, dict):

@@ -40,7 +40,7 @@ class CausalLM(Objective):
     Raises:
         UsageError: An argument has a wrong value.
 
-    Example:
+    Examples:
         >>> from tokenfeed.stream import CausalLM, Pack, TokenStream
         >>> stream = TokenStream("corpus/", Pack(64, batch_size=2), objective=CausalLM(shift=True))
         >>> sorted(stream.batch_at(0))

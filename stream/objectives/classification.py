@@ -49,7 +49,7 @@ class Classification(Objective):
     Raises:
         UsageError: An argument has a wrong value.
 
-    Example:
+    Examples:
         >>> from tokenfeed.stream import Classification, Pad, TokenStream
         >>> from tokenfeed.tools import build
         >>> records = [{"text": "Fine.", "label": "good"}, {"text": "Dull.", "label": "bad"}]
@@ -163,7 +163,7 @@ class TokenClassification(Objective):
     Raises:
         UsageError: An argument has a wrong value.
 
-    Example:
+    Examples:
         >>> from tokenfeed.stream import Pad, TokenClassification, TokenStream
         >>> from tokenfeed.tools import build
         >>> record = {"text": ["Visit", "Timbuktu"], "label": ["O", "B-LOC"]}

@@ -37,7 +37,7 @@ class ExtractiveQA(Objective):
     Raises:
         UsageError: An argument has a wrong value.
 
-    Example:
+    Examples:
         >>> from tokenfeed.stream import ExtractiveQA, Pad, TokenStream
         >>> from tokenfeed.tools import build
         >>> answers = {"text": ["Paris"], "answer_start": [3]}
@@ -74,6 +74,10 @@ class ExtractiveQA(Objective):
         # QA heads turn -100 into 0. What they ignore is a position past the row's end.
         positions = np.full((2, height), width)
         positions[:, : len(pieces)] = _answer_columns(rows, layout)
+        if not len(pieces) and layout.pad_to_multiple_of != layout.max_len:
+            # A filler that may have any shape is one column wide, so that any loss of it is zero.
+            batch.update({key: grid[:, :1].clone() for key, grid in batch.items()})
+            positions[:] = 0
         batch["start_positions"], batch["end_positions"] = map(torch.from_numpy, positions)
         batch.num_labels, facts_of(batch).labels_per_row = len(pieces), True
         return batch

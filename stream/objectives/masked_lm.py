@@ -43,7 +43,7 @@ class MaskedLM(Objective):
     Raises:
         UsageError: An argument has a wrong value.
 
-    Example:
+    Examples:
         >>> from tokenfeed.stream import Bucket, MaskedLM, TokenStream
         >>> from tokenfeed.tools import build
         >>> corpus = build(["Some of these words are hidden."], "mlm/", tokenizer="FacebookAI/roberta-base")

@@ -38,7 +38,7 @@ class Preference(Objective):
     Raises:
         UsageError: An argument has a wrong value.
 
-    Example:
+    Examples:
         >>> from tokenfeed.stream import Pad, Preference, TokenStream
         >>> from tokenfeed.tools import build
         >>> record = {"prompt": "The sky is", "chosen": " blue", "rejected": " green"}

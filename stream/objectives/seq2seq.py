@@ -48,7 +48,7 @@ class Seq2Seq(Objective):
     Raises:
         UsageError: An argument has a wrong value.
 
-    Example:
+    Examples:
         >>> from tokenfeed.stream import Pad, Seq2Seq, TokenStream
         >>> from tokenfeed.tools import build
         >>> record = {"text": "translate English to German: Thank you.", "target": "Danke."}

@@ -49,7 +49,7 @@ class SpanCorruption(Objective):
     Raises:
         UsageError: An argument has a wrong value.
 
-    Example:
+    Examples:
         >>> from tokenfeed.stream import Pad, SpanCorruption, TokenStream
         >>> from tokenfeed.tools import build
         >>> corpus = build(["Thank you for inviting me to your party"], "t5/", tokenizer="google-t5/t5-small")

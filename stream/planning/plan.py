@@ -23,7 +23,7 @@ from .recipe import Recipe
 from .shuffle import BlockShuffle, IdleBlocks, Region, idle_arrays, idle_bits
 
 #: The version of the rules that turn a corpus and settings into batches. It rises with any change to an
-#: order, and every earlier version can still be asked for. docs/upgrading.md says how they differ.
+#: order, and every earlier version can still be asked for. CHANGELOG.md says how they differ.
 PLAN_VERSION = 3
 
 #: The columns of `Plan.totals`.

@@ -13,7 +13,7 @@ from support.families import tiny_config, tiny_model
 from support.fitted import HYBRIDS, largest_error, tiny_hybrid, write_short_documents
 from support.flash import flash_attention
 from support.hf_trainer import make_trainer
-from support.kernels import hybrid_kernels
+from support.stand_ins import hybrid_kernels
 from support.training import assert_same_training, plain_loop
 from tokenfeed.shards import UsageError
 from tokenfeed.stream import Bucket, CausalLM, Concat, MaskedLM, Pack, TokenStream, in_input_order

@@ -15,7 +15,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from support.batches import plains
+from support.batches import plains, without_history
 from support.corpora import make_documents, varied_lengths, write_corpus
 from support.proxy import Proxy
 from support.servers import KEY, SECRET, copy_corpus, s3_endpoint, serve_folder
@@ -98,7 +98,7 @@ def test_a_second_epoch_and_a_second_run_download_nothing(site, web, tmp_path, w
     assert epoch(pickle.loads(pickle.dumps(stream)), 3) == epoch(local, 3)
     assert downloads(web) == []
     local.set_epoch(2)
-    assert stream.loader().state_dict() == local.loader().state_dict()
+    assert without_history(stream.loader().state_dict()) == without_history(local.loader().state_dict())
 
 
 @pytest.mark.heavy

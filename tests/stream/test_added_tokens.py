@@ -84,8 +84,9 @@ def test_sentinels_past_16_bits_widen_the_ids_and_both_widths_share_a_buffer(tmp
     assert (narrow.tokenizer.dtype, wide.tokenizer.dtype, wide[0].max()) == ("uint16", "uint32", 65_537)
     for corpora in ([narrow, wide], [wide, narrow]):
         assert rejoin(TokenStream(corpora, Pack(6144, batch_size=2))) == stored(*corpora)
-    with pytest.warns(UserWarning, match="filled in the middle"):
-        assert rejoin(TokenStream([narrow, wide], Concat(512, batch_size=8))) == stored(narrow, wide)
+    assert rejoin(TokenStream([narrow, wide], Concat(512, batch_size=8, overflow="split"))) == stored(
+        narrow, wide
+    )
 
 
 @pytest.mark.parametrize(

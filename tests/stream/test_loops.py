@@ -11,7 +11,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from support.batches import plain
 from tokenfeed.shards import DataError, UsageError
 from tokenfeed.stream import Concat, Mix, Pack, TokenStream
-from tokenfeed.stream.reading.reader import Reading
+from tokenfeed.stream.reading.reader import RankReader
 
 PACK = Pack(64, batch_size=128)
 
@@ -40,7 +40,7 @@ def whole(stream, *epochs):
 
 
 def fail_at(monkeypatch, position, error, times):
-    batches, failures = Reading.batches, [error] * times
+    batches, failures = RankReader.batches, [error] * times
 
     def failing(*arguments):
         for rows in batches(*arguments):
@@ -48,7 +48,7 @@ def fail_at(monkeypatch, position, error, times):
                 raise failures.pop()
             yield rows
 
-    monkeypatch.setattr(Reading, "batches", failing)
+    monkeypatch.setattr(RankReader, "batches", failing)
 
 
 @pytest.mark.parametrize("counted", [False, True], ids=["epoch", "steps"])

@@ -28,7 +28,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*repeats teach little", "ignore
 @pytest.mark.heavy
 @pytest.mark.parametrize("name", STREAMS)
 def test_only_the_two_corrected_orders_differ_from_version_1(production, name):
-    count, digest = checksum(make_stream(name, production))
+    count, digest = checksum(make_stream(name, production, plan_version=2))
     assert (digest != PINS[name]["whole"][1]) == (name in CORRECTED)
     assert count == PINS[name]["whole"][0] or name == "stages-concat"
 

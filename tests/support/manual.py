@@ -2,22 +2,35 @@
 
 import doctest
 import re
+import shlex
 from pathlib import Path
 
+from tokenfeed.tools.cli import main
+
 DOCS = Path(__file__).parents[2] / "docs"
-#: Marks a page whose examples need a package that `.venv` lacks, and names the tests that run them.
-RUN_ELSEWHERE = re.compile(r"<!-- run by (tests/frameworks/[\w.-]+) -->")
-_BLOCK = re.compile(r"^```(python|toml)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+#: Marks a section whose examples need a package that `.venv` lacks, and names the tests that run them.
+RUN_ELSEWHERE = re.compile(r"<!-- run by tests/frameworks/([\w.-]+) -->")
+BLOCK = re.compile(r"^```(python|toml|sh)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 # An expected error is compared by its class's bare name.
 _FLAGS = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE | doctest.IGNORE_EXCEPTION_DETAIL
 
 
-def run_page(page):
-    """`python` blocks run in order, in one namespace. A `toml` block is the file config.toml."""
+def run_page(page, framework=None):
+    """Run the blocks of a page in order: those of one framework's section, or else all the others.
+
+    `python` blocks share a namespace, a `toml` block is the file config.toml, and of an `sh` block the
+    `tokenfeed` commands are run.
+    """
     text, namespace = (DOCS / page).read_text(), {"__name__": "__main__"}
-    for block in _BLOCK.finditer(text):
+    for block in BLOCK.finditer(text):
+        marked = RUN_ELSEWHERE.search(text[: block.start()].rpartition("\n## ")[2])
+        if (marked and marked[1]) != framework:
+            continue
         if block[1] == "toml":
             Path("config.toml").write_text(block[2])
+        elif block[1] == "sh":
+            for line in re.findall("^tokenfeed (.*)", block[2], re.MULTILINE):
+                assert main(shlex.split(line, comments=True)) == 0, line
         else:
             # Blank lines in front make a traceback name the page's own line.
             source = "\n" * text.count("\n", 0, block.start(2)) + block[2]

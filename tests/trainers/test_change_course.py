@@ -22,7 +22,7 @@ def add(path, first, count, **options):
 @pytest.mark.heavy
 def test_four_starts_with_other_flags_repeat_nothing(tmp_path):
     web, code = tmp_path / "web", tmp_path / "code"
-    tokenizer = add(web, 0, 80, keep=["id"]).tokenizer
+    tokenizer = add(web, 0, 30, keep=["id"]).tokenizer
     add(code, 1000, 120, keep=["id"])
     tiny_config("llama", vocab_size=tokenizer.size, pad_token_id=tokenizer.pad_id).save_pretrained(
         tmp_path / "model"

@@ -1,9 +1,10 @@
-"""Each trainer resumes a checkpoint from before a fork into the forked stream."""
+"""Each trainer resumes a checkpoint from before a fork into the forked stream, or into an edited one."""
 
 import json
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from accelerate import Accelerator
 
 from support.batches import plains
@@ -150,6 +151,49 @@ def test_accelerate_goes_on_with_the_batches_of_the_fork(data, tmp_path, case):
         loader.set_epoch(epoch)
         batches += loader
     assert marked(batches) == whole_run(data, case)[step:]
+
+
+EDITS = {"rows": ("corpus", Pad(16, batch_size=2)), "budget": ("mixture", Pack(32, batch_size=1))}
+
+
+def edited(data, edit):
+    """A script with only the new settings, and its run's batches from step 3 to the epoch's end."""
+    kind, layout = EDITS[edit]
+    source = data / "small" if kind == "corpus" else Mix({data / "small": 1, data / "hundred": 3}, tokens=400)
+    first, second = parent(data, kind).loader(), TokenStream(source, layout, on_change="fork").loader()
+    list(first.steps(3))
+    second.load_state_dict(first.state_dict())
+    return TokenStream(source, layout, on_change="fork"), marked(second)
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_trainer_resumes_an_edited_run_with_the_steps_that_are_left(data, checkpoints, tmp_path, edit):
+    stream, expected = edited(data, edit)
+    trainer = make_trainer(tmp_path, causal_model(), stream, num_train_epochs=1)
+    assert marked(trainer.run(checkpoints / EDITS[edit][0] / "checkpoint-3").batches) == expected
+    assert trainer.state.global_step == trainer.state.max_steps == 3 + len(expected)
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_lightning_resumes_an_edited_run_with_the_steps_that_are_left(data, checkpoints, edit):
+    stream, expected = edited(data, edit)
+    run = fit(stream.loader(), checkpoint=checkpoints / EDITS[edit][0] / "step=3.ckpt", max_epochs=1)
+    assert marked(run.batches) == expected
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("edit", EDITS)
+def test_accelerate_and_distributed_checkpoints_resume_an_edited_run(data, tmp_path, edit):
+    before, after = Accelerator(cpu=True), Accelerator(cpu=True)
+    list((loader := adapters.prepare(before, parent(data, EDITS[edit][0]).loader())).steps(3))
+    before.save_state(tmp_path / "accelerate")
+    dcp.save({"loader": loader}, checkpoint_id=tmp_path / "dcp")
+    stream, expected = edited(data, edit)
+    prepared, plain = adapters.prepare(after, stream.loader()), edited(data, edit)[0].loader()
+    after.load_state(tmp_path / "accelerate")
+    dcp.load({"loader": plain}, checkpoint_id=tmp_path / "dcp")
+    for loader in (prepared, plain):
+        assert (loader.remaining, marked(loader)) == (len(expected), expected)
 
 
 def test_context_parallelism_is_checked_against_the_layouts_before_a_fork(data):

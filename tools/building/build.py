@@ -66,7 +66,7 @@ def build(
         UsageError: The options cannot work, or `out` holds a corpus from other inputs or options and neither
             `overwrite` nor `append` is set.
 
-    Example:
+    Examples:
         >>> from tokenfeed.tools import build
         >>> records = [{"content": "Hello world"}, {"content": "Goodbye"}]
         >>> corpus = build(records, "greetings/", tokenizer="openai-community/gpt2", field="content")

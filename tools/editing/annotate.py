@@ -86,7 +86,7 @@ def annotate(
         DataError: The values cannot be read, have a key twice, or match too few documents.
         UsageError: A column is unknown or exists already, or there is not one row for each document.
 
-    Example:
+    Examples:
         >>> from tokenfeed.tools import annotate, build
         >>> corpus = build(["Hello world", "Hello Hello Hello"], "scored/", tokenizer="openai-community/gpt2")
         >>> corpus = annotate(corpus, {"loss": [3.5, 0.25]})

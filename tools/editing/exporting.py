@@ -46,7 +46,7 @@ def export_megatron(
         UsageError: `out` is a URL or a folder, one of the files exists and `overwrite` is not set, or
             columns would be lost and `ids_only` is not set.
 
-    Example:
+    Examples:
         >>> from tokenfeed.tools import export_megatron
         >>> prefix = export_megatron("corpus/", "megatron/web")
         >>> sorted(path.name for path in prefix.parent.iterdir())

@@ -71,7 +71,7 @@ def import_tokens(
         DataError: A file is missing or cut, has no EOS, or holds an id that the tokenizer lacks.
         UsageError: `dtype` or `eos_id` is needed or cannot work, or `out` holds another corpus.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from tokenfeed.tools import import_tokens
         >>> np.array([15496, 995, 50256, 10248, 50256], np.uint16).tofile("train.bin")

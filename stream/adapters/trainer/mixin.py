@@ -43,7 +43,7 @@ class TokenStreamMixin(PrivateOverrides, TrlOverrides):
         UsageError: From `train`, `evaluate` or `predict`, if a stream does not fit the model, the training
             arguments or the checkpoint.
 
-    Example:
+    Examples:
         >>> from transformers import Seq2SeqTrainer
         >>> from tokenfeed.stream.adapters import TokenStreamMixin
         >>> class Mine(TokenStreamMixin, Seq2SeqTrainer):
@@ -305,7 +305,7 @@ class TokenStreamTrainer(TokenStreamMixin, Trainer):
         UsageError: From `train`, `evaluate` or `predict`, if a stream does not fit the model, the training
             arguments or the checkpoint.
 
-    Example:
+    Examples:
         >>> from transformers import GPT2Config, GPT2LMHeadModel, PrinterCallback, TrainingArguments
         >>> from tokenfeed.stream import Pack, TokenStream
         >>> from tokenfeed.stream.adapters import TokenStreamTrainer

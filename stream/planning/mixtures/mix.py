@@ -89,7 +89,7 @@ class Mix(Settings):
     Raises:
         UsageError: A weight is no number of at least 0, all are 0, or an inner `Mix` has `tokens` or `to`.
 
-    Example:
+    Examples:
         >>> from tokenfeed.stream import Mix, Pack, TokenStream
         >>> stream = TokenStream(Mix({"corpus/": 1}, tokens=100_000), Pack(256, batch_size=4))
         >>> round(stream.summary().tokens, -3)
@@ -124,7 +124,7 @@ class Mix(Settings):
         Raises:
             UsageError: `fraction` is not above 0 and at most 1.
 
-        Example:
+        Examples:
             >>> from tokenfeed.stream import Mix, Pack, TokenStream
             >>> mix = Mix({"corpus/": 1}, tokens=100_000)
             >>> streams = [TokenStream(each, Pack(256, batch_size=4)) for each in (mix, mix.scaled(0.25))]

@@ -140,6 +140,17 @@ def test_a_mixture_that_has_ended_goes_on_with_a_fork(corpora):
     assert take(loader_of(stream, consumed_samples=2 * done), 100) == whole_run(stream, [0])[done:]
 
 
+def test_an_edited_script_resumes_from_its_samples_and_its_state(corpora):
+    first = TokenStream(corpora / "code", Pack(WIDTH, batch_size=3))
+    take(loader := MegatronLoader(first, micro_batch_size=3, seq_length=WIDTH), 2)
+    resumed = loader_of(
+        TokenStream(corpora / "code", PACK, on_change="fork"), consumed_samples=6, check_resume=True
+    )
+    resumed.load_state_dict(loader.save_state())
+    expected = whole_run(first.fork(2, layout=PACK), [0, 1])[2:]
+    assert take(resumed, len(expected)) == expected
+
+
 def test_workers_change_no_batch(corpora):
     stream = STREAMS["pack"](corpora)
     assert take(loader_of(stream, 1, 3, num_workers=2), 15) == take(loader_of(stream, 1, 3), 15)
@@ -339,7 +350,7 @@ def test_settings_that_the_loader_cannot_serve_are_refused(corpora, section, set
 
 def test_the_examples_run(example_folder):
     run_docstring(MegatronLoader)
-    provider = run_page("megatron.md")["provider"]
+    provider = run_page("frameworks.md", "megatron")["provider"]
     with run_with(), mock.patch.object(groups, "get_tensor_model_parallel_rank", lambda: 0):
         train, valid, test = iterators_from(provider)
     assert next(train)["tokens"].equal(TokenStream.from_config("config.toml").batch_at(0)["input_ids"])

@@ -192,6 +192,18 @@ def test_a_finished_mixture_goes_on_with_a_fork_to_longer_rows(corpora, tmp_path
     assert trained(one.steps + others.steps) == labelled(rest)
 
 
+def test_an_edited_script_resumes_with_the_steps_that_are_left(corpora, tmp_path):
+    first, longer = TokenStream(corpora / "web", PACK), Pack(2 * WIDTH, batch_size=1)
+    trainer, _ = fit(first, tmp_path, Duration.epochs(1), stop=2)
+    state = trainer.data_loader.state_dict()["stream"]
+    forked = first.fork(state, layout=longer)
+    rest = [row for at in range(state["position"], len(forked)) for row in rows_of(forked.batch_at(at))]
+    edited = TokenStream(corpora / "web", longer, on_change="fork")
+    trainer, record = fit(edited, tmp_path, Duration.epochs(1), width=2 * WIDTH)
+    assert trained(record.steps) == labelled(rest)
+    assert trainer.global_step == trainer.data_loader.batches_in_epoch(1)
+
+
 def test_a_fork_changes_the_shape_between_two_steps_of_a_run(corpora, tmp_path):
     stream = STREAMS["pack"](corpora).fork(8, layout=Pack(2 * WIDTH, batch_size=2))
     trainer, record = fit(stream, tmp_path, Duration.epochs(1), width=2 * WIDTH)
@@ -316,4 +328,4 @@ def test_a_state_has_these_keys_in_every_release(corpora):
 def test_the_examples_run(example_folder):
     run_docstring(OLMoDataLoader)
     with mock.patch("gc.collect"):
-        run_page("olmo.md")
+        run_page("frameworks.md", "olmo")

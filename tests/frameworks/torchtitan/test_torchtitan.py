@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torchtitan.components.data import TextCollator, TextSequence
 from torchtitan.models.common.attention.attention import create_varlen_metadata_for_document
 
@@ -139,6 +140,18 @@ def test_the_trainer_goes_from_one_rank_to_two_and_back_through_its_checkpoints(
     assert all(map(math.isfinite, losses + more))
 
 
+def test_an_edited_script_resumes_from_a_distributed_checkpoint(corpora, tmp_path):
+    first, longer = TokenStream(corpora / "web", PACK), Pack(4 * WIDTH, batch_size=1)
+    take(loader := loader_of(first), 5)
+    dcp.save({"dataloader": loader}, checkpoint_id=tmp_path)
+    edited = TokenStream(corpora / "web", longer, on_change="fork")
+    resumed = loader_of(edited, longest=4 * WIDTH, tokens=4 * WIDTH, repeat=False)
+    dcp.load({"dataloader": resumed}, checkpoint_id=tmp_path)
+    forked = first.fork(5, layout=longer)
+    rest = [rows_of(forked.batch_at(at))[0] for at in range(5, len(forked))]
+    assert [(each["input"], each["labels"]) for each in take(resumed, 1000)] == [row[:2] for row in rest]
+
+
 def test_a_fork_at_a_state_changes_the_row_length_of_a_resumed_run(corpora):
     first = STREAMS["pack"](corpora)
     loader = loader_of(first)
@@ -190,7 +203,7 @@ def test_a_state_of_other_data_or_of_another_loader_is_refused(corpora):
 
 def test_the_examples_run(example_folder):
     run_docstring(TitanDataLoader)
-    config = run_page("torchtitan.md")["llama3_with_tokenfeed"]()
+    config = run_page("frameworks.md", "torchtitan")["llama3_with_tokenfeed"]()
     assert json.loads(json.dumps(config.to_dict()))["dataloader"]["stream"] == "config.toml"
     loader = config.dataloader.build(
         dp_world_size=1,

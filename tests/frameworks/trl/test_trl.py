@@ -220,4 +220,4 @@ def test_a_dataset_trains_as_it_does_without_the_mixin(tmp_path, make, kind, rec
 
 
 def test_the_pages_script_runs(example_folder):
-    assert run_page("trl.md")["trainer"].state.global_step == 2
+    assert run_page("trainers.md", "trl")["trainer"].state.global_step == 2
