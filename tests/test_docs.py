@@ -6,7 +6,6 @@ import os
 import re
 import shlex
 import shutil
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -42,7 +41,7 @@ def test_a_pages_examples_run(page, tutorial_files, tmp_path, monkeypatch):
 
 
 def run_line(line):
-    """What a command prints. One whose comment says so is interrupted after two lines."""
+    """What a command prints. One whose comment says so is killed after two lines."""
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     options = {"stdout": subprocess.PIPE, "text": True, "env": environment}
     with subprocess.Popen(shlex.split(line, comments=True), **options) as process:
@@ -51,7 +50,7 @@ def run_line(line):
             assert process.returncode == 0, line
             return output
         output = process.stdout.readline() + process.stdout.readline()
-        process.send_signal(signal.SIGINT)
+        process.kill()
         return output + process.stdout.read()
 
 

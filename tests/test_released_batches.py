@@ -17,7 +17,7 @@ def test_a_released_run_has_the_same_batches(production, release, name):
     """A fork that a state has not reached yet takes the stream's plan version, so that is given."""
     pinned = PINS[release][name]
     assert batches_from(name, production, pinned["start"], plan_version=2) == pinned["whole"]
-    assert batches_from(name, production, pinned["middle"], **LAST_OF_THREE) == pinned["rest"]
+    assert batches_from(name, production, pinned["middle"], plan_version=2, **LAST_OF_THREE) == pinned["rest"]
 
 
 def test_every_stream_is_pinned():

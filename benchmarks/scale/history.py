@@ -52,9 +52,8 @@ def start(state: dict[str, Any], steps: int) -> Iterator[float]:
 
 
 def history(data: Data, runs: int) -> Iterator[Table | Target]:
-    tokens = sizes(data)[0 if data.quick else -1]
+    tokens = sizes(data)[-1]
     small = [repeated(data, tokens // 1000 * number) for number in range(1, 10)]
-    small = small[:1] if data.quick else small
     sources = [each.url for each in (repeated(data, tokens), *small)]
     if not runs:
         return

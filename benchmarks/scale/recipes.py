@@ -71,13 +71,13 @@ def cells(data: Data, runs: int) -> Iterator[Table | Target]:
     yield Target("bytes read in an epoch, to those of the corpus", float(read), "at most", _MOST_COPIES)
 
 
-def plan(source: str, resampled: bool) -> Iterator[list[float]]:
-    """A job: the seconds and peak bytes of a first plan."""
+def plan(source: str, cells: list[int]) -> Iterator[list[float]]:
+    """A job: the seconds and peak bytes of a first plan, of the view that resamples any `cells`."""
     shutil.rmtree(Path(source, "plans"), ignore_errors=True)
     with tempfile.TemporaryDirectory() as os.environ["TOKENFEED_CACHE"], PeakMemory(interval=0.5) as memory:
         start, corpus = time.perf_counter(), Corpus(source)
-        weights = {cell: (1 + cell) ** 2 for cell in range(1000)}
-        view = corpus.resample("cell", weights=weights, max_repeats=_MOST_COPIES) if resampled else corpus
+        weights = {cell: (1 + cell) ** 2 for cell in cells}
+        view = corpus.resample("cell", weights=weights, max_repeats=_MOST_COPIES) if cells else corpus
         len(TokenStream(view, PACK))
         taken = time.perf_counter() - start
     require("The view's tokens, to the corpus's", round(view.num_tokens / corpus.num_tokens, 2), 1)
@@ -89,11 +89,12 @@ def resampling(data: Data, runs: int) -> Iterator[Table | Target]:
     corpus, small = scored(data, tokens), scored(data, 10**8)
     if not runs:
         return
+    cells = small.table(["cell"])["cell"].unique().to_pylist()
     with Host("scale.recipes") as host:
         # This compiles the kernels, which happens once for an installation.
-        host.once("plan", source=small.url, resampled=True)
+        host.once("plan", source=small.url, cells=cells)
         (alone, _), (taken, memory) = (
-            host.once("plan", source=corpus.url, resampled=each) for each in (False, True)
+            host.once("plan", source=corpus.url, cells=each) for each in ([], cells)
         )
     yield Table(
         f"`resample` of 1,000 cells of {brief(tokens)} tokens",

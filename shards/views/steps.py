@@ -9,7 +9,7 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 import xxhash
 
-from ..advice import option, spelled
+from ..advice import option
 from ..arrays import Array, owner_of
 from ..errors import UsageError
 from ..format.manifest import digest
@@ -96,7 +96,7 @@ class Among:
         if inside and len(again := (ordered := np.sort(numbers))[1:][np.diff(ordered) == 0]):
             raise UsageError(
                 f"{option(name)} has {again[0]:,} more than once, and a selection has each document once. "
-                f"List it once, and give it more copies with {spelled(python='repeat', command='--repeat')}."
+                f"List it once, and give it more copies with {option('repeat')}."
             )
         outside = numbers[(numbers < 0) | (numbers >= starts[-1])]
         numbers = np.unique(numbers.astype(np.int64))

@@ -48,11 +48,13 @@ class Call(NamedTuple):
     apart: bool = False
 
 
-def check_model(timeline: Timeline, change: Step, facts: ModelFacts, is_proven: bool = False) -> None:
+def check_model(
+    timeline: Timeline, change: Step, facts: ModelFacts, is_proven: bool = False, stacklevel: int = 5
+) -> None:
     """Warn of each possible problem, and then raise one `UsageError` that lists the certain ones.
 
     `change` is what the stream does to a batch once it is collated. If `is_proven`, a trial has shown that
-    this keeps packed documents apart.
+    this keeps packed documents apart. `stacklevel` leads a warning to the user's line.
     """
     rows = read_batch(timeline, *timeline.last.start)
     batch = change(timeline.collate(rows))
@@ -60,7 +62,8 @@ def check_model(timeline: Timeline, change: Step, facts: ModelFacts, is_proven: 
     # batch is checked as it was before that function.
     batch = batch if "input_ids" in batch else timeline.collate(rows)
     _report(
-        find_problems(timeline, facts, Call(rows.epoch, rows.position, batch.pieces, batch, apart=is_proven))
+        find_problems(timeline, facts, Call(rows.epoch, rows.position, batch.pieces, batch, apart=is_proven)),
+        stacklevel,
     )
 
 
@@ -77,12 +80,12 @@ def fit_model(timeline: Timeline, change: Step, facts: ModelFacts, fixed_shapes:
         except UsageError as error:
             # The check may know of more problems, and has more to say about a leak.
             if not isinstance(error, MaskTooLargeError):
-                check_model(timeline, change, facts)
+                check_model(timeline, change, facts, stacklevel=6)
             # A module of the user's own may keep documents apart itself. The guard will see what it does.
             if not facts.direct:
                 return None
             raise
-    check_model(timeline, change, facts, is_proven=fit is not None)
+    check_model(timeline, change, facts, is_proven=fit is not None, stacklevel=6)
     return fit
 
 
@@ -92,13 +95,13 @@ def check_call(timeline: Timeline, model: Any, call: Call) -> None:
     now = timeline.at(call.epoch, call.position)
     findings = find_problems(timeline, facts, call, since=now.start)
     way_out = "If this is what you want, give TokenStream check_model=False."
-    _report([finding for finding in findings if finding.sure or call.trains], way_out)
+    _report([finding for finding in findings if finding.sure or call.trains], 5, way_out)
 
 
-def _report(findings: list[Finding], *last_lines: str) -> None:
+def _report(findings: list[Finding], stacklevel: int, *last_lines: str) -> None:
     for finding in findings:
         if not finding.sure:
-            warnings.warn(finding.text, stacklevel=6)
+            warnings.warn(finding.text, stacklevel=stacklevel)
     if problems := [f"- {finding.text}" for finding in findings if finding.sure]:
         raise UsageError("\n".join(["These batches do not fit the model:", *problems, *last_lines]))
 

@@ -6,7 +6,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from ...shards import Corpus, DataError, UsageError
-from ...shards.advice import spelled
+from ...shards.advice import option, spelled
 from ...shards.corpus import reader_of, with_cache
 from ...shards.format.past import find_form, prefixes
 from ...shards.format.reader import ShardReader
@@ -146,5 +146,7 @@ def _describe(record: ViewRecord) -> str:
 
 def _where_it_went(record: ViewRecord) -> str:
     call = f"TokenStream.from_state(state, locations={{{record.url!r}: NEW}})"
-    how = spelled(python=f"{call}, and resume from the state of its loader", command="--location OLD=NEW")
+    how = spelled(
+        python=f"{call}, and resume from the state of its loader", command=f"{option('location')} OLD=NEW"
+    )
     return f"Put the run's corpus back there, or say where it is with {how}."

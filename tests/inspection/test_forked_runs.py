@@ -16,7 +16,7 @@ from tokenfeed.stream.loading.feed import timeline_of
 from tokenfeed.stream.planning.state import skips_of
 from tokenfeed.stream.planning.step_log import Numbering
 from tokenfeed.tools.cli.plan.shares import count_run_shares
-from tokenfeed.tools.cli.show.steps import Run, read_step
+from tokenfeed.tools.cli.show.steps import Run, read_step, steps_of
 
 RUN = """
 source = "web"
@@ -187,7 +187,7 @@ def test_a_step_of_a_run_with_skips_is_what_it_had_or_is_refused(small, rows, sk
     run = Run(0, 0, 3, accumulation, skips_of(loader.state_dict()))
     for step, expected in enumerate(steps):
         try:
-            turns = read_step(timeline_of(stream), run, step, 0)
+            turns = read_step(timeline_of(stream), steps_of(timeline_of(stream), run, step), 0)
             assert [(turn.rows.epoch, turn.rows.position) for turn in turns] == expected
         except UsageError as error:
             assert "keeps only the last 16 skips" in str(error)
@@ -212,7 +212,10 @@ def test_show_takes_skips_and_plan_version_from_a_state(command, records, tmp_pa
     )
     assert not batch["input_ids"].equal(TokenStream("web", layout).batch_at(batch.position)["input_ids"])
     assert "seed was 0 and is now 1" in command(f"{line} --seed 1", *state, status=2)
-    assert "3 ranks does not stop there" in command(f"{line} --dp-world-size 3", *state, status=2)
+    assert "3 ranks does not stop there" in command(
+        f"{line} --dp-world-size 3 --position 0", *state, status=2
+    )
+    assert "on 2 ranks" in command(f"{line} --dp-world-size 3", *state)
     assert "cannot be read as JSON" in command(line, "--state", Path("mix.toml"), status=2)
 
 

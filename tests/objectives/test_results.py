@@ -154,7 +154,7 @@ def test_streams_and_batches_whose_rows_have_no_one_line_are_refused(corpus):
     packed = TokenStream(corpus, Pack(32, batch_size=2))
     with pytest.raises(UsageError, match=r"shape \(rows, 32, ...\). Use Bucket or Pad"):
         in_input_order(packed, ((batch, batch["input_ids"].sum(1)) for batch in packed))
-    with pytest.raises(UsageError, match="mixture or fork repeats"):
+    with pytest.raises(UsageError, match="A mixture, a fork or a repeated view"):
         in_input_order(TokenStream(Mix({corpus.url: 1}, tokens=500), Pad(32, batch_size=2)), [])
     stream = TokenStream(corpus, Pad(32, batch_size=1))
     with pytest.raises(UsageError, match="starts with a dict"):

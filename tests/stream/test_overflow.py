@@ -262,7 +262,7 @@ def test_a_released_run_goes_on_once_its_old_default_is_spelled(kind, form):
         loader = released_overflow.make_stream(kind, form, overflow=OLD_DEFAULTS[kind]).loader()
         if state:
             loader.load_state_dict(state)
-            assert loader.state_dict() == state
+            assert without_history(loader.state_dict()) == state
         return json.loads(json.dumps(describe_rest(loader)))
 
     assert rest() == pins[f"{kind} {form} implied"]["whole"]

@@ -22,7 +22,7 @@ def add(path, first, count, **options):
 @pytest.mark.heavy
 def test_four_starts_with_other_flags_repeat_nothing(tmp_path):
     web, code = tmp_path / "web", tmp_path / "code"
-    tokenizer = add(web, 0, 30, keep=["id"]).tokenizer
+    tokenizer = add(web, 0, 100, keep=["id"]).tokenizer
     add(code, 1000, 120, keep=["id"])
     tiny_config("llama", vocab_size=tokenizer.size, pad_token_id=tokenizer.pad_id).save_pretrained(
         tmp_path / "model"
@@ -49,8 +49,8 @@ def test_four_starts_with_other_flags_repeat_nothing(tmp_path):
     _, first = run(2, "--seq-len", 16, "--steps", 12)
     output, second = run(3, "--seq-len", 32, "--steps", 4, "--web-share", 0.5)
     assert re.findall(r"^step (\d+) width (\d+)", output, re.MULTILINE)[0] == ("13", "32")
-    add(web, 500, 80, append=True)
-    _, third = run(1, "--seq-len", 32, "--steps", 12, "--web-share", 0.9)
+    add(web, 500, 150, append=True)
+    _, third = run(1, "--seq-len", 32, "--steps", 12, "--web-share", 0.9, "--tokens", 8000)
     build(Corpus(web).select("id % 3 != 0"), web, overwrite=True)
     output, fourth = run(2, "--seq-len", 24, "--web-share", 0.6)
 
