@@ -147,7 +147,8 @@ def test_an_edited_script_resumes_from_its_samples_and_its_state(corpora):
         TokenStream(corpora / "code", PACK, on_change="fork"), consumed_samples=6, check_resume=True
     )
     resumed.load_state_dict(loader.save_state())
-    expected = whole_run(first.fork(2, layout=PACK), [0, 1])[2:]
+    # The 6 rows before the fork are the first 3 pairs of rows.
+    expected = whole_run(first.fork(2, layout=PACK), [0, 1])[3:]
     assert take(resumed, len(expected)) == expected
 
 

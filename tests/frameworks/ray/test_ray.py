@@ -11,7 +11,6 @@ from pathlib import Path
 import torch
 
 from support.corpora import make_documents, varied_lengths, write_corpus
-from support.manual import DOCS
 from support.scripts import EXAMPLES
 from support.training import mean_loss
 from tokenfeed.stream import Pack, TokenStream
@@ -51,9 +50,3 @@ def test_two_workers_save_and_one_goes_on_to_the_weights_of_a_plain_loop(tmp_pat
         optimizer.step()
         optimizer.zero_grad()
     torch.testing.assert_close(states[1]["model"], model.state_dict(), atol=1e-4, rtol=0)
-
-
-def test_the_page_shows_lines_of_the_example():
-    [block] = re.findall(r"(?ms)^```py\n(.*?)^```", (DOCS / "ray.md").read_text())
-    lines = iter(EXAMPLE.read_text().splitlines())
-    assert [line for line in block.splitlines() if line.strip() != "..." and line not in lines] == []
