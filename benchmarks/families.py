@@ -37,12 +37,20 @@ _COMPLETIONS: dict[str, dict[str, object]] = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 16},
     "ministral": {"head_dim": 128},
     "nemotron": {"num_key_value_heads": 8},
+    "qwen4_exp_text": {
+        "indexer_n_heads": 4,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 128,
+        "indexer_budget": 2048,
+        "indexer_compress_ratio": 4,
+    },
 }
 _FORMS = {
     Form.POSITIONS: "restarting positions",
     Form.FLASH_KEYS: "the flash keys",
     Form.SEQ_IDX: "the flash keys and seq_idx",
     Form.FLAT_ROW: "those in one flat row",
+    Form.CU_SEQLENS: "that row with cu_seqlens",
     Form.MASK: "a mask of 4 dimensions",
 }
 _WIDTH = 4096

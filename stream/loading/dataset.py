@@ -509,8 +509,8 @@ class TokenStream(FedDataset):
 
         It runs `check`, and tries batches on a miniature with the model's own attention and kernels. It takes
         the first of these under which each document has the logits that it has alone: restarting positions;
-        those and the flash keys; those and `seq_idx`; the same as one flat row; an additive mask of 4
-        dimensions. The keys are added after any function of `map`.
+        those and the flash keys; those and `seq_idx`; the same as one flat row, also with `cu_seqlens`; an
+        additive mask of 4 dimensions. The keys are added after any function of `map`.
 
         Args:
             model: A Hugging Face model, its config, or its name or folder. No reference to it is kept.

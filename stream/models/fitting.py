@@ -98,7 +98,7 @@ class Fit:
         if form is not Form.MASK:
             facts = facts_of(batch)
             add_keys(batch, form, facts.stretches(), self._pad_to(timeline, period))
-            if form is Form.FLAT_ROW:
+            if form >= Form.FLAT_ROW:
                 set_facts(batch, facts.flattened())
         return batch
 

@@ -23,13 +23,15 @@ from .isolation import Trial
 
 
 class Form(enum.IntEnum):
-    """In the order in which they are tried. Each of the second to the fourth adds to the one before."""
+    """In the order in which they are tried. Each of the second to the fifth adds to the one before."""
 
     POSITIONS = 1
     FLASH_KEYS = 2
     SEQ_IDX = 3
     FLAT_ROW = 4
-    MASK = 5
+    #: Some models hand their keys on to a kernel as they are, and it has its own name for the boundaries.
+    CU_SEQLENS = 5
+    MASK = 6
 
     @property
     def keys(self) -> tuple[str, ...]:
@@ -40,14 +42,16 @@ class Form(enum.IntEnum):
 def add_keys(batch: dict[str, Any], form: Form, bounds: Ints, pad_to: int | None) -> None:
     """Put a batch on the CPU into any form but `MASK`. `bounds` are its `stretch_bounds`."""
     shape = batch["input_ids"].shape
-    if Form.FLASH_KEYS <= form <= Form.FLAT_ROW:
+    if Form.FLASH_KEYS <= form < Form.MASK:
         batch.update(flash_keys_of(bounds, shape[1], pad_to))
-    if form is Form.FLAT_ROW:
+    if Form.FLAT_ROW <= form < Form.MASK:
         for key, value in batch.items():
             if torch.is_tensor(value) and value.shape[:2] == shape:
                 batch[key] = value.flatten(0, 1)[None]
-    if Form.SEQ_IDX <= form <= Form.FLAT_ROW:
+    if Form.SEQ_IDX <= form < Form.MASK:
         batch["seq_idx"] = torch.from_numpy(stretch_numbers(bounds, batch["input_ids"].shape))
+    if form is Form.CU_SEQLENS:
+        batch["cu_seqlens"] = batch["cu_seq_lens_q"]
 
 
 def add_mask(batch: dict[str, Any], bounds: Ints, causal: bool, dtype: torch.dtype) -> None:

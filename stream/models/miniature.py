@@ -99,4 +99,7 @@ def _shrink(config: Any, proportional: bool, width: int) -> Any:
     small = copy.copy(config)
     for name, value in vars(config).items():
         vars(small)[name] = shrunk(usual_names.get(name, name), value)
+    # Zamba2 derives this size from the others, but only when its config is made.
+    if {"mamba_headdim", "mamba_expand", "n_mamba_heads"} <= settings.keys():
+        small.mamba_headdim = small.mamba_expand * small.hidden_size // small.n_mamba_heads
     return small

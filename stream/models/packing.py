@@ -36,7 +36,8 @@ def find_leaks(
     trial = FormTrial(facts, layout.batch_size, layout.width, objective.causal)
     has_cache = arguments.get(_NO_CACHE, getattr(facts.config, _NO_CACHE, False))
     has_keys = arguments.keys() >= {"position_ids", _BOUNDARIES, "seq_idx"} and _MASK not in arguments
-    if has_keys and not has_cache and trial.holds(Form.FLAT_ROW if is_flat else Form.SEQ_IDX):
+    flat = Form.CU_SEQLENS if "cu_seqlens" in arguments else Form.FLAT_ROW
+    if has_keys and not has_cache and trial.holds(flat if is_flat else Form.SEQ_IDX):
         return
     form, cure = trial.first(), " stream.for_model(model) gives batches that keep them apart."
     # If restarting positions are enough, the fault is the cache or what the loop did with the batch.

@@ -52,6 +52,7 @@ def shapes(batches):
         ("lfm2", False, PACK, CausalLM(), FLASH | {"seq_idx"}, 3),
         ("granitemoehybrid", False, PACK, CausalLM(), FLASH | {"seq_idx"}, 3),
         ("qwen3_5_text", False, PACK, CausalLM(), FLASH | {"seq_idx"}, 1),
+        ("kimi_linear", False, PACK, CausalLM(), FLASH | {"seq_idx", "cu_seqlens"}, 1),
     ],
     ids=lambda value: (
         value.describe() if hasattr(value, "describe") else value if type(value) is not set else ""

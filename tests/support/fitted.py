@@ -13,6 +13,8 @@ HYBRIDS = {
     "granitemoehybrid": _MAMBA
     | {"layer_types": ["mamba", "attention"], "shared_intermediate_size": 32, "num_local_experts": 2},
     "qwen3_5_text": _DELTA | {"layer_types": ["linear_attention", "full_attention"]},
+    "kimi_linear": {"layer_types": ["linear_attention", "full_attention"], "mlp_layer_types": ["dense"] * 2}
+    | {"linear_head_dim": 16, "linear_num_heads": 2, "kv_lora_rank": 16},
 }
 
 
