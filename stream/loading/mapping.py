@@ -52,8 +52,8 @@ def _count_again(batch: Batch, objective: Objective | None) -> None:
         return
     labels = batch[key].as_subclass(torch.Tensor)
     if key == "start_positions":
-        # A position past the row's end is ignored.
-        terms = labels < batch["input_ids"].shape[1]
+        # A position past the row's end is ignored, and a filler has no question.
+        terms = (labels < batch["input_ids"].shape[1]) & bool(len(batch.pieces))
     elif labels.is_floating_point():
         # A regression, or several labels a row. A row without any is NaN.
         terms = ~labels.isnan().reshape(len(labels), -1).all(dim=1)
