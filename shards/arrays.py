@@ -1,6 +1,6 @@
 """Helpers for numpy arrays, and a checksummed file of named integer arrays: safetensors in a zstd frame."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -54,3 +54,11 @@ def join_fields(groups: Iterable[Iterable[Any]]) -> Iterator[Any]:
 def owner_of(starts: Ints, values: Any) -> Any:
     """For each value, the `i` with `starts[i] <= value < starts[i + 1]`."""
     return starts.searchsorted(values, side="right") - 1
+
+
+def common_length(sequences: Sequence[Sequence[Any]]) -> int:
+    """How many items all of these texts or lists begin with."""
+    low, high = min(sequences, default=(), key=list), max(sequences, default=(), key=list)
+    return next(
+        (at for at, (one, other) in enumerate(zip(low, high, strict=False)) if one != other), len(low)
+    )

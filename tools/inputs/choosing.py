@@ -12,6 +12,7 @@ from typing import Any
 
 from ...shards import DataError, UsageError
 from ...shards.advice import option
+from ...shards.arrays import common_length
 from ..declaring import declared
 from .files import File
 from .formats import FORMATS, format_of
@@ -205,7 +206,7 @@ def _of_split(files: list[File], split: str | None) -> list[File]:
     if split == "all":
         return files
     paths: list[Any] = [[*map(str.lower, _WORD.findall(each.location.partition("?")[0]))] for each in files]
-    start, end = map(len, map(os.path.commonprefix, (paths, [each[::-1] for each in paths])))
+    start, end = common_length(paths), common_length([each[::-1] for each in paths])
     words = [{_SPLIT_OF.get(word, word) for word in path[start : len(path) - end]} for path in paths]
     if split is None:
         training = [file for file, parts in zip(files, words, strict=True) if "train" in parts]

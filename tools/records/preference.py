@@ -2,7 +2,6 @@
 
 import functools
 import json
-import os
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +10,7 @@ import numpy as np
 
 from ...shards import UsageError
 from ...shards.advice import option
+from ...shards.arrays import common_length
 from ...shards.format.manifest import LOSS_MASK
 from ..declaring import declare
 from ..inputs import BadRecordError, value_at
@@ -134,7 +134,7 @@ class PreferenceEncoder(StructuredEncoder):
         as_text = not templated and all(isinstance(each, str | None) for each in (prompt, *sides))
         if prompt is None and as_text and self.prompt == "prompt":
             # A word's token has the space before it, so that space belongs to the replies.
-            prompt = os.path.commonprefix(sides).removesuffix(" ") or None  # noqa: RUF071
+            prompt = sides[0][: common_length(sides)].removesuffix(" ") or None
             sides = [side[len(prompt or "") :] for side in sides]
         if prompt is None and (self.prompt != "prompt" or not all(map(_has_prompt, sides))):
             filled = {key: value for key, value in record.items() if key != self.prompt}
