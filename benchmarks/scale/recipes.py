@@ -47,16 +47,20 @@ def cells(data: Data, runs: int) -> Iterator[Table | Target]:
     weights = {
         each: each.num_tokens * (1 + cell * (_MOST_COPIES - 1) / 99) for cell, each in enumerate(parts)
     }
-    streams = {f"`repeat`, {count:,} cells": TokenStream(view, PACK) for count, view in views.items()}
-    streams["100 views in a `Mix`"] = TokenStream(Mix(weights, tokens=views[100].num_tokens), PACK)
-    batches = [min(count, len(each)) for count, each in zip((8192, 8192, 512), streams.values(), strict=True)]
+    streams = {
+        f"`repeat`, {count:,} cells": TokenStream(view, PACK, lanes=1) for count, view in views.items()
+    }
+    streams["100 views in a `Mix`"] = TokenStream(Mix(weights, tokens=views[100].num_tokens), PACK, lanes=1)
+    batches = [
+        min(count, len(each)) for count, each in zip((8192, 8192, 1024), streams.values(), strict=True)
+    ]
     contenders = {
         name: functools.partial(_rate, streams[name], count)
         for name, count in zip(streams, batches, strict=True)
     }
     compare(contenders, 1)
     hundred, thousand, mixed = (rates := compare(contenders, runs)).values()
-    whole = TokenStream(views[100], PACK)
+    whole = TokenStream(views[100], PACK, lanes=1)
     read = Meter(corpus).take(iter(whole), len(whole))[1] / sum(
         each.size for each in reader_of(corpus).manifest.shards
     )
@@ -64,7 +68,8 @@ def cells(data: Data, runs: int) -> Iterator[Table | Target]:
         f"A recipe of cells with up to {_MOST_COPIES} copies, on {brief(corpus.num_tokens)} tokens",
         ["recipe", "M tokens a second"],
         [list(row) for row in rates.items()],
-        f"A document's cell is random. `{PACK.describe()}`, in process, from the start of an epoch.",
+        f"A document's cell is random. `{PACK.describe()}`, in process, from the start of an epoch. There is "
+        f"one lane, since filling many would take most of so short a run.",
     )
     yield Target("100 cells, to 100 views in a `Mix`", hundred / mixed, "at least", 20)
     yield Target("1,000 cells, to 100", thousand / hundred, "at least", 0.9)
