@@ -23,7 +23,7 @@ _POSITIONS = r"(.*_)?max_position_embeddings|max_seq_len"
 _SHORT_WINDOW, _LONG_WINDOW, _TABLE = 6, 128, 64
 #: The largest value that a miniature has for each setting whose name matches. The first match counts.
 _LIMITS = {
-    r"vocab_size.*|.*_vocab(_size)?": 64,
+    r"(.*_)?vocab_size.*|.*_vocab(_size)?": 64,
     r".*(intermediate|bottleneck)_size.*|.*ffn_hidden_size|.*(ffn|mlp|ff)_dim|[nd]_inner|d_?ff|dim_ff": 32,
     r"rotary_dim|.*_lora_rank|.*(d_state|state_size)|.*chunk_size|hidden_size_per_layer_input": 16,
     # With as many experts as a token takes, no rounding error can send it to another one.
